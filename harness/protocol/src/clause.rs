@@ -1,0 +1,244 @@
+//! The invariants, and the clauses that they consist of.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use strum::VariantArray;
+
+/// A property of offloading. Libraries promise parts of one, so it consists of [`Clause`]s.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    JsonSchema,
+    strum::Display,
+    strum::EnumString,
+    strum::VariantArray,
+)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each is the sum of its clauses")]
+pub enum Invariant {
+    StaysMeta,
+    AtomicCommit,
+    RollbackRestores,
+    SingleDeviceCollapse,
+    SameOutput,
+    SameState,
+    TiesHold,
+    Placement,
+    AcceptsValid,
+    FailsClosed,
+    MapValid,
+    RoundTrip,
+    CleanRemoval,
+    BoundedMemory,
+    Recovers,
+}
+
+macro_rules! clauses {
+    ($($invariant:ident { $($clause:ident $name:literal $promise:literal)* })*) => {
+        /// One promise, such as `clean-removal.ties`.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+        #[derive(strum::Display, strum::EnumString, strum::VariantArray)]
+        #[non_exhaustive]
+        pub enum Clause {
+            $($(#[doc = $promise] #[serde(rename = $name)] #[strum(serialize = $name)] $clause,)*)*
+        }
+
+        impl Clause {
+            /// The invariant that it is part of.
+            pub fn invariant(self) -> Invariant {
+                match self {
+                    $($(Self::$clause)|* => Invariant::$invariant,)*
+                }
+            }
+
+            /// What it says, in a sentence.
+            pub fn promise(self) -> &'static str {
+                match self {
+                    $($(Self::$clause => $promise,)*)*
+                }
+            }
+        }
+    };
+}
+
+clauses! {
+    StaysMeta {
+        MetaParameters "stays-meta.parameters"
+            "Outside open scopes, every offloaded parameter is a meta placeholder."
+        MetaBuffers "stays-meta.buffers"
+            "Outside open scopes, every offloaded buffer is a meta placeholder."
+    }
+    AtomicCommit {
+        CommitIsolated "atomic-commit.isolated"
+            "A check-out returns the value, and neither it nor an edit of that value changes the model."
+        CommitApplied "atomic-commit.applied"
+            "A commit changes every alias, cast to the stored dtype, and nothing else."
+        CommitNoTrace "atomic-commit.no-trace"
+            "A commit that is refused or fails changes nothing."
+        CommitInScope "atomic-commit.in-scope"
+            "A commit inside a scope reaches the loaded copy too."
+        CommitDurable "atomic-commit.durable"
+            "After a kill during a write, the store has all of the old value or all of the new, under every alias."
+    }
+    RollbackRestores {
+        RollbackBytes "rollback-restores.bytes"
+            "Rollback restores the bytes under every alias."
+        RollbackLayout "rollback-restores.layout"
+            "Rollback leaves ties and storage tier as they were."
+        RollbackIdempotent "rollback-restores.idempotent"
+            "A second rollback, or one without a commit, does nothing."
+        RollbackStale "rollback-restores.stale"
+            "After a later write or a replacement, rollback is refused."
+        RollbackNoTrace "rollback-restores.no-trace"
+            "A rollback that is refused or fails changes nothing."
+    }
+    SingleDeviceCollapse {
+        CollapseInferred "single-device-collapse.inferred"
+            r#"The map inferred from a model on one device is exactly `{"": device}`."#
+        CollapsePlanned "single-device-collapse.planned"
+            "So is the map planned when the first device has room for the model twice over."
+        CollapsePlannedTight "single-device-collapse.planned-tight"
+            "So is the map planned when the model only just fits the first device."
+        CollapseNoHooks "single-device-collapse.no-hooks"
+            "Unforced dispatch on one device adds no hooks or wrappers."
+    }
+    SameOutput {
+        OutputValues "same-output.values"
+            "Forward gives the values of the plain model."
+        OutputDtype "same-output.dtype"
+            "Forward gives the dtype and shape of the plain model."
+        OutputContainers "same-output.containers"
+            "Inputs and outputs keep their container types."
+    }
+    SameState {
+        StateNames "same-state.names"
+            "The model has the same tensor names, in the same roles."
+        StateMetadata "same-state.metadata"
+            "Every tensor has its dtype and shape."
+        StateRequiresGrad "same-state.requires-grad"
+            "Every parameter has its `requires_grad`."
+        StateValues "same-state.values"
+            "Every tensor has its bytes."
+    }
+    TiesHold {
+        TiesStorage "ties-hold.storage"
+            "Tied parameters that are resident on one device share storage."
+        TiesBuffers "ties-hold.buffers"
+            "Tied buffers that are resident on one device share storage."
+        TiesWrite "ties-hold.write"
+            "A write is seen through all aliases."
+        TiesSeparate "ties-hold.separate"
+            "Tensors that are not tied share no storage, and a write is seen through no other name."
+    }
+    Placement {
+        PlacementParameters "placement.parameters"
+            "Parameters rest where the map says."
+        PlacementBuffers "placement.buffers"
+            "Buffers rest where the map says, or where their module runs if they are not offloaded."
+        PlacementExecution "placement.execution"
+            "Modules with tensors run on their execution device."
+        PlacementScope "placement.scope"
+            "Inside a scope that loads a module, its tensors are on its execution device."
+        PlacementAnswers "placement.answers"
+            "Questions about a module's device and offloading get true answers."
+        PlacementFunctions "placement.functions"
+            "A function node gets its arguments on the first accelerator among them, and the caller's stay put."
+    }
+    AcceptsValid {
+        ValidNoError "accepts-valid.no-error"
+            "A valid step does not raise."
+        ValidNoCrash "accepts-valid.no-crash"
+            "No step ends the process."
+        ValidNoHang "accepts-valid.no-hang"
+            "Every step returns."
+    }
+    FailsClosed {
+        ClosedRefused "fails-closed.refused"
+            "An invalid step is refused."
+        ClosedUnchanged "fails-closed.unchanged"
+            "A refused step changes nothing."
+        ClosedTyped "fails-closed.typed"
+            "The type of the error says why the step was refused."
+    }
+    MapValid {
+        MapCovers "map-valid.covers"
+            "A planned or inferred map covers every tensor, with names and devices that exist."
+        MapTies "map-valid.ties"
+            "A planned map keeps ties and shared modules together."
+        MapBudgets "map-valid.budgets"
+            "A planned map respects the budgets in real bytes."
+        MapNoSplit "map-valid.no-split"
+            "A planned map gives each module of a no-split class one target."
+        MapMatches "map-valid.matches"
+            "An inferred map says where each parameter rests."
+        MapRuns "map-valid.runs"
+            "A planned or inferred map can be dispatched and run."
+    }
+    RoundTrip {
+        TripState "round-trip.state"
+            "The state read from a model has every parameter and persistent buffer, with its value."
+        TripSaved "round-trip.saved"
+            "A saved checkpoint has every parameter and persistent buffer, with its value, and nothing else."
+        TripTiesOnce "round-trip.ties-once"
+            "A saved checkpoint has each tie once."
+        TripLoaded "round-trip.loaded"
+            "A loaded model has the checkpoint's values and the skeleton's ties."
+        TripUntouched "round-trip.untouched"
+            "A checkpoint that was loaded is never modified."
+    }
+    CleanRemoval {
+        RemovalPlain "clean-removal.plain"
+            "Removal leaves every tensor resident with its value, and no hook or wrapper of the library's."
+        RemovalTies "clean-removal.ties"
+            "Removal leaves tied parameters tied."
+        RemovalHooks "clean-removal.hooks"
+            "Removal leaves the user's own hooks in place."
+    }
+    BoundedMemory {
+        MemoryTieOnce "bounded-memory.tie-once"
+            "Placing a model puts a tied parameter on a device once, at every moment."
+        MemoryLoadedTieOnce "bounded-memory.loaded-tie-once"
+            "An offloaded tie is loaded on a device once at a time."
+        MemoryPeak "bounded-memory.peak"
+            "During a forward, a device holds only resident tensors, those of running modules, and activations."
+        MemoryLeak "bounded-memory.leak"
+            "Between steps, a device holds only resident tensors, open scopes and open transactions."
+        MemoryHost "bounded-memory.host"
+            "Between steps, the host holds only its own tensors, open scopes and open transactions."
+        MemoryDisk "bounded-memory.disk"
+            "The offload folders hold only what is offloaded to disk."
+    }
+    Recovers {
+        RecoversForward "recovers.forward"
+            "After a fault in a forward, the state is as before."
+        RecoversSurgery "recovers.surgery"
+            "After a fault in a check-out, commit, rollback or update, the state is as before."
+        RecoversLayout "recovers.layout"
+            "After a fault in any other step, the state is as before."
+        RecoversMemory "recovers.memory"
+            "After a fault, nothing is leaked on a device or on disk."
+        RecoversNextStep "recovers.next-step"
+            "After a fault, the same step works when it is tried again."
+    }
+}
+
+impl Clause {
+    /// The clauses that a claim names: one, or all of an invariant. None if the name is unknown.
+    pub fn named(name: &str) -> impl Iterator<Item = Self> {
+        let (clause, invariant) = (name.parse().ok(), name.parse().ok());
+        Self::VARIANTS
+            .iter()
+            .copied()
+            .filter(move |each| Some(*each) == clause || Some(each.invariant()) == invariant)
+    }
+}

@@ -1,0 +1,116 @@
+//! The worker loop for Rust backends.
+
+use std::{
+    fs::File,
+    io::{self, BufRead, BufReader, Write},
+    os::{fd::AsFd, unix::process::ExitStatusExt},
+    process::{ExitCode, ExitStatus},
+};
+
+use crate::{Backend, BackendError, PROTOCOL, Reply, Request};
+
+/// A fork's exit status when it was asked to refresh. Libraries are unlikely to exit with these.
+const REFRESH: i32 = 75;
+/// A fork's exit status when its input has ended.
+const HUNG_UP: i32 = 76;
+
+/// Serves `backend` on standard input and output until the input ends. Call it from `main`.
+///
+/// Whatever else the process prints goes to standard error from here on.
+pub fn serve(mut backend: impl Backend) -> ExitCode {
+    match Wire::open().and_then(|mut wire| wire.greet(&mut backend)) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("offcheck worker: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+struct Wire {
+    input: BufReader<File>,
+    output: File,
+}
+
+impl Wire {
+    fn open() -> io::Result<Self> {
+        let input = BufReader::new(io::stdin().as_fd().try_clone_to_owned()?.into());
+        let output = io::stdout().as_fd().try_clone_to_owned()?.into();
+        // SAFETY: both descriptors are open, and the wire has its own copy of the one replaced.
+        if unsafe { libc::dup2(libc::STDERR_FILENO, libc::STDOUT_FILENO) } < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        Ok(Self { input, output })
+    }
+
+    fn receive(&mut self) -> io::Result<Option<Request>> {
+        let mut line = String::new();
+        if self.input.read_line(&mut line)? == 0 {
+            return Ok(None);
+        }
+        Ok(Some(serde_json::from_str(&line)?))
+    }
+
+    fn send(&mut self, reply: Result<Reply, BackendError>) -> io::Result<()> {
+        let reply = reply.unwrap_or_else(|error| Reply::Error { message: error.to_string() });
+        let mut line = serde_json::to_vec(&reply)?;
+        line.push(b'\n');
+        self.output.write_all(&line)
+    }
+
+    fn greet(&mut self, backend: &mut impl Backend) -> io::Result<()> {
+        let declaration = match self.receive()? {
+            None => return Ok(()),
+            Some(Request::Hello { devices, .. }) => backend.hello(devices),
+            Some(_) => Err("the first request must be hello".into()),
+        };
+        let forks = declaration.as_ref().is_ok_and(|declaration| declaration.forks);
+        self.send(
+            declaration
+                .map(|declaration| Reply::Hello(crate::Declaration { protocol: PROTOCOL, ..declaration })),
+        )?;
+        if forks { self.supervise(backend) } else { self.answer(backend).map(drop) }
+    }
+
+    /// Serves from one fork after another. offcheck waits for each reply, so no request is ever
+    /// left behind in the buffer of a fork that dies.
+    fn supervise(&mut self, backend: &mut impl Backend) -> io::Result<()> {
+        loop {
+            // SAFETY: the backend has declared that it may fork.
+            let child = unsafe { libc::fork() };
+            if child == 0 {
+                let status = self.answer(backend).unwrap_or(HUNG_UP);
+                // SAFETY: ends the fork without running the parent's exit handlers twice.
+                unsafe { libc::_exit(status) };
+            }
+            let mut status = 0;
+            // SAFETY: `status` outlives the call.
+            if child < 0 || unsafe { libc::waitpid(child, &mut status, 0) } < 0 {
+                return Err(io::Error::last_os_error());
+            }
+            let status = ExitStatus::from_raw(status);
+            match status.code() {
+                Some(HUNG_UP) => return Ok(()),
+                Some(REFRESH) => self.send(Ok(Reply::Ready {}))?,
+                _ => self.send(Ok(Reply::Died { how: status.to_string() }))?,
+            }
+        }
+    }
+
+    /// Answers requests, and returns the status that says why it stopped.
+    fn answer(&mut self, backend: &mut impl Backend) -> io::Result<i32> {
+        while let Some(request) = self.receive()? {
+            let reply = match request {
+                Request::Refresh {} => return Ok(REFRESH),
+                Request::Hello { .. } => Err("hello was already said".into()),
+                Request::Begin { reuse } => backend.begin(reuse).map(|()| Reply::Ready {}),
+                Request::Act { model, action, fault } => backend.act(model, &action, fault).map(Reply::Acted),
+                Request::Look { values } => backend.look(values).map(Reply::Looked),
+                Request::End {} => backend.end().map(|memory| Reply::Ended { memory }),
+                Request::Reopen { folder } => Ok(Reply::Reopened(backend.reopen(&folder))),
+            };
+            self.send(reply)?;
+        }
+        Ok(HUNG_UP)
+    }
+}

@@ -1,0 +1,1 @@
+"""offcheck: a property-based conformance harness for model-weight offloading."""

@@ -1,0 +1,1 @@
+//! The reference as an offcheck backend.

@@ -1,0 +1,1 @@
+//! Weight offloading and surgery on tch and safetensors.

@@ -1,0 +1,1 @@
+//! Suites, and backends that are wrong on purpose.
