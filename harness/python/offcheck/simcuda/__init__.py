@@ -1,0 +1,133 @@
+"""Simulated CUDA devices for an unmodified torch, on a machine without a GPU.
+
+    import offcheck.simcuda
+    offcheck.simcuda.install(2)  # before importing accelerate, transformers or diffusers
+
+`docs/simulated-devices.md` describes them and their limits. Importing this does not import torch.
+"""
+
+import ctypes
+import os
+from typing import Literal, NamedTuple
+
+from offcheck.simcuda import _library
+from offcheck.simcuda._library import SimulatorError
+
+__all__ = [
+    "SimulatorError",
+    "Usage",
+    "allocations",
+    "device_usage",
+    "disarm",
+    "fail_allocation",
+    "host_usage",
+    "install",
+    "reset_peaks",
+    "set_address_reuse",
+]
+
+# Bytes per device, as in Rust. Only what is in use costs memory or address space.
+DEFAULT_CAPACITY = 8 << 30
+
+
+class Usage(NamedTuple):
+    """Bytes of tensor storage, as requested and not rounded. `peak` is since `reset_peaks`."""
+
+    live: int
+    peak: int
+
+
+class _Installation(NamedTuple):
+    library: ctypes.CDLL
+    devices: int
+
+
+_installation: _Installation | None = None
+
+
+def install(count: int = 2, capacity: int = DEFAULT_CAPACITY) -> None:
+    """Give this process `count` simulated CUDA devices (1 to 8) of `capacity` bytes each, for good.
+
+    Call it before anything uses CUDA, and before importing libraries that look for a GPU. Real GPUs
+    are hidden. The first call for a given torch compiles a small library. A second call with the same
+    arguments does nothing, and one with others raises `SimulatorError`, as does any other failure.
+    """
+    global _installation
+    if not 0 <= capacity < 1 << 63:
+        raise _library.unavailable(f"{capacity} bytes is not a capacity")
+    library = _installation.library if _installation else _library.load()
+    if failure := library.offcheck_simcuda_install(count, capacity):
+        raise _library.unavailable(failure.decode(errors="replace"))
+    if _installation:
+        return
+
+    from offcheck.simcuda import _torch_cuda
+
+    # The library has set this too, but `os.environ` is a copy, and children are often given that.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    # Otherwise transformers fetches real CUDA kernels once it sees a GPU.
+    os.environ.setdefault("USE_HUB_KERNELS", "0")
+    _torch_cuda.attach(count, capacity)
+    library.offcheck_simcuda_reset_peaks()
+    _installation = _Installation(library, count)
+
+
+def device_usage(index: int) -> Usage:
+    """Tensor bytes on `cuda:index`."""
+    if not 0 <= index < _installed().devices:
+        raise SimulatorError(f"there is no simulated device cuda:{index}")
+    usage = _installed().library.offcheck_simcuda_device_usage(index)
+    return Usage(usage.live, usage.peak)
+
+
+def host_usage() -> Usage:
+    """Tensor bytes that torch has allocated on the host since `install`, pinned or not."""
+    usage = _installed().library.offcheck_simcuda_host_usage()
+    return Usage(usage.live, usage.peak)
+
+
+def reset_peaks() -> None:
+    """Lower every peak, the host's too, to what is live now."""
+    _installed().library.offcheck_simcuda_reset_peaks()
+
+
+def allocations() -> int:
+    """How many allocations have been attempted on all devices together. It never decreases.
+
+    A tensor of zero bytes needs none.
+    """
+    return int(_installed().library.offcheck_simcuda_allocations())
+
+
+def fail_allocation(nth: int) -> None:
+    """Make one device allocation raise `torch.OutOfMemoryError`: the `nth` from now on any device.
+
+    0 is the next one. This replaces an earlier request.
+    """
+    if nth < 0:
+        raise ValueError(f"nth must be 0 or more, not {nth}")
+    _installed().library.offcheck_simcuda_fail_allocation(nth)
+
+
+def disarm() -> bool:
+    """Withdraw the request of `fail_allocation`, and say whether it fired."""
+    return bool(_installed().library.offcheck_simcuda_disarm())
+
+
+def set_address_reuse(reuse: Literal["immediate", "never"]) -> None:
+    """Choose when freed host and device addresses come back, and forget earlier allocations and frees.
+
+    With "immediate", the next request of the same size gets the address that was freed last. With
+    "never", no address comes back before the next call. Call it at the start of every case: each call
+    also takes back the addresses that were held aside since the last. A tensor from before the call
+    passes its address to no tensor until the next call.
+    """
+    if reuse not in ("immediate", "never"):
+        raise ValueError(f'reuse must be "immediate" or "never", not {reuse!r}')
+    _installed().library.offcheck_simcuda_set_address_reuse(reuse == "immediate")
+
+
+def _installed() -> _Installation:
+    if _installation is None:
+        raise SimulatorError("there are no simulated devices yet: call offcheck.simcuda.install() first")
+    return _installation

@@ -1,0 +1,151 @@
+"""Makes `torch.cuda` run on the simulated devices.
+
+Its private bindings call the CUDA driver, or are absent from a CPU build. With those replaced by torch's
+device-neutral ones, its own Python runs unchanged.
+"""
+
+import os
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from offcheck.simcuda._library import unavailable
+
+# Private, so its stubs are incomplete and change between releases.
+_C: Any = torch._C
+
+_CUDA_DEVICE_TYPE = 1  # c10::DeviceType::CUDA
+
+
+def attach(count: int, capacity: int) -> None:
+    """Point `torch.cuda` at the native library's devices, and check that it sees them."""
+    try:
+        _replace_bindings(count)
+        _replace_module_state(count, capacity)
+        _allow_device_storages()
+        _self_test(count, capacity)
+    except Exception as error:
+        raise unavailable(f"the self-test failed on torch {torch.__version__}: {error!r}") from error
+    # OpenMP's threads do not survive a fork, and a child that tried to use them would wait for ever.
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
+
+
+class Stream(torch.Stream):
+    """`torch.cuda.Stream`, on torch's device-neutral stream."""
+
+    def __new__(cls, device: Any = None, priority: int = 0, **ids: int) -> Any:
+        base: Any = super()
+        if ids:
+            return base.__new__(cls, **ids)
+        index = torch.cuda._utils._get_device_index(device, optional=True)
+        return base.__new__(cls, torch.device("cuda", index), priority=priority)
+
+
+class Event(torch.Event):
+    """`torch.cuda.Event`, on torch's device-neutral event."""
+
+    def __new__(cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> Any:
+        base: Any = super()
+        return base.__new__(cls, "cuda", enable_timing=enable_timing)
+
+
+def _nothing_to_do(*_arguments: object) -> None:
+    """Simulated devices have no driver to start, no cache to empty and no work to wait for."""
+
+
+def _current_stream(index: int) -> tuple[int, int, int]:
+    stream = _C._accelerator_getStream(index)
+    return stream.stream_id, stream.device_index, stream.device_type
+
+
+def _exchange_device(index: int) -> int:
+    return -1 if index < 0 else int(_C._accelerator_exchangeDevice(index))
+
+
+def _replace_bindings(count: int) -> None:
+    bindings = {
+        "init": _nothing_to_do,
+        "emptyCache": _nothing_to_do,
+        "synchronize": _nothing_to_do,
+        "ipc_collect": _nothing_to_do,
+        "getDeviceCount": lambda: count,
+        "getDevice": _C._accelerator_getDeviceIndex,
+        "setDevice": _C._accelerator_setDeviceIndex,
+        "canDeviceAccessPeer": lambda _device, _peer: True,
+        "getArchFlags": lambda: "sm_80",
+        "memoryStats": _C._accelerator_getDeviceStats,
+        "resetPeakMemoryStats": _C._accelerator_resetPeakStats,
+        "resetAccumulatedMemoryStats": _C._accelerator_resetAccumulatedStats,
+        "getCurrentStream": _current_stream,
+        "getCurrentRawStream": lambda _index: 0,  # torch._dynamo imports it
+        "getDefaultStream": lambda index: (0, index, _CUDA_DEVICE_TYPE),
+        "setStream": lambda **ids: _C._accelerator_setStream(torch.Stream(**ids)),
+        "isCurrentStreamCapturing": lambda: False,
+    }
+    for name, binding in bindings.items():
+        setattr(_C, f"_cuda_{name}", binding)
+    # This module took its own reference on import.
+    vars(torch.cuda.graphs)["_cuda_isCurrentStreamCapturing"] = _C._cuda_isCurrentStreamCapturing
+
+
+def _replace_module_state(count: int, capacity: int) -> None:
+    def properties(index: int) -> SimpleNamespace:
+        return SimpleNamespace(
+            name="offcheck simulated device",
+            uuid=f"offcheck-simulated-{index}",
+            major=8,  # the first generation with bfloat16
+            minor=0,
+            total_memory=capacity,
+            multi_processor_count=1,
+            is_integrated=0,
+        )
+
+    vars(torch.cuda).update(
+        _initialized=True,
+        _is_in_bad_fork=lambda: False,
+        _cached_device_count=count,
+        _exchange_device=_exchange_device,
+        _maybe_exchange_device=lambda index: _exchange_device(index),  # torch._dynamo wants two objects
+        _get_device_properties=properties,
+        _cudart=SimpleNamespace(cudaMemGetInfo=_C._accelerator_getMemoryInfo),
+        default_generators=tuple(torch.Generator() for _ in range(count)),
+        Stream=Stream,
+        Event=Event,
+    )
+
+
+def _allow_device_storages() -> None:
+    """deepcopy and torch.load need CUDA storages, which torch makes only with its real allocator."""
+    construct = _C.StorageBase.__new__
+
+    def new_storage(cls: type, *args: Any, device: Any = None, **kwargs: Any) -> Any:
+        if device is None:
+            return construct(cls, *args, **kwargs)
+        if torch.device(device).type != "cuda":
+            return construct(cls, *args, device=device, **kwargs)
+        # A size or a sequence of bytes. A detour over the host would show in its counters.
+        content = args[0] if args else kwargs.get("size", kwargs.get("sequence", 0))
+        create = torch.empty if isinstance(content, int) else torch.tensor
+        return create(content, dtype=torch.uint8, device=device).untyped_storage()
+
+    storage_type: Any = torch.UntypedStorage
+    storage_type.__new__ = staticmethod(new_storage)
+
+
+def _self_test(count: int, capacity: int) -> None:
+    """Check Python's view of the devices. The native library has checked the devices themselves."""
+    last = count - 1
+    with torch.cuda.device(last):
+        tensor = torch.ones(3, device="cuda")
+        checks = {
+            "torch.cuda.is_available": torch.cuda.is_available(),
+            "torch.cuda.device_count": torch.cuda.device_count() == count,
+            "torch.cuda.device": tensor.device.index == last,
+            "torch.cuda.current_stream": torch.cuda.current_stream().device == tensor.device,
+            "torch.cuda.memory_allocated": torch.cuda.memory_allocated() > 0,
+            "torch.cuda.mem_get_info": torch.cuda.mem_get_info()[1] == capacity,
+            "Tensor.tolist": (tensor + tensor).tolist() == [2, 2, 2],
+        }
+    if wrong := [name for name, holds in checks.items() if not holds]:
+        raise RuntimeError(f"wrong answers from {', '.join(wrong)}")

@@ -1,0 +1,15 @@
+// Boxed kernels that run any operator on a device by way of its CPU kernel.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+namespace simcuda {
+
+// Checks that the arguments are on one device, and leaves the results there.
+void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+
+// For views, set_ and resize_, whose CPU kernels touch only metadata and the storage's own
+// allocator, and so can take device tensors as they are.
+void run_on_metadata(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+
+}  // namespace simcuda
