@@ -1,1 +1,20 @@
-"""offcheck: a property-based conformance harness for model-weight offloading."""
+"""offcheck: a property-based conformance harness for model-weight offloading.
+
+To test a library, subclass `Adapter`. Importing this package does not import torch.
+"""
+
+from offcheck.adapter import Adapter
+from offcheck.contract import Declined, DeviceMap, Layout, Refusal, Refused, Stored, Target, Tier, UserHook
+
+__all__ = [
+    "Adapter",
+    "Declined",
+    "DeviceMap",
+    "Layout",
+    "Refusal",
+    "Refused",
+    "Stored",
+    "Target",
+    "Tier",
+    "UserHook",
+]

@@ -1,0 +1,1 @@
+"""The built-in adapters. Subclass one to add operations to its library."""

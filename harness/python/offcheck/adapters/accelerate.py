@@ -1,0 +1,256 @@
+"""accelerate's big-model inference, from release 0.9.0."""
+
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import accelerate
+import torch
+from accelerate import big_modeling, hooks, utils
+from accelerate.utils import modeling
+from torch import Tensor, nn
+from torch._dynamo.eval_frame import OptimizedModule
+
+from offcheck import Adapter, Declined, DeviceMap, Layout, Stored, Target, Tier, UserHook
+from offcheck.adapters.accelerate_pickles import as_pickles
+from offcheck.adapters.accelerate_store import closest_hook, is_chained, offloading_hook, stored_by_hook
+from offcheck.adapters.trees import decline_compiled, has_tied_buffers, own_tensors, takes, target_of
+
+_PRELOADS = takes(big_modeling.dispatch_model, "preload_module_classes")
+# Releases without `force_hooks` do not promise to leave a model on one device unhooked.
+_FORCES = takes(big_modeling.dispatch_model, "force_hooks")
+_READS_SAFETENSORS = hasattr(modeling, "load_state_dict")
+_REMOVES_RECURSIVELY = takes(hooks.remove_hook_from_module, "recurse")
+_UNWRAPS_COMPILED = takes(utils.extract_model_from_parallel, "keep_torch_compile")
+_UNWRAPS_INNER = takes(utils.extract_model_from_parallel, "recursive")
+
+
+class Accelerate(Adapter):
+    """accelerate has no way to write an offloaded tensor, so there is no update or structure edit."""
+
+    name = "accelerate"
+    version = accelerate.__version__
+    packages: Collection[str] = ("accelerate",)
+    copies = True
+    # Not claimed, by design:
+    # - single-device-collapse.planned-tight: the planner keeps room for the largest layer.
+    # - clean-removal.hooks: removal takes off every hook.
+    # - fails-closed.typed: every refusal is a ValueError.
+    # - bounded-memory.host: a store keeps copies of the buffers that stay resident.
+    claims: Collection[str] = (
+        "stays-meta",
+        "single-device-collapse.planned",
+        *(["single-device-collapse.no-hooks"] if _FORCES else []),
+        "same-output",
+        "same-state",
+        "ties-hold.storage",
+        "ties-hold.separate",
+        "placement.parameters",
+        "placement.buffers",
+        "placement.execution",
+        *(["placement.answers"] if hasattr(utils, "has_offloaded_params") else []),
+        *(["placement.scope"] if hasattr(utils, "align_module_device") else []),
+        "accepts-valid",
+        "fails-closed.refused",
+        "map-valid.covers",
+        "map-valid.ties",
+        "map-valid.budgets",
+        "map-valid.no-split",
+        "map-valid.runs",
+        *(
+            ["round-trip.state", "round-trip.saved"]
+            if hasattr(modeling, "get_state_dict_offloaded_model")
+            else []
+        ),
+        "round-trip.loaded",
+        "round-trip.untouched",
+        "clean-removal.plain",
+        "bounded-memory.tie-once",
+        "bounded-memory.peak",
+        "bounded-memory.leak",
+        "bounded-memory.disk",
+    )
+    # Undocumented: what an error leaves behind, tied buffers, and ties once they are offloaded.
+    advisories: Collection[str] = (
+        "recovers.forward",
+        "recovers.layout",
+        "recovers.memory",
+        "recovers.next-step",
+        "fails-closed.unchanged",
+        "ties-hold.buffers",
+        "clean-removal.ties",
+        "round-trip.ties-once",
+        "bounded-memory.loaded-tie-once",
+    )
+    # Not accepted, as outside the contract: split-tie, and shared-folder (a used folder is trusted).
+    # As undocumented: tensor-key, overlapping-keys, unknown-key, absent-device, foreign-dtype,
+    # redispatch, hook-then-offload, graph, and anything inside a scope.
+    accepts: Collection[str] = (
+        "offloaded-buffers",
+        "partial-offload",
+        "incomplete-map",
+        "forward-fault",
+        "out-of-memory",
+        *(["ancestor-hook"] if _PRELOADS else []),
+        *(["forced-hooks"] if _FORCES else []),
+    )
+
+    def stored(self, model: nn.Module, tensor: str) -> Stored | None:
+        return stored_by_hook(model, tensor)
+
+    def dispatch(
+        self, model: nn.Module, device_map: DeviceMap, main: torch.device, force: bool, layout: Layout
+    ) -> None:
+        _decline_unmapped_buffers(model, device_map, main)
+        options = _options(model, layout)
+        if len({target for target in device_map.values() if isinstance(target, int)}) > 1:
+            options["main_device"] = main.index
+        if force and _FORCES:
+            options["force_hooks"] = True
+        big_modeling.dispatch_model(model, device_map, offload_dir=str(layout.folder), **options)
+
+    def offload(self, model: nn.Module, module: str, to: Tier, device: torch.device, layout: Layout) -> None:
+        part = model.get_submodule(module)
+        if to == "cpu":
+            big_modeling.cpu_offload(part, device, **_options(part, layout))
+        else:
+            big_modeling.disk_offload(part, str(layout.folder), device, **_options(part, layout))
+
+    def load(
+        self,
+        model: nn.Module,
+        checkpoint: Path,
+        device_map: DeviceMap,
+        main: torch.device,
+        dtype: torch.dtype | None,
+        layout: Layout,
+    ) -> None:
+        _decline_unmapped_buffers(model, device_map, main)
+        # There is no `main_device` here: it is the map's first accelerator.
+        device_map = dict(sorted(device_map.items(), key=lambda entry: entry[1] != main.index))
+        options = _options(model, layout)
+        with nullcontext(checkpoint) if _READS_SAFETENSORS else as_pickles(checkpoint) as path:
+            big_modeling.load_checkpoint_and_dispatch(
+                model, str(path), device_map, offload_folder=str(layout.folder), dtype=dtype, **options
+            )
+
+    def remove(self, model: nn.Module) -> None:
+        decline_compiled(model)
+        for hook in filter(None, map(offloading_hook, model.modules())):
+            if torch.device("meta") in hook.original_devices.values():
+                raise Declined("what was loaded straight to disk stays meta when its hook is removed")
+        if _REMOVES_RECURSIVELY:
+            hooks.remove_hook_from_module(model, recurse=True)
+        else:
+            for module in model.modules():
+                hooks.remove_hook_from_module(module)
+        model.to("cpu")
+
+    def plan(self, model: nn.Module, budgets: dict[Target, int], no_split: list[str]) -> DeviceMap:
+        decline_compiled(model)
+        if has_tied_buffers(model):
+            raise Declined("the planner promises to keep tied parameters together, but not tied buffers")
+        return dict(modeling.infer_auto_device_map(model, budgets, no_split_module_classes=no_split))
+
+    def check_map(self, model: nn.Module, device_map: DeviceMap) -> None:
+        modeling.check_device_map(model, device_map)
+
+    def unwrap(self, model: nn.Module) -> Any:
+        options = {"keep_torch_compile": False} if _UNWRAPS_COMPILED else {}
+        inner = model._orig_mod if isinstance(model, OptimizedModule) and _UNWRAPS_COMPILED else model
+        while isinstance(inner, nn.DataParallel):
+            inner = inner.module
+        if any(isinstance(module, OptimizedModule) for module in inner.modules()):
+            raise Declined("only a compiled wrapper around the whole model is taken out")
+        if any(isinstance(module, nn.DataParallel) for module in inner.modules()):
+            if not _UNWRAPS_INNER:
+                raise Declined("this release unwraps only the root")
+            if any(hasattr(each, "module") != isinstance(each, nn.DataParallel) for each in inner.modules()):
+                raise Declined("`recursive` is documented to take whatever has a `module` for a wrapper")
+            options["recursive"] = True
+        return utils.extract_model_from_parallel(model, **options)
+
+    if takes(hooks.add_hook_to_module, "append"):
+
+        def add_hook(self, model: nn.Module, module: str, hook: UserHook, before: bool) -> None:
+            part = model.get_submodule(module)
+            if before and hasattr(part, "_hf_hook"):
+                raise Declined("a hook can only be appended")
+            hooks.add_hook_to_module(part, _Appended(hook), append=True)
+
+    if hasattr(utils, "has_offloaded_params"):
+
+        def is_offloaded(self, model: nn.Module, module: str) -> Any:
+            part = _with_its_own_hook(model, module)
+            if offloading_hook(part) and not list(part.parameters(recurse=False)):
+                raise Declined("`has_offloaded_params` answers for the hook, even with no parameter under it")
+            return utils.has_offloaded_params(part)
+
+    if hasattr(utils, "align_module_device"):
+
+        def load_module(self, model: nn.Module, module: str) -> AbstractContextManager[object]:
+            scope: AbstractContextManager[object] = utils.align_module_device(
+                _with_its_own_hook(model, module)
+            )
+            return scope
+
+    if hasattr(modeling, "get_state_dict_offloaded_model"):
+
+        def read_state(self, model: nn.Module) -> Mapping[str, Tensor]:
+            _decline_hidden_offload(model)
+            if any(map(offloading_hook, model.modules())):
+                return dict(modeling.get_state_dict_offloaded_model(model))
+            return model.state_dict()
+
+        def save(self, model: nn.Module, folder: Path, shard_bytes: int | None) -> None:
+            _decline_hidden_offload(model)
+            options = {} if shard_bytes is None else {"max_shard_size": shard_bytes}
+            try:
+                accelerate.Accelerator(cpu=True).save_model(model, folder, safe_serialization=True, **options)
+            finally:
+                # An Accelerator's state is process-wide, and would change what later steps do.
+                accelerate.state.AcceleratorState._reset_state(True)
+                accelerate.state.GradientState._reset_state()
+
+
+class _Appended(hooks.ModelHook):  # type: ignore[misc]
+    def __init__(self, hook: UserHook) -> None:
+        self.hook = hook
+
+    def pre_forward(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return self.hook(args, kwargs)
+
+
+def _options(model: nn.Module, layout: Layout) -> dict[str, Any]:
+    decline_compiled(model)
+    if layout.preload and not _PRELOADS:
+        raise Declined("this release has no `preload_module_classes`")
+    preload = {"preload_module_classes": layout.preload} if layout.preload else {}
+    return {"offload_buffers": layout.buffers, **preload}
+
+
+def _decline_unmapped_buffers(model: nn.Module, device_map: DeviceMap, main: torch.device) -> None:
+    for path, module in model.named_modules(remove_duplicate=False):
+        for name in module._non_persistent_buffers_set & own_tensors(module).keys():
+            unmapped = target_of(device_map, f"{path}.{name}") is None
+            if path and unmapped and (main.type != "cpu" or not own_tensors(module)[name].is_cpu):
+                raise Declined("nothing says where a non-persistent buffer goes if the map leaves it out")
+
+
+def _with_its_own_hook(model: nn.Module, module: str) -> nn.Module:
+    """The module, unless its offloading is of a kind that accelerate's helpers do not say they see."""
+    decline_compiled(model)
+    part = model.get_submodule(module)
+    found = closest_hook(model, f"{module}.*" if module else "*")
+    if is_chained(part) or (found and found[0].place_submodules):
+        raise Declined("the helpers are documented for a module with an AlignDevicesHook of its own")
+    return part
+
+
+def _decline_hidden_offload(model: nn.Module) -> None:
+    decline_compiled(model)
+    offloaded = [module for module in model.modules() if offloading_hook(module)]
+    # The root's hook is never consulted, unless to see whether anything is offloaded at all.
+    if any(is_chained(module) for module in offloaded if module is not model or len(offloaded) == 1):
+        raise Declined("the helpers are documented for an AlignDevicesHook, not for one in a chain")

@@ -1,0 +1,64 @@
+"""Questions about a model that the built-in adapters ask before they call their library."""
+
+import inspect
+from collections import Counter
+from collections.abc import Callable
+
+from torch import Tensor, nn
+from torch._dynamo.eval_frame import OptimizedModule
+
+from offcheck import Declined, DeviceMap, Target
+
+
+def takes(function: Callable[..., object], parameter: str) -> bool:
+    """Whether this release's function has the parameter."""
+    return parameter in inspect.signature(function).parameters
+
+
+def owner(model: nn.Module, path: str) -> tuple[nn.Module, str]:
+    """The module that has this tensor or child, and its name there."""
+    parent, _, name = path.rpartition(".")
+    return model.get_submodule(parent), name
+
+
+def lineage(model: nn.Module, path: str) -> list[tuple[nn.Module, str]]:
+    """Each module above a tensor or child, closest first, with the path from that module."""
+    found = [(model, path)]
+    while "." in path:
+        name, _, path = path.partition(".")
+        child = found[-1][0]._modules[name]
+        assert child is not None
+        found.append((child, path))
+    return found[::-1]
+
+
+def own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    slots = {**module._buffers, **module._parameters}
+    return {name: tensor for name, tensor in slots.items() if tensor is not None}
+
+
+def target_of(device_map: DeviceMap, path: str) -> Target | None:
+    """The target of the longest key that covers the path."""
+    while path and path not in device_map:
+        path = path.rpartition(".")[0]
+    return device_map.get(path)
+
+
+def shared_modules(model: nn.Module) -> set[nn.Module]:
+    """The modules that have several paths."""
+    counts = Counter(module for _, module in model.named_modules(remove_duplicate=False))
+    return {module for module, count in counts.items() if count > 1}
+
+
+def has_tied_buffers(model: nn.Module) -> bool:
+    return len(list(model.named_buffers(remove_duplicate=False))) > len(list(model.buffers()))
+
+
+def has_tied_parameters(model: nn.Module) -> bool:
+    return len(list(model.named_parameters(remove_duplicate=False))) > len(list(model.parameters()))
+
+
+def decline_compiled(model: nn.Module) -> None:
+    """A compiled wrapper passes attributes on to what it wraps, so a hook on one lands on both."""
+    if any(isinstance(module, OptimizedModule) for module in model.modules()):
+        raise Declined("the library documents compiling an offloaded model, not working on a compiled one")

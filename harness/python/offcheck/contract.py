@@ -1,0 +1,74 @@
+"""What an adapter is given, returns and raises."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, get_args
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Target: TypeAlias = int | str
+"""An accelerator's index, `"cpu"` or `"disk"`. Answers may also use `"cuda:0"` or a `torch.device`."""
+
+DeviceMap: TypeAlias = dict[str, Target]
+"""Dotted module or tensor names to targets. `""` is the root, and the longest matching key wins."""
+
+Tier: TypeAlias = Literal["cpu", "disk"]
+"""Where offloaded values are kept."""
+
+Refusal: TypeAlias = Literal[
+    "wrong-shape", "not-float", "packed", "replaced", "read-only", "no-backing", "superseded", "invalid-map"
+]
+"""Why a step was refused."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How offloaded modules are to be hooked."""
+
+    buffers: bool
+    """Whether persistent buffers are offloaded too. Needs the feature `offloaded-buffers`."""
+    preload: list[str]
+    """Classes whose modules get one hook for their whole subtree. Needs the feature `ancestor-hook`."""
+    folder: Path
+    """An existing folder for what goes to disk."""
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Where the value of an offloaded tensor rests, and how to read it."""
+
+    tier: Tier
+    read: Callable[[], Tensor]
+    """Reads the value from the store, and changes nothing."""
+    loaded: Callable[[], Tensor | None] | None = None
+    """Gives the loaded copy, if there is one. By default that is the slot, unless it is meta."""
+
+
+class UserHook(Protocol):
+    """A hook of the user's. Call it before its module's forward, which then gets what it returns."""
+
+    @property
+    def number(self) -> int:
+        """Tells the hooks of one case apart."""
+
+    def __call__(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]: ...
+
+
+class Declined(Exception):
+    """Raise this, with the reason, where the library promises nothing. The case ends unjudged."""
+
+
+class Refused(Exception):
+    """Raise this to refuse an invalid step, as in `Refused("wrong-shape")`."""
+
+    def __init__(self, refusal: Refusal, message: str = "") -> None:
+        if refusal not in get_args(Refusal):
+            raise TypeError(f"{refusal!r} is not a refusal: use one of {', '.join(get_args(Refusal))}")
+        super().__init__(message or refusal)
+        self.refusal = refusal

@@ -1,0 +1,249 @@
+"""The protocol's actions, each prepared apart from the call that is measured and judged."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from offcheck.adapter import Adapter
+from offcheck.contract import Declined, Layout
+from offcheck.worker import answers
+from offcheck.worker.answers import expect
+from offcheck.worker.build import build
+from offcheck.worker.case import Case, Model, Transaction
+from offcheck.worker.graph import Graph
+from offcheck.worker.modules import ShiftHook, call, program_of
+from offcheck.worker.values import CPU, DTYPES, create, decode, decode_map, decode_target, encode
+from offcheck.worker.wire import Broken, Json
+from offcheck.worker.wrappers import wrap
+
+
+@dataclass
+class Prepared:
+    """An action whose arguments exist. Dropping it drops them."""
+
+    run: Callable[[], object]
+    """The part that faults are injected into, and whose errors are the library's."""
+    finish: Callable[[Any], Json | None] = lambda _: None
+    """Takes note of what `run` returned, and gives the answer."""
+
+
+class CallersError(Exception):
+    """What the body of a scope raises when a case leaves it by an error."""
+
+
+def _layout(fields: Json) -> Layout:
+    return Layout(fields["buffers"], fields["preload"], Path(fields["folder"]))
+
+
+# How each field of an action becomes an argument. Those not named here are passed as they are.
+_ARGUMENTS: dict[str, Callable[[Any], object]] = {
+    "map": decode_map,
+    "main": torch.device,
+    "device": torch.device,
+    "layout": _layout,
+    "checkpoint": Path,
+    "folder": Path,
+    "dtype": DTYPES.get,
+    "value": decode,
+    "new": lambda spec: create(spec, CPU, parameter=True),
+    "budgets": lambda budgets: {decode_target(device): size for device, size in budgets.items()},
+}
+# The actions that are one call of the adapter's method, with these fields in this order.
+_PLACING = {
+    "dispatch": ("map", "main", "force", "layout"),
+    "offload": ("module", "to", "device", "layout"),
+    "load": ("checkpoint", "map", "main", "dtype", "layout"),
+    "remove": (),
+    "convert": (),
+    "unwrap": (),
+}
+_SILENT = {
+    "check_map": ("map",),
+    "validate": (),
+    "protect": (),
+    "lose": ("tensor",),
+    "update": ("tensor", "value"),
+    "replace": ("tensor", "new"),
+    "delete_tensor": ("tensor",),
+    "set_none": ("tensor",),
+    "save": ("folder", "shard_bytes"),
+}
+_ASKING: dict[str, tuple[tuple[str, ...], Callable[[Adapter, str, Any], Json]]] = {
+    "infer_map": ((), answers.device_map),
+    "plan": (("budgets", "no_split"), answers.device_map),
+    "usable_device": (("module",), answers.device),
+    "is_offloaded": (("module",), answers.flag),
+    "read_state": ((), answers.state),
+}
+
+
+class Action:
+    """One action on one model. Those that are more than one call have a method named after them."""
+
+    def __init__(self, adapter: Adapter, case: Case, number: int, fields: Json) -> None:
+        self.adapter = adapter
+        self.case = case
+        self.number = number
+        self.fields = fields
+        self.method: str = fields["op"].replace("-", "_")
+
+    @property
+    def model(self) -> Model:
+        return self.case.model(self.number)
+
+    def prepare(self) -> Prepared:
+        if self.method in _PLACING:
+            return Prepared(self._with_fields(*_PLACING[self.method]), self._take_root)
+        if self.method in _SILENT:
+            return Prepared(self._with_fields(*_SILENT[self.method]))
+        if self.method in _ASKING:
+            names, answer = _ASKING[self.method]
+            return Prepared(self._with_fields(*names), partial(answer, self.adapter, self.method))
+        prepared: Prepared = getattr(self, self.method)()
+        return prepared
+
+    def _with(self, *arguments: object) -> Callable[[], object]:
+        return partial(getattr(self.adapter, self.method), self.model.root, *arguments)
+
+    def _with_fields(self, *names: str) -> Callable[[], object]:
+        return self._with(*(_ARGUMENTS.get(name, lambda same: same)(self.fields.get(name)) for name in names))
+
+    def _take_root(self, result: nn.Module | None) -> None:
+        holds = result is None or isinstance(result, nn.Module)
+        expect(self.adapter, self.method, result, holds, "the model or None")
+        if result is not None:
+            self.model.root = result
+
+    def _parent(self, path: str) -> tuple[nn.Module, str]:
+        parent, _, name = path.rpartition(".")
+        return self.model.root.get_submodule(parent), name
+
+    def build(self) -> Prepared:
+        self.case.drop(self.number)
+        self.case.models[self.number] = Model(build(self.fields["tree"], torch.device(self.fields["device"])))
+        return Prepared(lambda: None)
+
+    def copy(self) -> Prepared:
+        def finish(root: nn.Module) -> None:
+            expect(self.adapter, "copy", root, isinstance(root, nn.Module), "the copy")
+            self.case.drop(self.number)
+            self.case.models[self.number] = Model(root)
+
+        return Prepared(partial(self.adapter.copy, self.case.model(self.fields["from"]).root), finish)
+
+    def wrap(self) -> Prepared:
+        if self.fields["module"]:
+            parent, name = self._parent(self.fields["module"])
+            parent._modules[name] = wrap(parent.get_submodule(name), self.fields["style"])
+        else:
+            self.model.root = wrap(self.model.root, self.fields["style"])
+        return Prepared(lambda: None)
+
+    def forward(self) -> Prepared:
+        root, x = self.model.root, decode(self.fields["input"]).to(self.fields["device"])
+
+        def run() -> object:
+            self.adapter.before_forward(root)
+            with torch.no_grad():
+                return call(root, x)
+
+        return Prepared(run, answers.output)
+
+    def checkout(self) -> Prepared:
+        def finish(result: Any) -> Json:
+            holds = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Tensor)
+            expect(self.adapter, "checkout", result, holds, "a pair of its transaction and the value")
+            self.model.transactions[self.fields["txn"]] = Transaction(*result)
+            return {"value": encode(result[1])}
+
+        return Prepared(self._with_fields("tensor"), finish)
+
+    def edit(self) -> Prepared:
+        value = self.model.transaction(self.fields["txn"]).value
+        return Prepared(partial(value.detach().copy_, decode(self.fields["value"])))
+
+    def commit(self) -> Prepared:
+        transaction, given = self.model.transaction(self.fields["txn"]), self.fields.get("value")
+        return Prepared(self._with(transaction.handle, decode(given) if given else transaction.value))
+
+    def rollback(self) -> Prepared:
+        return Prepared(self._with(self.model.transaction(self.fields["txn"]).handle))
+
+    def add_tensor(self) -> Prepared:
+        path, role = self.fields["tensor"], self.fields["role"]
+        owner, name = self._parent(path)
+
+        def finish(_: object) -> None:
+            program = program_of(owner)
+            program.folded = [other for other in program.folded if other != name]
+            if self.fields["folded"]:
+                program.folded.append(name)
+
+        new = create(self.fields["new"], CPU, parameter=role == "parameter")
+        return Prepared(self._with(path, new, role != "non-persistent"), finish)
+
+    def add_module(self) -> Prepared:
+        return self._restructure(self._with(self.fields["module"], build(self.fields["tree"], CPU)))
+
+    def delete_module(self) -> Prepared:
+        return self._restructure(self._with_fields("module"))
+
+    def _restructure(self, run: Callable[[], object]) -> Prepared:
+        def decline() -> None:
+            raise Declined(
+                "a traced graph's calls are fixed, and tracing it again would undo the library's work"
+            )
+
+        caller, path = None, self.fields["module"]
+        while path and (caller is None or isinstance(caller, (nn.ModuleList, nn.ModuleDict))):
+            caller, path = self._parent(path)[0], path.rpartition(".")[0]
+        return Prepared(decline if isinstance(caller, Graph) else run)
+
+    def load_module(self) -> Prepared:
+        return self._open(self._with_fields("module"))
+
+    def keep_loaded(self) -> Prepared:
+        return self._open(self._with())
+
+    def _open(self, make: Callable[[], Any]) -> Prepared:
+        def run() -> object:
+            scope = make()
+            holds = isinstance(scope, AbstractContextManager)
+            expect(self.adapter, self.method, scope, holds, "a context manager")
+            scope.__enter__()
+            return scope
+
+        return Prepared(run, self.model.scopes.append)
+
+    def exit_scope(self) -> Prepared:
+        if not self.model.scopes:
+            raise Broken("no scope is open on this model")
+        scope = self.model.scopes.pop()
+
+        def leave_by_error() -> None:
+            try:
+                try:
+                    raise CallersError("the body of the scope fails on purpose")
+                except CallersError as error:
+                    scope.__exit__(CallersError, error, error.__traceback__)
+            except CallersError:
+                # A context manager may raise the caller's error again, where most return False.
+                pass
+
+        return Prepared(leave_by_error if self.fields["error"] else partial(scope.__exit__, None, None, None))
+
+    def add_hook(self) -> Prepared:
+        hook = ShiftHook(self.fields["hook"], self.fields["shift"])
+        numbers = program_of(self.model.root.get_submodule(self.fields["module"])).user_hooks
+        run = self._with(self.fields["module"], hook, self.fields["before"])
+        return Prepared(run, lambda _: numbers.append(hook.number))
+
+    def remove_hook(self) -> Prepared:
+        numbers = program_of(self.model.root.get_submodule(self.fields["module"])).user_hooks
+        return Prepared(self._with_fields("module", "hook"), lambda _: numbers.remove(self.fields["hook"]))

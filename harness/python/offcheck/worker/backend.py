@@ -1,0 +1,104 @@
+"""The requests of a case, carried out on one adapter."""
+
+import gc
+from collections.abc import Collection
+from pathlib import Path
+
+from offcheck.adapter import Adapter
+from offcheck.worker import answers
+from offcheck.worker.actions import Action
+from offcheck.worker.blame import Blame
+from offcheck.worker.case import Case
+from offcheck.worker.look import snapshot
+from offcheck.worker.machine import Counters, Machine
+from offcheck.worker.recorder import RECORDER
+from offcheck.worker.values import UnusableResult, encode
+from offcheck.worker.wire import Broken, Json
+
+
+class Backend:
+    def __init__(self, adapter: Adapter, machine: Machine, operations: Collection[str]) -> None:
+        self._adapter = adapter
+        self._machine = machine
+        self._operations = frozenset(operations)
+        self._blame = Blame(adapter, machine.own_errors)
+        self._case = Case()
+        self._dirty = False
+
+    def begin(self, reuse: str) -> None:
+        self._clear()
+        self._machine.begin(reuse)
+
+    def end(self) -> Json | None:
+        self._machine.reset_peaks()
+        self._clear()
+        counters = self._machine.counters()
+        return self._machine.memory(counters, counters)
+
+    def _clear(self) -> None:
+        if not self._dirty:
+            return
+        self._dirty = False
+        self._case.drop_all()
+        try:
+            self._adapter.reset()
+        except Exception as error:
+            raise self._blame.adapter_error(error) from None
+        gc.collect()
+
+    def act(self, model: int, action: Json, fault: Json | None) -> Json:
+        if action["op"] not in self._operations:
+            raise Broken(f"the adapter does not offer `{action['op']}`")
+        self._dirty = True
+        self._machine.reset_peaks()
+        outcome, during = self._measure(Action(self._adapter, self._case, model, action), fault)
+        if during:
+            # The arguments, the result and any exception went with that frame, but for cycles.
+            gc.collect()
+        outcome["memory"] = self._machine.memory(during, self._machine.counters())
+        return outcome
+
+    def _measure(self, action: Action, fault: Json | None) -> tuple[Json, Counters]:
+        machine = self._machine
+        prepared = action.prepare()
+        kind, at = (fault["kind"], fault["at"]) if fault else (None, 0)
+        RECORDER.start(at if kind == "forward" else None)
+        allocations = machine.allocations()
+        if kind == "out-of-memory":
+            machine.fail_allocation(at)
+        status, result, answer = {"is": "done"}, None, None
+        try:
+            result = prepared.run()
+        except Exception as error:
+            status = self._blame.status(error)
+        finally:
+            fired = machine.disarm() or RECORDER.fired
+        # Before the answer is read, since that allocates too.
+        points = {"allocations": machine.allocations() - allocations, "forwards": len(RECORDER.calls)}
+        during = machine.counters()
+        if status["is"] == "done":
+            try:
+                answer = prepared.finish(result)
+            except UnusableResult as error:
+                status = self._blame.status(error)
+        outcome = {"status": status, "answer": answer, "trace": RECORDER.trace()}
+        return {**outcome, "points": points, "fired": fired}, during
+
+    def look(self, values: bool) -> list[Json]:
+        try:
+            models = sorted(self._case.models.items())
+            return [snapshot(model.root, self._adapter, self._blame, values) for _, model in models]
+        except Broken:
+            raise
+        except Exception as error:
+            raise self._blame.adapter_error(error) from None
+
+    def reopen(self, folder: str) -> Json:
+        if type(self._adapter).reopen is Adapter.reopen:
+            return {"Err": f"this backend has no durable store to open in {folder}"}
+        self._dirty = True
+        try:
+            found = answers.tensors(self._adapter, "reopen", self._adapter.reopen(Path(folder)))
+            return {"Ok": {name: encode(value) for name, value in found.items()}}
+        except Exception as error:
+            return {"Err": self._blame.failed_read(error)}

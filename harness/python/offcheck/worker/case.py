@@ -1,0 +1,49 @@
+"""What is alive during one case."""
+
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field
+
+from torch import Tensor, nn
+
+from offcheck.worker.wire import Broken
+
+
+@dataclass
+class Transaction:
+    handle: object
+    """Whatever the adapter's `checkout` returned to stand for it."""
+    value: Tensor
+
+
+@dataclass
+class Model:
+    root: nn.Module
+    transactions: dict[int, Transaction] = field(default_factory=dict)
+    scopes: list[AbstractContextManager[object]] = field(default_factory=list)
+
+    def transaction(self, number: int) -> Transaction:
+        if number not in self.transactions:
+            raise Broken(f"transaction {number} was never checked out on this model")
+        return self.transactions[number]
+
+
+class Case:
+    def __init__(self) -> None:
+        self.models: dict[int, Model] = {}
+
+    def model(self, number: int) -> Model:
+        if number not in self.models:
+            raise Broken(f"model {number} was never built")
+        return self.models[number]
+
+    def drop(self, number: int) -> None:
+        """Forgets a model, if there is one. Its scopes are closed, as they may hold process-wide flags."""
+        model = self.models.pop(number, None)
+        while model and model.scopes:
+            # No step is being judged, and the case may already have broken the library.
+            with suppress(Exception):
+                model.scopes.pop().__exit__(None, None, None)
+
+    def drop_all(self) -> None:
+        for number in sorted(self.models, reverse=True):
+            self.drop(number)

@@ -1,0 +1,122 @@
+"""What an adapter offers and promises, checked before any case runs."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+from collections.abc import Collection
+from typing import TYPE_CHECKING, get_args
+
+from offcheck.adapter import Adapter
+from offcheck.contract import Refusal
+from offcheck.worker.loading import BUILT_IN_PACKAGE
+from offcheck.worker.vocabulary import CLAIMS, OPT_IN_FEATURES, STANDARD_FEATURES
+from offcheck.worker.wire import PROTOCOL, Broken, Json
+
+if TYPE_CHECKING:
+    from offcheck.worker.machine import Machine
+
+_HELPERS = ("stored", "inspecting", "before_forward", "reset", "reopen")
+METHODS = {
+    name.replace("_", "-"): name
+    for name, value in vars(Adapter).items()
+    if inspect.isfunction(value) and name not in _HELPERS and not name.startswith("_")
+}
+# What the worker does itself, once the adapter offers something that it goes with.
+_IMPLIED = {"checkout": "edit", "unwrap": "wrap", "load-module": "exit-scope", "keep-loaded": "exit-scope"}
+
+
+def declare(adapter: Adapter, machine: Machine) -> Json:
+    """Returns the protocol's `Declaration`, or raises `Broken` with the adapter's file and line."""
+    import torch
+
+    offered = _offered(adapter)
+    _check_operations(adapter, offered)
+    accepts = _names(adapter, "accepts", OPT_IN_FEATURES, "an opt-in feature")
+    if "kill" in accepts and not _defines(adapter, "reopen"):
+        raise Broken(f"{_place(adapter, 'kill')}: to accept `kill`, define the method `reopen`")
+    claims = _names(adapter, "claims", CLAIMS, "an invariant or clause")
+    advisories = _names(adapter, "advisories", CLAIMS, "an invariant or clause")
+    if not claims and not advisories:
+        raise Broken(f'{_place(adapter)}: the adapter claims nothing: add `claims = ["accepts-valid", ...]`')
+    for refusal in adapter.refusals.values():
+        _check_name(adapter, "refusals", refusal, get_args(Refusal), "a refusal")
+    added = {*_names(adapter, "added", offered, "one of its operations"), *_added_to_built_in(adapter)}
+    return {
+        "protocol": PROTOCOL,
+        "name": str(adapter.name or type(adapter).__name__),
+        "version": str(adapter.version),
+        "torch": str(torch.__version__),
+        "accelerators": machine.accelerators,
+        "operations": sorted({"build", "forward", *offered, *(_IMPLIED.get(op, op) for op in offered)}),
+        "added": sorted(added),
+        "accepts": [name for name in accepts if name != "out-of-memory" or machine.fails_allocations],
+        "rejects": _names(adapter, "rejects", STANDARD_FEATURES, "a standard feature"),
+        "claims": claims,
+        "advisories": advisories,
+        "forks": machine.forks,
+    }
+
+
+def _defines(adapter: Adapter | type[Adapter], method: str) -> bool:
+    found = getattr(adapter, method)
+    return found is not None and getattr(found, "__func__", found) is not getattr(Adapter, method)
+
+
+def _offered(adapter: Adapter | type[Adapter]) -> set[str]:
+    offered = {operation for operation, method in METHODS.items() if _defines(adapter, method)}
+    return offered | {"copy"} if adapter.copies and callable(adapter.copy) else offered
+
+
+def _added_to_built_in(adapter: Adapter) -> set[str]:
+    for cls in type(adapter).__mro__:
+        if cls.__module__.startswith(BUILT_IN_PACKAGE):
+            return _offered(adapter) - _offered(cls)
+    return set()
+
+
+def _check_operations(adapter: Adapter, offered: set[str]) -> None:
+    if not offered:
+        methods = ", ".join(METHODS.values())
+        raise Broken(f"{_place(adapter)}: the adapter offers no operation: define one of {methods}")
+    for operation, needed in (("commit", "checkout"), ("rollback", "commit"), ("remove-hook", "add-hook")):
+        if operation in offered and needed not in offered:
+            place = _place(adapter, f"def {METHODS[operation]}(")
+            raise Broken(f"{place}: `{METHODS[operation]}` cannot be used alone: define `{METHODS[needed]}`")
+    for method in (*METHODS.values(), *_HELPERS):
+        if not _defines(adapter, method):
+            continue
+        expected = list(inspect.signature(getattr(Adapter, method)).parameters)
+        try:
+            inspect.signature(getattr(adapter, method)).bind(*expected[1:])
+        except TypeError:
+            place = _place(adapter, f"def {method}(")
+            raise Broken(f"{place}: write this method as `def {method}({', '.join(expected)})`") from None
+
+
+def _names(adapter: Adapter, attribute: str, known: Collection[str], what: str) -> list[str]:
+    names = getattr(adapter, attribute)
+    if isinstance(names, str) or not isinstance(names, Collection):
+        raise Broken(f"{_place(adapter, attribute)}: `{attribute}` must be a list of names, not {names!r}")
+    for name in names:
+        _check_name(adapter, attribute, name, known, what)
+    return sorted(set(names))
+
+
+def _check_name(adapter: Adapter, attribute: str, name: object, known: Collection[str], what: str) -> None:
+    if isinstance(name, str) and name in known:
+        return
+    close = difflib.get_close_matches(str(name), known, n=1)
+    advice = f"did you mean {close[0]!r}?" if close else f"use one of {', '.join(sorted(known))}"
+    raise Broken(f"{_place(adapter, str(name))}: {name!r} in `{attribute}` is not {what}: {advice}")
+
+
+def _place(adapter: Adapter, text: str = "") -> str:
+    """The file and line of `text` in the adapter's class, or else of the class itself."""
+    cls = type(adapter)
+    try:
+        lines, first = inspect.getsourcelines(cls)
+    except (OSError, TypeError):
+        return cls.__name__
+    offset = next((index for index, line in enumerate(lines) if text in line), 0)
+    return f"{inspect.getfile(cls)}:{first + offset}"

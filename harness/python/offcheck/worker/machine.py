@@ -1,0 +1,130 @@
+"""The devices that a run uses: their memory counters, and their faults."""
+
+from typing import TypeAlias
+
+import torch
+
+from offcheck.worker.wire import Broken, Json
+
+Counters: TypeAlias = list[tuple[int, int]]
+"""Live and peak bytes of each accelerator, and then of the host if that is counted."""
+
+
+class Machine:
+    """The CPU alone, where nothing is counted."""
+
+    accelerators = 0
+    forks = True
+    fails_allocations = False
+    own_errors: tuple[type[BaseException], ...] = ()
+    """Errors that show a limit of the machine, and say nothing about the library."""
+
+    _baseline: tuple[int, ...] = ()
+
+    def begin(self, reuse: str) -> None:
+        """Starts a case: bytes that are live now do not count towards it."""
+        self.reset_peaks()
+        self._baseline = tuple(live for live, _ in self.counters())
+
+    def memory(self, during: Counters, after: Counters) -> Json | None:
+        """The protocol's `Memory`, from the peaks of one reading and the live bytes of a later one."""
+        if not after:
+            return None
+        usages = [
+            {"live": max(live - base, 0), "peak": max(peak - base, live - base, 0)}
+            for base, (_, peak), (live, _) in zip(self._baseline, during, after, strict=True)
+        ]
+        host = usages[self.accelerators :]
+        return {"devices": usages[: self.accelerators], "host": host[0] if host else None}
+
+    def counters(self) -> Counters:
+        return []
+
+    def reset_peaks(self) -> None:
+        """Makes each peak equal to what is live."""
+
+    def allocations(self) -> int:
+        """How many allocations that could have been failed there have been."""
+        return 0
+
+    def fail_allocation(self, nth: int) -> None:
+        raise Broken("only simulated devices can run out of memory on demand: use --devices sim")
+
+    def disarm(self) -> bool:
+        """Calls off `fail_allocation`, and returns whether it had fired."""
+        return False
+
+
+class Simulated(Machine):
+    """Two simulated CUDA devices."""
+
+    accelerators = 2
+    fails_allocations = True
+
+    def __init__(self) -> None:
+        from offcheck import simcuda
+
+        try:
+            simcuda.install(self.accelerators)
+        except simcuda.SimulatorError as error:
+            raise Broken(str(error)) from None
+        self._simulator = simcuda
+        self.own_errors = (simcuda.SimulatorError,)
+
+    def begin(self, reuse: str) -> None:
+        self._simulator.set_address_reuse("immediate" if reuse == "immediate" else "never")
+        super().begin(reuse)
+
+    def counters(self) -> Counters:
+        devices = map(self._simulator.device_usage, range(self.accelerators))
+        return [(usage.live, usage.peak) for usage in (*devices, self._simulator.host_usage())]
+
+    def reset_peaks(self) -> None:
+        self._simulator.reset_peaks()
+
+    def allocations(self) -> int:
+        return self._simulator.allocations()
+
+    def fail_allocation(self, nth: int) -> None:
+        self._simulator.fail_allocation(nth)
+
+    def disarm(self) -> bool:
+        return self._simulator.disarm()
+
+
+class Cuda(Machine):
+    """The machine's real GPUs."""
+
+    forks = False
+
+    def __init__(self) -> None:
+        if not torch.cuda.is_available():
+            raise Broken(
+                f"--devices cuda needs a GPU, and torch {torch.__version__} sees none: "
+                "use --devices sim for simulated ones"
+            )
+        self.accelerators = torch.cuda.device_count()
+        # cuDNN takes a workspace for each convolution, which would count as the library's memory.
+        torch.backends.cudnn.enabled = False
+        torch.cuda.init()  # type: ignore[no-untyped-call]
+
+    def counters(self) -> Counters:
+        stats = map(torch.cuda.memory_stats, range(self.accelerators))
+        return [
+            (each.get("requested_bytes.all.current", 0), each.get("requested_bytes.all.peak", 0))
+            for each in stats
+        ]
+
+    def reset_peaks(self) -> None:
+        for index in range(self.accelerators):
+            torch.cuda.reset_peak_memory_stats(index)
+
+
+def set_up(devices: str) -> Machine:
+    """Prepares the devices that `hello` asks for."""
+    machines = {"cpu": Machine, "sim": Simulated, "cuda": Cuda}
+    if devices not in machines:
+        raise Broken(f"{devices!r} is not a kind of devices: use one of {', '.join(machines)}")
+    # oneDNN compiles and caches a kernel for each new shape, which costs more than a whole case.
+    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+    return machines[devices]()

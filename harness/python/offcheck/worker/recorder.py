@@ -1,0 +1,34 @@
+"""The trace of the action in progress, and its forward fault."""
+
+from offcheck.worker.wire import Json
+
+
+class InjectedFault(RuntimeError):
+    """What a module's forward raises when a case asks it to."""
+
+
+class Recorder:
+    """Holds names and numbers only, so it keeps no tensor alive."""
+
+    def __init__(self) -> None:
+        self.start(None)
+
+    def start(self, failing_call: int | None) -> None:
+        self.calls: list[Json] = []
+        self.functions: list[Json] = []
+        self.hooks: list[int] = []
+        self.fired = False
+        self._failing_call = failing_call
+
+    def call(self, module: int, device: str, container: str | None) -> None:
+        self.calls.append({"module": module, "device": device, "container": container})
+        if len(self.calls) - 1 == self._failing_call:
+            self.fired = True
+            raise InjectedFault("this forward fails on purpose")
+
+    def trace(self) -> Json:
+        return {"calls": self.calls, "functions": self.functions, "hooks": self.hooks}
+
+
+# One for the process: a recorder that modules referred to would be copied along with them.
+RECORDER = Recorder()

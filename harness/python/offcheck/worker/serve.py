@@ -1,0 +1,120 @@
+"""The request loop, and the forks that it runs in. Nothing here imports torch."""
+
+from __future__ import annotations
+
+import os
+import signal
+import traceback
+from typing import TYPE_CHECKING, NoReturn
+
+from offcheck.worker.startup import start
+from offcheck.worker.wire import Broken, Json, Wire, printable
+
+if TYPE_CHECKING:
+    from offcheck.worker.backend import Backend
+
+# A fork's exit statuses when it was asked to refresh, and when its input has ended. Libraries are
+# unlikely to exit with these.
+REFRESH = 75
+HUNG_UP = 76
+
+
+def serve(arguments: list[str]) -> int:
+    """Serves until the input ends, and returns the exit status."""
+    wire = Wire()
+    try:
+        request = wire.receive()
+        if request is None:
+            return 0
+        if len(arguments) != 1:
+            raise Broken("usage: python -m offcheck.worker ADAPTER (a built-in name, or a Python file)")
+        if request[0] != "hello":
+            raise Broken("the first request must be hello")
+        backend, declaration = start(arguments[0], request[1])
+    except Exception as error:
+        wire.send(_error_reply(error))
+        return 1
+    wire.send({"hello": declaration})
+    if declaration["forks"]:
+        _supervise(wire, backend)
+    else:
+        _answer(wire, backend)
+    # Every reply is flushed, and taking torch apart would cost most of a second.
+    os._exit(0)
+
+
+def _supervise(wire: Wire, backend: Backend) -> None:
+    """Serves from one fork after another.
+
+    offcheck waits for each reply, so no request is ever left in the buffer of a fork that dies.
+    """
+    while True:
+        child = os.fork()
+        if child == 0:
+            _be_the_fork(wire, backend)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        if status == HUNG_UP:
+            return
+        wire.send({"ready": {}} if status == REFRESH else {"died": {"how": _describe(status)}})
+
+
+def _be_the_fork(wire: Wire, backend: Backend) -> NoReturn:
+    status = 1
+    try:
+        status = _answer(wire, backend)
+    except BrokenPipeError:
+        status = HUNG_UP
+    except SystemExit as stop:
+        status = stop.code if isinstance(stop.code, int) else 1
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(status)
+
+
+def _describe(status: int) -> str:
+    if status >= 0:
+        return f"exit status: {status}"
+    names = {known.value: f" ({known.name})" for known in signal.Signals}
+    return f"signal: {-status}{names.get(-status, '')}"
+
+
+def _answer(wire: Wire, backend: Backend) -> int:
+    """Answers requests, and returns the status that says why it stopped."""
+    while True:
+        try:
+            request = wire.receive()
+            if request is None:
+                return HUNG_UP
+            if request[0] == "refresh":
+                return REFRESH
+            reply = _reply(backend, *request)
+        except Exception as error:
+            reply = _error_reply(error)
+        wire.send(reply)
+
+
+def _reply(backend: Backend, request: str, fields: Json) -> Json:
+    match request:
+        case "act":
+            return {"acted": backend.act(fields["model"], fields["action"], fields.get("fault"))}
+        case "look":
+            return {"looked": backend.look(fields["values"])}
+        case "begin":
+            backend.begin(fields["reuse"])
+            return {"ready": {}}
+        case "end":
+            return {"ended": {"memory": backend.end()}}
+        case "reopen":
+            return {"reopened": backend.reopen(fields["folder"])}
+        case "hello":
+            raise Broken("hello was already said")
+    raise Broken(f"{request!r} is not a request that this worker knows")
+
+
+def _error_reply(error: Exception) -> Json:
+    if isinstance(error, Broken):
+        message = str(error)
+    else:
+        message = "offcheck's worker failed:\n" + "".join(traceback.format_exception(error, limit=-6))
+    return {"error": {"message": printable(message)}}

@@ -1,0 +1,73 @@
+"""What happens between `hello` and its reply, in the order that it must."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import os
+import sys
+import warnings
+from typing import TYPE_CHECKING
+
+from offcheck.worker.declaration import declare
+from offcheck.worker.loading import load_adapter
+from offcheck.worker.wire import PROTOCOL, Broken, Json
+
+if TYPE_CHECKING:
+    from offcheck.worker.backend import Backend
+
+ENVIRONMENT = {
+    # Thread pools do not survive a fork, and these tensors are too small to gain from one.
+    "OMP_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "TQDM_DISABLE": "1",
+    # transformers fetches kernels as soon as it sees a GPU.
+    "USE_HUB_KERNELS": "0",
+}
+
+
+def start(adapter_name: str, hello: Json) -> tuple[Backend, Json]:
+    """Sets up the devices and the library. Returns the backend and its declaration."""
+    if hello.get("protocol") != PROTOCOL:
+        raise Broken(
+            f"the offcheck command speaks protocol {hello.get('protocol')}, but the offcheck package of "
+            f"{sys.executable} speaks {PROTOCOL}: install the same release of both"
+        )
+    # Collections from here on happen at fixed points, so that addresses and peaks repeat.
+    gc.disable()
+    _import_torch(hello["devices"])
+
+    from offcheck.worker.machine import set_up
+
+    # Simulated devices must exist before anything asks torch whether there is a GPU.
+    machine = set_up(hello["devices"])
+    adapter = load_adapter(adapter_name)
+    declaration = declare(adapter, machine)
+
+    from offcheck.worker.backend import Backend
+    from offcheck.worker.warm_up import warm_up
+
+    warm_up(machine)
+    # Some libraries change the filters as they are imported.
+    warnings.simplefilter("ignore")
+    gc.collect()
+    gc.freeze()
+    return Backend(adapter, machine, declaration["operations"]), declaration
+
+
+def _import_torch(devices: str) -> None:
+    os.environ.update(ENVIRONMENT)
+    if devices == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    try:
+        import torch
+    except (ImportError, OSError) as error:
+        raise Broken(
+            f"{sys.executable} cannot import torch ({error}): install it there, "
+            "or choose another interpreter with --python"
+        ) from None
+    torch.set_num_threads(1)

@@ -1,0 +1,30 @@
+"""Pays once, before the first fork, for what torch sets up on first use.
+
+On a real GPU that includes the workspaces of cuBLAS, which would otherwise look like a leak. The
+adapter is not called, so that a library that crashes does so in a fork, as a finding.
+"""
+
+from copy import deepcopy
+
+import torch
+from torch import nn
+
+from offcheck.worker.graph import build_graph
+from offcheck.worker.machine import Machine
+from offcheck.worker.modules import WIDTH, Conv1d, Embedding, Linear, Program, fold
+from offcheck.worker.values import encode
+from offcheck.worker.wrappers import wrap
+
+
+@torch.no_grad()
+def warm_up(machine: Machine) -> None:
+    for device in ["cpu", *(f"cuda:{index}" for index in range(machine.accelerators))]:
+        for dtype in (torch.float32, torch.float16, torch.bfloat16, torch.float64):
+            layers = [Linear(WIDTH, WIDTH), Linear(WIDTH, WIDTH, bias=False), Conv1d(WIDTH, WIDTH, 1)]
+            model = nn.Sequential(Embedding(WIDTH, WIDTH), *layers).to(device, dtype)
+            for rows in (1, 2):
+                encode(fold(model(torch.ones(rows, WIDTH, dtype=dtype, device=device))))
+    wrapped = wrap(wrap(nn.Sequential(Linear(WIDTH, WIDTH)), "compiled"), "data-parallel")
+    graph = deepcopy(build_graph("GraphModule", Program(), {"wrapped": wrapped}))
+    graph(torch.ones(1, WIDTH))
+    deepcopy(graph.to("meta"))
