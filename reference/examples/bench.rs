@@ -25,6 +25,7 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 const SMALL: usize = 1_000;
 const LARGE: usize = 10_000;
 const REPEATS: usize = 31;
+const LIVES: usize = 5;
 const MIB: f64 = (1 << 20) as f64;
 
 fn main() -> Result<()> {
@@ -45,21 +46,30 @@ fn report(checkpoint: &str, folder: &Path) -> Result<()> {
         println!("{what:<62} {measured:>9.2} / {baseline:>8.2} {unit:<3} = {ratio:.2}");
     };
     row("GPT-2, one token: on disk / resident", "ms", forward_times(checkpoint.as_ref(), folder)?);
-    row("GPT-2 on disk: peak anonymous memory / largest scope", "MiB", child(&["--child-gpt2", checkpoint])?);
+    let [running, loading, largest] = child(&["--child-gpt2", checkpoint])?;
+    row("GPT-2 on disk: peak anonymous memory / largest scope", "MiB", [running, largest]);
+    row("the same while its checkpoint is loaded", "MiB", [loading, largest]);
     row("commit of 256 bytes to disk: 10,000 / 10 modules", "ms", commit_times(folder)?);
-    let [large, small] = [LARGE, SMALL].map(|modules| child(&["--child-life", &modules.to_string()]));
-    let ([large_time, large_memory], [small_time, small_memory]) = (large?, small?);
+    let ([large_time, large_memory], [small_time, small_memory]) = (median_life(LARGE)?, median_life(SMALL)?);
     row("a model's whole life: 10,000 / 1,000 modules", "ms", [large_time, small_time]);
     row("its peak anonymous memory: 10,000 / 1,000 modules", "MiB", [large_memory, small_memory]);
     Ok(())
 }
 
-/// The two numbers that this program prints when run with these arguments.
-fn child(arguments: &[&str]) -> Result<[f64; 2]> {
+/// The time and memory of the run that took the median time.
+fn median_life(modules: usize) -> Result<[f64; 2]> {
+    let runs = (0..LIVES).map(|_| child(&["--child-life", &modules.to_string()]));
+    let mut runs = runs.collect::<Result<Vec<[f64; 2]>>>()?;
+    runs.sort_by(|a, b| a[0].total_cmp(&b[0]));
+    Ok(runs[LIVES / 2])
+}
+
+/// The numbers that this program prints when run with these arguments.
+fn child<const N: usize>(arguments: &[&str]) -> Result<[f64; N]> {
     let output = Command::new(env::current_exe()?).args(arguments).output()?;
-    let text = String::from_utf8(output.stdout)?;
-    let (first, second) = text.trim().split_once(' ').ok_or(String::from_utf8_lossy(&output.stderr))?;
-    Ok([first.parse()?, second.parse()?])
+    let numbers: Vec<f64> =
+        String::from_utf8(output.stdout)?.split_whitespace().flat_map(str::parse).collect();
+    Ok(numbers.try_into().map_err(|_| String::from_utf8_lossy(&output.stderr))?)
 }
 
 /// The median time of `work(0)` and of `work(1)`. They take turns, so that noise hits both alike.
@@ -79,10 +89,10 @@ fn anonymous_mib() -> f64 {
     line.trim_end_matches("kB").trim().parse::<f64>().expect("RssAnon is a number") / 1024.0
 }
 
-/// The most anonymous memory above the present level that is seen while `work` runs. The kernel
+/// The most anonymous memory above `idle` that is seen while `work` runs. The kernel
 /// keeps no such peak, so it is sampled every millisecond.
-fn peak_mib(work: impl FnOnce() -> Result<()>) -> Result<f64> {
-    let (idle, done) = (anonymous_mib(), AtomicBool::new(false));
+fn peak_mib<T>(idle: f64, work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
+    let done = AtomicBool::new(false);
     thread::scope(|scope| {
         let sampler = scope.spawn(|| {
             let mut peak = idle;
@@ -94,7 +104,7 @@ fn peak_mib(work: impl FnOnce() -> Result<()>) -> Result<f64> {
         });
         let result = work();
         done.store(true, Relaxed);
-        result.map(|()| sampler.join().expect("the sampler does not panic"))
+        Ok((result?, sampler.join().expect("the sampler does not panic")))
     })
 }
 
@@ -104,15 +114,13 @@ fn forward_times(checkpoint: &Path, folder: &Path) -> Result<[f64; 2]> {
     medians(|which| Ok(gpt2::logits(&models[which], &gpt2::PROMPT[..1]).map(drop)?))
 }
 
-/// Covers the load as well as the forwards.
+/// Prints the peak of the forwards, above the process as it was before the load, and that of the load.
 fn gpt2_memory(checkpoint: &Path, folder: &Path) -> Result<()> {
-    let mut largest = 0;
-    let peak = peak_mib(|| {
-        let model = gpt2::load(checkpoint, Target::Disk, folder)?;
-        largest = model.tensor("wte.weight")?.meta().bytes();
-        Ok((0..5).try_for_each(|_| gpt2::logits(&model, &gpt2::PROMPT[..1]).map(drop))?)
-    })?;
-    println!("{peak} {}", largest as f64 / MIB);
+    let idle = anonymous_mib();
+    let (model, loading) = peak_mib(idle, || Ok(gpt2::load(checkpoint, Target::Disk, folder)?))?;
+    let forward = |_| gpt2::logits(&model, &gpt2::PROMPT[..1]).map(drop);
+    let ((), running) = peak_mib(idle, || Ok((0..5).try_for_each(forward)?))?;
+    println!("{running} {loading} {}", model.tensor("wte.weight")?.meta().bytes() as f64 / MIB);
     Ok(())
 }
 
@@ -147,7 +155,7 @@ fn life(modules: usize, folder: &Path) -> Result<()> {
     // libtorch's first calls set things up, which would flatter the ratio.
     chain(1)?.forward(input())?;
     let start = Instant::now();
-    let peak = peak_mib(|| {
+    let ((), peak) = peak_mib(anonymous_mib(), || {
         let mut model = chain(modules)?;
         let half = model.tensors().map(|tensor| tensor.meta().bytes()).sum::<u64>() / 2;
         let map = model.plan(&[(Device::Cpu, half)], &[])?;

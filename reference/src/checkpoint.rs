@@ -9,7 +9,6 @@ use std::{
 use serde_json::json;
 use tch::{Kind, Tensor};
 
-use crate::error::malformed;
 use crate::format::{Mapped, OwnedFile, read_json, sync_folder, weight_map};
 use crate::value::is_float;
 use crate::{AtPath, Dispatch, Meta, Model, Replica, Result, Role, Tree, Value};
@@ -108,9 +107,6 @@ fn open(checkpoint: &Path) -> Result<HashMap<String, Rc<Mapped>>> {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => entry.insert(Rc::new(Mapped::open(&path)?)),
         };
-        if shard.header.info(&name).is_none() {
-            return Err(malformed(&path, "the shard lacks a tensor that the index gives it")).at(&name);
-        }
         files.insert(name, shard.clone());
     }
     Ok(files)
@@ -118,12 +114,13 @@ fn open(checkpoint: &Path) -> Result<HashMap<String, Rc<Mapped>>> {
 
 /// A value that is read from `file` when it is placed, so that the model is never in memory whole.
 fn value_from(file: &Rc<Mapped>, name: &str, meta: &Meta, kind: Option<Kind>) -> Result<Sourced> {
-    let shape = file.header.info(name).into_iter().flat_map(|info| &info.shape);
-    meta.require_shape(shape.map(|&size| size as i64).collect())?;
+    let (bytes, stored, shape) = file.raw(name)?;
+    meta.require_shape(shape)?;
     let kind = kind.filter(|_| is_float(meta.kind)).unwrap_or(meta.kind);
     let value = Value::new(Meta { kind, ..meta.clone() });
     let (file, name) = (file.clone(), name.to_owned());
-    let source = value.adopt(Replica::Source(Box::new(move || Ok(file.tensor(&name)?.f_to_kind(kind)?))));
+    let read = Box::new(move || Ok(file.tensor(&name)?.f_to_kind(kind)?));
+    let source = value.adopt(Replica::Source(read, (stored == kind).then_some(bytes)));
     Ok((value, source))
 }
 

@@ -73,20 +73,24 @@ impl Mapped {
         Ok(Self { path: path.to_owned(), header, bytes, data_start })
     }
 
-    pub fn tensor(&self, name: &str) -> Result<Tensor> {
+    /// The bytes of a tensor, as they lie in the file, with its dtype and shape.
+    pub fn raw(&self, name: &str) -> Result<(Tensor, Kind, Vec<i64>)> {
         let info = self.header.info(name).ok_or_else(|| malformed(&self.path, format!("no `{name}`")))?;
         let Some(&(kind, _)) = DTYPES.iter().find(|(_, dtype)| *dtype == info.dtype) else {
             return Err(malformed(&self.path, format!("tch has no dtype {}", info.dtype)));
         };
-        let shape: Vec<_> = info.shape.iter().map(|&size| size as i64).collect();
-        let (start, length) =
-            (self.data_start + info.data_offsets.0, info.data_offsets.1 - info.data_offsets.0);
-        if length == 0 {
+        let (start, end) = info.data_offsets;
+        let bytes = self.bytes.f_narrow(0, (self.data_start + start) as i64, (end - start) as i64)?;
+        Ok((bytes, kind, info.shape.iter().map(|&size| size as i64).collect()))
+    }
+
+    pub fn tensor(&self, name: &str) -> Result<Tensor> {
+        let (mut bytes, kind, shape) = self.raw(name)?;
+        if bytes.numel() == 0 {
             return Ok(Tensor::f_empty(shape, (kind, Device::Cpu))?);
         }
-        let mut bytes = self.bytes.f_narrow(0, start as i64, length as i64)?;
         // Other writers need not align their data.
-        if !start.is_multiple_of(kind.elt_size_in_bytes()) {
+        if !bytes.data_ptr().addr().is_multiple_of(kind.elt_size_in_bytes()) {
             bytes = bytes.f_to_device_(Device::Cpu, Kind::Uint8, false, true)?;
         }
         Ok(bytes.f_view_dtype(kind)?.f_reshape(shape)?)
@@ -126,7 +130,7 @@ impl OwnedFile {
         let header = header(&path, order.iter().map(|&index| entries[index]))?;
         Self::create(path, |writer, path| {
             writer.write_all(&header).in_file(path)?;
-            order.iter().try_for_each(|&index| write_elements(writer, path, &read(index)?, entries[index].1))
+            order.iter().try_for_each(|&index| write_elements(writer, path, &read(index)?))
         })
     }
 
@@ -186,12 +190,12 @@ fn header<'a>(path: &Path, entries: impl Iterator<Item = (&'a str, &'a Meta)>) -
     Ok([&(json.len() as u64).to_le_bytes()[..], &json].concat())
 }
 
-fn write_elements(writer: &mut dyn Write, path: &Path, tensor: &Tensor, meta: &Meta) -> Result<()> {
+fn write_elements(writer: &mut dyn Write, path: &Path, tensor: &Tensor) -> Result<()> {
     let flat = tensor.f_to_device(Device::Cpu)?.f_reshape([-1])?;
     let (count, mut bytes) = (flat.numel() as i64, Vec::new());
     for start in (0..count).step_by(CHUNK_ELEMENTS as usize) {
-        let chunk = flat.f_narrow(0, start, CHUNK_ELEMENTS.min(count - start))?.f_to_kind(meta.kind)?;
-        bytes.resize(chunk.numel() * meta.kind.elt_size_in_bytes(), 0);
+        let chunk = flat.f_narrow(0, start, CHUNK_ELEMENTS.min(count - start))?;
+        bytes.resize(chunk.numel() * chunk.kind().elt_size_in_bytes(), 0);
         chunk.f_copy_data_u8(&mut bytes, chunk.numel())?;
         writer.write_all(&bytes).in_file(path)?;
     }

@@ -48,7 +48,7 @@ impl Model {
         for slot in draft.all_slots_mut() {
             let copy = copies.entry(Rc::as_ptr(&slot.value)).or_insert_with(|| {
                 let value = Value::new(slot.value.meta.clone());
-                let source = |home: Rc<Replica>| Replica::Source(Box::new(move || home.tensor()));
+                let source = |home: Rc<Replica>| Replica::Source(Box::new(move || home.tensor()), None);
                 (slot.home.clone().map(|home| value.adopt(source(home))), value)
             });
             (slot.home, slot.value) = copy.clone();

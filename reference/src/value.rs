@@ -52,7 +52,8 @@ pub(crate) enum Replica {
     Memory(RefCell<Tensor>),
     File(StoredFile),
     /// Bytes that belong to a checkpoint or another model, and are read once to place the value.
-    Source(Box<dyn Fn() -> Result<Tensor>>),
+    /// Those that need no cast come raw too, so that misaligned ones reach a store without a copy.
+    Source(Box<dyn Fn() -> Result<Tensor>>, Option<Tensor>),
 }
 
 impl Replica {
@@ -61,7 +62,7 @@ impl Replica {
         match self {
             Self::Memory(tensor) => Ok(tensor.borrow().shallow_clone()),
             Self::File(file) => file.read(),
-            Self::Source(read) => read(),
+            Self::Source(read, _) => read(),
         }
     }
 
@@ -124,10 +125,14 @@ impl Value {
 
     /// The replica in `store`.
     pub fn in_store(&self, store: &Rc<Store>) -> Result<Rc<Replica>> {
-        match self.find(|replica| replica.file().is_some_and(|file| file.is_in(store))) {
-            Some(replica) => Ok(replica),
-            None => Ok(self.adopt(Replica::File(store.add(&self.meta, &self.read()?)?))),
+        if let Some(replica) = self.find(|replica| replica.file().is_some_and(|file| file.is_in(store))) {
+            return Ok(replica);
         }
+        let bytes = match self.find(|_| true).as_deref() {
+            Some(Replica::Source(_, Some(raw))) => raw.shallow_clone(),
+            _ => self.read()?,
+        };
+        Ok(self.adopt(Replica::File(store.add(&self.meta, &bytes)?)))
     }
 
     /// A replica that `device` can compute with. The CPU can use a mapped file as it is.

@@ -64,8 +64,10 @@ fn data_that_is_not_aligned_loads() {
     fs::write(&file, [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &6f32.to_le_bytes()].concat())
         .unwrap();
     let mut model = Model::new(scale(Weight::meta(Kind::Float, &[1])), Device::Cpu).unwrap();
-    model.load(&file, None, &all_on(Target::CPU, folder.path())).unwrap();
-    assert_eq!(output(&model), 6.0);
+    for target in [Target::CPU, Target::Disk] {
+        model.load(&file, None, &all_on(target, folder.path())).unwrap();
+        assert_eq!(output(&model), 6.0);
+    }
 }
 
 #[test]
