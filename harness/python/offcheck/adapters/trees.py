@@ -3,7 +3,9 @@
 import inspect
 from collections import Counter
 from collections.abc import Callable
+from itertools import chain
 
+import torch
 from torch import Tensor, nn
 from torch._dynamo.eval_frame import OptimizedModule
 
@@ -62,3 +64,12 @@ def decline_compiled(model: nn.Module) -> None:
     """A compiled wrapper passes attributes on to what it wraps, so a hook on one lands on both."""
     if any(isinstance(module, OptimizedModule) for module in model.modules()):
         raise Declined("the library documents compiling an offloaded model, not working on a compiled one")
+
+
+def plain_device(model: nn.Module, path: str) -> torch.device:
+    """The device of the tensors nearest to a path, which is where a user would put one more."""
+    for module, _ in lineage(model, path):
+        for tensor in chain(own_tensors(module).values(), module.parameters(), module.buffers()):
+            if not tensor.is_meta:
+                return tensor.device
+    raise Declined("the model has no tensor that shows which device it is on")

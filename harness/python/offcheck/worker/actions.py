@@ -112,7 +112,10 @@ class Action:
         return partial(getattr(self.adapter, self.method), self.model.root, *arguments)
 
     def _with_fields(self, *names: str) -> Callable[[], object]:
-        return self._with(*(_ARGUMENTS.get(name, lambda same: same)(self.fields.get(name)) for name in names))
+        fields = [(name, self.fields.get(name)) for name in names]
+        return self._with(
+            *(_ARGUMENTS[name](field) if name in _ARGUMENTS else field for name, field in fields)
+        )
 
     def _take_root(self, result: nn.Module | None) -> None:
         holds = result is None or isinstance(result, nn.Module)

@@ -19,7 +19,7 @@ PACK: dict[str, Callable[[Tensor], object]] = {
     "list": lambda x: [x],
     "dict": lambda x: {"x": x},
     "namedtuple": Packed,
-    "defaultdict": lambda x: defaultdict(list, x=x),
+    "defaultdict": lambda x: defaultdict[str, object](list, x=x),
 }
 _NAMES: dict[type, str] = {
     Tensor: "tensor",

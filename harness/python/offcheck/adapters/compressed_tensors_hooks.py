@@ -1,0 +1,141 @@
+"""compressed-tensors up to release 0.13: helpers over accelerate's hooks."""
+
+from collections.abc import Collection
+from contextlib import AbstractContextManager
+from typing import Any
+
+import compressed_tensors
+import torch
+from accelerate.hooks import remove_hook_from_module
+from compressed_tensors.utils import offload as ct
+from torch import Tensor, nn
+
+from offcheck import Adapter, Declined, Layout, Stored, Tier
+from offcheck.adapters.accelerate_store import offloading_hook, stored_by_hook
+from offcheck.adapters.trees import decline_compiled, own_tensors, owner, plain_device, shared_modules
+
+_DISPATCHES = hasattr(ct, "offloaded_dispatch")
+
+
+class CompressedTensors(Adapter):
+    name = "compressed-tensors"
+    version = compressed_tensors.__version__
+    packages: Collection[str] = ("compressed_tensors", "accelerate")
+    claims: Collection[str] = (
+        "stays-meta.parameters",
+        "same-output",
+        "same-state",
+        "ties-hold.separate",
+        "placement.parameters",
+        "placement.buffers",
+        "placement.execution",
+        "placement.scope",
+        "placement.answers",
+        "accepts-valid",
+        "clean-removal.plain",
+        "bounded-memory.peak",
+        "bounded-memory.leak",
+    )
+    # Inherited from accelerate, which does not document them either.
+    advisories: Collection[str] = (
+        "clean-removal.ties",
+        "recovers.forward",
+        "recovers.memory",
+        "recovers.next-step",
+    )
+    # Not tied-write: an update rebinds one key of the store. Not nested-scope: a scope restores the
+    # hook's flag to True, whatever it was.
+    accepts: Collection[str] = (
+        "partial-offload",
+        "forward-in-scope",
+        "write-in-scope",
+        "forward-fault",
+        *(["redispatch"] if _DISPATCHES else []),
+    )
+    # The disk is refused, and `disable_offloading` patches the hook of every model in the process.
+    rejects: Collection[str] = ("disk", "two-models")
+
+    def stored(self, model: nn.Module, tensor: str) -> Stored | None:
+        return stored_by_hook(model, tensor)
+
+    def offload(self, model: nn.Module, module: str, to: Tier, device: torch.device, layout: Layout) -> None:
+        decline_compiled(model)
+        if to == "disk":
+            raise Declined("this release does not offload to disk")
+        offload = ct.offloaded_dispatch if _DISPATCHES else ct.force_cpu_offload
+        offload(model.get_submodule(module), device)
+
+    def remove(self, model: nn.Module) -> None:
+        decline_compiled(model)
+        if hasattr(ct, "remove_dispatch"):
+            ct.remove_dispatch(model)
+        else:
+            remove_hook_from_module(model, recurse=True)
+        model.to("cpu")
+
+    def usable_device(self, model: nn.Module, module: str) -> Any:
+        return ct.get_execution_device(_with_parameters(model, module))
+
+    def is_offloaded(self, model: nn.Module, module: str) -> Any:
+        decline_compiled(model)
+        part = model.get_submodule(module)
+        hook = offloading_hook(part)
+        if hook is not None and not hook.offload:
+            raise Declined("a scope works by making its modules count as not offloaded")
+        return ct.has_offloaded_params(part if hook is None else _with_parameters(model, module))
+
+    def update(self, model: nn.Module, tensor: str, value: Tensor) -> None:
+        ct.update_offload_parameter(*owner(model, tensor), value)
+
+    def add_tensor(self, model: nn.Module, tensor: str, new: Tensor, persistent: bool) -> None:
+        if not isinstance(new, nn.Parameter):
+            raise Declined("there is no helper that registers a buffer")
+        module, name = owner(model, tensor)
+        if not offloading_hook(module):
+            new.data = new.data.to(_resident_device(model, tensor))
+        ct.register_offload_parameter(module, name, new)
+
+    def delete_tensor(self, model: nn.Module, tensor: str) -> None:
+        module, name = owner(model, tensor)
+        if name not in module._parameters:
+            raise Declined("there is no helper that deletes a buffer")
+        ct.delete_offload_parameter(module, name)
+
+    def add_module(self, model: nn.Module, module: str, new: nn.Module) -> None:
+        parent, name = owner(model, module)
+        if not offloading_hook(parent):
+            new.to(_resident_device(model, module))
+        elif list(new.buffers()) or any(child.state_dict() for child in new.children()):
+            raise Declined("the helper offloads a module's own tensors, buffers included, and none below")
+        ct.register_offload_module(parent, name, new)
+
+    def delete_module(self, model: nn.Module, module: str) -> None:
+        if not shared_modules(model).isdisjoint(model.get_submodule(module).modules()):
+            raise Declined("the helper deletes the module's parameters, under all of the module's names")
+        ct.delete_offload_module(*owner(model, module))
+
+    def load_module(self, model: nn.Module, module: str) -> AbstractContextManager[object]:
+        decline_compiled(model)
+        scope: AbstractContextManager[object] = ct.align_modules(model.get_submodule(module))
+        return scope
+
+    if hasattr(ct, "disable_offloading"):
+
+        def keep_loaded(self, model: nn.Module) -> AbstractContextManager[object]:
+            scope: AbstractContextManager[object] = ct.disable_offloading()
+            return scope
+
+
+def _with_parameters(model: nn.Module, module: str) -> nn.Module:
+    part = model.get_submodule(module)
+    if not list(part.parameters(recurse=False)):
+        raise Declined("the helpers answer for a module's parameters, and this one has none")
+    return part
+
+
+def _resident_device(model: nn.Module, path: str) -> torch.device:
+    """Where the user puts what is new in a module that has no hook."""
+    decline_compiled(model)
+    if not own_tensors(owner(model, path)[0]) and any(map(offloading_hook, model.modules())):
+        raise Declined("a module that was offloaded without tensors has no hook to pass on")
+    return plain_device(model, path)

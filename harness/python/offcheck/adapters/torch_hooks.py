@@ -1,0 +1,44 @@
+"""A user's hooks, for a library that has no hook API of its own."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from offcheck import Declined, UserHook
+
+
+def _as_pre_hook(hook: UserHook, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return hook(args, kwargs)
+
+
+def _as_forward(hook: UserHook, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = hook(args, kwargs)
+    return forward(*args, **kwargs)
+
+
+def _number(function: object) -> int | None:
+    if isinstance(function, partial) and function.func in (_as_pre_hook, _as_forward):
+        return int(function.args[0].number)
+    return None
+
+
+def add(module: nn.Module, hook: UserHook, before: bool) -> None:
+    """Uses both means that are common: torch's own hooks, and a partial in place of `forward`."""
+    if not before and _number(module.forward) is not None:
+        raise Declined("torch's hooks cannot run after one that has replaced `forward`")
+    if hook.number % 2 and "forward" not in vars(module) and not module._forward_pre_hooks:
+        module.forward = partial(_as_forward, hook, module.forward)
+    else:
+        module.register_forward_pre_hook(partial(_as_pre_hook, hook), prepend=before, with_kwargs=True)
+
+
+def remove(module: nn.Module, number: int) -> None:
+    for key, function in module._forward_pre_hooks.items():
+        if _number(function) == number:
+            del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
+            return
+    if _number(module.forward) != number:
+        raise Declined("a replaced `forward` cannot be put back once the library has wrapped it")
+    del module.forward

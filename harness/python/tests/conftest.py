@@ -1,0 +1,11 @@
+from pathlib import Path
+
+import pytest
+from wire_client import Worker
+
+
+@pytest.fixture(scope="session")
+def toy():
+    """One worker on simulated devices for every test that needs no real library."""
+    with Worker(Path(__file__).with_name("toy_adapter.py")) as worker:
+        yield worker

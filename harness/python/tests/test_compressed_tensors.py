@@ -1,0 +1,99 @@
+"""The compressed-tensors adapter, on simulated devices."""
+
+import pytest
+from wire_client import Worker, block, layout, linear, scaling, tensor, times, tree, value
+
+
+@pytest.fixture(scope="module")
+def worker():
+    with Worker("compressed-tensors") as worker:
+        yield worker
+
+
+def model():
+    return block({"a": linear(scaling(2)), "inner": block({"b": linear(scaling(-1))}, cls="Inner")})
+
+
+def offload(worker, folder, to, device="cuda:0", **options):
+    return worker.act("offload", module="", to=to, device=device, layout=layout(folder, **options))["status"]
+
+
+@pytest.mark.parametrize(("to", "slot"), [("cpu", "cpu"), ("disk", None)])
+def test_surgery_reaches_the_store_and_the_forward(worker, tmp_path, to, slot):
+    worker.start(model())
+    offload(worker, tmp_path, to)
+    worker.do("update", tensor="a.weight", value=scaling(1)["value"])
+    worker.do("replace", tensor="inner.b.weight", new=scaling(2))
+    worker.do("add-tensor", tensor="a.more", role="buffer", folded=True, new=tensor(value([3])))
+    worker.do("add-module", module="inner.c", tree=tree(block({"d": linear(scaling(2))})))
+    assert worker.places() == dict.fromkeys(
+        ["a.weight", "a.more", "inner.b.weight", "inner.c.d.weight"], (slot, to)
+    )
+    assert worker.look()["tensors"]["a.weight"]["value"] == scaling(1)["value"]
+    assert worker.output() == times(4, plus=12)
+    worker.do("delete-tensor", tensor="a.more")
+    worker.do("delete-module", module="inner.c")
+    worker.do("remove")
+    assert worker.look()["hooked"] == {}
+    assert worker.output() == times(2)
+
+
+def test_looking_inside_a_scope_loads_nothing(worker, tmp_path):
+    worker.start(model())
+    offload(worker, tmp_path, "disk")
+    worker.do("keep-loaded")
+    worker.look()
+    assert "loaded" not in worker.look()["tensors"]["a.weight"]
+    assert worker.forward()["memory"]["devices"][0]["live"] == 512
+    assert worker.look()["tensors"]["a.weight"]["loaded"] == scaling(2)["value"]
+    assert worker.do("exit-scope", error=True)["memory"]["devices"][0]["live"] == 0
+    worker.do("load-module", module="a")
+    assert worker.forward()["status"]["is"] == "declined"
+
+
+def test_the_cpu_is_a_store_only_when_asked_to_be(worker, tmp_path):
+    worker.start(model())
+    worker.do("dispatch", map={"a": "cpu", "inner": "disk"}, main="cpu", force=False, layout=layout(tmp_path))
+    assert worker.places() == {"a.weight": ("cpu", "resident"), "inner.b.weight": (None, "disk")}
+    assert worker.do("infer-map")["answer"] == {"map": {"a": "cpu", "inner.b": "disk"}}
+    worker.start(model())
+    offload(worker, tmp_path, "cpu", device="cpu")
+    assert set(worker.places().values()) == {("cpu", "cpu")}
+
+
+@pytest.mark.parametrize("to", ["cpu", "disk"])
+def test_conversion_goes_both_ways(worker, tmp_path, to):
+    worker.start(model())
+    offload(worker, tmp_path, to, device="cuda:1")
+    for hook in ("_old_forward", "_original_forward_func"):
+        worker.do("convert")
+        assert hook in worker.look()["hooked"]["a"]
+        assert {rest for _, rest in worker.places().values()} == {to}
+        assert worker.output() == times(-2)
+    assert worker.do("usable-device", module="a")["answer"] == {"device": "cuda:1"}
+
+
+def test_a_preload_layout_comes_in_through_accelerate(worker, tmp_path):
+    worker.start(model())
+    assert offload(worker, tmp_path, "disk", preload=["Inner"]) == {"is": "done"}
+    assert list(tmp_path.glob("*/index.json"))
+    assert worker.output() == times(-2)
+
+
+def test_planning_leaves_the_model_alone(worker):
+    worker.start(model())
+    outcome = worker.do("plan", budgets={"cuda:0": 300, "cuda:1": 300}, no_split=[])
+    assert outcome["answer"] == {"map": {"a": "cuda:0", "inner.b": "cuda:1"}}
+    assert [usage["live"] for usage in outcome["memory"]["devices"]] == [0, 0]
+    assert worker.act("plan", budgets={"cuda:0": 10}, no_split=[])["status"]["is"] == "declined"
+
+
+def test_hooks_of_both_styles_run_in_order_and_come_off(worker):
+    worker.start(model())
+    for number in (1, 2):
+        worker.do("add-hook", module="a", hook=number, shift=number, before=True)
+    assert worker.forward()["trace"]["hooks"] == [2, 1]
+    assert worker.look()["hooked"] == {}
+    for number in (1, 2):
+        worker.do("remove-hook", module="a", hook=number)
+    assert worker.output() == times(-2)
