@@ -44,12 +44,13 @@ void install(int64_t device_count, uint64_t capacity) {
   // Taking over can be neither undone nor repeated, so its outcome stands.
   static std::optional<std::string> takeover_failure;
 
+  check_torch_release();
+  TORCH_CHECK(device_count >= 1 && device_count <= kMaxDevices,
+              "the number of devices must be 1 to ", kMaxDevices, ", not ", device_count);
+  TORCH_CHECK(capacity >= kMinCapacity, "the capacity must be at least ", kMinCapacity, " bytes");
+
   std::lock_guard lock(mutex);
   if (!takeover_failure) {
-    check_torch_release();
-    TORCH_CHECK(device_count >= 1 && device_count <= kMaxDevices,
-                "the number of devices must be 1 to ", kMaxDevices, ", not ", device_count);
-    TORCH_CHECK(capacity >= kMinCapacity, "the capacity must be at least ", kMinCapacity, " bytes");
     hide_real_gpus();
     takeover_failure = failure_of([&] { take_over_torch(device_count, capacity); });
   }

@@ -44,7 +44,7 @@ def load() -> ctypes.CDLL:
     # Given a bare file name, the dynamic loader would search its own folders.
     path = Path(prebuilt).absolute() if prebuilt else build(libtorch)
     try:
-        library = ctypes.CDLL(path)
+        library = ctypes.CDLL(str(path))
         for name, (result, arguments) in _SIGNATURES.items():
             function = getattr(library, name)
             function.restype, function.argtypes = result, arguments

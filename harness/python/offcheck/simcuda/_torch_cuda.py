@@ -41,6 +41,15 @@ class Stream(torch.Stream):
         index = torch.cuda._utils._get_device_index(device, optional=True)
         return base.__new__(cls, torch.device("cuda", index), priority=priority)
 
+    # The inherited versions of these two refuse subclasses of torch.Event.
+    def record_event(self, event: Any = None) -> Any:
+        event = Event() if event is None else event
+        event.record(self)
+        return event
+
+    def wait_event(self, event: Any) -> None:
+        event.wait(self)
+
 
 class Event(torch.Event):
     """`torch.cuda.Event`, on torch's device-neutral event."""
@@ -48,6 +57,10 @@ class Event(torch.Event):
     def __new__(cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> Any:
         base: Any = super()
         return base.__new__(cls, "cuda", enable_timing=enable_timing)
+
+    def elapsed_time(self, other: Any) -> float:
+        """Simulated devices keep no clock. The inherited version refuses subclasses."""
+        return 0.0
 
 
 def _nothing_to_do(*_arguments: object) -> None:
@@ -109,7 +122,7 @@ def _replace_module_state(count: int, capacity: int) -> None:
         _maybe_exchange_device=lambda index: _exchange_device(index),  # torch._dynamo wants two objects
         _get_device_properties=properties,
         _cudart=SimpleNamespace(cudaMemGetInfo=_C._accelerator_getMemoryInfo),
-        default_generators=tuple(torch.Generator() for _ in range(count)),
+        default_generators=(torch.default_generator,) * count,  # the one that CPU kernels draw from
         Stream=Stream,
         Event=Event,
     )
