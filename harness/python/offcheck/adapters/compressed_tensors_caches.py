@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from offcheck import Adapter, Declined, DeviceMap, Layout, Stored, Target, Tier, UserHook
 from offcheck.adapters import compressed_tensors_maps as maps
 from offcheck.adapters import torch_hooks
-from offcheck.adapters.trees import decline_compiled, owner, plain_device, shared_modules
+from offcheck.adapters.trees import decline_compiled, owner, plain_device, shared_modules, takes
 
+_QUIET = {"show_progress": False} if takes(ct.dispatch_with_map, "show_progress") else {}
 _HAS_ACCELERATE = find_spec("accelerate") is not None
 if _HAS_ACCELERATE:
     from offcheck.adapters.accelerate_store import stored_by_hook
@@ -105,7 +106,7 @@ class CompressedTensors(Adapter):
         self, model: nn.Module, device_map: DeviceMap, main: torch.device, force: bool, layout: Layout
     ) -> None:
         _decline_unless_plain(model)
-        ct.dispatch_with_map(model, maps.per_module(model, device_map, main), str(layout.folder))
+        ct.dispatch_with_map(model, maps.per_module(model, device_map, main), str(layout.folder), **_QUIET)
 
     def offload(self, model: nn.Module, module: str, to: Tier, device: torch.device, layout: Layout) -> None:
         decline_compiled(model)
@@ -118,7 +119,7 @@ class CompressedTensors(Adapter):
             return
         rests = torch.device("cpu") if to == "cpu" else "disk"
         ct.dispatch_with_map(
-            part, {name: (device, rests) for name, _ in part.named_modules()}, str(layout.folder)
+            part, {name: (device, rests) for name, _ in part.named_modules()}, str(layout.folder), **_QUIET
         )
 
     def remove(self, model: nn.Module) -> None:

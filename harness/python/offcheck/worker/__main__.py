@@ -1,8 +1,10 @@
 """`python -m offcheck.worker ADAPTER`"""
 
+import os
 import sys
 
 from offcheck.worker.serve import serve
 
 if __name__ == "__main__":
-    sys.exit(serve(sys.argv[1:]))
+    # Every reply is flushed. Taking torch apart is slow, and fills stderr with notes on leaked types.
+    os._exit(serve(sys.argv[1:]))

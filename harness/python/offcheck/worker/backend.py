@@ -51,12 +51,17 @@ class Backend:
             raise Broken(f"the adapter does not offer `{action['op']}`")
         self._dirty = True
         self._machine.reset_peaks()
+        before = self._live()
         outcome, during = self._measure(Action(self._adapter, self._case, model, action), fault)
-        if during:
+        # A collection costs a millisecond, and a forward that left no more bytes needs none.
+        if during and (action["op"] != "forward" or self._live() != before):
             # The arguments, the result and any exception went with that frame, but for cycles.
             gc.collect()
         outcome["memory"] = self._machine.memory(during, self._machine.counters())
         return outcome
+
+    def _live(self) -> list[int]:
+        return [live for live, _ in self._machine.counters()]
 
     def _measure(self, action: Action, fault: Json | None) -> tuple[Json, Counters]:
         machine = self._machine

@@ -39,8 +39,7 @@ def serve(arguments: list[str]) -> int:
         _supervise(wire, backend)
     else:
         _answer(wire, backend)
-    # Every reply is flushed, and taking torch apart would cost most of a second.
-    os._exit(0)
+    return 0
 
 
 def _supervise(wire: Wire, backend: Backend) -> None:

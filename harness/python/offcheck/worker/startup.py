@@ -23,7 +23,7 @@ ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
     "TQDM_DISABLE": "1",
-    "LOGURU_LEVEL": "ERROR",
+    "COMPRESSED_TENSORS_LOG_DISABLED": "true",
     # transformers fetches kernels as soon as it sees a GPU.
     "USE_HUB_KERNELS": "0",
 }
