@@ -1,0 +1,52 @@
+//! Compiles the disk fault injector, and lists the files that are built into the command.
+
+use std::{
+    env, fs,
+    hash::{DefaultHasher, Hash, Hasher},
+    path::{Path, PathBuf},
+};
+
+/// With the `bundled` feature: what the command needs where there is no checkout.
+const BUNDLED: [&str; 3] = ["harness/python/offcheck", "corpora", "known"];
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    let injector = out.join("libdiskfault.so");
+    println!("cargo::rerun-if-changed=src/worker/diskfault.c");
+    let mut compile = cc::Build::new().opt_level(2).debug(false).try_get_compiler()?.to_command();
+    compile
+        .args(["-shared", "-U_FORTIFY_SOURCE", "-Wall", "src/worker/diskfault.c", "-ldl", "-o"])
+        .arg(&injector);
+    if !compile.status()?.success() {
+        return Err("cannot compile the disk fault injector".into());
+    }
+
+    let mut files = vec![("libdiskfault.so".to_owned(), injector)];
+    if env::var_os("CARGO_FEATURE_BUNDLED").is_some() {
+        let checkout = Path::new(&env::var("CARGO_MANIFEST_DIR")?).join("../..");
+        for folder in BUNDLED {
+            println!("cargo::rerun-if-changed={}", checkout.join(folder).display());
+            collect(&checkout, folder, &mut files)?;
+        }
+    }
+    files.sort();
+    let (mut digest, mut code) = (DefaultHasher::new(), "const FILES: &[(&str, &[u8])] = &[\n".to_owned());
+    for (name, file) in &files {
+        (name, fs::read(file)?).hash(&mut digest);
+        code += &format!("({name:?}, include_bytes!({file:?})),\n");
+    }
+    code += &format!("];\nconst DIGEST: &str = \"{:016x}\";\n", digest.finish());
+    Ok(fs::write(out.join("assets.rs"), code)?)
+}
+
+fn collect(checkout: &Path, name: &str, files: &mut Vec<(String, PathBuf)>) -> std::io::Result<()> {
+    let path = checkout.join(name);
+    if path.is_file() {
+        files.push((name.to_owned(), path));
+    } else if !name.ends_with("__pycache__") {
+        for entry in fs::read_dir(path)? {
+            collect(checkout, &format!("{name}/{}", entry?.file_name().display()), files)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,41 @@
+//! Writing a case as TOML, one module or step to a line.
+
+use std::fmt;
+
+use serde::Serialize;
+use toml::Value;
+
+use super::{Case, FORMAT, Step};
+
+impl fmt::Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Value::Table(mut fields) = value(self)? else { return Err(fmt::Error) };
+        let about = fields.remove("about");
+        writeln!(f, "format = {FORMAT}")?;
+        for (key, field) in &fields {
+            match field {
+                Value::Array(items) if items.len() > 1 || key != "ties" => {
+                    writeln!(f, "{key} = [")?;
+                    items.iter().try_for_each(|item| writeln!(f, "  {item},"))?;
+                    writeln!(f, "]")?;
+                }
+                _ => writeln!(f, "{key} = {field}")?,
+            }
+        }
+        if let Some(Value::Table(about)) = about {
+            write!(f, "\n[about]\n{about}")?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        value(self)?.fmt(f)
+    }
+}
+
+/// Fails only for an integer above `i64::MAX`, which reading and generating never produce.
+fn value(item: &impl Serialize) -> Result<Value, fmt::Error> {
+    Value::try_from(item).map_err(|_| fmt::Error)
+}

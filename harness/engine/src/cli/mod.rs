@@ -1,0 +1,56 @@
+//! The `offcheck` command.
+
+mod console;
+mod reduce;
+mod run;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::{
+    error::{Error, Exit, Result},
+    interrupt,
+    options::Replay,
+    report::text::indented,
+};
+
+/// Finds bugs in libraries that offload model weights.
+///
+/// Exit status: 0 nothing new is violated, 1 violations, 2 bad usage or input, 3 an error, or
+/// nothing was exercised.
+#[derive(Parser)]
+#[command(name = "offcheck", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Generate cases, run them on a backend, and reduce those that fail
+    Run(run::Run),
+    /// Run stored cases as they stand
+    Replay(Replay),
+    /// Make a failing case as small as it can be
+    Reduce(reduce::Reduce),
+}
+
+/// Runs the command with the arguments of this process.
+pub fn main() -> ExitCode {
+    execute(Cli::parse().command)
+        .unwrap_or_else(|error| {
+            eprint!("{}", indented(&format!("error: {error}"), ""));
+            error.exit()
+        })
+        .into()
+}
+
+fn execute(command: Command) -> Result<Exit> {
+    interrupt::watch().map_err(|source| Error::Io { action: "watch for signals".into(), source })?;
+    match command {
+        Command::Run(arguments) => run::run(arguments),
+        Command::Replay(options) => run::replay(&options),
+        Command::Reduce(arguments) => reduce::reduce(&arguments),
+    }
+}

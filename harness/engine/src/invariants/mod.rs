@@ -1,0 +1,224 @@
+//! The judge. Each invariant is one file: a pure function of the model, the step and what was seen.
+
+mod accepts_valid;
+mod atomic_commit;
+mod bounded_memory;
+mod clean_removal;
+mod drift;
+mod fails_closed;
+mod map_valid;
+mod placement;
+mod recovers;
+mod rollback_restores;
+mod round_trip;
+mod same_output;
+mod same_state;
+mod single_device_collapse;
+mod stays_meta;
+#[cfg(test)]
+mod tests;
+mod ties_hold;
+
+use std::collections::BTreeMap;
+
+use offcheck_protocol::{Answer, Clause, Invariant, Memory, Operation, Outcome, Snapshot, Status, Value};
+use serde::{Deserialize, Serialize};
+
+pub use atomic_commit::judge_reopened;
+pub use bounded_memory::judge_end;
+pub use drift::Drift;
+pub use recovers::clause_for as recovery_clause;
+
+use crate::{
+    model::{Duty, Net, Script, World},
+    traits::{Scope, Stance},
+};
+
+/// Where what was seen differs from what was expected.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mismatch {
+    pub subject: String,
+    pub expected: String,
+    pub observed: String,
+}
+
+impl Mismatch {
+    pub fn new(subject: impl ToString, expected: impl ToString, observed: impl ToString) -> Self {
+        Self { subject: subject.to_string(), expected: expected.to_string(), observed: observed.to_string() }
+    }
+
+    fn of_values(subject: impl ToString, expected: &Value, observed: &Value) -> Option<Self> {
+        (expected != observed).then(|| {
+            let (expected, observed) = crate::values::contrast(expected, observed);
+            Self::new(subject, expected, observed)
+        })
+    }
+}
+
+/// Everything seen between two steps.
+#[derive(Clone, Debug, Default)]
+pub struct Sight {
+    pub models: Vec<Snapshot>,
+    /// Whether the values were read.
+    pub values: bool,
+    pub memory: Option<Memory>,
+    /// The bytes in the offload folders.
+    pub disk: u64,
+    /// What a `save` wrote, or why that does not open.
+    pub saved: Option<Result<BTreeMap<String, Value>, String>>,
+    /// Present once a checkpoint was loaded: the first of its files that has changed.
+    pub tampered: Option<Option<String>>,
+}
+
+/// How a step ended, measured against how it should have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// It was taken, as it should be.
+    Taken,
+    /// It was refused, as it should or may be.
+    Refused,
+    /// It failed after an injected fault.
+    Faulted,
+    /// It should have been taken, but raised.
+    Raised,
+    /// It should have been refused, but was taken.
+    Unrefused,
+}
+
+impl Ending {
+    pub fn of(script: &Script, outcome: &Outcome) -> Self {
+        match (&script.duty, outcome.status == Status::Done) {
+            (Duty::Refuse(_), true) => Self::Unrefused,
+            (_, true) => Self::Taken,
+            (Duty::Accept, false) if outcome.fired => Self::Faulted,
+            (Duty::Accept, false) => Self::Raised,
+            (_, false) => Self::Refused,
+        }
+    }
+}
+
+/// One step, with all that is known about it.
+pub struct Moment<'a> {
+    pub operation: Operation,
+    pub script: &'a Script,
+    pub outcome: &'a Outcome,
+    pub ending: Ending,
+    /// Whether this is the second try, after a fault.
+    pub retry: bool,
+    pub before: &'a World<'a>,
+    /// The same as `before` unless the step was taken.
+    pub after: &'a World<'a>,
+    pub earlier: &'a Sight,
+    pub now: &'a Sight,
+    /// Between `after` and `now`.
+    pub drift: Drift,
+}
+
+impl Moment<'_> {
+    /// The model that the step acted on, as it should be now.
+    fn net(&self) -> &Net {
+        self.after.nets.get(self.script.model).unwrap_or(&self.after.nets[0])
+    }
+
+    fn taken(&self, operations: &[Operation]) -> bool {
+        self.ending == Ending::Taken && operations.contains(&self.operation)
+    }
+
+    /// Whether values were right before the step and read after it, so that it can be blamed.
+    fn accountable(&self) -> bool {
+        self.earlier.values && self.now.values
+    }
+
+    /// The first change that a step left, when it should have left none.
+    fn trace(&self) -> Option<Mismatch> {
+        let values = self.drift.first_value().filter(|_| self.accountable());
+        values.or_else(|| drift::layout_change(self.after, self.earlier, self.now))
+    }
+
+    fn answer(&self) -> Option<&Answer> {
+        self.outcome.answer.as_ref().filter(|_| self.ending == Ending::Taken)
+    }
+
+    /// The error that the step raised, as a mismatch with a step that works.
+    fn error(&self) -> Option<Mismatch> {
+        let Status::Raised { error, message, .. } = &self.outcome.status else { return None };
+        Some(Mismatch::new(self.operation, "no error", format!("{error}: {message}")))
+    }
+}
+
+/// The clauses that a step put to the test, each with its mismatch if it was broken.
+#[derive(Debug, Default)]
+pub struct Verdicts(pub BTreeMap<Clause, Option<Mismatch>>);
+
+impl Verdicts {
+    pub fn check(&mut self, clause: Clause, mismatch: Option<Mismatch>) {
+        let verdict = self.0.entry(clause).or_default();
+        *verdict = verdict.take().or(mismatch);
+    }
+
+    /// Forgets what follows from a breach that the backend never promised to avoid, and returns
+    /// whether there was one. After it the backend and the model have parted, so the case must end.
+    pub fn excuse(&mut self, scope: &Scope) -> bool {
+        let unpromised = |(clause, verdict): (&Clause, &Option<Mismatch>)| {
+            verdict.is_some() && derails(*clause) && scope.stance(*clause) != Stance::Claimed
+        };
+        let excused = self.0.iter().any(unpromised);
+        if excused {
+            self.0.retain(|clause, _| derails(*clause) || !is_general(*clause));
+        }
+        excused
+    }
+}
+
+/// Whether a library may define this differently, and then hold another state than the model.
+fn derails(clause: Clause) -> bool {
+    use {Clause::*, Invariant::*};
+    let whole = matches!(clause.invariant(), AcceptsValid | CleanRemoval | Recovers | RollbackRestores);
+    whole
+        || matches!(
+            clause,
+            ClosedRefused
+                | ClosedUnchanged
+                | CommitIsolated
+                | CommitNoTrace
+                | CommitInScope
+                | TiesBuffers
+                | MapCovers
+                | MapTies
+                | MapRuns
+        )
+}
+
+/// Whether it is about the state after any step, and so says less about a cause than the others.
+pub fn is_general(clause: Clause) -> bool {
+    use Invariant::*;
+    matches!(clause.invariant(), StaysMeta | SameOutput | SameState | TiesHold | Placement | BoundedMemory)
+}
+
+pub fn judge(moment: &Moment<'_>) -> Verdicts {
+    let mut verdicts = Verdicts::default();
+    let of_endings = [
+        accepts_valid::judge,
+        fails_closed::judge,
+        recovers::judge,
+        atomic_commit::judge,
+        rollback_restores::judge,
+        map_valid::judge,
+    ];
+    let of_taken_steps = [
+        stays_meta::judge,
+        single_device_collapse::judge,
+        same_output::judge,
+        same_state::judge,
+        ties_hold::judge,
+        placement::judge,
+        round_trip::judge,
+        clean_removal::judge,
+        bounded_memory::judge,
+    ];
+    of_endings.iter().for_each(|invariant| invariant(moment, &mut verdicts));
+    if moment.ending == Ending::Taken {
+        of_taken_steps.iter().for_each(|invariant| invariant(moment, &mut verdicts));
+    }
+    verdicts
+}

@@ -1,0 +1,5 @@
+//! The `offcheck` command.
+
+fn main() -> std::process::ExitCode {
+    offcheck::main()
+}

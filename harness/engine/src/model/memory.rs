@@ -1,0 +1,67 @@
+//! How many bytes a correct backend may hold.
+
+use std::collections::HashSet;
+
+use offcheck_protocol::{Device, Role, Tier};
+
+use super::{Rest, World};
+
+/// Room in a store for a tensor's header or index entry, beside twice the length of its name.
+const DISK_OVERHEAD: u64 = 1024;
+
+/// Bytes on one device.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Held {
+    /// With a copy for every slot.
+    pub per_name: u64,
+    /// With one copy of a tied parameter. Torch itself unties buffers when it moves them.
+    pub per_tensor: u64,
+    pub largest: u64,
+}
+
+impl World<'_> {
+    /// What may be on a device between steps: resident tensors, open scopes and transactions, and
+    /// on the host the memory stores.
+    pub fn held(&self, device: Device) -> Held {
+        let mut held =
+            Held { per_name: self.transaction_bytes(), per_tensor: self.transaction_bytes(), largest: 0 };
+        for net in &self.nets {
+            let mut counted = HashSet::new();
+            for (id, slot, cell) in net.slots() {
+                let stored = match slot.rest {
+                    Rest::Resident(here) => here == device,
+                    Rest::Offloaded(tier) => (tier, device) == (Tier::Cpu, Device::Cpu),
+                };
+                let loaded = slot.rest.is_offloaded()
+                    && net.nodes[id].runs_on == device
+                    && net.may_be_loaded(id, cell);
+                let (bytes, copies) = (net.cells[cell].bytes(), u64::from(stored) + u64::from(loaded));
+                if copies > 0 {
+                    held.per_name += copies * bytes;
+                    held.per_tensor +=
+                        if counted.insert(cell) || slot.role != Role::Parameter { copies * bytes } else { 0 };
+                    held.largest = held.largest.max(bytes);
+                }
+            }
+        }
+        held
+    }
+
+    /// What may be in the offload folders: every name of the modules on disk, and undo copies.
+    pub fn disk_allowance(&self) -> u64 {
+        let mut total = 0;
+        for net in &self.nets {
+            let on_disk = |policy: super::net::Policy| policy.tier == Some(Tier::Disk);
+            total += DISK_OVERHEAD
+                * net.live().filter(|(_, node)| node.policy.is_some_and(on_disk)).count().min(1) as u64;
+            for named in net.names() {
+                if named.slot.rest == Rest::Offloaded(Tier::Disk)
+                    || net.nodes[named.node].policy.is_some_and(on_disk)
+                {
+                    total += net.cells[named.cell].bytes() + DISK_OVERHEAD + 2 * named.path.len() as u64;
+                }
+            }
+        }
+        if total > 0 { total + self.transaction_bytes() } else { 0 }
+    }
+}

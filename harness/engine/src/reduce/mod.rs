@@ -1,0 +1,119 @@
+//! Making a failing case as small as it can be while it fails in the same way.
+
+mod steps;
+mod tree;
+
+use std::{collections::HashSet, path::Path};
+
+use crate::{
+    case::Case,
+    model::{self, World},
+    traits::{Scope, Trait, Traits},
+};
+
+/// One way to change a case. Most make it simpler, and the rest are never tried.
+type Edit = Box<dyn Fn(&mut Case)>;
+
+/// The families of edits, the most drastic first.
+const PASSES: [fn(&Case) -> Vec<Edit>; 7] = [
+    steps::drop_steps,
+    tree::drop_modules,
+    tree::drop_tensors,
+    tree::hoist,
+    steps::simplify,
+    tree::simplify,
+    tree::rename,
+];
+
+/// A valid case, and what the reducer knows of it.
+struct Candidate {
+    case: Case,
+    traits: Traits,
+    text: String,
+    /// Steps, modules, tensors, features and letters, in order of importance.
+    size: [usize; 5],
+}
+
+impl Candidate {
+    /// Drops the steps that have lost their meaning, and gives up if the tree has.
+    fn new(mut case: Case, scope: &Scope) -> Option<Self> {
+        let steps = std::mem::take(&mut case.steps);
+        let mut world = World::new(&case, Path::new("")).ok()?;
+        let (mut traits, mut kept) = (world.initial_traits(), Vec::new());
+        let (modules, tensors) = (world.nets[0].modules().len(), world.nets[0].names().len());
+        for step in steps {
+            if let Ok((next, script)) = world.after(&step) {
+                world = next;
+                traits.extend(&script.traits);
+                kept.push(step);
+            }
+        }
+        case.steps = kept;
+        let text = case.to_string();
+        let size = [case.steps.len(), modules, tensors, traits.total(), text.len()];
+        scope.objection(&traits).is_none().then_some(Self { case, traits, text, size })
+    }
+
+    fn edited(&self, edit: &Edit, scope: &Scope) -> Option<Self> {
+        let mut case = self.case.clone();
+        edit(&mut case);
+        (case != self.case).then(|| Self::new(case, scope)).flatten()
+    }
+}
+
+/// Reduces a case to a fixed point: no single edit gives a smaller case that `fails`.
+///
+/// Only valid cases within `scope` are tried. `fails` may end the reduction early with an error.
+pub fn reduce<E>(
+    case: &Case,
+    scope: &Scope,
+    mut fails: impl FnMut(&Case) -> Result<bool, E>,
+) -> Result<Case, E> {
+    let Some(mut best) = Candidate::new(case.clone(), scope) else { return Ok(case.clone()) };
+    let mut tried = HashSet::new();
+    loop {
+        let before = best.size;
+        for pass in PASSES {
+            // After a success the list is made again, and the search goes on from where it was.
+            let (mut edits, mut index) = (pass(&best.case), 0);
+            while let Some(edit) = edits.get(index) {
+                let smaller = best
+                    .edited(edit, scope)
+                    .filter(|next| next.size < best.size && tried.insert(next.text.clone()));
+                match smaller {
+                    Some(next) if fails(&next.case)? => (edits, best) = (pass(&next.case), next),
+                    _ => index += 1,
+                }
+            }
+        }
+        if best.size == before {
+            return Ok(best.case);
+        }
+    }
+}
+
+/// The case without one trait, and with as much of the rest as the gentlest edits leave.
+pub(crate) fn without(case: &Case, unwanted: Trait, scope: &Scope) -> Option<Case> {
+    let mut current = Candidate::new(case.clone(), scope)?;
+    while current.traits.has(unwanted) {
+        let lessens = |next: &Candidate| next.traits.count(unwanted) < current.traits.count(unwanted);
+        let best_of = |pass: &fn(&Case) -> Vec<Edit>| {
+            let edited = pass(&current.case).into_iter().filter_map(|edit| current.edited(&edit, scope));
+            edited
+                .filter(lessens)
+                .max_by_key(|next| (next.size[0], next.size[1], next.size[2], next.traits.iter().count()))
+        };
+        // Dropping a step takes much with it, so that comes last even when a gentle edit implies it.
+        let whole = PASSES.iter().rev().filter_map(best_of).find(|next| next.size[0] == current.size[0]);
+        current = whole.or_else(|| PASSES.iter().filter_map(best_of).max_by_key(|next| next.size))?;
+    }
+    Some(current.case)
+}
+
+/// The modules of a case, not counting a root that only holds them.
+pub(crate) fn module_count(case: &Case) -> usize {
+    model::build(case, 0).map_or(0, |net| (net.modules().len() - 1).max(1))
+}
+
+#[cfg(test)]
+mod tests;

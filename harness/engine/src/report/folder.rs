@@ -1,0 +1,78 @@
+//! The folder that a run writes to.
+
+use std::{
+    fs,
+    io::Write,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
+
+use super::{FORMAT, Report};
+use crate::error::{Error, Result};
+
+const REPORT: &str = "report.json";
+
+pub struct OutFolder(pub PathBuf);
+
+impl OutFolder {
+    /// The given folder, or by default one that another backend or seed does not share.
+    pub fn create(given: Option<&Path>, backend: &str, suffix: &str) -> Result<Self> {
+        let last = backend
+            .trim_start_matches("cmd:")
+            .split(' ')
+            .next()
+            .and_then(|program| program.rsplit('/').next())
+            .unwrap_or("");
+        let name = last.replace("==", "-").replace(|c: char| !c.is_ascii_alphanumeric() && c != '.', "-");
+        let folder =
+            given.map_or_else(|| Path::new("offcheck-out").join(format!("{name}-{suffix}")), Path::to_owned);
+        fs::create_dir_all(&folder).map_err(|error| {
+            Error::Usage(format!("cannot create the folder {}: {error}", folder.display()))
+        })?;
+        // If this run cannot even start, the report of an earlier one must not pass for its own.
+        let (report, previous) = (folder.join(REPORT), folder.join("previous-report.json"));
+        if report.exists() {
+            fs::rename(&report, previous).map_err(Error::io("set aside", &report))?;
+        }
+        Ok(Self(folder))
+    }
+
+    pub fn write(&self, relative: &Path, contents: &str) -> Result<()> {
+        write_whole(&self.0.join(relative), contents)
+    }
+
+    pub fn save(&self, report: &Report) -> Result<()> {
+        let json = serde_json::to_string_pretty(report)
+            .map_err(|error| Error::Usage(format!("cannot write the report: {error}")))?;
+        self.write(Path::new(REPORT), &(json + "\n"))
+    }
+}
+
+/// Writes a file whole or not at all, so that a kill or a full disk leaves the old one.
+pub fn write_whole(file: &Path, contents: &str) -> Result<()> {
+    let folder = file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let write = || {
+        fs::create_dir_all(folder)?;
+        let mut draft =
+            tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o666)).tempfile_in(folder)?;
+        draft.write_all(contents.as_bytes())?;
+        draft.persist(file).map(drop).map_err(|error| error.error)
+    };
+    write().map_err(Error::io("write", file))
+}
+
+impl Report {
+    /// Reads a `report.json`, or the one in a folder.
+    pub fn read(path: &Path) -> Result<Self> {
+        let file = if path.is_dir() { path.join(REPORT) } else { path.to_owned() };
+        let wrong = |problem: String| Error::Usage(format!("{}: {problem}", file.display()));
+        let text = fs::read(&file).map_err(|error| wrong(error.to_string()))?;
+        let json: serde_json::Value =
+            serde_json::from_slice(&text).map_err(|error| wrong(format!("not a report: {error}")))?;
+        if let Some(format) = json["format"].as_u64().filter(|format| *format > u64::from(FORMAT)) {
+            return Err(wrong(format!("format {format} is newer than this offcheck: upgrade offcheck")));
+        }
+        let report = serde_json::from_value(json).map_err(|error| wrong(format!("not a report: {error}")))?;
+        Ok(Self { folder: file.parent().unwrap_or(Path::new("")).to_owned(), ..report })
+    }
+}

@@ -1,0 +1,165 @@
+//! What a run found: `report.json`, and the forms in which people read it.
+#![expect(missing_docs, reason = "docs/reports.md describes every field, for files and for code alike")]
+
+mod drawing;
+mod folder;
+pub(crate) mod text;
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use offcheck_protocol::{Clause, Devices, Feature, Invariant, Operation};
+use serde::{Deserialize, Serialize};
+
+pub use drawing::Row;
+pub(crate) use drawing::draw;
+pub(crate) use folder::{OutFolder, write_whole};
+
+use crate::{case::FaultKind, error::Exit, options::Shard};
+
+/// The version of the report format that this release writes.
+pub const FORMAT: u32 = 1;
+
+/// The contents of `report.json`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Report {
+    pub format: u32,
+    pub complete: bool,
+    pub offcheck: String,
+    pub backend: String,
+    pub library: Library,
+    pub devices: Devices,
+    pub seed: Option<u64>,
+    pub shard: Option<Shard>,
+    pub cases: u64,
+    pub cases_digest: String,
+    pub modules: u64,
+    pub seconds: f64,
+    pub invariants: BTreeMap<Invariant, Tally>,
+    pub clauses: BTreeMap<Clause, Tally>,
+    pub operations: BTreeMap<Operation, u64>,
+    pub features: BTreeMap<Feature, u64>,
+    pub faults: BTreeMap<FaultKind, u64>,
+    pub declined: BTreeMap<String, u64>,
+    pub findings: Vec<Finding>,
+    pub advisories: Vec<Finding>,
+    pub stale: Vec<String>,
+    pub errors: Vec<String>,
+    pub replays: Vec<Replayed>,
+    /// The folder that the paths in it are relative to.
+    #[serde(skip)]
+    pub folder: PathBuf,
+}
+
+/// What the backend said of itself.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Library {
+    pub name: String,
+    pub version: String,
+    pub torch: Option<String>,
+    pub accelerators: u8,
+    pub operations: Vec<Operation>,
+    pub added_by_adapter: Vec<Operation>,
+    pub self_observed: bool,
+}
+
+/// How an invariant or clause fared.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Tally {
+    pub status: Status,
+    pub exercised: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "kebab-case")]
+pub enum Status {
+    #[strum(serialize = "not claimed")]
+    NotClaimed,
+    #[strum(serialize = "not exercised")]
+    NotExercised,
+    #[strum(serialize = "held")]
+    Held,
+    #[strum(serialize = "violated")]
+    Violated,
+}
+
+/// One broken clause. Those that one step of one case broke share a `cause`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Finding {
+    pub invariant: Invariant,
+    pub clause: Clause,
+    pub message: String,
+    pub known: bool,
+    pub case: PathBuf,
+    pub cause: String,
+    pub reason: Option<String>,
+    pub count: u64,
+    pub subject: String,
+    pub expected: String,
+    pub observed: String,
+    pub error: Option<String>,
+    pub origin: Option<String>,
+    pub steps: Vec<String>,
+    pub step: usize,
+    pub modules: usize,
+    pub tree: Vec<Row>,
+    pub needs: Vec<String>,
+    pub reduced: bool,
+    pub reduce_seconds: f64,
+    pub found_after_cases: u64,
+    pub found_after_seconds: f64,
+    pub shows: Shows,
+    pub stderr: String,
+    pub replay: String,
+    pub script: Option<PathBuf>,
+}
+
+/// When a finding shows in a fresh process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Shows {
+    Always,
+    Sometimes,
+    AfterEarlierCases,
+}
+
+/// What came of one stored case.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Replayed {
+    pub file: PathBuf,
+    pub skipped: Option<String>,
+    pub held: Vec<Clause>,
+    pub broken: Vec<Clause>,
+}
+
+impl Report {
+    /// The findings that no known failure excuses.
+    pub fn new_findings(&self) -> impl Iterator<Item = &Finding> {
+        self.findings.iter().filter(|finding| !finding.known)
+    }
+
+    /// The exit status that this report stands for.
+    pub fn exit(&self) -> Exit {
+        // Any worker that answers at all holds these two, so they do not show that anything was tested.
+        let telling = |(clause, tally): (&Clause, &Tally)| {
+            tally.status >= Status::Held && !matches!(clause, Clause::ValidNoCrash | Clause::ValidNoHang)
+        };
+        if self.new_findings().next().is_some() || !self.stale.is_empty() {
+            Exit::Violated
+        } else if self.complete && self.errors.is_empty() && self.clauses.iter().any(telling) {
+            Exit::Clean
+        } else {
+            Exit::Error
+        }
+    }
+}
+
+/// Findings by cause, each group with its most telling clause first.
+pub(crate) fn by_cause(findings: &[Finding]) -> impl Iterator<Item = &[Finding]> {
+    findings.chunk_by(|a, b| a.cause == b.cause)
+}

@@ -1,0 +1,198 @@
+//! A group of failures that have one explanation, and the example that stands for it.
+
+use std::{
+    env,
+    path::{Path, PathBuf},
+};
+
+use offcheck_protocol::{Devices, Feature, Operation};
+
+use super::ledger::fingerprint;
+use crate::{
+    case::Case,
+    execute::Failure,
+    known::Entry,
+    model,
+    options::Subject,
+    reduce::module_count,
+    report::{Finding, Shows, draw},
+    traits::Trait,
+};
+
+/// Features that nearly any small case has one or another of, whatever its bug. They tell causes
+/// apart only when nothing else does.
+const COMMONPLACE: [Feature; 19] = {
+    use Feature::*;
+    [
+        LoneLeaf,
+        RootTensor,
+        InnerTensor,
+        ExtraTensor,
+        EmptyModule,
+        LeafHook,
+        PrefixedStore,
+        Accelerator,
+        HostOffload,
+        Disk,
+        RootKey,
+        BlockKey,
+        LeafKey,
+        SeveralDevices,
+        SingleFile,
+        OffloadedTie,
+        DiskTie,
+        DeviceTie,
+        OneDevice,
+    ]
+};
+
+#[derive(Clone, Debug)]
+pub struct Cause {
+    pub failure: Failure,
+    /// What a case must have to fail for this reason.
+    pub needs: Vec<Trait>,
+    pub known: Option<Entry>,
+    pub advisory: bool,
+    /// The cases that failed for this reason.
+    pub count: u64,
+    pub reduced: bool,
+    pub reduce_seconds: f64,
+    /// The cases run, and the seconds gone, when it was first seen.
+    pub found_after: (u64, f64),
+    pub shows: Shows,
+    /// What must run before it in the same process.
+    pub earlier: Vec<Case>,
+    /// The file that it was replayed from.
+    pub source: Option<PathBuf>,
+    pub script: Option<PathBuf>,
+}
+
+impl Cause {
+    pub fn new(failure: Failure) -> Self {
+        let needs = needs_of(&failure);
+        Self {
+            failure,
+            needs,
+            known: None,
+            advisory: false,
+            count: 1,
+            reduced: false,
+            reduce_seconds: 0.0,
+            found_after: (0, 0.0),
+            shows: Shows::Always,
+            earlier: Vec::new(),
+            source: None,
+            script: None,
+        }
+    }
+
+    pub fn id(&self) -> String {
+        match &self.known {
+            Some(entry) => entry.id.clone(),
+            None if self.advisory => self.failure.breaches[0].0.to_string(),
+            None => format!("{}-{:06x}", self.failure.breaches[0].0, fingerprint(&self.failure.case) >> 40),
+        }
+    }
+
+    /// A new finding is named by its contents, so that no run overwrites that of another.
+    pub fn file(&self) -> PathBuf {
+        let name = self.id().replace(|c: char| !c.is_ascii_alphanumeric() && c != '.', "-");
+        let folder = match self.known {
+            Some(_) => "known",
+            None if self.advisory => "advisories",
+            None => "findings",
+        };
+        Path::new(folder).join(name + ".toml")
+    }
+
+    pub fn earlier_folder(&self) -> PathBuf {
+        self.file().with_extension("earlier")
+    }
+
+    /// Whether a failure has this cause's symptoms.
+    pub fn describes(&self, failure: &Failure) -> bool {
+        match &self.known {
+            Some(entry) => entry.describes(failure),
+            None => failure.raised == self.failure.raised && self.failure.breaks(failure.breaches[0].0),
+        }
+    }
+
+    pub fn findings(&self, subject: &Subject, out: &Path) -> Vec<Finding> {
+        let Failure { case, step, breaches, raised, stderr, net } = &self.failure;
+        let finding =
+            |(clause, mismatch): &(offcheck_protocol::Clause, crate::invariants::Mismatch)| Finding {
+                invariant: clause.invariant(),
+                clause: *clause,
+                message: format!(
+                    "{}: expected {}, observed {}",
+                    mismatch.subject, mismatch.expected, mismatch.observed
+                ),
+                known: self.known.is_some(),
+                case: self.file(),
+                cause: self.id(),
+                reason: self.known.as_ref().map(|entry| entry.reason.clone()),
+                count: self.count,
+                subject: mismatch.subject.clone(),
+                expected: mismatch.expected.clone(),
+                observed: mismatch.observed.clone(),
+                error: raised.as_ref().map(|raised| raised.error.clone()),
+                origin: raised.as_ref().and_then(|raised| raised.origin.clone()),
+                steps: case.steps.iter().map(ToString::to_string).collect(),
+                step: step + 1,
+                modules: module_count(case),
+                tree: draw(net),
+                needs: self.needs.iter().map(ToString::to_string).collect(),
+                reduced: self.reduced,
+                reduce_seconds: self.reduce_seconds,
+                found_after_cases: self.found_after.0,
+                found_after_seconds: self.found_after.1,
+                shows: self.shows,
+                stderr: stderr.clone(),
+                replay: self.replay_command(subject, out),
+                script: self.script.clone(),
+            };
+        breaches.iter().map(finding).collect()
+    }
+
+    fn replay_command(&self, subject: &Subject, out: &Path) -> String {
+        let text = |path: &Path| path.display().to_string();
+        let mut words = vec![
+            env::var("OFFCHECK_COMMAND").unwrap_or_else(|_| "offcheck".into()),
+            "replay".into(),
+            subject.backend.clone(),
+        ];
+        if !self.earlier.is_empty() {
+            words.extend(["--same-process".into(), text(&out.join(self.earlier_folder()))]);
+        }
+        words.push(text(&self.source.clone().unwrap_or_else(|| out.join(self.file()))));
+        if subject.devices != Devices::Sim {
+            words.extend(["--devices".into(), subject.devices.to_string()]);
+        }
+        words.extend(subject.python.iter().flat_map(|python| ["--python".into(), text(python)]));
+        let quote =
+            |word: &String| match word.chars().all(|c| c.is_ascii_alphanumeric() || "=./-_".contains(c)) {
+                true => word.clone(),
+                false => shlex::try_quote(word).map_or_else(|_| word.clone(), Into::into),
+            };
+        words.iter().map(quote).collect::<Vec<_>>().join(" ")
+    }
+}
+
+/// What sets a reduced case apart: its unusual features and operations, or failing those, all.
+fn needs_of(failure: &Failure) -> Vec<Trait> {
+    let traits = model::survey(&failure.case).unwrap_or_default();
+    let unusual = |item: &Trait| match item {
+        Trait::Feature(feature) => !COMMONPLACE.contains(feature),
+        Trait::Operation(operation) => {
+            !matches!(operation, Operation::Dispatch | Operation::Offload | Operation::Forward)
+        }
+    };
+    let placing = |item: &Trait| {
+        *item == Trait::Operation(Operation::Load) || *item == Trait::Feature(Feature::MetaTie)
+    };
+    let mut needs: Vec<_> = traits.iter().filter(unusual).collect();
+    if needs.iter().all(placing) {
+        needs = traits.iter().collect();
+    }
+    needs
+}

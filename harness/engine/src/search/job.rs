@@ -1,0 +1,147 @@
+//! One worker's share of a search.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use super::{
+    Watcher,
+    cause::Cause,
+    ledger::Ledger,
+    triage::{self, Explanation},
+};
+use crate::{
+    case::Case,
+    error::{Error, Result},
+    execute::{self, Failure, Trial},
+    traits::Traits,
+    worker::Worker,
+};
+
+/// Cases per forked process. It bounds leaks, and how many cases a finding can depend on.
+const BATCH: usize = 250;
+/// After this many, the run stops: the adapter needs mending, and the rest would say the same.
+const MOST_ERRORS: usize = 10;
+/// Findings with one symptom that get reduced. Any more are counted with the first of them.
+const CAUSES_PER_SYMPTOM: usize = 8;
+/// Taking a failure apart costs several runs, so a new cause that is seen all the time is checked
+/// this often. A known one always is, since there the exit status depends on it.
+const CHECK_EVERY: u64 = 8;
+
+pub struct Job<'a> {
+    pub worker: Worker,
+    ledger: &'a Mutex<Ledger>,
+    watcher: &'a dyn Watcher,
+    /// What has run in the worker's process.
+    history: Vec<Case>,
+}
+
+impl<'a> Job<'a> {
+    pub fn new(worker: Worker, ledger: &'a Mutex<Ledger>, watcher: &'a dyn Watcher) -> Self {
+        Self { worker, ledger, watcher, history: Vec::new() }
+    }
+
+    pub fn ledger(&self) -> MutexGuard<'a, Ledger> {
+        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Runs a case and deals with what comes of it. An error of the backend is recorded, and only
+    /// ends the run once there have been too many.
+    pub fn examine(&mut self, case: Case, traits: &Traits) -> Result<Option<Trial>> {
+        match self.judge(&case, traits) {
+            Err(Error::Backend(message)) => {
+                self.history.clear();
+                let mut ledger = self.ledger();
+                let file = std::path::PathBuf::from(format!("errors/{}.toml", ledger.base.errors.len() + 1));
+                ledger.out.write(&file, &case.to_string())?;
+                let entry = format!("{message}\nThe case is {}", ledger.out.0.join(file).display());
+                ledger.base.errors.push(entry);
+                let enough = || Error::Backend(format!("stopped after {MOST_ERRORS} errors"));
+                if ledger.base.errors.len() < MOST_ERRORS { Ok(None) } else { Err(enough()) }
+            }
+            result => result.map(Some),
+        }
+    }
+
+    fn judge(&mut self, case: &Case, traits: &Traits) -> Result<Trial> {
+        if self.history.len() >= BATCH {
+            if self.worker.declaration.forks {
+                self.worker.refresh()?;
+            }
+            self.history.clear();
+        }
+        let trial = execute::run(&mut self.worker, case)?;
+        {
+            let mut ledger = self.ledger();
+            ledger.count(case, traits, &trial);
+            self.watcher.counted(&ledger.base);
+            trial.advisory.iter().try_for_each(|advisory| ledger.note_advisory(advisory))?;
+        }
+        if let Some(failure) = &trial.failure {
+            self.investigate(failure.clone())?;
+        }
+        self.history.push(case.clone());
+        Ok(trial)
+    }
+
+    fn investigate(&mut self, failure: Failure) -> Result<()> {
+        let Some(failure) = self.unexplained(failure)? else { return Ok(()) };
+        let history = std::mem::take(&mut self.history);
+        let Some(mut cause) = triage::confirm(&mut self.worker, failure, &history)? else { return Ok(()) };
+        let draft = {
+            let mut ledger = self.ledger();
+            cause.found_after = (ledger.base.cases, ledger.started.elapsed().as_secs_f64());
+            // Saved before it is reduced, so that an interruption does not lose it.
+            ledger.store(&cause)?;
+            ledger.drafts.push(cause.clone());
+            ledger.save()?;
+            cause.file()
+        };
+        let cause = triage::shrink(&mut self.worker, cause)?;
+        // With the rest stripped away it may turn out to be an old one after all.
+        let still_new = self.unexplained(cause.failure.clone())?.is_some();
+        self.worker.refresh()?;
+        let mut ledger = self.ledger();
+        ledger.drafts.retain(|other| other.file() != draft);
+        let still_new = still_new && ledger.causes.iter().all(|other| other.file() != cause.file());
+        if still_new {
+            ledger.store(&cause)?;
+            self.watcher.found(&ledger.findings(&cause));
+            ledger.causes.push(cause);
+        }
+        ledger.save()?;
+        if ledger.causes.iter().chain(&ledger.drafts).all(|other| other.file() != draft) {
+            let _ = std::fs::remove_file(ledger.out.0.join(draft));
+        }
+        Ok(())
+    }
+
+    /// Counts a failure with its cause, or returns it, perhaps without what old causes need.
+    fn unexplained(&mut self, failure: Failure) -> Result<Option<Failure>> {
+        let (indices, causes): (Vec<_>, Vec<_>) = self
+            .ledger()
+            .causes
+            .iter()
+            .enumerate()
+            .filter(|(_, cause)| cause.describes(&failure))
+            .map(|(index, cause)| (index, cause.clone()))
+            .unzip();
+        let trusted = |cause: &Cause| {
+            cause.known.is_none()
+                && (cause.shows != crate::report::Shows::Always
+                    || !cause.reduced
+                    || (cause.count > CHECK_EVERY && !cause.count.is_multiple_of(CHECK_EVERY)))
+        };
+        let new_causes: Vec<_> = (0..causes.len()).filter(|index| causes[*index].known.is_none()).collect();
+        // One that could not be reduced has no needs worth the name, so its symptoms must do.
+        let vague = new_causes.iter().copied().find(|index| !causes[*index].reduced);
+        let index = match triage::explain(&mut self.worker, failure, &causes, trusted)? {
+            Explanation::Old(index) => index,
+            Explanation::New(_) if new_causes.len() >= CAUSES_PER_SYMPTOM => new_causes[0],
+            Explanation::New(failure) => match vague {
+                Some(index) => index,
+                None => return Ok(Some(*failure)),
+            },
+        };
+        self.ledger().causes[indices[index]].count += 1;
+        Ok(None)
+    }
+}

@@ -1,0 +1,226 @@
+//! The search: generated cases on several workers, until a budget is spent.
+
+mod cause;
+mod job;
+mod ledger;
+mod replay;
+mod smoke;
+mod source;
+mod triage;
+
+use std::{
+    hash::{BuildHasher, RandomState},
+    sync::{
+        Mutex, PoisonError,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
+    thread,
+    time::Instant,
+};
+
+use cause::Cause;
+use job::Job;
+use ledger::Ledger;
+pub use replay::{case_files, reduce_stored, replay, replay_watched};
+use source::Source;
+
+use crate::{
+    case::Case,
+    error::{Error, Result},
+    execute, interrupt,
+    known::{Known, KnownFile},
+    model,
+    options::{Search, Subject},
+    report::{Finding, OutFolder, Report},
+    worker::{Launch, Worker},
+};
+
+pub const DEFAULT_CASES: u64 = 2000;
+/// Each worker has a torch of its own, so more would cost more in memory than they gain.
+const MOST_DEFAULT_JOBS: usize = 8;
+
+/// Is told how a run is going.
+pub trait Watcher: Sync {
+    /// The backend has started and passed its smoke check.
+    fn started(&self, _report: &Report) {}
+    /// A case has run. Only the tallies of the report are current.
+    fn counted(&self, _report: &Report) {}
+    /// A new cause has been confirmed and reduced.
+    fn found(&self, _findings: &[Finding]) {}
+}
+
+impl Watcher for () {}
+
+/// What a search does beyond its options.
+#[derive(Default)]
+pub struct Extras<'a> {
+    /// Stored cases to run first, and to treat like generated ones.
+    pub corpus: Vec<(std::path::PathBuf, Case)>,
+    /// Ends the search early once it says that the tallies are enough.
+    pub enough: Option<&'a (dyn Fn(&Report) -> bool + Sync)>,
+}
+
+/// Searches a backend for failures, and writes the report and each finding's case.
+///
+/// An interruption or an error during the search gives a report that is not `complete`. Only what
+/// keeps the search from starting, or the report from being written, is an `Err`.
+pub fn run(search: &Search) -> Result<Report> {
+    run_watched(search, &Extras::default(), &())
+}
+
+pub fn random_seed() -> u64 {
+    // Short enough to type, and to survive any JSON parser.
+    RandomState::new().hash_one(0) % 1_000_000_000
+}
+
+pub fn run_watched(search: &Search, extras: &Extras<'_>, watcher: &dyn Watcher) -> Result<Report> {
+    let seed = search.seed.unwrap_or_else(random_seed);
+    // Everything that the user gave is read before anything slow starts.
+    let tree = search.from.as_deref().map(Case::read).transpose()?;
+    search.known.as_deref().map(KnownFile::read).transpose()?;
+    let launch = Launch::resolve(&search.subject.backend, search.subject.python.as_deref())?;
+    let shard = search.shard.map_or(String::new(), |shard| format!("-shard-{}", shard.index));
+    let out = OutFolder::create(search.out.as_deref(), &search.subject.backend, &format!("{seed}{shard}"))?;
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    let mut workers = start_workers(
+        &search.subject,
+        &launch,
+        search.jobs.map_or(cores.min(MOST_DEFAULT_JOBS), usize::from),
+    )?;
+
+    let mut ledger = Ledger::new(&search.subject, &workers[0], out);
+    (ledger.base.seed, ledger.base.shard) = (Some(seed), search.shard);
+    watcher.started(&ledger.save()?);
+    let known = read_known(search, &workers[0])?;
+    check_witnesses(&mut workers[0], known, &mut ledger)?;
+    let steering = ledger.causes.iter().map(|cause| cause.needs.clone()).collect();
+    let source = Source::new(seed, workers[0].scope.clone(), tree, steering)?;
+
+    ledger.started = Instant::now();
+    let campaign = Campaign {
+        search,
+        extras,
+        source,
+        started: ledger.started,
+        next: AtomicU64::new(0),
+        stop: AtomicBool::new(false),
+    };
+    let ledger = Mutex::new(ledger);
+    let results: Vec<_> = thread::scope(|threads| {
+        let spawn = |worker| threads.spawn(|| campaign.work(Job::new(worker, &ledger, watcher)));
+        workers.into_iter().map(spawn).collect::<Vec<_>>().into_iter().map(joined).collect()
+    });
+    finish(ledger.into_inner().unwrap_or_else(PoisonError::into_inner), results.into_iter().collect())
+}
+
+fn joined<T>(thread: thread::ScopedJoinHandle<'_, T>) -> T {
+    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+/// Writes the last report, which says how the work ended.
+fn finish(mut ledger: Ledger, ending: Result<()>) -> Result<Report> {
+    ledger.base.complete = ending.is_ok();
+    match ending {
+        Ok(()) | Err(Error::Interrupted) => {}
+        Err(error) => ledger.base.errors.push(error.to_string()),
+    }
+    ledger.save()
+}
+
+/// Starts workers side by side, and returns them once each has passed its smoke check.
+pub fn start_workers(subject: &Subject, launch: &Launch, count: usize) -> Result<Vec<Worker>> {
+    let start = || {
+        let mut worker = Worker::start(launch, subject.devices, subject.limits())?;
+        smoke::check(&mut worker).map(|()| worker)
+    };
+    thread::scope(|threads| {
+        (0..count).map(|_| threads.spawn(start)).collect::<Vec<_>>().into_iter().map(joined).collect()
+    })
+}
+
+fn read_known(search: &Search, worker: &Worker) -> Result<Vec<Known>> {
+    let file = match &search.known {
+        _ if search.no_known => None,
+        None => KnownFile::shipped(&worker.declaration)?,
+        own => own.clone(),
+    };
+    file.map_or(Ok(Vec::new()), |file| {
+        KnownFile::read(&file)?.for_version(&file, &worker.declaration.version)
+    })
+}
+
+/// Admits each entry whose witness still fails as it says, and marks the others stale. One whose
+/// witness needs what this backend or machine lacks is neither.
+fn check_witnesses(worker: &mut Worker, known: Vec<Known>, ledger: &mut Ledger) -> Result<()> {
+    for Known { entry, witness } in known {
+        let claimed =
+            entry.clauses.iter().any(|clause| worker.scope.stance(*clause) == crate::traits::Stance::Claimed);
+        if !claimed || worker.scope.objection(&model::survey(&witness).unwrap_or_default()).is_some() {
+            continue;
+        }
+        let mut trial = execute::run(worker, &witness)?;
+        if !trial.failure.as_ref().is_some_and(|failure| entry.describes(failure)) {
+            worker.refresh()?;
+            trial = execute::run(worker, &witness)?;
+        }
+        match trial.failure.filter(|failure| entry.describes(failure)) {
+            Some(failure) => {
+                let cause = Cause {
+                    needs: entry.needs.clone(),
+                    known: Some(entry),
+                    count: 0,
+                    reduced: true,
+                    ..Cause::new(failure)
+                };
+                ledger.store(&cause)?;
+                ledger.causes.push(cause);
+            }
+            None if trial.declined.is_some() => {}
+            None => ledger.base.stale.push(entry.id),
+        }
+    }
+    if worker.declaration.forks { worker.refresh() } else { Ok(()) }
+}
+
+struct Campaign<'a> {
+    search: &'a Search,
+    extras: &'a Extras<'a>,
+    source: Source,
+    started: Instant,
+    /// Counts through the corpus, and then through this shard's cases.
+    next: AtomicU64,
+    stop: AtomicBool,
+}
+
+impl Campaign<'_> {
+    fn work(&self, mut job: Job<'_>) -> Result<()> {
+        let mut work = || {
+            while !self.stop.load(Relaxed) {
+                interrupt::check()?;
+                let turn = self.next.fetch_add(1, Relaxed);
+                match turn.checked_sub(self.extras.corpus.len() as u64) {
+                    None => replay::examine_stored(&mut job, &self.extras.corpus[turn as usize])?,
+                    Some(turn) => {
+                        let Some(index) = self.index(turn, &job.ledger()) else { break };
+                        let (case, traits) = self.source.case(index);
+                        job.examine(case, &traits)?;
+                    }
+                }
+            }
+            Ok(())
+        };
+        work().inspect_err(|_| self.stop.store(true, Relaxed))
+    }
+
+    /// The number of the case for this turn, unless the search is over.
+    fn index(&self, turn: u64, ledger: &Ledger) -> Option<u64> {
+        let Search { cases, time, shard, fail_fast, .. } = self.search;
+        let index = shard.map_or(turn, |shard| turn * u64::from(shard.count) + u64::from(shard.index) - 1);
+        let unbounded = time.is_some() || self.extras.enough.is_some();
+        let over = cases.or((!unbounded).then_some(DEFAULT_CASES)).is_some_and(|cases| index >= cases)
+            || time.is_some_and(|time| self.started.elapsed() >= time)
+            || (*fail_fast && ledger.causes.iter().chain(&ledger.drafts).any(|cause| cause.known.is_none()))
+            || self.extras.enough.is_some_and(|enough| enough(&ledger.base));
+        (!over).then_some(index)
+    }
+}

@@ -1,0 +1,125 @@
+// Injects disk faults into a worker, with no help from the library under test. It is loaded with
+// LD_PRELOAD, and steered through a file that disk_fault.rs maps too.
+//
+// The fault model. A point is one call that changes something below the case's folder.
+//   full:  the call fails with ENOSPC. Removing a file needs no space, so that is no point.
+//   short: a write stores half of its bytes, and the next write fails with ENOSPC.
+//   kill:  the process gets SIGKILL before the call, or halfway through a write.
+// Writes through a memory map, through stdio or by a raw system call are not seen. A kill keeps
+// the page cache, so it tests the order of calls and not a loss of power.
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/sendfile.h>
+#include <sys/stat.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+enum Mode { OFF, FULL, SHORT, KILL };
+enum Call { CHANGE, REMOVAL, WRITE };
+enum Fate { PROCEED, FAIL, HALVE };
+
+static volatile struct Control {
+  uint64_t mode, at, count, fired;
+  char folder[PATH_MAX];
+} *control;
+
+#define REAL(name) ({ static typeof(&name) real; real ? real : (real = dlsym(RTLD_NEXT, #name)); })
+
+__attribute__((constructor)) static void attach(void) {
+  const char *file = getenv("OFFCHECK_DISK_FAULTS");
+  int fd = file ? open(file, O_RDWR | O_CLOEXEC) : -1;
+  if (fd < 0) return;
+  void *shared = mmap(NULL, sizeof *control, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+  if (shared != MAP_FAILED) control = shared;
+  close(fd);
+}
+
+// `path` is absolute, or relative to the descriptor `fd`, or NULL for the file `fd` itself.
+static int in_folder(int fd, const char *path) {
+  char link[32], resolved[PATH_MAX] = {0};
+  if (!path || path[0] != '/') {
+    snprintf(link, sizeof link, fd == AT_FDCWD ? "/proc/self/cwd" : "/proc/self/fd/%d", fd);
+    if (readlink(link, resolved, sizeof resolved - 1) < 0) return 0;
+    path = resolved;
+  }
+  const char *folder = (const char *)control->folder;
+  return strncmp(path, folder, strlen(folder)) == 0;
+}
+
+static enum Fate fate(enum Call call, int fd, const char *path) {
+  enum Mode mode = control ? control->mode : OFF;
+  if (mode == OFF || (mode == SHORT && call != WRITE) || (mode == FULL && call == REMOVAL)) return PROCEED;
+  if (!in_folder(fd, path)) return PROCEED;
+  uint64_t point = __atomic_fetch_add(&control->count, 1, __ATOMIC_SEQ_CST);
+  int after_short = mode == SHORT && control->fired && point == control->at + 1;
+  if (point != control->at && !after_short) return PROCEED;
+  control->fired = 1;
+  if (call == WRITE && mode != FULL && !after_short) return HALVE;
+  if (mode == KILL) raise(SIGKILL);
+  errno = ENOSPC;
+  return FAIL;
+}
+
+static ssize_t halved(ssize_t written) {
+  if (control->mode == KILL) raise(SIGKILL);
+  return written;
+}
+
+// `size` is the parameter that counts the bytes, or the buffers, to write.
+#define WRITES(name, parameters, arguments, size)     \
+  ssize_t name parameters {                           \
+    enum Fate now = fate(WRITE, fd, NULL);            \
+    if (now == FAIL) return -1;                       \
+    if (now == PROCEED) return REAL(name) arguments;  \
+    size = size / 2 + size % 2;                       \
+    return halved(REAL(name) arguments);              \
+  }
+
+WRITES(write, (int fd, const void *data, size_t n), (fd, data, n), n)
+WRITES(pwrite, (int fd, const void *data, size_t n, off_t at), (fd, data, n, at), n)
+WRITES(pwrite64, (int fd, const void *data, size_t n, off64_t at), (fd, data, n, at), n)
+WRITES(writev, (int fd, const struct iovec *parts, int n), (fd, parts, n), n)
+WRITES(sendfile, (int fd, int from, off_t *at, size_t n), (fd, from, at, n), n)
+WRITES(sendfile64, (int fd, int from, off64_t *at, size_t n), (fd, from, at, n), n)
+WRITES(copy_file_range, (int from, off64_t *a, int fd, off64_t *b, size_t n, unsigned flags), (from, a, fd, b, n, flags), n)
+
+#define CHANGES(name, parameters, arguments, call, fd, path) \
+  int name parameters { return fate(call, fd, path) == FAIL ? -1 : REAL(name) arguments; }
+
+CHANGES(fsync, (int fd), (fd), CHANGE, fd, NULL)
+CHANGES(fdatasync, (int fd), (fd), CHANGE, fd, NULL)
+CHANGES(ftruncate, (int fd, off_t n), (fd, n), CHANGE, fd, NULL)
+CHANGES(ftruncate64, (int fd, off64_t n), (fd, n), CHANGE, fd, NULL)
+CHANGES(mkdir, (const char *path, mode_t mode), (path, mode), CHANGE, AT_FDCWD, path)
+CHANGES(rename, (const char *from, const char *to), (from, to), CHANGE, AT_FDCWD, to)
+CHANGES(renameat, (int a, const char *from, int b, const char *to), (a, from, b, to), CHANGE, b, to)
+CHANGES(link, (const char *from, const char *to), (from, to), CHANGE, AT_FDCWD, to)
+CHANGES(linkat, (int a, const char *from, int b, const char *to, int flags), (a, from, b, to, flags), CHANGE, b, to)
+CHANGES(unlink, (const char *path), (path), REMOVAL, AT_FDCWD, path)
+CHANGES(unlinkat, (int fd, const char *path, int flags), (fd, path, flags), REMOVAL, fd, path)
+
+#define OPENS(name, fd, ...)                                                      \
+  {                                                                               \
+    va_list rest;                                                                 \
+    va_start(rest, flags);                                                        \
+    int creates = (flags & O_CREAT) || (flags & O_TMPFILE) == O_TMPFILE;          \
+    mode_t mode = creates ? va_arg(rest, mode_t) : 0;                             \
+    va_end(rest);                                                                 \
+    if ((creates || (flags & O_TRUNC)) && fate(CHANGE, fd, path) == FAIL) return -1; \
+    return REAL(name)(__VA_ARGS__, flags, mode);                                  \
+  }
+
+int open(const char *path, int flags, ...) OPENS(open, AT_FDCWD, path)
+int open64(const char *path, int flags, ...) OPENS(open64, AT_FDCWD, path)
+int openat(int fd, const char *path, int flags, ...) OPENS(openat, fd, fd, path)
+int openat64(int fd, const char *path, int flags, ...) OPENS(openat64, fd, fd, path)

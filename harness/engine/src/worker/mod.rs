@@ -1,0 +1,234 @@
+//! A backend's worker: starting it, talking to it, and starting it again.
+
+mod disk_fault;
+mod launch;
+mod process;
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
+
+use offcheck_protocol::{Declaration, Devices, PROTOCOL, Reply, Request};
+use tempfile::TempDir;
+
+pub use disk_fault::{DiskFaults, Tally};
+pub use launch::{BUILT_IN, Launch};
+use process::{Process, Silence};
+
+use crate::{
+    error::{Error, Result},
+    traits::Scope,
+};
+
+/// Lines that are no JSON object are taken for stray prints, up to this many before a reply.
+const STRAY_LINES: usize = 1000;
+
+/// What a worker may take before it counts as hung or crashed.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub start: Duration,
+    pub step: Duration,
+    pub memory: u64,
+}
+
+/// A worker that gave no reply because of what it was asked to do.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Breakdown {
+    #[error("the process ended ({0})")]
+    Crashed(String),
+    #[error("no reply within {0:?}")]
+    Hung(Duration),
+}
+
+pub struct Worker {
+    pub launch: Launch,
+    pub devices: Devices,
+    pub limits: Limits,
+    pub declaration: Declaration,
+    pub scope: Scope,
+    pub disk_faults: DiskFaults,
+    /// Declared before `scratch`, so that it has ended by the time that is removed.
+    process: Option<Process>,
+    scratch: TempDir,
+    /// Whether the process has served a case since it started or forked.
+    used: bool,
+    stderr: String,
+    folders: u64,
+}
+
+impl Worker {
+    pub fn start(launch: &Launch, devices: Devices, limits: Limits) -> Result<Self> {
+        let scratch = scratch_folder()?;
+        let temporary = scratch.path().join("tmp");
+        fs::create_dir(&temporary).map_err(Error::io("create", &temporary))?;
+        let mut worker = Self {
+            launch: launch.clone(),
+            devices,
+            limits,
+            declaration: Declaration::default(),
+            scope: Scope::everything(0),
+            disk_faults: DiskFaults::new(scratch.path(), &scratch.path().join("case-"))?,
+            process: None,
+            scratch,
+            used: false,
+            stderr: String::new(),
+            folders: 0,
+        };
+        worker.declaration = worker.spawn()?;
+        worker.scope = worker.check_declaration().map_err(|problem| worker.broken(&problem))?;
+        Ok(worker)
+    }
+
+    fn spawn(&mut self) -> Result<Declaration> {
+        let mut command = self.launch.command();
+        // Whatever a library leaves in temporary files goes when we do.
+        command.env("TMPDIR", self.scratch.path().join("tmp"));
+        self.disk_faults.load_into(&mut command)?;
+        let program = PathBuf::from(command.get_program());
+        self.process =
+            Some(Process::spawn(command, self.limits.memory).map_err(Error::io("start", &program))?);
+        self.used = false;
+        match self
+            .exchange(&Request::Hello { protocol: PROTOCOL, devices: self.devices }, self.limits.start)?
+        {
+            Ok(Reply::Hello(declaration)) => Ok(declaration),
+            Ok(_) => Err(self.broken("its first reply must be `hello`")),
+            Err(Breakdown::Crashed(how)) => {
+                Err(self.broken(&format!("it ended before it said hello ({how})")))
+            }
+            Err(Breakdown::Hung(limit)) => {
+                Err(self.broken(&format!("it did not say hello within {limit:?}: see --start-timeout")))
+            }
+        }
+    }
+
+    fn check_declaration(&self) -> std::result::Result<Scope, String> {
+        let Declaration { protocol, operations, claims, accelerators, .. } = &self.declaration;
+        let problem = match self.devices {
+            _ if *protocol != PROTOCOL => {
+                format!("it speaks protocol {protocol}, and this offcheck speaks {PROTOCOL}")
+            }
+            _ if operations.iter().all(|operation| *operation == offcheck_protocol::Operation::Build) => {
+                "it declares no operation".into()
+            }
+            _ if claims.is_empty() => "it claims no invariant, so there is nothing to check".into(),
+            Devices::Sim | Devices::Cuda if *accelerators == 0 => {
+                format!("it has no accelerator for `--devices {}`: try `--devices cpu`", self.devices)
+            }
+            Devices::Cpu => {
+                return Scope::declared(&Declaration { accelerators: 0, ..self.declaration.clone() });
+            }
+            _ => return Scope::declared(&self.declaration),
+        };
+        Err(problem)
+    }
+
+    /// A path for the files of one case. No two cases get the same, since libraries cache by path.
+    pub fn case_folder(&mut self) -> PathBuf {
+        self.folders += 1;
+        self.scratch.path().join(format!("case-{}", self.folders))
+    }
+
+    /// Asks, after starting the worker again if it is gone.
+    pub fn ask(&mut self, request: &Request) -> Result<std::result::Result<Reply, Breakdown>> {
+        if self.process.is_none() {
+            self.spawn()?;
+        }
+        self.used = true;
+        self.exchange(request, self.limits.step)
+    }
+
+    /// Makes sure that the next case meets a process which has served no other.
+    pub fn refresh(&mut self) -> Result<()> {
+        if self.used && self.process.is_some() {
+            let forked = self.declaration.forks
+                && matches!(self.exchange(&Request::Refresh {}, self.limits.step)?, Ok(Reply::Ready {}));
+            self.process.take_if(|_| !forked);
+        }
+        self.used = false;
+        self.take_stderr();
+        Ok(())
+    }
+
+    fn exchange(
+        &mut self,
+        request: &Request,
+        limit: Duration,
+    ) -> Result<std::result::Result<Reply, Breakdown>> {
+        let mut line = serde_json::to_vec(request)
+            .map_err(|error| Error::Usage(format!("cannot send a request: {error}")))?;
+        line.push(b'\n');
+        let (deadline, mut stray) = (Instant::now() + limit, String::new());
+        for _ in 0..STRAY_LINES {
+            let process = self.process.as_mut().expect("callers start the process first");
+            let reply = match process.exchange(&std::mem::take(&mut line), deadline) {
+                Ok(reply) => reply,
+                Err(silence) => return self.fell_silent(silence, limit, &stray),
+            };
+            match serde_json::from_slice(&reply) {
+                Ok(Reply::Error { message }) => return Err(self.broken(&message)),
+                Ok(Reply::Died { how }) => return Ok(Err(Breakdown::Crashed(how))),
+                Ok(reply) => return Ok(Ok(reply)),
+                Err(error) if reply.starts_with(b"{\"") => {
+                    return Err(self.broken(&format!(
+                        "its reply does not fit the protocol ({error}): {}",
+                        excerpt(&reply)
+                    )));
+                }
+                Err(_) => stray = excerpt(&reply),
+            }
+        }
+        Err(self.broken(&format!("it writes lines that are no replies to standard output, such as: {stray}")))
+    }
+
+    fn fell_silent(
+        &mut self,
+        silence: Silence,
+        limit: Duration,
+        stray: &str,
+    ) -> Result<std::result::Result<Reply, Breakdown>> {
+        self.stderr = self.take_stderr();
+        self.process = None;
+        match silence {
+            Silence::Interrupted => Err(Error::Interrupted),
+            Silence::EndlessLine => Err(self.broken("it writes a line that does not end")),
+            Silence::TimedOut if !stray.is_empty() => {
+                Err(self.broken(&format!("it wrote this in place of a reply: {stray}")))
+            }
+            Silence::TimedOut => Ok(Err(Breakdown::Hung(limit))),
+            Silence::Exited(how) => Ok(Err(Breakdown::Crashed(how))),
+            Silence::TooMuchMemory(bytes) => {
+                Ok(Err(Breakdown::Crashed(format!("stopped for using {} MiB of memory", bytes >> 20))))
+            }
+        }
+    }
+
+    /// The end of what the worker has printed since this was last called.
+    pub fn take_stderr(&mut self) -> String {
+        let last_words = std::mem::take(&mut self.stderr);
+        self.process.as_mut().map(Process::take_stderr).filter(|said| !said.is_empty()).unwrap_or(last_words)
+    }
+
+    /// The error for a worker that is at fault itself. It is stopped, as its state is unknown.
+    pub fn broken(&mut self, problem: &str) -> Error {
+        let stderr = self.take_stderr();
+        self.process = None;
+        let stderr = if stderr.is_empty() { stderr } else { format!("\nIts standard error ends:\n{stderr}") };
+        Error::Backend(format!("the backend {} is not working: {problem}{stderr}", self.launch.name))
+    }
+}
+
+fn excerpt(line: &[u8]) -> String {
+    String::from_utf8_lossy(&line[..line.len().min(200)]).trim().escape_debug().to_string()
+}
+
+/// In memory where there is room, which saves about a third of a case's time, unless `TMPDIR` is set.
+fn scratch_folder() -> Result<TempDir> {
+    let make =
+        |parent: &Path| tempfile::Builder::new().prefix("offcheck-").tempdir_in(parent.canonicalize()?);
+    let in_memory = std::env::var_os("TMPDIR").is_none().then(|| make(Path::new("/dev/shm")).ok()).flatten();
+    let usual = std::env::temp_dir();
+    in_memory.map_or_else(|| make(&usual).map_err(Error::io("create a folder in", &usual)), Ok)
+}

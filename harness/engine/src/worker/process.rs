@@ -1,0 +1,217 @@
+//! A child process that answers a line with a line, and is trusted with nothing else.
+
+use std::{
+    fs,
+    io::{self, ErrorKind, Read, Write},
+    os::{fd::AsRawFd, unix::process::CommandExt},
+    process::{Child, ChildStderr, ChildStdin, ChildStdout, Command, Stdio},
+    time::{Duration, Instant},
+};
+
+use crate::interrupt;
+
+/// How often a wait looks at signals, at the process and at its memory.
+const TICK: Duration = Duration::from_millis(100);
+/// Enough for a Python traceback.
+const STDERR_TAIL: usize = 4000;
+/// A reply may be this much longer than the longest request, which carried the same tensors.
+const LINE_SLACK: usize = 64 << 20;
+
+/// Why no line came back. The process is of no more use.
+#[derive(Debug)]
+pub enum Silence {
+    Exited(String),
+    TimedOut,
+    TooMuchMemory(u64),
+    EndlessLine,
+    Interrupted,
+}
+
+pub struct Process {
+    child: Child,
+    input: ChildStdin,
+    output: ChildStdout,
+    errors: Option<ChildStderr>,
+    unread: Vec<u8>,
+    stderr: Vec<u8>,
+    longest_request: usize,
+    memory_limit: u64,
+}
+
+impl Process {
+    pub fn spawn(mut command: Command, memory_limit: u64) -> io::Result<Self> {
+        // A group of its own lets us end its forks with it, and keeps Ctrl-C from reaching it first.
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .process_group(0)
+            .spawn()?;
+        let (Some(input), Some(output), Some(errors)) =
+            (child.stdin.take(), child.stdout.take(), child.stderr.take())
+        else {
+            unreachable!("all three are piped")
+        };
+        for fd in [input.as_raw_fd(), output.as_raw_fd(), errors.as_raw_fd()] {
+            // SAFETY: the descriptor is open, and only its flags change.
+            unsafe { libc::fcntl(fd, libc::F_SETFL, libc::O_NONBLOCK) };
+        }
+        Ok(Self {
+            child,
+            input,
+            output,
+            errors: Some(errors),
+            unread: Vec::new(),
+            stderr: Vec::new(),
+            longest_request: 0,
+            memory_limit,
+        })
+    }
+
+    /// Sends `request`, which may be empty, and waits for one line.
+    pub fn exchange(&mut self, mut request: &[u8], deadline: Instant) -> Result<Vec<u8>, Silence> {
+        self.longest_request = self.longest_request.max(request.len());
+        let (mut searched, mut checked) = (0, Instant::now());
+        loop {
+            if !request.is_empty() {
+                match self.input.write(request) {
+                    Ok(written) => request = &request[written..],
+                    Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
+                    // It has closed its input, but may have said why.
+                    Err(_) => request = &[],
+                }
+            }
+            if let Some(end) =
+                self.unread[searched..].iter().position(|byte| *byte == b'\n').filter(|_| request.is_empty())
+            {
+                let rest = self.unread.split_off(searched + end + 1);
+                return Ok(std::mem::replace(&mut self.unread, rest));
+            }
+            searched = if request.is_empty() { self.unread.len() } else { 0 };
+            if self.unread.len() > LINE_SLACK + 8 * self.longest_request {
+                return Err(Silence::EndlessLine);
+            }
+            if checked.elapsed() >= TICK {
+                self.check_health(deadline)?;
+                checked = Instant::now();
+            }
+            if !self.wait_and_read(!request.is_empty()) {
+                return Err(Silence::Exited(self.end()));
+            }
+        }
+    }
+
+    /// Returns false once the output has ended.
+    fn wait_and_read(&mut self, writing: bool) -> bool {
+        let watch = |fd, events| libc::pollfd { fd, events, revents: 0 };
+        let mut fds = [
+            watch(self.output.as_raw_fd(), libc::POLLIN),
+            watch(self.errors.as_ref().map_or(-1, AsRawFd::as_raw_fd), libc::POLLIN),
+            watch(if writing { self.input.as_raw_fd() } else { -1 }, libc::POLLOUT),
+        ];
+        // SAFETY: the array outlives the call, and its length is the one given.
+        unsafe { libc::poll(fds.as_mut_ptr(), fds.len() as libc::nfds_t, TICK.as_millis() as i32) };
+        if fds[1].revents != 0 {
+            self.read_stderr();
+        }
+        fds[0].revents == 0 || read_some(&mut self.output, &mut self.unread)
+    }
+
+    fn read_stderr(&mut self) {
+        if self.errors.as_mut().is_some_and(|errors| !read_some(errors, &mut self.stderr)) {
+            self.errors = None;
+        }
+        self.stderr.drain(..self.stderr.len().saturating_sub(STDERR_TAIL));
+    }
+
+    fn check_health(&mut self, deadline: Instant) -> Result<(), Silence> {
+        interrupt::check().map_err(|_| Silence::Interrupted)?;
+        // A child of the worker may hold its output open after the worker is gone.
+        if self.has_exited() {
+            let before = self.unread.len();
+            read_some(&mut self.output, &mut self.unread);
+            return if self.unread.len() > before { Ok(()) } else { Err(Silence::Exited(self.end())) };
+        }
+        match private_memory(self.child.id()) {
+            bytes if bytes > self.memory_limit => Err(Silence::TooMuchMemory(bytes)),
+            _ if Instant::now() > deadline => Err(Silence::TimedOut),
+            _ => Ok(()),
+        }
+    }
+
+    /// Leaves the process unreaped, so that its id cannot pass to a stranger before we kill its group.
+    fn has_exited(&self) -> bool {
+        // SAFETY: all zeroes is a valid siginfo_t, which waitid fills in or leaves.
+        unsafe {
+            let mut info: libc::siginfo_t = std::mem::zeroed();
+            libc::waitid(
+                libc::P_PID,
+                self.child.id(),
+                &mut info,
+                libc::WEXITED | libc::WNOHANG | libc::WNOWAIT,
+            ) != 0
+                || info.si_pid() != 0
+        }
+    }
+
+    /// Ends the process and its forks, and says how it ended.
+    fn end(&mut self) -> String {
+        // One that has just closed its output gets a moment to exit with a status of its own.
+        let grace = Instant::now() + 10 * TICK;
+        while !self.has_exited() && Instant::now() < grace {
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        self.kill();
+        self.child.wait().map_or_else(|error| error.to_string(), |status| status.to_string())
+    }
+
+    fn kill(&mut self) {
+        // SAFETY: as in `has_exited`. Success means that the leader is our child and not yet reaped,
+        // so the group is still the one that we made.
+        unsafe {
+            let mut info: libc::siginfo_t = std::mem::zeroed();
+            if libc::waitid(
+                libc::P_PID,
+                self.child.id(),
+                &mut info,
+                libc::WEXITED | libc::WNOHANG | libc::WNOWAIT,
+            ) == 0
+            {
+                libc::killpg(self.child.id() as libc::pid_t, libc::SIGKILL);
+            }
+        }
+    }
+
+    /// What it has printed to standard error since this was last called, or the end of that.
+    pub fn take_stderr(&mut self) -> String {
+        self.read_stderr();
+        String::from_utf8_lossy(&std::mem::take(&mut self.stderr)).trim().to_owned()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.kill();
+        let _ = self.child.wait();
+    }
+}
+
+/// Appends what is ready, up to a pipe's worth. Returns false at the end of the stream.
+fn read_some(from: &mut impl Read, into: &mut Vec<u8>) -> bool {
+    const PIPE: u64 = 1 << 16;
+    match from.take(PIPE).read_to_end(into) {
+        Ok(count) => count > 0,
+        Err(error) => matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted),
+    }
+}
+
+/// The anonymous resident bytes of a process and its descendants.
+fn private_memory(pid: u32) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+    let kib = status
+        .lines()
+        .find_map(|line| line.strip_prefix("RssAnon:")?.trim().strip_suffix(" kB")?.parse::<u64>().ok());
+    let children = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap_or_default();
+    kib.unwrap_or(0) * 1024
+        + children.split_whitespace().filter_map(|child| child.parse().ok()).map(private_memory).sum::<u64>()
+}
