@@ -85,6 +85,9 @@ pub struct Search {
     /// Run only the Kth of N equal shares of the cases, counting from 1
     #[arg(long, value_name = "K/N", requires = "seed")]
     pub shard: Option<Shard>,
+    /// Write no plain script for each finding, which saves a start of Python for each
+    #[arg(long)]
+    pub no_scripts: bool,
     /// Stop at the first new finding
     #[arg(long)]
     pub fail_fast: bool,
@@ -113,12 +116,15 @@ pub struct Replay {
     /// Run all cases in one process, for a finding that needs earlier cases
     #[arg(long)]
     pub same_process: bool,
+    /// Write no plain script for each finding, which saves a start of Python for each
+    #[arg(long)]
+    pub no_scripts: bool,
 }
 
 impl Replay {
     /// A replay of files or folders with every default.
     pub fn new(subject: Subject, paths: Vec<PathBuf>) -> Self {
-        Self { subject, paths, out: None, same_process: false }
+        Self { subject, paths, out: None, same_process: false, no_scripts: false }
     }
 }
 

@@ -140,6 +140,9 @@ impl Display for Summary<'_> {
                 count(cause.count as usize, "case"),
                 plain(&about)
             )?;
+            cause.script.iter().try_for_each(|script| {
+                writeln!(f, "           script: {}", report.folder.join(script).display())
+            })?;
         }
         for advisory in &report.advisories {
             writeln!(

@@ -64,7 +64,8 @@ pub struct Cause {
     pub earlier: Vec<Case>,
     /// The file that it was replayed from.
     pub source: Option<PathBuf>,
-    pub script: Option<PathBuf>,
+    /// A plain script that has been seen to show it.
+    pub script: Option<String>,
 }
 
 impl Cause {
@@ -149,7 +150,7 @@ impl Cause {
                 shows: self.shows,
                 stderr: stderr.clone(),
                 replay: self.replay_command(subject, out),
-                script: self.script.clone(),
+                script: self.script.as_ref().map(|_| self.file().with_extension("py")),
             };
         breaches.iter().map(finding).collect()
     }

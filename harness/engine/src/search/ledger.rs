@@ -3,7 +3,6 @@
 use std::{
     collections::BTreeMap,
     hash::{DefaultHasher, Hash, Hasher},
-    path::Path,
     time::Instant,
 };
 
@@ -34,6 +33,7 @@ pub struct Ledger {
     advisories: BTreeMap<Clause, Cause>,
     pub out: OutFolder,
     pub started: Instant,
+    pub stopped: Option<Instant>,
     subject: Subject,
     scope: Scope,
     digest: u64,
@@ -104,6 +104,7 @@ impl Ledger {
             advisories: BTreeMap::new(),
             out,
             started: Instant::now(),
+            stopped: None,
             subject: subject.clone(),
             scope,
             digest: 0,
@@ -178,12 +179,13 @@ impl Ledger {
         for (index, earlier) in cause.earlier.iter().enumerate() {
             self.out.write(&cause.earlier_folder().join(format!("{index:03}.toml")), &earlier.to_string())?;
         }
-        self.out.write(Path::new(&file), &cause.failure.case.to_string())
+        cause.script.iter().try_for_each(|script| self.out.write(&file.with_extension("py"), script))?;
+        self.out.write(&file, &cause.failure.case.to_string())
     }
 
     pub fn report(&self) -> Report {
         let mut report = Report {
-            seconds: self.started.elapsed().as_secs_f64(),
+            seconds: (self.stopped.unwrap_or_else(Instant::now) - self.started).as_secs_f64(),
             cases_digest: format!("{:016x}", self.digest),
             ..self.base.clone()
         };

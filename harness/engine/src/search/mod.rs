@@ -4,6 +4,7 @@ mod cause;
 mod job;
 mod ledger;
 mod replay;
+mod script;
 mod smoke;
 mod source;
 mod triage;
@@ -107,14 +108,36 @@ pub fn run_watched(search: &Search, extras: &Extras<'_>, watcher: &dyn Watcher) 
     };
     let ledger = Mutex::new(ledger);
     let results: Vec<_> = thread::scope(|threads| {
-        let spawn = |worker| threads.spawn(|| campaign.work(Job::new(worker, &ledger, watcher)));
+        let spawn = |worker| {
+            let (mut job, campaign) = (Job::new(worker, &ledger, watcher), &campaign);
+            threads.spawn(move || campaign.work(&mut job).map(|()| job.worker))
+        };
         workers.into_iter().map(spawn).collect::<Vec<_>>().into_iter().map(joined).collect()
     });
-    finish(ledger.into_inner().unwrap_or_else(PoisonError::into_inner), results.into_iter().collect())
+    let mut ledger = ledger.into_inner().unwrap_or_else(PoisonError::into_inner);
+    ledger.stopped = Some(Instant::now());
+    let workers: Result<Vec<_>> = results.into_iter().collect();
+    let ending = workers
+        .and_then(|workers| if search.no_scripts { Ok(()) } else { add_scripts(&workers[0], &mut ledger) });
+    finish(ledger, ending)
 }
 
 fn joined<T>(thread: thread::ScopedJoinHandle<'_, T>) -> T {
     thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+/// Gives each new finding its plain script. This comes last, so that it takes no time from the search.
+fn add_scripts(worker: &Worker, ledger: &mut Ledger) -> Result<()> {
+    ledger.save()?;
+    let new: Vec<_> =
+        (0..ledger.causes.len()).filter(|index| ledger.causes[*index].known.is_none()).collect();
+    let scripts =
+        script::write_and_check(worker, &new.iter().map(|index| &ledger.causes[*index]).collect::<Vec<_>>())?;
+    for (index, script) in new.into_iter().zip(scripts) {
+        ledger.causes[index].script = script;
+        ledger.store(&ledger.causes[index])?;
+    }
+    Ok(())
 }
 
 /// Writes the last report, which says how the work ended.
@@ -193,13 +216,13 @@ struct Campaign<'a> {
 }
 
 impl Campaign<'_> {
-    fn work(&self, mut job: Job<'_>) -> Result<()> {
+    fn work(&self, job: &mut Job<'_>) -> Result<()> {
         let mut work = || {
             while !self.stop.load(Relaxed) {
                 interrupt::check()?;
                 let turn = self.next.fetch_add(1, Relaxed);
                 match turn.checked_sub(self.extras.corpus.len() as u64) {
-                    None => replay::examine_stored(&mut job, &self.extras.corpus[turn as usize])?,
+                    None => replay::examine_stored(job, &self.extras.corpus[turn as usize])?,
                     Some(turn) => {
                         let Some(index) = self.index(turn, &job.ledger()) else { break };
                         let (case, traits) = self.source.case(index);

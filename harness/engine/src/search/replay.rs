@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{Watcher, cause::Cause, finish, job::Job, ledger::Ledger, start_workers, triage};
+use super::{Watcher, add_scripts, cause::Cause, finish, job::Job, ledger::Ledger, start_workers, triage};
 use crate::{
     case::Case,
     error::{Error, Result},
@@ -53,7 +53,7 @@ pub fn replay(options: &Replay) -> Result<Report> {
 }
 
 pub fn replay_watched(options: &Replay, watcher: &dyn Watcher) -> Result<Report> {
-    let Replay { subject, paths, out, same_process } = options;
+    let Replay { subject, paths, out, same_process, no_scripts } = options;
     let cases = case_files(paths)?
         .into_iter()
         .map(|file| Ok((Case::read(&file)?, file)))
@@ -74,6 +74,7 @@ pub fn replay_watched(options: &Replay, watcher: &dyn Watcher) -> Result<Report>
         }
         Ok(())
     });
+    let ending = ending.and_then(|()| if *no_scripts { Ok(()) } else { add_scripts(&worker, &mut ledger) });
     finish(ledger, ending)
 }
 
