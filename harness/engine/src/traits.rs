@@ -21,6 +21,41 @@ pub enum Trait {
 }
 
 impl Trait {
+    /// Whether a small case would only have this if its bug needed it. Nearly any has one or
+    /// another of the rest, whatever its bug.
+    pub fn is_unusual(self) -> bool {
+        use {
+            Feature::*,
+            Operation::{Dispatch, Forward, Offload},
+        };
+        match self {
+            Self::Feature(feature) => {
+                !self.is_placement()
+                    && !matches!(
+                        feature,
+                        ExtraTensor
+                            | LeafHook
+                            | PrefixedStore
+                            | BlockKey
+                            | LeafKey
+                            | SingleFile
+                            | OffloadedTie
+                            | DiskTie
+                            | DeviceTie
+                            | MetaTie
+                            | OneDevice
+                    )
+            }
+            Self::Operation(operation) => !matches!(operation, Dispatch | Offload | Forward),
+        }
+    }
+
+    /// Whether it says where a model was put, which tells causes apart when nothing unusual does.
+    pub fn is_placement(self) -> bool {
+        use Feature::*;
+        matches!(self, Self::Feature(Accelerator | SeveralDevices | HostOffload | Disk | AllDisk | RootKey))
+    }
+
     fn all() -> impl Iterator<Item = Self> {
         let features = Feature::VARIANTS.iter().copied().map(Self::Feature);
         features.chain(Operation::VARIANTS.iter().copied().map(Self::Operation))

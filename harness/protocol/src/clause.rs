@@ -216,7 +216,9 @@ clauses! {
         MemoryHost "bounded-memory.host"
             "Between steps, the host holds only its own tensors, open scopes and open transactions."
         MemoryDisk "bounded-memory.disk"
-            "The offload folders hold only what is offloaded to disk."
+            "A step writes to the offload folders only what is offloaded to disk."
+        MemoryDiskFreed "bounded-memory.disk-freed"
+            "What is no longer offloaded to disk is deleted from there."
     }
     Recovers {
         RecoversForward "recovers.forward"

@@ -189,6 +189,10 @@ pub enum Feature {
     HookAfter,
     /// Offloading a module that already has a hook of the user's.
     HookThenOffload,
+    /// A change of structure below a hook that loads a whole subtree.
+    EditUnderAncestor,
+    /// A step other than a forward on a model whose ties have been through a removal.
+    TieAfterRemoval,
     /// Dispatching a model that is already hooked.
     Redispatch,
 
@@ -213,6 +217,8 @@ pub enum Feature {
     OneDevice,
     /// A map that sends everything to disk.
     AllDisk,
+    /// A map that names the disk, but sends no tensor there.
+    EmptyDisk,
     /// A map with two accelerators.
     SeveralDevices,
     /// A map that the backend planned or inferred is used.
@@ -286,6 +292,8 @@ impl Feature {
                 | Self::ForcedHooks
                 | Self::HookBefore
                 | Self::HookThenOffload
+                | Self::EditUnderAncestor
+                | Self::TieAfterRemoval
                 | Self::Redispatch
                 | Self::TensorKey
                 | Self::OverlappingKeys

@@ -181,7 +181,7 @@ impl<'a> Sequence<'a> {
                 (90, &[OutOfMemory, DiskFull, ShortWrite, Kill, Kill])
             }
             Of::Commit | Of::Rollback | Of::Update => (90, &[OutOfMemory]),
-            Of::Forward => (35, &[OutOfMemory, Forward]),
+            Of::Forward => (45, &[OutOfMemory, Forward, Forward]),
             Of::Dispatch | Of::Offload | Of::Load => (12, &[OutOfMemory, DiskFull, ShortWrite]),
             Of::Copy
             | Of::Replace
@@ -323,7 +323,11 @@ impl<'a> Proposer<'a> {
                     if self.dice.percent(40) { String::new() } else { self.module(Node::is_callable)? };
                 Op::Wrap {
                     module,
-                    style: self.dice.one_of([WrapperStyle::DataParallel, WrapperStyle::Compiled]),
+                    style: self.dice.one_of([
+                        WrapperStyle::DataParallel,
+                        WrapperStyle::DataParallel,
+                        WrapperStyle::Compiled,
+                    ]),
                 }
             }
             Unwrap => Op::Unwrap {},

@@ -132,7 +132,8 @@ pub fn layer_kind(swarm: &Swarm<'_>, dice: &mut Dice) -> Kind {
 }
 
 fn wrapper_kind(dice: &mut Dice) -> Kind {
-    dice.one_of([Kind::DataParallel, Kind::Compiled])
+    // Most libraries promise little for a compiled model, and decline the rest of its case.
+    if dice.percent(25) { Kind::Compiled } else { Kind::DataParallel }
 }
 
 /// Adds a module, and the least that it needs inside.

@@ -15,9 +15,12 @@ pub fn judge(moment: &Moment<'_>, verdicts: &mut Verdicts) {
     }
     let (earlier, now) = (moment.earlier, moment.now);
     if earlier.disk + now.disk > 0 {
-        let bound =
-            if moment.operation == Operation::Forward { earlier.disk } else { moment.after.disk_allowance() };
-        verdicts.check(Clause::MemoryDisk, exceeds("the offload folders", bound, now.disk));
+        let allowance = moment.after.disk_allowance();
+        let growth = if moment.operation == Operation::Forward { 0 } else { allowance };
+        verdicts.check(Clause::MemoryDisk, exceeds("the offload folders", earlier.disk + growth, now.disk));
+        if now.disk <= earlier.disk + growth {
+            verdicts.check(Clause::MemoryDiskFreed, exceeds("the offload folders", allowance, now.disk));
+        }
     }
     let Some(memory) = &now.memory else { return };
     if let Some(host) = memory.host {

@@ -7,7 +7,7 @@ use offcheck_protocol::{Container, DType, Device, DeviceMap, Feature, Kind, Role
 use super::{
     Net, Node, NodeId, Rest,
     net::{Cell, Slot},
-    only_device,
+    only_device, target_of,
 };
 use crate::{path, traits::Traits};
 
@@ -184,6 +184,10 @@ pub fn map_features(net: &Net, map: &DeviceMap) -> Traits {
         traits.add_if(*target == Target::Device(Device::Cuda(1)), Feature::SeveralDevices);
         traits.add_if(*target == Target::Disk, Feature::Disk);
     }
+    let on_disk = |named: &super::Named<'_>| {
+        named.slot.role != Role::NonPersistent && target_of(map, &named.path) == Some(Target::Disk)
+    };
+    traits.add_if(traits.has(Feature::Disk) && !net.names().iter().any(on_disk), Feature::EmptyDisk);
     traits.add_if(only_device(map).is_some(), Feature::OneDevice);
     traits.add_if(!map.is_empty() && map.values().all(|target| *target == Target::Disk), Feature::AllDisk);
     traits

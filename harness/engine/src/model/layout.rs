@@ -152,7 +152,7 @@ impl World<'_> {
     ) -> Result<Script, Invalid> {
         let net = &self.nets[model];
         ensure!(matches!(net.hooks, Hooks::None(_)), "only a plain model can be planned for");
-        ensure!(net.slots().next().is_some(), "a model without tensors needs no plan");
+        net.check_has_parameter("", net.root)?;
         ensure!(budgets.contains_key(&Device::Cpu), "`budgets` needs an entry for \"cpu\"");
         ensure!(
             budgets.keys().all(|device| matches!(device, Device::Cpu | Device::Cuda(0 | 1))),

@@ -160,6 +160,9 @@ impl<'a> World<'a> {
         let mut script = next.take(step.model, &step.op)?;
         script.model = if matches!(step.op, Op::Copy {} | Op::Build {}) { 1 } else { step.model };
         script.traits.add(step.op.operation());
+        let net = &self.nets[step.model];
+        let relies_on_ties = net.restored && step.op != Op::Forward {} && !net.ties().is_empty();
+        script.traits.add_if(relies_on_ties, Feature::TieAfterRemoval);
         if script.is_refused() {
             next = self.unmoved();
         }

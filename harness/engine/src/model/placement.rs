@@ -63,6 +63,7 @@ impl Net {
     /// Places it by a map without faults. A map of the backend's own is taken as it comes.
     pub fn dispatch(&mut self, map: &DeviceMap, how: &Hooking<'_>, own_map: bool) -> Result<(), Invalid> {
         ensure!(!map.is_empty(), "a map needs at least one entry");
+        self.check_has_parameter("", self.root)?;
         let main = main_device(map);
         self.settle(main);
         self.self_placed = own_map;
@@ -125,6 +126,7 @@ impl Net {
             "a {} is never called, so it cannot be hooked",
             self.nodes[top].kind
         );
+        self.check_has_parameter(at, top)?;
         if top == self.root {
             ensure!(
                 matches!(self.hooks, Hooks::None(_)),
@@ -143,6 +145,18 @@ impl Net {
             node.slots.iter_mut().for_each(|slot| slot.rest = policy.rest(slot.role, device));
         }
         self.hook_ancestors(at, top, how.preload)
+    }
+
+    /// Libraries find a model's device by its first parameter, and offload nothing else by default.
+    pub fn check_has_parameter(&self, at: &str, top: NodeId) -> Result<(), Invalid> {
+        let is_parameter =
+            |id: &NodeId| self.nodes[*id].tensors().any(|(slot, _)| slot.role == Role::Parameter);
+        ensure!(
+            self.ids_below(top).iter().any(is_parameter),
+            "{} has no parameter in or below it, so there is nothing to place",
+            path::shown(at)
+        );
+        Ok(())
     }
 
     fn check_part(&self, at: &str, top: NodeId, device: Device) -> Result<(), Invalid> {

@@ -3,7 +3,7 @@
 use offcheck_protocol::{Action, Feature, Kind, Role, WrapperStyle};
 
 use super::{
-    Invalid, Net, Node, NodeId, Script, World,
+    CellId, Invalid, Net, Node, NodeId, Script, World,
     build::{MAX_DEPTH, build, wrapped_name},
     ensure,
     features::{placement_features, tree_features},
@@ -28,7 +28,7 @@ impl World<'_> {
             traits
         };
         let net = &mut self.nets[model];
-        let before = features(net);
+        let (before, preloaded_before) = (features(net), preloaded(net));
         let script = Script::new(change(net)?);
         net.edition += 1;
         let (after, mut traits) = (features(net), Traits::default());
@@ -36,7 +36,7 @@ impl World<'_> {
             .iter()
             .filter(|item| after.count(*item) > before.count(*item))
             .for_each(|item| traits.add(item));
-        Ok(Script { traits, ..script })
+        Ok(Script { traits, ..script }.with(preloaded(net) != preloaded_before, Feature::EditUnderAncestor))
     }
 
     pub(super) fn replace(&mut self, model: usize, tensor: &str) -> Result<Script, Invalid> {
@@ -213,4 +213,14 @@ fn check_can_grow(node: &Node) -> Result<(), Invalid> {
     );
     ensure!(node.policy.is_some(), "the map gives this module no one target for something new to take");
     Ok(())
+}
+
+/// What the hooks on ancestors load, by the names under which they know it.
+fn preloaded(net: &Net) -> Vec<(String, CellId)> {
+    let loaders = net.live().filter(|(id, node)| node.loader == Some(*id));
+    let modules = loaders.flat_map(|(id, _)| net.modules_below("", id));
+    let own = |(at, id): (String, NodeId)| {
+        net.nodes[id].tensors().map(move |(slot, cell)| (path::join(&at, &slot.name), cell))
+    };
+    modules.flat_map(own).collect()
 }

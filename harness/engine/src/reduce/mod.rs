@@ -30,8 +30,8 @@ struct Candidate {
     case: Case,
     traits: Traits,
     text: String,
-    /// Steps, modules, tensors, features and letters, in order of importance.
-    size: [usize; 5],
+    /// Steps, unusual features, modules, tensors, all features and letters, in order of importance.
+    size: [usize; 6],
 }
 
 impl Candidate {
@@ -50,8 +50,14 @@ impl Candidate {
         }
         case.steps = kept;
         let text = case.to_string();
-        let size = [case.steps.len(), modules, tensors, traits.total(), text.len()];
+        let unusual = traits.iter().filter(|item| item.is_unusual()).count();
+        let size = [case.steps.len(), unusual, modules, tensors, traits.total(), text.len()];
         scope.objection(&traits).is_none().then_some(Self { case, traits, text, size })
+    }
+
+    /// Smaller, and with nothing unusual that the other lacks, which is how one bug turns into another.
+    fn improves_on(&self, other: &Self) -> bool {
+        self.size < other.size && self.traits.iter().all(|item| !item.is_unusual() || other.traits.has(item))
     }
 
     fn edited(&self, edit: &Edit, scope: &Scope) -> Option<Self> {
@@ -79,7 +85,7 @@ pub fn reduce<E>(
             while let Some(edit) = edits.get(index) {
                 let smaller = best
                     .edited(edit, scope)
-                    .filter(|next| next.size < best.size && tried.insert(next.text.clone()));
+                    .filter(|next| next.improves_on(&best) && tried.insert(next.text.clone()));
                 match smaller {
                     Some(next) if fails(&next.case)? => (edits, best) = (pass(&next.case), next),
                     _ => index += 1,
@@ -101,7 +107,7 @@ pub(crate) fn without(case: &Case, unwanted: Trait, scope: &Scope) -> Option<Cas
             let edited = pass(&current.case).into_iter().filter_map(|edit| current.edited(&edit, scope));
             edited
                 .filter(lessens)
-                .max_by_key(|next| (next.size[0], next.size[1], next.size[2], next.traits.iter().count()))
+                .max_by_key(|next| (next.size[0], next.size[2], next.size[3], next.traits.iter().count()))
         };
         // Dropping a step takes much with it, so that comes last even when a gentle edit implies it.
         let whole = PASSES.iter().rev().filter_map(best_of).find(|next| next.size[0] == current.size[0]);

@@ -6,7 +6,7 @@ use offcheck_protocol::{AddressReuse, Container, DType, Device, Join, Kind, Role
 
 use super::Edit;
 use crate::{
-    case::{Case, ModuleSpec, Op, TensorSpec},
+    case::{Case, ModuleSpec, Op, Step, TensorSpec},
     model::{self, is_layer},
     path,
 };
@@ -148,6 +148,27 @@ pub fn drop_tensors(case: &Case) -> Vec<Edit> {
 /// Puts a module in the place of its parent, or its children in its own place.
 pub fn hoist(case: &Case) -> Vec<Edit> {
     let (mut edits, paths) = (Vec::<Edit>::new(), module_paths(case));
+    // The other way too: a root with tensors is unusual, so all of it goes down a level.
+    edits.push(Box::new(|case| {
+        let below = unused_name(case);
+        if case.modules.iter().all(|spec| !spec.path.is_empty()) {
+            case.modules.insert(0, ModuleSpec::new("", Kind::Block));
+        }
+        let whole = |step: &Step| matches!(&step.op, Op::Offload { module, .. } if module.is_empty());
+        let (steps, root_keys): (Vec<_>, Vec<_>) = case
+            .steps
+            .iter_mut()
+            .map(|step| (whole(step), step.op.map_mut().and_then(|map| map.remove(""))))
+            .unzip();
+        rename_prefix(case, "", &below);
+        for ((step, whole), root_key) in case.steps.iter_mut().zip(steps).zip(root_keys) {
+            step.op.path_mut().filter(|_| whole).into_iter().for_each(String::clear);
+            step.op
+                .map_mut()
+                .into_iter()
+                .for_each(|map| map.extend(root_key.map(|target| (String::new(), target))));
+        }
+    }));
     for at in paths.iter().cloned() {
         let parent = path::split(&at).0.to_owned();
         let children: Vec<_> = paths.iter().filter(|other| path::split(other).0 == at).cloned().collect();
@@ -226,9 +247,19 @@ pub fn simplify(case: &Case) -> Vec<Edit> {
                 .for_each(|spec| spec.kind = Kind::Linear)
         }),
     ];
+    edits.push(Box::new(|case| {
+        case.modules
+            .iter_mut()
+            .filter(|spec| spec.kind == Kind::Conv1d)
+            .for_each(|spec| spec.kind = Kind::Linear);
+        case.tensors.iter_mut().filter_map(|spec| spec.shape.as_mut()).for_each(|shape| shape.truncate(2));
+    }));
     edits.extend(with_budgets(case, |case| case.dtype = DType::F32));
     let module_edits: [fn(&mut ModuleSpec); 10] = [
-        |spec| spec.kind = if is_layer(spec.kind) { Kind::Linear } else { Kind::Block },
+        |spec| {
+            (spec.kind, spec.join) =
+                (if is_layer(spec.kind) { Kind::Linear } else { Kind::Block }, Join::Positional)
+        },
         |spec| {
             (spec.kind, spec.bias) =
                 if spec.kind == Kind::Embedding { (Kind::Linear, false) } else { (spec.kind, spec.bias) }

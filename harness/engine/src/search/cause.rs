@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use offcheck_protocol::{Devices, Feature, Operation};
+use offcheck_protocol::Devices;
 
 use super::ledger::fingerprint;
 use crate::{
@@ -17,33 +17,6 @@ use crate::{
     reduce::module_count,
     report::{Finding, Shows, draw},
     traits::Trait,
-};
-
-/// Features that nearly any small case has one or another of, whatever its bug. They tell causes
-/// apart only when nothing else does.
-const COMMONPLACE: [Feature; 19] = {
-    use Feature::*;
-    [
-        LoneLeaf,
-        RootTensor,
-        InnerTensor,
-        ExtraTensor,
-        EmptyModule,
-        LeafHook,
-        PrefixedStore,
-        Accelerator,
-        HostOffload,
-        Disk,
-        RootKey,
-        BlockKey,
-        LeafKey,
-        SeveralDevices,
-        SingleFile,
-        OffloadedTie,
-        DiskTie,
-        DeviceTie,
-        OneDevice,
-    ]
 };
 
 #[derive(Clone, Debug)]
@@ -118,6 +91,20 @@ impl Cause {
         }
     }
 
+    /// Takes in another reduced cause if both raise the very same error and need a feature in
+    /// common. What only one of them needs is then just one of several ways to that error.
+    pub fn absorb(&mut self, other: &Self) -> bool {
+        let same_error = other.failure.raised.is_some()
+            && self.describes(&other.failure)
+            && self.failure.breaches[0] == other.failure.breaches[0];
+        let common: Vec<_> = self.needs.iter().copied().filter(|need| other.needs.contains(need)).collect();
+        let absorbed = self.known.is_none() && same_error && common.iter().copied().any(is_unusual_feature);
+        if absorbed {
+            (self.needs, self.count) = (common, self.count + other.count);
+        }
+        absorbed
+    }
+
     pub fn findings(&self, subject: &Subject, out: &Path) -> Vec<Finding> {
         let Failure { case, step, breaches, raised, stderr, net } = &self.failure;
         let finding =
@@ -179,21 +166,16 @@ impl Cause {
     }
 }
 
-/// What sets a reduced case apart: its unusual features and operations, or failing those, all.
+/// What sets a reduced case apart: what is unusual in it, and if no feature is, where it was placed.
 fn needs_of(failure: &Failure) -> Vec<Trait> {
     let traits = model::survey(&failure.case).unwrap_or_default();
-    let unusual = |item: &Trait| match item {
-        Trait::Feature(feature) => !COMMONPLACE.contains(feature),
-        Trait::Operation(operation) => {
-            !matches!(operation, Operation::Dispatch | Operation::Offload | Operation::Forward)
-        }
+    let distinctive = traits.iter().any(is_unusual_feature);
+    let telling = |item: &Trait| {
+        item.is_unusual() || (!distinctive && (item.is_placement() || matches!(item, Trait::Operation(_))))
     };
-    let placing = |item: &Trait| {
-        *item == Trait::Operation(Operation::Load) || *item == Trait::Feature(Feature::MetaTie)
-    };
-    let mut needs: Vec<_> = traits.iter().filter(unusual).collect();
-    if needs.iter().all(placing) {
-        needs = traits.iter().collect();
-    }
-    needs
+    traits.iter().filter(telling).collect()
+}
+
+fn is_unusual_feature(item: Trait) -> bool {
+    matches!(item, Trait::Feature(_)) && item.is_unusual()
 }

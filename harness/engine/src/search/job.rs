@@ -101,8 +101,9 @@ impl<'a> Job<'a> {
         self.worker.refresh()?;
         let mut ledger = self.ledger();
         ledger.drafts.retain(|other| other.file() != draft);
-        let still_new = still_new && ledger.causes.iter().all(|other| other.file() != cause.file());
-        if still_new {
+        if still_new
+            && !ledger.causes.iter_mut().any(|other| other.file() == cause.file() || other.absorb(&cause))
+        {
             ledger.store(&cause)?;
             self.watcher.found(&ledger.findings(&cause));
             ledger.causes.push(cause);

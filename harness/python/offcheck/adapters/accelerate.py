@@ -9,6 +9,7 @@ import accelerate
 import torch
 from accelerate import big_modeling, hooks, utils
 from accelerate.utils import modeling
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch._dynamo.eval_frame import OptimizedModule
 
@@ -37,10 +38,10 @@ class Accelerate(Adapter):
     # - single-device-collapse.planned-tight: the planner keeps room for the largest layer.
     # - clean-removal.hooks: removal takes off every hook.
     # - fails-closed.typed: every refusal is a ValueError.
+    # - bounded-memory.disk-freed: the offload folder is the caller's, and is never cleaned.
     # - bounded-memory.host: a store keeps copies of the buffers that stay resident.
     claims: Collection[str] = (
         "stays-meta",
-        "single-device-collapse.planned",
         *(["single-device-collapse.no-hooks"] if _FORCES else []),
         "same-output",
         "same-state",
@@ -71,8 +72,10 @@ class Accelerate(Adapter):
         "bounded-memory.leak",
         "bounded-memory.disk",
     )
-    # Undocumented: what an error leaves behind, tied buffers, and ties once they are offloaded.
+    # Undocumented: what an error leaves behind, tied buffers, ties once they are offloaded, and the
+    # keys of a planned map.
     advisories: Collection[str] = (
+        "single-device-collapse.planned",
         "recovers.forward",
         "recovers.layout",
         "recovers.memory",
@@ -127,6 +130,8 @@ class Accelerate(Adapter):
         layout: Layout,
     ) -> None:
         _decline_unmapped_buffers(model, device_map, main)
+        if has_tied_buffers(model) and _lacks_a_buffer(checkpoint, model):
+            raise Declined("only parameters are documented to be tied again after a load")
         # There is no `main_device` here: it is the map's first accelerator.
         device_map = dict(sorted(device_map.items(), key=lambda entry: entry[1] != main.index))
         options = _options(model, layout)
@@ -205,6 +210,8 @@ class Accelerate(Adapter):
 
         def save(self, model: nn.Module, folder: Path, shard_bytes: int | None) -> None:
             _decline_hidden_offload(model)
+            if isinstance(model, nn.DataParallel):
+                raise Declined("`save_model` means to drop the prefix of a wrapper around the whole model")
             options = {} if shard_bytes is None else {"max_shard_size": shard_bytes}
             try:
                 accelerate.Accelerator(cpu=True).save_model(model, folder, safe_serialization=True, **options)
@@ -226,8 +233,16 @@ def _options(model: nn.Module, layout: Layout) -> dict[str, Any]:
     decline_compiled(model)
     if layout.preload and not _PRELOADS:
         raise Declined("this release has no `preload_module_classes`")
+    if layout.preload and has_tied_buffers(model):
+        raise Declined("nothing is documented for tied buffers, of which a hook sees only one name")
     preload = {"preload_module_classes": layout.preload} if layout.preload else {}
     return {"offload_buffers": layout.buffers, **preload}
+
+
+def _lacks_a_buffer(checkpoint: Path, model: nn.Module) -> bool:
+    stored = {name for file in checkpoint.parent.glob("*.safetensors") for name in load_file(file)}
+    buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
+    return bool((buffers & model.state_dict().keys()) - stored)
 
 
 def _decline_unmapped_buffers(model: nn.Module, device_map: DeviceMap, main: torch.device) -> None:

@@ -14,7 +14,7 @@ _INVARIANTS = {
     "map-valid": "covers ties budgets no-split matches runs",
     "round-trip": "state saved ties-once loaded untouched",
     "clean-removal": "plain ties hooks",
-    "bounded-memory": "tie-once loaded-tie-once peak leak host disk",
+    "bounded-memory": "tie-once loaded-tie-once peak leak host disk disk-freed",
     "recovers": "forward surgery layout memory next-step",
 }
 
@@ -22,7 +22,7 @@ _OPT_IN = """
     graph packed split-tie tied-write ancestor-hook offloaded-buffers partial-offload forced-hooks
     hook-before hook-then-offload redispatch tensor-key overlapping-keys incomplete-map unknown-key
     absent-device foreign-dtype nested-scope forward-in-scope write-in-scope shared-folder out-of-memory
-    forward-fault write-fault kill
+    forward-fault write-fault kill edit-under-ancestor tie-after-removal
 """
 
 _STANDARD = """
@@ -35,7 +35,7 @@ _STANDARD = """
     keyword-call tuple-io dict-io namedtuple-io defaultdict-io residual child-read leaf-hook
     prefixed-store hook-after accelerator host-offload disk root-key block-key leaf-key one-device
     all-disk several-devices planned-map no-split single-file sharded tie-stored-once tie-stored-late
-    extra-key cast reload error-in-scope two-models address-reuse
+    extra-key cast reload error-in-scope two-models address-reuse empty-disk
 """
 
 CLAUSES = frozenset(f"{name}.{clause}" for name, clauses in _INVARIANTS.items() for clause in clauses.split())
