@@ -15,7 +15,7 @@ use tempfile::TempDir;
 
 pub use disk_fault::{DiskFaults, Tally};
 pub use launch::{BUILT_IN, Launch};
-use process::{Process, Silence};
+pub use process::{Process, Silence};
 
 use crate::{
     error::{Error, Result},

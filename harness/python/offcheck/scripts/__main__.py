@@ -1,0 +1,15 @@
+"""`python -m offcheck.scripts`: reads findings as one line, and writes a line for each script it tries."""
+
+import json
+import os
+import sys
+
+from offcheck.scripts.offer import offer_all
+
+if __name__ == "__main__":
+    with os.fdopen(os.dup(1), "w", buffering=1) as replies:
+        # What a library prints stays off the replies.
+        os.dup2(2, 1)
+        offer_all(json.loads(sys.stdin.readline()), lambda line: print(json.dumps(line), file=replies))
+    # Taking torch apart is slow.
+    os._exit(0)

@@ -1,0 +1,132 @@
+"""Python expressions for names, devices and tensors, as a person would write them."""
+
+import json
+import keyword
+import re
+
+from offcheck.worker.wire import Json
+
+_DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "f64": "float64", "fp8": "float8_e4m3fn"}
+
+
+def join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def split(path: str) -> tuple[str, str]:
+    parent, _, name = path.rpartition(".")
+    return parent, name
+
+
+def literal(value: object) -> str:
+    """A string, a number, or lists and dicts of those."""
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _is_attribute(name: str) -> bool:
+    # Inside a class, Python mangles a name that starts with two underscores.
+    return name.isidentifier() and not keyword.iskeyword(name) and not name.startswith("__")
+
+
+def module_at(root: str, path: str) -> str:
+    if not path:
+        return root
+    if all(map(_is_attribute, path.split("."))):
+        return f"{root}.{path}"
+    return f"{root}.get_submodule({literal(path)})"
+
+
+def tensor_at(root: str, path: str) -> str:
+    parent, name = split(path)
+    owner = module_at(root, parent)
+    return f"{owner}.{name}" if _is_attribute(name) else f"getattr({owner}, {literal(name)})"
+
+
+def owner_and_name(root: str, path: str) -> str:
+    """The first two arguments of `setattr`, and of most helpers that edit a module."""
+    parent, name = split(path)
+    return f"{module_at(root, parent)}, {literal(name)}"
+
+
+def assign(root: str, path: str, value: str) -> str:
+    if _is_attribute(split(path)[1]):
+        return f"{tensor_at(root, path)} = {value}"
+    return f"setattr({owner_and_name(root, path)}, {value})"
+
+
+def delete(root: str, path: str) -> str:
+    if _is_attribute(split(path)[1]):
+        return f"del {tensor_at(root, path)}"
+    return f"delattr({owner_and_name(root, path)})"
+
+
+def register(root: str, path: str, role: str, value: str) -> str:
+    parent, name = split(path)
+    owner = module_at(root, parent)
+    if role != "parameter":
+        persistent = ", persistent=False" if role == "non-persistent" else ""
+        return f"{owner}.register_buffer({literal(name)}, {value}{persistent})"
+    if value == "None" or not _is_attribute(name):
+        return f"{owner}.register_parameter({literal(name)}, {value})"
+    return assign(root, path, value)
+
+
+def call(function: str, *arguments: str, **options: str | None) -> str:
+    """Options that are `None` are left out."""
+    named = (f"{name}={value}" for name, value in options.items() if value is not None)
+    return f"{function}({', '.join([*arguments, *named])})"
+
+
+def dtype(name: str) -> str:
+    return f"torch.{_DTYPES.get(name, name)}"
+
+
+def dtype_option(name: str) -> str | None:
+    return None if name == "f32" else dtype(name)
+
+
+def is_float(name: str) -> bool:
+    return name in _DTYPES
+
+
+def device(name: str) -> str:
+    return f"torch.device({literal(name)})"
+
+
+def target(name: str) -> int | str:
+    """A device or the disk, as accelerate's maps spell it."""
+    return int(name.removeprefix("cuda:")) if name.startswith("cuda:") else name
+
+
+def random_tensor(value: Json) -> str:
+    """A tensor with the dtype and shape of the protocol's `Value`."""
+    shape, kind = tuple(value["shape"]), value["dtype"]
+    if not is_float(kind):
+        return call("torch.randint", "2" if kind == "bool" else "100", str(shape), dtype=dtype(kind))
+    sizes = ", ".join(map(str, shape)) or "()"
+    if kind == "fp8":
+        return f"torch.randn({sizes}).to({dtype(kind)})"
+    return call("torch.randn", sizes, dtype=dtype_option(kind))
+
+
+def new_tensor(spec: Json, role: str) -> str:
+    """A tensor like the protocol's `Tensor`, to be registered in this role."""
+    value = spec["value"]
+    text = random_tensor(value)
+    if not spec["contiguous"] and (rank := len(value["shape"])) > 1:
+        backwards = ", ".join(map(str, reversed(range(rank))))
+        transposed = random_tensor({**value, "shape": value["shape"][::-1]})
+        text = transposed + (".t()" if rank == 2 else f".permute({backwards})")
+    if role != "parameter":
+        return text
+    return call("nn.Parameter", text, requires_grad=None if spec["requires_grad"] else "False")
+
+
+def indent(lines: list[str]) -> list[str]:
+    return [f"    {line}" if line else line for line in lines]
+
+
+def free_names(text: str) -> set[str]:
+    """The names in code that are no attribute of something, and in no string or comment."""
+    code = re.sub(r'""".*?"""|"(?:[^"\\\n]|\\.)*"|#[^\n]*', "", text, flags=re.DOTALL)
+    return set(re.findall(r"(?<![\w.])[A-Za-z_]\w*(?![\w=])", code))

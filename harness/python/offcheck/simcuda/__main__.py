@@ -1,0 +1,42 @@
+"""`python -m offcheck.simcuda SCRIPT`: runs a script on simulated devices, with its own exit status."""
+
+import argparse
+import runpy
+import sys
+from pathlib import Path
+
+from offcheck import simcuda
+
+# Apart from 1, which a script may use for a verdict.
+_CANNOT_START = 2
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m offcheck.simcuda", description="Runs a Python script on simulated CUDA devices."
+    )
+    parser.add_argument("--count", type=int, default=2, metavar="N", help="how many devices (default: 2)")
+    parser.add_argument(
+        "--reuse",
+        choices=("never", "immediate"),
+        help="whether a freed address goes to the next allocation of its size",
+    )
+    parser.add_argument("script", type=Path)
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="for the script")
+    options = parser.parse_args()
+    if not options.script.is_file():
+        parser.error(f"there is no file {options.script}")
+    try:
+        simcuda.install(options.count)
+    except simcuda.SimulatorError as error:
+        parser.exit(_CANNOT_START, f"{error}\n")
+    if options.reuse:
+        simcuda.set_address_reuse(options.reuse)
+    sys.argv = [str(options.script), *options.arguments]
+    if not sys.flags.safe_path:
+        sys.path[0] = str(options.script.resolve().parent)
+    runpy.run_path(str(options.script), run_name="__main__")
+
+
+if __name__ == "__main__":
+    main()
