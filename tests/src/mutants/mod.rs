@@ -1,0 +1,71 @@
+//! The table of mutants, in one file per subject.
+
+mod checkpoints;
+mod faults;
+mod maps;
+mod memory;
+mod placing;
+mod refusals;
+mod running;
+mod structure;
+mod transactions;
+
+use offcheck_protocol::{Clause, Devices};
+use offcheck_reference::Result;
+
+use crate::turn::Turn;
+
+/// One bug.
+pub struct Mutant {
+    /// What `offcheck-mutant` calls it.
+    pub name: &'static str,
+    /// The clause that must catch it. Others may break with it.
+    pub clause: Clause,
+    /// What it does wrong.
+    pub description: &'static str,
+    /// The least that it needs to show: the CPU alone, or simulated accelerators.
+    pub devices: Devices,
+    /// Whether it only edits an observation, because the reference cannot be made to do the deed.
+    /// A wrong answer or error is not doctored: that is what the library's user would get.
+    pub doctored: bool,
+    pub(crate) act: Act,
+}
+
+type Act = fn(&mut Turn) -> Result<()>;
+
+impl Mutant {
+    /// Every mutant.
+    pub fn all() -> impl Iterator<Item = &'static Self> {
+        let tables = [
+            placing::MUTANTS,
+            running::MUTANTS,
+            transactions::MUTANTS,
+            refusals::MUTANTS,
+            structure::MUTANTS,
+            maps::MUTANTS,
+            checkpoints::MUTANTS,
+            memory::MUTANTS,
+            faults::MUTANTS,
+        ];
+        tables.into_iter().flatten()
+    }
+
+    /// The mutant of this name.
+    pub fn named(name: &str) -> Option<&'static Self> {
+        Self::all().find(|mutant| mutant.name == name)
+    }
+
+    const fn doctored(self) -> Self {
+        Self { doctored: true, ..self }
+    }
+}
+
+/// A mutant that shows without accelerators.
+const fn cpu(name: &'static str, clause: Clause, description: &'static str, act: Act) -> Mutant {
+    Mutant { name, clause, description, devices: Devices::Cpu, doctored: false, act }
+}
+
+/// A mutant that needs accelerators, or the simulator's memory counters.
+const fn sim(name: &'static str, clause: Clause, description: &'static str, act: Act) -> Mutant {
+    Mutant { devices: Devices::Sim, ..cpu(name, clause, description, act) }
+}

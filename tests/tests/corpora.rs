@@ -1,0 +1,37 @@
+//! Every case in `corpora/` passes on the reference, and puts the clause of its bug to the test.
+
+mod support;
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
+
+use offcheck::{Case, protocol::Devices};
+
+fn cases_below(folder: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(folder).unwrap_or_else(|error| panic!("{}: {error}", folder.display()));
+    let expand = |path: PathBuf| match path.extension() {
+        _ if path.is_dir() => cases_below(&path),
+        Some(extension) if extension == "toml" => vec![path],
+        _ => Vec::new(),
+    };
+    entries.flat_map(|entry| expand(entry.unwrap().path())).collect()
+}
+
+fn passes(file: PathBuf) {
+    let about = Case::read(&file).unwrap_or_else(|error| panic!("{error}")).about;
+    let devices = if about.devices == Some(Devices::Cpu) { Devices::Cpu } else { Devices::Sim };
+    support::assert_passes(devices, file, about.clause.as_slice());
+}
+
+fn main() -> ExitCode {
+    let corpora = support::relocated("CARGO_MANIFEST_DIR", env!("CARGO_MANIFEST_DIR")).join("../corpora");
+    let mut files = cases_below(&corpora);
+    files.sort();
+    support::main(files.into_iter().map(|file| {
+        let name = file.strip_prefix(&corpora).unwrap().with_extension("").display().to_string();
+        support::trial(name, || passes(file))
+    }))
+}

@@ -1,0 +1,33 @@
+//! The judge can fail: each mutant is caught by the clause that it breaks, in a few lines.
+
+mod support;
+
+use std::{collections::BTreeSet, process::ExitCode};
+
+use offcheck::{Exit, protocol::Invariant, report::Shows};
+use offcheck_tests::Mutant;
+use strum::VariantArray;
+use support::trial;
+
+const MOST_MODULES: usize = 5;
+const MOST_STEPS: usize = 5;
+
+fn is_caught_and_reduced(mutant: &Mutant) {
+    let (run, finding) = support::hunt(&support::mutant(mutant.name), mutant.devices, mutant.clause);
+    let (report, modules, steps) = (&run.report, finding.modules, finding.steps.len());
+    println!("{}: {modules} modules and {steps} steps", mutant.name);
+    assert_eq!(report.exit(), Exit::Violated, "{report}");
+    assert_eq!(finding.shows, Shows::Always, "{report}");
+    assert!(modules <= MOST_MODULES && steps <= MOST_STEPS, "{report}");
+    support::assert_passes(mutant.devices, report.folder.join(&finding.case), &[]);
+}
+
+fn every_invariant_has_a_mutant() {
+    let covered: BTreeSet<_> = Mutant::all().map(|mutant| mutant.clause.invariant()).collect();
+    assert_eq!(covered, Invariant::VARIANTS.iter().copied().collect());
+}
+
+fn main() -> ExitCode {
+    let mutants = Mutant::all().map(|mutant| trial(mutant.name, || is_caught_and_reduced(mutant)));
+    support::main(mutants.chain([trial("every_invariant_has_a_mutant", every_invariant_has_a_mutant)]))
+}
