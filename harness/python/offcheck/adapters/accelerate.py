@@ -25,6 +25,8 @@ _READS_SAFETENSORS = hasattr(modeling, "load_state_dict")
 _REMOVES_RECURSIVELY = takes(hooks.remove_hook_from_module, "recurse")
 _UNWRAPS_COMPILED = takes(utils.extract_model_from_parallel, "keep_torch_compile")
 _UNWRAPS_INNER = takes(utils.extract_model_from_parallel, "recursive")
+# Earlier releases came out before torch had an 8-bit float.
+_KNOWS_FP8 = tuple(map(int, accelerate.__version__.split(".")[:2])) >= (0, 24)
 
 
 class Accelerate(Adapter):
@@ -98,6 +100,7 @@ class Accelerate(Adapter):
         *(["ancestor-hook"] if _PRELOADS else []),
         *(["forced-hooks"] if _FORCES else []),
     )
+    rejects: Collection[str] = () if _KNOWS_FP8 else ("fp8",)
 
     def stored(self, model: nn.Module, tensor: str) -> Stored | None:
         return stored_by_hook(model, tensor)
