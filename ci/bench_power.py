@@ -1,0 +1,57 @@
+"""Measures how many of the corpora's bugs, or of the mutants, a search finds unaided."""
+
+import argparse
+import random
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from power import mutants, releases
+from power.command import ROOT, BenchError, Offcheck
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError("expected a whole number above 0")
+    return int(text)
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="ci/bench-power", description=__doc__)
+    add = parser.add_argument
+    add("--only", nargs="+", default=[], metavar="NAME", help="bugs, libraries, LIBRARY==VERSION, or mutants")
+    add("--seconds", type=_positive, default=120, metavar="N", help="search time per release [120]")
+    add("--jobs", type=_positive, default=2, metavar="N", help="workers per release [2]")
+    add("--parallel", type=_positive, default=1, metavar="N", help="releases or mutants at once [1]")
+    add("--seed", type=int, metavar="N", help="the seed, or for mutants the first of them [random]")
+    add("--mutants", action="store_true", help="search the mutants instead of the releases")
+    add("--seeds", type=_positive, default=30, metavar="N", help="seeds per mutant [30]")
+    add("--offcheck", type=Path, default=ROOT / "ci/offcheck", metavar="PATH", help="[ci/offcheck]")
+    add("--mutant-program", type=Path, metavar="PATH", help="a built offcheck-mutant [build it]")
+    add("--out", type=Path, metavar="DIR", help="keep every report and finding here")
+    return parser.parse_args()
+
+
+def main() -> int:
+    arguments = _arguments()
+    seed = random.randrange(2**32) if arguments.seed is None else arguments.seed
+    print(f"seed {seed}", flush=True)
+    with TemporaryDirectory(prefix="offcheck-power-") as scratch:
+        offcheck = Offcheck(arguments.offcheck.absolute(), (arguments.out or Path(scratch)).absolute())
+        try:
+            if arguments.mutants:
+                seeds = range(seed, seed + arguments.seeds)
+                mutants.bench(offcheck, arguments.mutant_program, arguments.only, seeds, arguments.parallel)
+            else:
+                effort = releases.Effort(arguments.seconds, arguments.jobs, seed)
+                releases.bench(offcheck, arguments.only, effort, arguments.parallel)
+        except (BenchError, OSError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            return 3
+        except KeyboardInterrupt:
+            return 130
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

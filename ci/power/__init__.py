@@ -1,0 +1,1 @@
+"""The power benchmark, which `ci/bench-power` runs."""

@@ -1,0 +1,83 @@
+"""The bugs of the corpora, and the symptom by which a search's finding is recognised as one."""
+
+import tomllib
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from power.command import ROOT, BenchError, Json, Offcheck
+
+
+@dataclass(frozen=True, order=True)
+class Release:
+    library: str
+    version: str
+    devices: str
+
+    @property
+    def backend(self) -> str:
+        return f"{self.library}=={self.version}"
+
+
+@dataclass(frozen=True)
+class Bug:
+    file: Path
+    title: str
+    clause: str
+    bad: Release
+    good: Release | None
+
+    @property
+    def name(self) -> str:
+        return self.file.stem
+
+
+@dataclass(frozen=True)
+class Symptom:
+    clause: str
+    error: str | None
+    origin: str | None
+    needs: frozenset[str]
+
+    @classmethod
+    def of(cls, finding: Json) -> "Symptom":
+        return cls(finding["clause"], finding["error"], finding["origin"], frozenset(finding["needs"]))
+
+    def shows_in(self, finding: Json) -> bool:
+        seen = Symptom.of(finding)
+        alike = (seen.clause, seen.error, seen.origin) == (self.clause, self.error, self.origin)
+        return alike and self.needs <= seen.needs
+
+
+def bugs(only: Collection[str]) -> list[Bug]:
+    """The cases that name a bad release: all, or those of the given bugs, libraries and releases."""
+    found = [bug for file in sorted(ROOT.glob("corpora/*/*.toml")) if (bug := _read(file))]
+    names = {bug: {bug.name, bug.bad.library, bug.bad.backend} for bug in found}
+    if unknown := set(only).difference(*names.values()):
+        raise BenchError(f"no bug, library or bad release in corpora/ is called {', '.join(sorted(unknown))}")
+    return [bug for bug in found if not only or names[bug].intersection(only)]
+
+
+def _read(file: Path) -> Bug | None:
+    about = _about(file)
+    if "bad" not in about:
+        return None
+    library, devices = about["library"], about.get("devices", "sim")
+    good = Release(library, about["good"], devices) if "good" in about else None
+    return Bug(file, about["title"], about["clause"], Release(library, about["bad"], devices), good)
+
+
+def _about(file: Path) -> Json:
+    return dict(tomllib.loads(file.read_text(encoding="utf-8-sig")).get("about", {}))
+
+
+def symptoms(offcheck: Offcheck, release: Release, its_bugs: Sequence[Bug]) -> dict[Bug, Symptom]:
+    """What each corpus case does on its bad release."""
+    files = [bug.file for bug in its_bugs]
+    with offcheck.start("replay", release.backend, *files, "--devices", release.devices) as run:
+        findings = run.final_report()["findings"]
+    # A finding's copy of the case keeps its `about`, which tells the cases of one replay apart.
+    shown = {(_about(run.folder / each["case"])["title"], each["clause"]): each for each in findings}
+    if silent := [bug.name for bug in its_bugs if (bug.title, bug.clause) not in shown]:
+        raise BenchError(f"on {release.backend}, these do not break their clause: {', '.join(silent)}")
+    return {bug: Symptom.of(shown[bug.title, bug.clause]) for bug in its_bugs}

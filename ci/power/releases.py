@@ -1,0 +1,85 @@
+"""Searching each bad release, with no corpus and no known failures."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from power import corpus
+from power.command import BenchError, Json, Offcheck, in_parallel
+from power.corpus import Bug, Release
+from power.matching import Matcher
+
+Outcomes = dict[Bug, Json | None]
+
+
+@dataclass(frozen=True)
+class Effort:
+    seconds: int
+    jobs: int
+    seed: int
+
+
+def bench(offcheck: Offcheck, only: Collection[str], effort: Effort, parallel: int) -> None:
+    by_release: dict[Release, list[Bug]] = defaultdict(list)
+    for bug in corpus.bugs(only):
+        by_release[bug.bad].append(bug)
+
+    def search(release: Release) -> Outcomes | BenchError:
+        try:
+            return _search(offcheck, release, by_release[release], effort)
+        except BenchError as error:
+            # The whole takes up to an hour, so one release must not cost the others' results.
+            return error
+
+    print(f"At most {effort.seconds} s and {effort.jobs} worker(s) a release. `sim` devices are simulated.")
+    print(_row("bug", "release", "devices", "result", "seconds", "modules", "steps"), flush=True)
+    outcomes: Outcomes = {}
+    errors = []
+    for result in in_parallel(search, sorted(by_release), parallel):
+        if isinstance(result, BenchError):
+            errors.append(str(result))
+        else:
+            outcomes.update(result)
+            print("\n".join(_outcome_row(*each) for each in result.items()), flush=True)
+    _print_totals(outcomes)
+    if errors:
+        raise BenchError("the totals leave out the releases that could not be searched\n" + "\n".join(errors))
+
+
+def _search(offcheck: Offcheck, release: Release, bugs: Sequence[Bug], effort: Effort) -> Outcomes:
+    symptoms = corpus.symptoms(offcheck, release, bugs)
+    options = ["--no-known", "--devices", release.devices]
+    options += [f"--time={effort.seconds}", f"--jobs={effort.jobs}", f"--seed={effort.seed}"]
+    found: dict[Bug, Json] = {}
+    with offcheck.start("run", release.backend, *options) as run:
+        matcher = Matcher(offcheck, symptoms, run.folder)
+        for report in run.reports():
+            found = matcher.match(report, final=report["complete"])
+            if len(found) == len(bugs):
+                break
+    return {bug: found.get(bug) for bug in bugs}
+
+
+def _measures(finding: Json) -> tuple[float, int, int]:
+    return round(finding["found_after_seconds"], 1), finding["modules"], len(finding["steps"])
+
+
+def _row(*cells: object) -> str:
+    return "{:<40} {:<16} {:<7} {:<6} {:>7} {:>7} {:>5}".format(*cells).rstrip()
+
+
+def _outcome_row(bug: Bug, finding: Json | None) -> str:
+    result = ("found", *_measures(finding)) if finding else ("missed", "", "", "")
+    return _row(bug.name, bug.bad.version, bug.bad.devices, *result)
+
+
+def _print_totals(outcomes: Mapping[Bug, Json | None]) -> None:
+    def share(bugs: Collection[Bug]) -> str:
+        return f"{sum(outcomes[bug] is not None for bug in bugs)} of {len(bugs)}"
+
+    fixed = {bug for bug in outcomes if bug.good}
+    print(f"\nFound {share(outcomes)}: {share(fixed)} fixed, {share(outcomes.keys() - fixed)} live.")
+    if measures := [_measures(finding) for finding in outcomes.values() if finding]:
+        seconds, modules, steps = map(median, zip(*measures, strict=True))
+        print(f"Medians of those found: {seconds:.1f} s, {modules:g} modules, {steps:g} steps.")
