@@ -35,6 +35,17 @@ pub fn drop_steps(case: &Case) -> Vec<Edit> {
         .chain(pairs)
         .map(|range| Box::new(move |case: &mut Case| drop(case.steps.drain(range.clone()))) as Edit)
         .collect();
+    // A step that only makes a map for the next one can go once that has a map of its own.
+    for (index, target) in (1..count).flat_map(|index| TARGETS.map(|target| (index, target))) {
+        edits.push(Box::new(move |case| {
+            if let Op::Dispatch { map: map @ None, .. } | Op::Load { map: map @ None, .. } =
+                &mut case.steps[index].op
+            {
+                *map = Some([(String::new(), target)].into());
+                case.steps.remove(index - 1);
+            }
+        }));
+    }
     edits.push(Box::new(|case| {
         case.steps.retain(|step| !matches!(step.op, Op::Copy {} | Op::Build {}) && step.model == 1);
         case.steps.iter_mut().for_each(|step| step.model = 0);
@@ -49,7 +60,7 @@ pub fn simplify(case: &Case) -> Vec<Edit> {
         edits.push(at_step(index, |step| step.model = 0));
         edits.push(at_step(index, |step| (step.fault, step.at) = (None, None)));
         edits.extend(simplify_op(index, &step.op));
-        if let Some(map) = step.op.clone().map_mut() {
+        if let Some(map) = step.op.map() {
             edits.extend(simplify_map(case, index, map));
         }
     }
