@@ -25,6 +25,7 @@ struct Sequence<'a> {
     steps: Vec<Step>,
     /// Whether a fault is still to be placed.
     owes_fault: bool,
+    shared_folder: bool,
 }
 
 pub fn resolve(tree: &Case, swarm: &Swarm<'_>, choices: &[u64]) -> Vec<Step> {
@@ -71,6 +72,7 @@ impl<'a> Sequence<'a> {
             swarm,
             steps: Vec::new(),
             owes_fault: false,
+            shared_folder: tree.shared_folder,
         })
     }
 
@@ -81,6 +83,8 @@ impl<'a> Sequence<'a> {
         let plain = nets.iter().any(|net| matches!(net.hooks, Hooks::None(_)));
         let begun = usize::from((0..nets.len()).any(|model| self.world.transactions(model).next().is_some()));
         let scopes = usize::from(nets.iter().any(|net| !net.scopes.is_empty()));
+        let offloaded = usize::from(nets.iter().any(|net| net.live().any(|(_, node)| node.has_offloaded())));
+        let lonely = usize::from(self.shared_folder && nets.len() == 1);
         let placing = if plain { 10 } else { 1 };
         let always = [
             (4, Forward),
@@ -90,6 +94,8 @@ impl<'a> Sequence<'a> {
             (8 * begun, Rollback),
             (3 * begun, Edit),
             (4 * scopes, ExitScope),
+            // A shared folder tests nothing until a second model uses it.
+            (20 * lonely * offloaded, Build),
         ];
         let swarmed = [
             (6, Remove),
@@ -118,7 +124,7 @@ impl<'a> Sequence<'a> {
             (4, AddHook),
             (3, RemoveHook),
             (3, Load),
-            (3, ReadState),
+            (2 + 6 * offloaded, ReadState),
             (4, Save),
             (2, Wrap),
             (3, Unwrap),
@@ -151,6 +157,7 @@ impl<'a> Sequence<'a> {
         for op in ops {
             let mut step = Step { model, probe: dice.percent(80), ..op.into() };
             let now = world.as_ref().unwrap_or(&self.world);
+            step.bad_map = step.op.map().is_some_and(|map| !now.nets[model].map_faults(map).is_empty());
             let allowed = |step: &Step| {
                 now.after(step)
                     .ok()
@@ -453,6 +460,9 @@ impl<'a> Proposer<'a> {
                 ops.extend(accident.into_iter().chain([consequence]));
             }
             (Operation::Edit, _) => ops.push(edit),
+            (Operation::Rollback, 0 | 1) if open && self.swarm.scope.allows(Operation::Update) => {
+                ops.extend([commit(false, None, None), Op::Update { tensor: tensor.clone() }, rollback])
+            }
             (Operation::Rollback, 0..8) if open => ops.extend([commit(false, None, None), rollback]),
             (Operation::Rollback, _) => ops.push(rollback),
             (Operation::Commit, 0 | 1) => ops.extend(

@@ -58,7 +58,21 @@ fn owners(case: &Case, swarm: &Swarm<'_>) -> Vec<String> {
     real_modules(case).into_iter().filter(|at| takes_tensors(case, at) && wanted(at)).collect()
 }
 
+/// Gives two layers a large tensor each. With only one, loading everything at once would peak no
+/// higher than loading module by module.
+fn add_ballast(case: &mut Case, swarm: &Swarm<'_>, dice: &mut Dice) {
+    let layers: Vec<_> = owners(case, swarm).into_iter().filter(|at| is_layer(kind_at(case, at))).collect();
+    for layer in layers.iter().take(2) {
+        let plain = TensorSpec::new(free_path(case, layer, swarm, dice));
+        let (shape, dtype) = (Some(LARGE.to_vec()), Some(DType::F32));
+        case.tensors.push(TensorSpec { shape, dtype, cargo: true, ..plain });
+    }
+}
+
 pub fn add_tensor(case: &mut Case, swarm: &Swarm<'_>, dice: &mut Dice) {
+    if swarm.tries(Feature::LargeTensor, 8, dice) {
+        return add_ballast(case, swarm, dice);
+    }
     let Some(owner) = dice.pick(owners(case, swarm)) else { return };
     let weight = path::join(&owner, "weight");
     if is_layer(kind_at(case, &owner))
