@@ -7,7 +7,7 @@ use std::{
 };
 
 use offcheck_protocol::{Action, Clause::*};
-use offcheck_reference::Scope;
+use offcheck_reference::{Dispatch, Scope, Target};
 
 use super::{Mutant, cpu, memory::hoard, sim};
 use crate::{
@@ -67,9 +67,10 @@ pub const MUTANTS: &[Mutant] = &[
             Ok(())
         },
     ),
-    sim("failed-dispatch-falls-back", RecoversLayout, "Placing that fails ends on the CPU.", |turn| {
+    cpu("failed-dispatch-half-done", RecoversLayout, "Placing that fails leaves its hooks on.", |turn| {
         if turn.is_placing() && turn.faulted() {
-            turn.model().remove_offload()?;
+            let map = [(String::new(), Target::CPU)].into();
+            turn.model().dispatch(&Dispatch { map, force: true, ..Dispatch::default() })?;
         }
         Ok(())
     }),

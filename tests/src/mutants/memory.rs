@@ -4,6 +4,7 @@ use std::fs;
 
 use offcheck_protocol::{Action, Clause::*};
 use offcheck_reference::{Hook, Model, Place, Result, Scope};
+use offcheck_reference_backend::convert;
 use tch::Device;
 
 use super::{Mutant, cpu, sim};
@@ -57,14 +58,24 @@ pub const MUTANTS: &[Mutant] = &[
         }
         Ok(())
     }),
-    cpu("removal-leaves-files", MemoryDisk, "Removing offload leaves a file in the folder.", |turn| {
+    cpu("removal-leaves-files", MemoryDiskFreed, "Removing offload leaves a file in the folder.", |turn| {
         if *turn.action == Action::Remove
             && let Some(file) = turn.folder(turn.number).map(|folder| folder.join("weights.dat"))
             && let Some(stored) = turn.entries(Entry::on_disk).pop()
             && turn.run()
         {
-            let value = offcheck_reference_backend::convert::value(&stored.read(turn.model())?)?;
+            let value = convert::value(&stored.read(turn.model())?)?;
             fs::write(&file, &*value.bytes).map_err(in_file(&file))?;
+        }
+        Ok(())
+    }),
+    cpu("forward-spills-input", MemoryDisk, "A forward from disk leaves its input in the folder.", |turn| {
+        if let Action::Forward { input, .. } = turn.action
+            && let Some(file) = turn.folder(turn.number).map(|folder| folder.join("input.dat"))
+            && !turn.entries(Entry::on_disk).is_empty()
+            && turn.run()
+        {
+            fs::write(&file, &*input.bytes).map_err(in_file(&file))?;
         }
         Ok(())
     }),

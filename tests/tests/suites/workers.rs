@@ -71,7 +71,7 @@ fn frugal(subject: &mut Subject) {
 }
 
 #[rstest]
-#[case::crashes("crashes", usual, Clause::ValidNoCrash, "exit status: 101")]
+#[case::crashes("crashes", usual, Clause::ValidNoCrash, "the process ended")]
 #[case::crashes_in_fork("crashes-in-fork", usual, Clause::ValidNoCrash, "exit status: 101")]
 #[case::crashes_leaving_child("crashes-leaving-child", usual, Clause::ValidNoCrash, "exit status: 1")]
 #[case::exits("exits", usual, Clause::ValidNoCrash, "exit status: 0")]
