@@ -17,6 +17,12 @@ from offcheck.scripts.syntax import literal, module_at, owner_and_name, tensor_a
 # Wrong weights change an output by about 1. A GPU rounds differently, by far less than this.
 _TOLERANCE = {"f16": 0.03, "bf16": 0.1}
 _FULL_TOLERANCE = 0.01
+_TYPES = {
+    **{name: name for name in ("tuple", "list", "dict")},
+    "tensor": "torch.Tensor",
+    "namedtuple": "Packed",
+    "defaultdict": "collections.defaultdict",
+}
 
 
 def bug_if(condition: str, message: str) -> list[str]:
@@ -57,24 +63,17 @@ class Check:
         close = f"torch.allclose(output.cpu(), expected, rtol={tolerance}, atol={tolerance})"
         return lines + bug_if(f"output.is_meta or not {close}", "the output is not that of the plain model")
 
-    def _inside(self, attribute: str, root: str) -> str:
-        return (
-            f"{module_at(root, module_path(self._breach.subject.removeprefix('the input of ')))}.{attribute}"
-        )
+    def _noted(self, attribute: str) -> str:
+        path = module_path(self._breach.subject.removeprefix("the input of "))
+        return f"{module_at(self._model, path)}.{attribute}"
 
     def containers(self) -> list[str]:
         if self._breach.subject == "the output":
             return bug_if("type(output) is not type(expected)", "the output is a {type(output)}")
-        given, wanted = self._inside("input_type", self._model), self._inside("input_type", self._reference)
-        return [
-            f"given = {given}",
-            *bug_if(f"given is not {wanted}", f"{self._breach.subject} is a {{given}}"),
-        ]
+        return self._expect(self._noted("input_type"), _TYPES[self._breach.expected.removeprefix("a ")])
 
     def execution(self) -> list[str]:
-        return self._expect(
-            f"str({self._inside('input_device', self._model)})", literal(self._breach.expected)
-        )
+        return self._expect(f"str({self._noted('input_device')})", literal(self._breach.expected))
 
     def answer(self) -> list[str]:
         expected = self._breach.expected

@@ -108,6 +108,12 @@ def target_of(device_map, name):
     return f"cuda:{target}" if isinstance(target, int) else target and str(target)
 
 
+def input_device(device_map):
+    """A model on one device has no hook that would move its input."""
+    targets = {target_of(device_map, name) for name in device_map}
+    return targets.pop() if len(targets) == 1 and targets != {"disk"} else "cpu"
+
+
 def files_in(folder):
     return [os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names]
 

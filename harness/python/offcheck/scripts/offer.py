@@ -13,7 +13,7 @@ from offcheck import simcuda
 from offcheck.scripts import libraries
 from offcheck.scripts.brief import Brief, Unscriptable
 from offcheck.scripts.libraries.base import Library
-from offcheck.scripts.run import in_fork, run
+from offcheck.scripts.run import Ending, in_fork, run
 from offcheck.scripts.write import Script, write
 from offcheck.worker.declaration import METHODS
 from offcheck.worker.loading import BUILT_IN, BUILT_IN_PACKAGE, load_adapter
@@ -23,7 +23,8 @@ from offcheck.worker.wire import Json
 Where = Literal["cpu", "real", "simulated"]
 # What a new interpreter may take to import torch and the library.
 _START_SECONDS = 120
-_EXPLAIN = "OFFCHECK_EXPLAIN_SCRIPTS"
+# Enough for a traceback.
+_OUTPUT_TAIL = 4000
 
 
 @dataclass(frozen=True)
@@ -85,42 +86,36 @@ def _try_batch(job: _Job, batch: dict[int, Brief], where: Where) -> list[int]:
         simcuda.install(2)
     elif where == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    library, shown = libraries.load(job.library), []
-    for number, brief in batch.items():
-        for breach in brief.breaches:
-            try:
-                script = write(brief, breach, library, job.seconds)
-            except Unscriptable as reason:
-                _explain(f"{breach.clause} has no script: {reason}")
-                continue
-            text = _header(script, brief, library, where) + script.code
-            shows = _shows(text, script.sign, brief, where, job.seconds)
-            job.reply({"tried": {"finding": number, "script": text if shows else None}})
-            if shows:
-                shown.append(number)
-                break
-    return shown
+    library = libraries.load(job.library)
+    return [number for number, brief in batch.items() if _try_finding(job, number, brief, library, where)]
 
 
-def _shows(text: str, sign: str, brief: Brief, where: Where, seconds: float) -> bool:
+def _try_finding(job: _Job, number: int, brief: Brief, library: Library, where: Where) -> bool:
+    """Tries a script for one broken clause after another, until one shows."""
+    for breach in brief.breaches:
+        try:
+            script = write(brief, breach, library, job.seconds)
+        except Unscriptable:
+            continue
+        text = _header(script, brief, library, where) + script.code
+        status, output = _run(text, brief, where, job.seconds)
+        shows = status == 1 and script.sign in output
+        attempt = {"finding": number, "script": text, "status": status, "output": output[-_OUTPUT_TAIL:]}
+        job.reply({"tried": {**attempt, "shows": shows}})
+        if shows:
+            return True
+    return False
+
+
+def _run(text: str, brief: Brief, where: Where, seconds: float) -> Ending:
     def prepare() -> None:
         if where == "simulated":
             simcuda.set_address_reuse("immediate" if brief.reuse == "immediate" else "never")
 
-    if where == "real":
-        ending = run(text, 2 * seconds + _START_SECONDS, None)
-    else:
-        ending = run(text, 2 * seconds, prepare)
-    shows = ending.status == 1 and sign in ending.output
-    if not shows:
-        _explain(f"{text}\n{ending.output}\nIt exited with {ending.status} on {where} devices.")
-    return shows
-
-
-def _explain(text: str) -> None:
-    if file := os.environ.get(_EXPLAIN):
-        with open(file, "a") as log:
-            print(text, end="\n\n", file=log)
+    # Twice a step's time, so that a script can see a hang itself.
+    return (
+        run(text, 2 * seconds + _START_SECONDS, None) if where == "real" else run(text, 2 * seconds, prepare)
+    )
 
 
 def _header(script: Script, brief: Brief, library: Library, where: Where) -> str:

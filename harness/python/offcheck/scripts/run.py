@@ -48,7 +48,7 @@ def run(code: str, seconds: float, prepare: Callable[[], object] | None) -> Endi
                 # The alarm outlasts an exec.
                 signal.setitimer(signal.ITIMER_REAL, seconds)
                 if prepare is None:
-                    os.execv(sys.executable, [sys.executable, file])
+                    os.execv(sys.executable, [sys.executable, str(file)])
                 prepare()
                 status = _as_main(file)
                 sys.stdout.flush()

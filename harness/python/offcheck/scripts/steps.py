@@ -23,6 +23,10 @@ class Mirror(str):
     """A statement that keeps the reference in step. It is left out if no check needs a reference."""
 
 
+class Expectation(Mirror):
+    """The forward of the reference. Only the last can be needed."""
+
+
 @dataclass
 class Written:
     """One step."""
@@ -40,9 +44,12 @@ class Steps:
         self.folders: dict[str, str] = {}
         """The variable for each folder of the case."""
         self.scopes: list[str] = []
+        self._by_own_map = [False, False]
 
     def write(self, step: Step) -> Written:
         method = step.op.replace("-", "_")
+        if step.op in ("dispatch", "load", "remove") and not step.refused:
+            self._by_own_map[step.model] = step.own_map
         layout = step.action.get("layout")
         folder = self.folder(layout["folder"], "offload_dir") if layout else ""
         it = Call(step, MODELS[step.model], self.classes, folder)
@@ -76,9 +83,11 @@ class Steps:
     def _forward(self, it: Call, reference: str) -> Written:
         root, device = it.step.tree["modules"][0], it.action["device"]
         x = "x" if device == "cpu" else f"x.to({literal(device)})"
+        if self._by_own_map[it.step.model]:
+            x = "x.to(input_device(device_map))"
         before = [
             f"x = {syntax.random_tensor(it.action['input'])}",
-            Mirror(f"expected = {self.classes.invoke(reference, root, 'x')}"),
+            Expectation(f"expected = {self.classes.invoke(reference, root, 'x')}"),
         ]
         if it.step.fault == "forward":
             failing = self.classes.invoke(it.model, root, f"{x}[:, :3]")

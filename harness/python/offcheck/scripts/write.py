@@ -10,7 +10,7 @@ from offcheck.scripts.checks import Check
 from offcheck.scripts.classes import Classes
 from offcheck.scripts.helpers import HELPERS, IMPORTS, STANDARD_MODULES
 from offcheck.scripts.libraries.base import Library
-from offcheck.scripts.steps import REFERENCES, Mirror, Steps
+from offcheck.scripts.steps import REFERENCES, Expectation, Mirror, Steps
 from offcheck.scripts.syntax import dtype, free_names, indent, literal
 
 _RAISES = ("accepts-valid.no-error", "map-valid.runs", "recovers.next-step")
@@ -59,7 +59,7 @@ def write(brief: Brief, breach: Breach, library: Library, seconds: float) -> Scr
         *_verdict(brief, breach, Check(brief, breach, library, steps)),
         'print("The bug does not show.")',
     ]
-    lines = _without_unused(lines)
+    lines = _without_unused(lines, guarded=breach.clause in _RAISES and brief.steps[-1].op == "forward")
     used = free_names("\n".join(lines))
     folders = [f"{name} = tempfile.mkdtemp()" for name in steps.folders.values() if name in used]
     main = re.sub(r"\n{3,}", "\n\n", "\n".join([lines[0], *folders, *lines[1:]]))
@@ -136,23 +136,22 @@ def _sign(brief: Brief, breach: Breach) -> str:
     return "Timeout" if breach.clause == "accepts-valid.no-hang" else "BUG: "
 
 
-def _without_unused(lines: list[str]) -> list[str]:
-    """Drops the reference if nothing looks at it, and all outputs but the one that is looked at."""
+def _without_unused(lines: list[str], guarded: bool) -> list[str]:
+    """Drops the reference if nothing looks at it, and every output that nothing looks at.
+
+    A `guarded` last forward runs on the reference first, so that an invalid one cannot pass for a bug.
+    """
     needed = free_names("\n".join(line for line in lines if not isinstance(line, Mirror)))
-    # A forward that raises runs on the reference first, so that an invalid program cannot pass for a bug.
-    compares = "expected" in needed or (
-        "traceback" in needed and lines[lines.index("try:") + 2].count("output = ")
-    )
-    kept, last = [], max((index for index, line in enumerate(lines) if line.startswith("x = ")), default=0)
+    compared = "expected" in needed
+    mirrored = compared or guarded or bool(needed.intersection(REFERENCES))
+    last = max((index for index, line in enumerate(lines) if isinstance(line, Expectation)), default=0)
+    kept = []
     for index, line in enumerate(lines):
-        if isinstance(line, Mirror) and line.startswith("expected = "):
-            kept += [line if "expected" in needed else line.removeprefix("expected = ")] * bool(
-                compares and index > last
-            )
-        elif not isinstance(line, Mirror) or compares or needed.intersection(REFERENCES):
-            kept.append(
-                line if "expected" in needed and index > last else line.replace("    output = ", "    ", 1)
-            )
+        if isinstance(line, Expectation) and not (index == last and (compared or guarded)):
+            continue
+        if mirrored or not isinstance(line, Mirror):
+            named = compared and index >= last
+            kept.append(line if named else re.sub(r"^( *)(output|expected) = ", r"\1", line))
     return kept
 
 

@@ -76,7 +76,9 @@ class Accelerate(Library):
         return [*each, f'{it.model}.to("cpu")']
 
     def plan(self, it: Call) -> str:
-        budgets = (f"{literal(target(device))}: {size}" for device, size in it.action["budgets"].items())
+        # Early releases fill the devices in the order given.
+        ordered = sorted(it.action["budgets"].items(), key=lambda entry: entry[0] == "cpu")
+        budgets = (f"{literal(target(device))}: {size}" for device, size in ordered)
         no_split = it.classes.named(it.action["no_split"])
         return call(
             "infer_auto_device_map",

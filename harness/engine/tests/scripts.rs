@@ -1,0 +1,146 @@
+//! A plain script exits with 1 on a library that has the bug, and with 0 on one that does not.
+
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use offcheck::Report;
+
+const ON_HOST: &str = r#"{ op = "dispatch", map = { BUG = "cpu", b = 0 } }"#;
+const RUN: &str = r#"{ op = "dispatch", map = { BUG = "cpu", b = 0 } }, { op = "forward" }"#;
+const ON_DISK: &str = r#"{ op = "dispatch", map = { BUG = "disk", b = 0 } }"#;
+const PLAN: &str = r#"{ op = "plan", budgets = { 0 = 300, cpu = 9999 } }"#;
+
+/// The bugs of `harness/python/tests/planted`: the name, the kind of its layer, the clause and the steps.
+const BUGS: &[(&str, &str, &str, &str)] = &[
+    ("not_meta", "linear", "stays-meta.parameters", ON_HOST),
+    ("wrong_value", "linear", "same-state.values", ON_HOST),
+    ("wrong_output", "linear", "same-output.values", RUN),
+    ("wrong_dtype", "linear", "same-output.dtype", RUN),
+    ("boxed", "linear", "same-output.containers", RUN),
+    ("frozen", "linear", "same-state.requires-grad", ON_HOST),
+    ("extra_name", "linear", "same-state.names", ON_HOST),
+    ("recast", "linear", "same-state.metadata", ON_HOST),
+    ("misplaced", "linear", "placement.parameters", ON_HOST),
+    ("on_host", "linear", "placement.execution", RUN),
+    ("hooked", "linear", "single-device-collapse.no-hooks", r#"{ op = "dispatch", map = { "" = 0 } }"#),
+    ("wasteful", "linear", "bounded-memory.peak", RUN),
+    ("leaky", "linear", "bounded-memory.leak", ON_HOST),
+    ("litter", "linear", "bounded-memory.disk", ON_DISK),
+    ("raises", "linear", "accepts-valid.no-error", ON_HOST),
+    ("crashes", "linear", "accepts-valid.no-crash", ON_HOST),
+    ("lenient", "linear", "fails-closed.refused", r#"{ op = "check-map", map = { b = "cpu" } }"#),
+    ("sticky", "linear", "clean-removal.plain", r#"{ op = "offload" }, { op = "remove" }"#),
+    ("scribbles", "linear", "round-trip.untouched", r#"{ op = "load", map = { "" = 0 } }"#),
+    ("greedy", "linear", "map-valid.budgets", PLAN),
+    ("forgetful", "linear", "map-valid.covers", PLAN),
+    ("parting", "linear", "map-valid.ties", PLAN),
+    ("answer", "conv1d", "placement.answers", r#"{ op = "is-offloaded", module = "BUG" }"#),
+    (
+        "scope",
+        "embedding",
+        "placement.scope",
+        r#"{ op = "offload" }, { op = "load-module", module = "BUG" }"#,
+    ),
+];
+
+/// Prints the exit status and the name of each script that it is given.
+const RUN_ALL: &str = "
+import pathlib, sys
+from offcheck import simcuda
+from offcheck.scripts.run import run
+simcuda.install(2)
+import accelerate, torch._dynamo
+for file in sys.argv[1:]:
+    status, output = run(pathlib.Path(file).read_text(), 120, lambda: None)
+    print(status, file, repr(output))
+";
+
+fn in_checkout(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap().join(path)
+}
+
+fn python() -> Command {
+    let mut python = Command::new(env::var_os("OFFCHECK_PYTHON").expect("cargo's configuration sets it"));
+    python.env("PYTHONPATH", in_checkout("harness/python"));
+    python
+}
+
+fn write_cases(folder: &Path, bugs: &[(&str, &str, &str, &str)]) {
+    for (name, kind, _, steps) in bugs {
+        let modules = format!(r#"{{ path = "BUG", kind = "{kind}" }}, {{ path = "b", kind = "linear" }}"#);
+        let ties = if *name == "parting" { r#"["BUG.weight", "b.weight"]"# } else { "" };
+        let case = format!("format = 1\nmodules = [{modules}]\nties = [{ties}]\nsteps = [{steps}]\n");
+        fs::write(folder.join(format!("{name}.toml")), case.replace("BUG", name)).unwrap();
+    }
+}
+
+/// Replays the cases in `folder` on the accelerate that has the planted bugs.
+fn replay(backend: &str, folder: &Path, out: &Path) -> Report {
+    let output = Command::new(env!("CARGO_BIN_EXE_offcheck"))
+        .args(["replay", backend])
+        .arg(folder)
+        .arg("--out")
+        .arg(out)
+        .env("PYTHONPATH", in_checkout("harness/python/tests/planted"))
+        .env("OFFCHECK_EXPLAIN_SCRIPTS", "1")
+        .output()
+        .unwrap();
+    eprintln!("{}", String::from_utf8_lossy(&output.stderr));
+    assert_eq!(output.status.code(), Some(1));
+    serde_json::from_slice(&fs::read(out.join("report.json")).unwrap()).unwrap()
+}
+
+fn script_of(report: &Report, bug: &str) -> Option<PathBuf> {
+    let finding = report.findings.iter().find(|finding| finding.replay.contains(&format!("/{bug}.toml")));
+    finding.unwrap_or_else(|| panic!("{bug} is not found")).script.clone()
+}
+
+#[test]
+fn each_script_shows_its_planted_bug_and_clears_the_real_library() {
+    let (cases, out) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    write_cases(cases.path(), BUGS);
+    let report = replay("accelerate", cases.path(), out.path());
+
+    let mut scripts = Vec::new();
+    for (bug, _, clause, _) in BUGS {
+        let file = out.path().join(script_of(&report, bug).unwrap_or_else(|| panic!("{bug} has no script")));
+        let text = fs::read_to_string(&file).unwrap();
+        let (header, code) = text[3..].split_once("\"\"\"").unwrap();
+        assert!(header.contains(&format!("breaks {clause}:")) && !code.contains("offcheck"), "{text}");
+        scripts.push(file);
+    }
+    let output = python().args(["-c", RUN_ALL]).args(&scripts).output().unwrap();
+    let endings = String::from_utf8_lossy(&output.stdout);
+    let cleared = endings.lines().filter(|line| line.starts_with("0 ")).count();
+    assert_eq!(cleared, BUGS.len(), "{endings}{}", String::from_utf8_lossy(&output.stderr));
+
+    // As its header says to run it, and then without the devices that it needs.
+    let script = out.path().join(script_of(&report, "leaky").unwrap());
+    let paths = env::join_paths(["harness/python", "harness/python/tests/planted"].map(in_checkout)).unwrap();
+    let simulated = python().env("PYTHONPATH", paths).args(["-m", "offcheck.simcuda"]).arg(&script).output();
+    assert_eq!(simulated.unwrap().status.code(), Some(1));
+    let without = python().env("CUDA_VISIBLE_DEVICES", "").arg(&script).output();
+    assert_eq!(without.unwrap().status.code(), Some(2));
+}
+
+#[test]
+fn a_subclass_gets_scripts_only_for_what_is_the_librarys() {
+    let (cases, out) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let adapter = cases.path().join("adapter.py");
+    let text = "
+from offcheck.adapters.accelerate import Accelerate
+
+class Mine(Accelerate):
+    def check_map(self, model, device_map):
+        super().check_map(model, device_map)
+";
+    fs::write(&adapter, text).unwrap();
+    let bugs: Vec<_> = BUGS.iter().copied().filter(|bug| ["lenient", "sticky"].contains(&bug.0)).collect();
+    write_cases(cases.path(), &bugs);
+    let report = replay(adapter.to_str().unwrap(), cases.path(), out.path());
+    assert!(script_of(&report, "sticky").is_some());
+    assert_eq!(script_of(&report, "lenient"), None);
+}
