@@ -53,7 +53,8 @@ class CompressedTensors(Adapter):
         *(["redispatch"] if _DISPATCHES else []),
     )
     # The disk is refused, and `disable_offloading` patches the hook of every model in the process.
-    rejects: Collection[str] = ("disk", "two-models")
+    # What accelerate's hooks do to a `defaultdict` or a tie within a module is no fault of this library's.
+    rejects: Collection[str] = ("disk", "two-models", "defaultdict-io", "same-module-tie")
 
     def stored(self, model: nn.Module, tensor: str) -> Stored | None:
         return stored_by_hook(model, tensor)
