@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use offcheck_protocol::{Clause, Declaration};
+use offcheck_protocol::{Clause, Declaration, Feature};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -37,7 +37,7 @@ pub struct Entry {
     pub reason: String,
     /// All that the bug can break at one step.
     pub clauses: Vec<Clause>,
-    /// The types of error that it can raise. Without any, it is silent.
+    /// The types of error that it can raise.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub errors: Vec<String>,
     /// The bug goes away when any one of these does.
@@ -56,10 +56,7 @@ pub struct Known {
 impl Entry {
     /// Whether a failure looks like this bug. That alone never excuses it.
     pub fn describes(&self, failure: &Failure) -> bool {
-        let error_fits = failure
-            .raised
-            .as_ref()
-            .map_or(self.errors.is_empty(), |raised| self.errors.contains(&raised.error));
+        let error_fits = failure.raised.as_ref().is_none_or(|raised| self.errors.contains(&raised.error));
         error_fits && failure.clauses().all(|clause| self.clauses.contains(&clause))
     }
 }
@@ -110,7 +107,9 @@ impl KnownFile {
                 return Err(wrong("another entry has this id"));
             } else if entry.needs.is_empty() || entry.clauses.is_empty() {
                 return Err(wrong("it must list its `clauses` and its `needs`, or it would hide other bugs"));
-            } else if let Some(missing) = entry.needs.iter().find(|need| !traits.has(**need)) {
+            } else if let Some(missing) =
+                entry.needs.iter().find(|need| !traits.has(**need) && !traits.has(Feature::PlannedMap))
+            {
                 let present: Vec<_> = traits.iter().map(String::from).collect();
                 return Err(wrong(&format!("its witness has no `{missing}`, only: {}", present.join(", "))));
             }

@@ -44,6 +44,8 @@ impl Trait {
                             | DeviceTie
                             | MetaTie
                             | OneDevice
+                            | AllDisk
+                            | Trainable
                     )
             }
             Self::Operation(operation) => !matches!(operation, Dispatch | Offload | Forward),
@@ -53,7 +55,7 @@ impl Trait {
     /// Whether it says where a model was put, which tells causes apart when nothing unusual does.
     pub fn is_placement(self) -> bool {
         use Feature::*;
-        matches!(self, Self::Feature(Accelerator | SeveralDevices | HostOffload | Disk | AllDisk | RootKey))
+        matches!(self, Self::Feature(Accelerator | SeveralDevices | HostOffload | Disk | RootKey))
     }
 
     fn all() -> impl Iterator<Item = Self> {

@@ -95,6 +95,8 @@ pub enum Feature {
     LargeTensor,
     /// A tensor of arbitrary bits that forward does not use.
     Cargo,
+    /// A parameter that needs a gradient.
+    Trainable,
     /// A floating-point parameter that needs no gradient.
     Frozen,
     /// An f16 tensor.

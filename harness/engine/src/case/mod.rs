@@ -3,6 +3,8 @@
 
 mod read;
 mod step;
+#[cfg(test)]
+mod tests;
 mod write;
 
 use offcheck_protocol::{AddressReuse, Clause, Container, DType, Device, Join, Kind, Role};
@@ -30,6 +32,8 @@ pub struct Case {
     pub reuse: AddressReuse,
     #[serde(skip_serializing_if = "is_default")]
     pub shared_folder: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub frozen: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub modules: Vec<ModuleSpec>,
     #[serde(skip_serializing_if = "is_default")]

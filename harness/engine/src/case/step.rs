@@ -17,13 +17,15 @@ pub struct Step {
     pub model: usize,
     #[serde(default = "yes", skip_serializing_if = "is_yes")]
     pub probe: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub bad_map: bool,
     pub fault: Option<FaultKind>,
     pub at: Option<u64>,
 }
 
 impl From<Op> for Step {
     fn from(op: Op) -> Self {
-        Self { op, model: 0, probe: true, fault: None, at: None }
+        Self { op, model: 0, probe: true, bad_map: false, fault: None, at: None }
     }
 }
 
@@ -241,6 +243,14 @@ impl Op {
     }
 
     /// The device map that it gives.
+    pub(crate) fn map(&self) -> Option<&DeviceMap> {
+        match self {
+            Self::Dispatch { map, .. } | Self::Load { map, .. } => map.as_ref(),
+            Self::CheckMap { map } => Some(map),
+            _ => None,
+        }
+    }
+
     pub(crate) fn map_mut(&mut self) -> Option<&mut DeviceMap> {
         match self {
             Self::Dispatch { map, .. } | Self::Load { map, .. } => map.as_mut(),

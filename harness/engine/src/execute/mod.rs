@@ -5,7 +5,7 @@ mod session;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use offcheck_protocol::{Clause, Operation};
+use offcheck_protocol::{Clause, Invariant, Operation};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -13,6 +13,7 @@ use crate::{
     error::Result,
     invariants::{Mismatch, is_general},
     model::Net,
+    traits::Traits,
     worker::Worker,
 };
 
@@ -32,6 +33,8 @@ pub struct Failure {
     pub stderr: String,
     /// The model as it should be after that step.
     pub net: Net,
+    /// What the case contained up to that step, with the features of maps that the backend made.
+    pub traits: Traits,
 }
 
 /// The type of an error, and the function that raised it.
@@ -42,9 +45,18 @@ pub struct Raised {
 }
 
 impl Failure {
-    pub fn new(case: &Case, step: usize, net: Net, mut breaches: Vec<(Clause, Mismatch)>) -> Self {
-        breaches.sort_by_key(|(clause, _)| (is_general(*clause), *clause));
-        Self { case: case.clone(), step, breaches, raised: None, stderr: String::new(), net }
+    pub fn new(
+        case: &Case,
+        step: usize,
+        net: Net,
+        traits: Traits,
+        mut breaches: Vec<(Clause, Mismatch)>,
+    ) -> Self {
+        // Wrong values and memory follow from nearly every other breach.
+        let follows =
+            |clause: Clause| clause == Clause::StateValues || clause.invariant() == Invariant::BoundedMemory;
+        breaches.sort_by_key(|(clause, _)| (is_general(*clause), follows(*clause), *clause));
+        Self { case: case.clone(), step, breaches, raised: None, stderr: String::new(), net, traits }
     }
 
     pub fn clauses(&self) -> impl Iterator<Item = Clause> + '_ {

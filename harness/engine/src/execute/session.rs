@@ -2,7 +2,9 @@
 
 use std::mem::discriminant;
 
-use offcheck_protocol::{Action, Answer, Clause, Fault, Operation, Outcome, Reply, Request, Status, Value};
+use offcheck_protocol::{
+    Action, Answer, Clause, Fault, Feature, Operation, Outcome, Reply, Request, Status, Value,
+};
 
 use super::{
     Failure, Raised, Trial,
@@ -12,8 +14,8 @@ use crate::{
     case::{Case, FaultKind, Step},
     error::Error,
     invariants::{self, Drift, Ending, Mismatch, Moment, Sight, Verdicts},
-    model::{Duty, Net, Script, World},
-    traits::Stance,
+    model::{Duty, Net, Script, World, map_features},
+    traits::{Stance, Traits},
     worker::{Breakdown, Tally, Worker},
 };
 
@@ -41,6 +43,7 @@ pub fn run(worker: &mut Worker, case: &Case) -> Result<Trial, Error> {
         worker,
         case,
         files,
+        traits: world.initial_traits(),
         world,
         sight: Sight::default(),
         trial: Trial::default(),
@@ -69,6 +72,7 @@ struct Session<'a> {
     case: &'a Case,
     files: Files,
     world: World<'a>,
+    traits: Traits,
     sight: Sight,
     trial: Trial,
     /// The step under way.
@@ -145,6 +149,12 @@ impl<'a> Session<'a> {
             self.world = self.world.unmoved();
             return Ok(());
         };
+        self.traits.extend(&script.traits);
+        if let (true, Action::Dispatch { map, .. } | Action::Load { map, .. }) =
+            (script.traits.has(Feature::PlannedMap), &script.action)
+        {
+            self.traits.extend(&map_features(&next.nets[script.model], map));
+        }
         self.prepare(&mut script)?;
         *self.trial.operations.entry(step.op.operation()).or_default() += 1;
         self.touched |=
@@ -362,8 +372,9 @@ impl<'a> Session<'a> {
             self.trial.advisory = Some(self.failure(advised, outcome));
         }
         if !claimed.is_empty() {
-            self.trial.failure =
-                Some(Failure { stderr: self.worker.take_stderr(), ..self.failure(claimed, outcome) });
+            // With an outcome to go by, what the library printed is only noise.
+            let stderr = if outcome.is_none() { self.worker.take_stderr() } else { String::new() };
+            self.trial.failure = Some(Failure { stderr, ..self.failure(claimed, outcome) });
         }
         if derailed || self.trial.failure.is_some() { Err(Stop::Judged) } else { Ok(()) }
     }
@@ -388,6 +399,6 @@ impl<'a> Session<'a> {
             }
             _ => None,
         });
-        Failure { raised, ..Failure::new(self.case, self.index, self.goal(), breaches) }
+        Failure { raised, ..Failure::new(self.case, self.index, self.goal(), self.traits.clone(), breaches) }
     }
 }

@@ -17,6 +17,8 @@
 mod maps;
 mod steps;
 mod tensors;
+#[cfg(test)]
+mod tests;
 mod tree;
 
 use offcheck_protocol::{DeviceMap, Feature};

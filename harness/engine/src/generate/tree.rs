@@ -18,7 +18,8 @@ const PLAIN_NAMES: [&str; 12] = ["a", "b", "c", "d", "e", "f", "g", "h", "i", "j
 
 pub fn resolve(swarm: &Swarm<'_>, choices: &[u64]) -> Case {
     let seed = swarm.seed;
-    let case = swarm.grow(Case::default(), &[seed], plant);
+    let bare = Case { frozen: !swarm.scope.allows(Feature::Trainable), ..Case::default() };
+    let case = swarm.grow(bare, &[seed], plant);
     let case = swarm.grow(case, choices, add_module);
     if case.modules.is_empty() {
         return Case { modules: vec![ModuleSpec::new("a", Kind::Linear)], ..case };
@@ -38,6 +39,7 @@ fn plant(case: &mut Case, swarm: &Swarm<'_>, dice: &mut Dice) {
         dice,
         [(Feature::AddressReuse, self::AddressReuse::Immediate)],
     );
+    case.frozen |= swarm.tries(Frozen, 60, dice);
     case.shared_folder = swarm.tries(SharedFolder, 40, dice);
     let roots = [
         (LoneLeaf, Kind::Linear),

@@ -1,16 +1,18 @@
 //! Removing offload leaves a plain, working model with its ties, and other hooks in place.
 
-use offcheck_protocol::{Clause, Operation};
+use offcheck_protocol::{Clause, Device, Operation};
 
-use super::{Mismatch, Moment, Verdicts};
-use crate::path;
+use super::{
+    Mismatch, Moment, Verdicts,
+    drift::{describe, rest_of},
+};
+use crate::{model::Rest, path};
 
 pub fn judge(moment: &Moment<'_>, verdicts: &mut Verdicts) {
     let drift = &moment.drift;
     if moment.taken(&[Operation::Remove]) {
-        let stranded = drift.rest.parameters.mismatch.clone().or_else(|| drift.rest.buffers.mismatch.clone());
         let wrong = drift.first_value().filter(|_| moment.accountable());
-        verdicts.check(Clause::RemovalPlain, stranded.or(wrong).or_else(|| leftover_hook(moment)));
+        verdicts.check(Clause::RemovalPlain, stranded(moment).or(wrong).or_else(|| leftover_hook(moment)));
         drift.ties.parameters.report(Clause::RemovalTies, verdicts);
     }
     if let Some(pass) =
@@ -23,6 +25,18 @@ pub fn judge(moment: &Moment<'_>, verdicts: &mut Verdicts) {
             lost.map(|_| Mismatch::new("a hook of the user's", "it still runs", "it is gone")),
         );
     }
+}
+
+fn stranded(moment: &Moment<'_>) -> Option<Mismatch> {
+    let plain = Some(Rest::Resident(Device::Cpu));
+    let (name, seen) = moment
+        .now
+        .models
+        .get(moment.script.model)?
+        .tensors
+        .iter()
+        .find(|(_, seen)| rest_of(seen) != plain)?;
+    Some(Mismatch::new(name, describe(plain), describe(rest_of(seen))))
 }
 
 /// Some libraries run the user's hooks by their own machinery, so those modules are left out.

@@ -157,7 +157,8 @@ impl Drift {
             let mismatch = || Mismatch::new(subject(), flag(cell.requires_grad), flag(seen.requires_grad));
             self.requires_grad.expect(seen.requires_grad == cell.requires_grad, mismatch);
         }
-        if !values || cell.lost {
+        // Whether such a tensor can be had at all is for the forward to show.
+        if !values || cell.lost || (net.loosely_placed && seen.value.is_none()) {
             return;
         }
         if seen.value.as_ref() != Some(&cell.value) {
@@ -217,7 +218,7 @@ fn subject(model: usize, path: &str) -> String {
     if model == 0 { path.to_owned() } else { format!("{path} of model {model}") }
 }
 
-fn rest_of(seen: &Seen) -> Option<Rest> {
+pub fn rest_of(seen: &Seen) -> Option<Rest> {
     match seen.rest {
         wire::Rest::Resident => seen.device.map(Rest::Resident),
         wire::Rest::Cpu => Some(Rest::Offloaded(Tier::Cpu)),
@@ -226,7 +227,7 @@ fn rest_of(seen: &Seen) -> Option<Rest> {
     }
 }
 
-fn describe(rest: Option<Rest>) -> String {
+pub fn describe(rest: Option<Rest>) -> String {
     rest.map_or("meta, with no value behind it".to_owned(), |rest| rest.to_string())
 }
 

@@ -147,6 +147,7 @@ impl Net {
             cells: Vec::new(),
             root: 0,
             dtype: case.dtype,
+            frozen: case.frozen,
             hooks: Hooks::None(case.device),
             scopes: Vec::new(),
             read_only: false,
@@ -270,7 +271,10 @@ impl Net {
                 } else {
                     values::integers(dtype, shape, dice)
                 },
-                requires_grad: spec.role == Role::Parameter && dtype.is_float() && !spec.frozen,
+                requires_grad: spec.role == Role::Parameter
+                    && dtype.is_float()
+                    && !spec.frozen
+                    && !self.frozen,
                 contiguous: spec.contiguous,
                 packed: spec.packed,
                 cargo: spec.cargo,
@@ -390,7 +394,8 @@ impl Builder {
                 "a layer's {name} can only be made `frozen`, `packed` or not `contiguous`"
             );
             let cell = &mut self.net.cells[cell];
-            (cell.contiguous, cell.requires_grad, cell.packed) = (contiguous, !frozen, packed);
+            (cell.contiguous, cell.requires_grad, cell.packed) =
+                (contiguous, cell.requires_grad && !frozen, packed);
             return Ok(());
         }
         let cell = self.net.add_slot(id, spec, &mut self.dice.clone().with(&spec.path))?;

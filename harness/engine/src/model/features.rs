@@ -134,6 +134,7 @@ fn tensor_features(node: &Node, slot: &Slot, cell: &Cell, traits: &mut Traits) {
         Feature::NonContiguous,
     );
     traits.add_if(shape.iter().product::<usize>() > WIDTH * WIDTH, Feature::LargeTensor);
+    traits.add_if(cell.requires_grad, Feature::Trainable);
     traits.add_if(cell.cargo, Feature::Cargo);
     traits.add_if(slot.role == Role::Parameter && dtype.is_float() && !cell.requires_grad, Feature::Frozen);
     traits.add_if(cell.packed, Feature::Packed);

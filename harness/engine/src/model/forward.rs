@@ -64,8 +64,17 @@ pub fn forward(net: &Net, dice: &mut Dice) -> Result<Pass, Invalid> {
         depth: 0,
         needs_lost: false,
     };
-    let mut run =
-        Run { net, pass, copies: resident.collect(), now: BTreeMap::new(), loads_lost: false, steps: 0 };
+    let mut paths = BTreeMap::new();
+    net.modules().into_iter().for_each(|(_, id)| *paths.entry(id).or_default() += 1);
+    let mut run = Run {
+        net,
+        pass,
+        paths,
+        copies: resident.collect(),
+        now: BTreeMap::new(),
+        loads_lost: false,
+        steps: 0,
+    };
     let (output, container) = run.call(net.root, (x, root.program.io), 1)?;
     ensure!(
         run.pass.needs_lost || !run.loads_lost,
@@ -79,6 +88,8 @@ struct Run<'a> {
     pass: Pass,
     /// How many names hold each tensor on each device now.
     copies: BTreeMap<(Device, CellId), usize>,
+    /// The paths to each module. A library may hook a shared module once for each.
+    paths: BTreeMap<NodeId, usize>,
     now: BTreeMap<Device, Loaded>,
     loads_lost: bool,
     steps: usize,
@@ -117,7 +128,7 @@ impl Run<'_> {
             let node = &self.net.nodes[id];
             node.tensors().filter(|(slot, _)| slot.rest.is_offloaded()).map(|(_, cell)| (node.runs_on, cell))
         };
-        hooked.into_iter().flat_map(own).collect()
+        hooked.into_iter().flat_map(|id| std::iter::repeat_n(id, self.paths[&id])).flat_map(own).collect()
     }
 
     fn account(&mut self, (device, cell): (Device, CellId), loading: bool) {
@@ -200,7 +211,7 @@ impl Run<'_> {
             .find_tensor(reader, name)
             .ok_or_else(|| Invalid(format!("forward reads `{name}`, which is gone")))?;
         let (owner, loader) = (&self.net.nodes[owner], self.net.nodes[reader].loader);
-        let loaded = loader.is_some() && owner.loader == loader;
+        let loaded = loader.is_some() && owner.loader == loader && !self.net.converted;
         let resident = !owner.slots[slot].rest.is_offloaded() && !self.net.self_placed;
         ensure!(
             loaded || resident,

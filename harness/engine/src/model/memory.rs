@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use offcheck_protocol::{Device, Role, Tier};
 
-use super::{Rest, World};
+use super::{Named, Rest, World};
 
 /// Room in a store for a tensor's header or index entry, beside twice the length of its name.
 const DISK_OVERHEAD: u64 = 1024;
@@ -12,7 +12,7 @@ const DISK_OVERHEAD: u64 = 1024;
 /// Bytes on one device.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Held {
-    /// With a copy for every slot.
+    /// With a copy for every name.
     pub per_name: u64,
     /// With one copy of a tied parameter. Torch itself unties buffers when it moves them.
     pub per_tensor: u64,
@@ -27,7 +27,7 @@ impl World<'_> {
             Held { per_name: self.transaction_bytes(), per_tensor: self.transaction_bytes(), largest: 0 };
         for net in &self.nets {
             let mut counted = HashSet::new();
-            for (id, slot, cell) in net.slots() {
+            for Named { node: id, slot, cell, .. } in net.names() {
                 let stored = match slot.rest {
                     Rest::Resident(here) => here == device,
                     Rest::Offloaded(tier) => (tier, device) == (Tier::Cpu, Device::Cpu),

@@ -20,13 +20,13 @@ use offcheck_protocol::{Action, Answer, DeviceMap, Feature, Operation, Refusal};
 
 pub use build::{Located, build, wrapped_name};
 pub use checkpoint::Checkpoint;
-pub use features::{SPECIAL_NAMES, tree_features};
+pub use features::{SPECIAL_NAMES, map_features, tree_features};
 pub use forward::Pass;
 pub use net::{CellId, Hooks, Named, Net, Node, NodeId, OpenScope, Rest, is_layer};
 pub use placement::{ABSENT_DEVICE, only_device, target_of};
 
 use crate::{
-    case::{Case, FaultKind, Op, Place, Step},
+    case::{Case, FaultKind, Op, Place, Step, suggest},
     dice::Dice,
     traits::Traits,
 };
@@ -155,6 +155,7 @@ impl<'a> World<'a> {
             step.model
         );
         self.check_state(step)?;
+        self.check_intent(step)?;
         let mut next = self.clone();
         next.clock += 1;
         let mut script = next.take(step.model, &step.op)?;
@@ -257,6 +258,29 @@ impl<'a> World<'a> {
             self.nets.iter().enumerate().any(|(other, net)| other != step.model && !net.scopes.is_empty());
         ensure!(!other_scope, "close the scopes of the other model first");
         Ok(())
+    }
+
+    /// A map that must be refused says so, or a typo would turn a case into a test of refusal.
+    fn check_intent(&self, step: &Step) -> Result<(), Invalid> {
+        let net = &self.nets[step.model];
+        let fault = step.op.map().and_then(|map| net.map_faults(map).into_iter().next());
+        let problem = match (fault, step.bad_map) {
+            (None, false) | (Some(_), true) => return Ok(()),
+            (None, true) => {
+                return Err(Invalid("`bad_map` is set, but the step has no map with a fault".into()));
+            }
+            (Some((Feature::UnknownKey, key)), _) => {
+                let names = net
+                    .modules()
+                    .into_iter()
+                    .map(|(at, _)| at)
+                    .chain(net.names().into_iter().map(|named| named.path));
+                format!("there is no module or tensor `{key}`{}", suggest(&key, names))
+            }
+            (Some((Feature::IncompleteMap, name)), _) => format!("the map leaves out `{name}`"),
+            (Some((_, key)), _) => format!("the device of `{key}` does not exist"),
+        };
+        Err(Invalid(format!("{problem} (to test that the backend refuses this map, set bad_map = true)")))
     }
 
     fn check_fault(&self, step: &Step, script: &mut Script) -> Result<(), Invalid> {

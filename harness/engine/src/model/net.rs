@@ -19,6 +19,8 @@ pub struct Net {
     pub root: NodeId,
     /// The dtype of layers and activations.
     pub dtype: DType,
+    /// Whether no parameter needs a gradient.
+    pub frozen: bool,
     pub hooks: Hooks,
     pub scopes: Vec<OpenScope>,
     pub read_only: bool,

@@ -32,9 +32,11 @@ impl World<'_> {
         let script = Script::new(change(net)?);
         net.edition += 1;
         let (after, mut traits) = (features(net), Traits::default());
+        // Emptying a slot or a module is the operation itself, and no feature beside it.
+        let emptied = [Feature::NoneTensor.into(), Feature::EmptyModule.into()];
         after
             .iter()
-            .filter(|item| after.count(*item) > before.count(*item))
+            .filter(|item| after.count(*item) > before.count(*item) && !emptied.contains(item))
             .for_each(|item| traits.add(item));
         Ok(Script { traits, ..script }.with(preloaded(net) != preloaded_before, Feature::EditUnderAncestor))
     }

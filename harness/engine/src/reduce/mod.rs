@@ -14,8 +14,12 @@ use crate::{
 /// One way to change a case. Most make it simpler, and the rest are never tried.
 type Edit = Box<dyn Fn(&mut Case)>;
 
+type Pass = fn(&Case) -> Vec<Edit>;
+
+/// The families that keep every module.
+const GENTLE: [Pass; 4] = [steps::simplify, tree::drop_tensors, tree::simplify, tree::rename];
 /// The families of edits, the most drastic first.
-const PASSES: [fn(&Case) -> Vec<Edit>; 7] = [
+const PASSES: [Pass; 7] = [
     steps::drop_steps,
     tree::drop_modules,
     tree::drop_tensors,
@@ -103,15 +107,13 @@ pub(crate) fn without(case: &Case, unwanted: Trait, scope: &Scope) -> Option<Cas
     let mut current = Candidate::new(case.clone(), scope)?;
     while current.traits.has(unwanted) {
         let lessens = |next: &Candidate| next.traits.count(unwanted) < current.traits.count(unwanted);
-        let best_of = |pass: &fn(&Case) -> Vec<Edit>| {
+        let kept = |next: &Candidate| (next.size[0], next.traits.iter().count(), next.size[2], next.size[3]);
+        let best_of = |pass: &Pass| {
             let edited = pass(&current.case).into_iter().filter_map(|edit| current.edited(&edit, scope));
-            edited
-                .filter(lessens)
-                .max_by_key(|next| (next.size[0], next.size[2], next.size[3], next.traits.iter().count()))
+            edited.filter(lessens).max_by_key(kept)
         };
-        // Dropping a step takes much with it, so that comes last even when a gentle edit implies it.
-        let whole = PASSES.iter().rev().filter_map(best_of).find(|next| next.size[0] == current.size[0]);
-        current = whole.or_else(|| PASSES.iter().filter_map(best_of).max_by_key(|next| next.size))?;
+        let whole = GENTLE.iter().filter_map(best_of).find(|next| next.size[0] == current.size[0]);
+        current = whole.or_else(|| PASSES.iter().filter_map(best_of).max_by_key(kept))?;
     }
     Some(current.case)
 }

@@ -237,6 +237,7 @@ pub fn simplify(case: &Case) -> Vec<Edit> {
         Box::new(|case| case.device = Device::Cpu),
         Box::new(|case| case.reuse = AddressReuse::Never),
         Box::new(|case| case.shared_folder = false),
+        Box::new(|case| case.frozen = !case.frozen),
         Box::new(|case| {
             case.modules.retain(|spec| !spec.path.is_empty() || *spec != ModuleSpec::new("", Kind::Block))
         }),
@@ -278,6 +279,12 @@ pub fn simplify(case: &Case) -> Vec<Edit> {
             module_edits.map(|edit| Box::new(move |case: &mut Case| edit(&mut case.modules[index])) as Edit),
         );
     }
+    for spec in
+        case.modules.iter().filter(|spec| !is_layer(spec.kind) && !spec.none && spec.same_as.is_none())
+    {
+        let at = spec.path.clone();
+        edits.push(Box::new(move |case| make_plain(case, &at)));
+    }
     for (spec, edit) in case.tensors.iter().flat_map(|spec| tensor_edits().map(move |edit| (spec, edit))) {
         // Tied tensors must change together.
         let group = case
@@ -303,6 +310,25 @@ pub fn simplify(case: &Case) -> Vec<Edit> {
         });
     }));
     edits
+}
+
+/// Turns a container into a block with lettered children, or if it has none, into a linear layer.
+fn make_plain(case: &mut Case, at: &str) {
+    let children: Vec<_> =
+        module_paths(case).into_iter().filter(|other| path::split(other).0 == at).collect();
+    let plain = match children.is_empty() {
+        true => ModuleSpec { bias: false, ..ModuleSpec::new(at, Kind::Linear) },
+        false => ModuleSpec::new(at, Kind::Block),
+    };
+    case.modules.iter_mut().filter(|spec| spec.path == at).for_each(|spec| *spec = plain.clone());
+    for child in &children {
+        rename_prefix(case, child, &path::join(at, &unused_name(case)));
+    }
+    let own = case.tensors.iter().position(|spec| path::split(&spec.path).0 == at);
+    if let (Some(index), true) = (own, children.is_empty()) {
+        let first = case.tensors.remove(index).path;
+        rename_prefix(case, &first, &path::join(at, "weight"));
+    }
 }
 
 pub fn rename(case: &Case) -> Vec<Edit> {

@@ -12,7 +12,6 @@ use crate::{
     case::Case,
     execute::Failure,
     known::Entry,
-    model,
     options::Subject,
     reduce::module_count,
     report::{Finding, Shows, draw},
@@ -106,7 +105,7 @@ impl Cause {
     }
 
     pub fn findings(&self, subject: &Subject, out: &Path) -> Vec<Finding> {
-        let Failure { case, step, breaches, raised, stderr, net } = &self.failure;
+        let Failure { case, step, breaches, raised, stderr, net, .. } = &self.failure;
         let finding =
             |(clause, mismatch): &(offcheck_protocol::Clause, crate::invariants::Mismatch)| Finding {
                 invariant: clause.invariant(),
@@ -168,12 +167,15 @@ impl Cause {
 
 /// What sets a reduced case apart: what is unusual in it, and if no feature is, where it was placed.
 fn needs_of(failure: &Failure) -> Vec<Trait> {
-    let traits = model::survey(&failure.case).unwrap_or_default();
+    let traits = &failure.traits;
     let distinctive = traits.iter().any(is_unusual_feature);
-    let telling = |item: &Trait| {
-        item.is_unusual() || (!distinctive && (item.is_placement() || matches!(item, Trait::Operation(_))))
-    };
-    traits.iter().filter(telling).collect()
+    let needs: Vec<_> =
+        traits.iter().filter(|item| item.is_unusual() || (!distinctive && item.is_placement())).collect();
+    if needs.is_empty() {
+        traits.iter().filter(|item| matches!(item, Trait::Operation(_))).collect()
+    } else {
+        needs
+    }
 }
 
 fn is_unusual_feature(item: Trait) -> bool {

@@ -83,6 +83,7 @@ impl<'a> Job<'a> {
     }
 
     fn investigate(&mut self, failure: Failure) -> Result<()> {
+        let failure = triage::at_its_source(&mut self.worker, failure)?;
         let Some(failure) = self.unexplained(failure)? else { return Ok(()) };
         let history = std::mem::take(&mut self.history);
         let Some(mut cause) = triage::confirm(&mut self.worker, failure, &history)? else { return Ok(()) };

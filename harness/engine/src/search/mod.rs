@@ -186,7 +186,8 @@ fn check_witnesses(worker: &mut Worker, known: Vec<Known>, ledger: &mut Ledger) 
             worker.refresh()?;
             trial = execute::run(worker, &witness)?;
         }
-        match trial.failure.filter(|failure| entry.describes(failure)) {
+        match trial.failure.filter(|failure| entry.describes(failure) && failure.traits.has_all(&entry.needs))
+        {
             Some(failure) => {
                 let cause = Cause {
                     needs: entry.needs.clone(),

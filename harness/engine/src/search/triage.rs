@@ -39,11 +39,10 @@ pub fn explain(
 ) -> Result<Explanation> {
     // Every round takes a trait out, but an edit may bring another in.
     for _ in 0..16 {
-        let traits = model::survey(&failure.case).unwrap_or_default();
         let mut suspects = causes
             .iter()
             .enumerate()
-            .filter(|(_, cause)| cause.describes(&failure) && traits.has_all(&cause.needs))
+            .filter(|(_, cause)| cause.describes(&failure) && failure.traits.has_all(&cause.needs))
             .peekable();
         if suspects.peek().is_none() {
             break;
@@ -60,10 +59,23 @@ pub fn explain(
     Ok(Explanation::New(Box::new(failure)))
 }
 
+/// The same case with every step probed, if that fails too. Damage that went unseen for a few
+/// steps is then laid at the step that did it, and one bug has one symptom.
+pub fn at_its_source(worker: &mut Worker, failure: Failure) -> Result<Failure> {
+    let mut case = failure.case.clone();
+    if case.steps.iter().take(failure.step + 1).all(|step| step.probe) {
+        return Ok(failure);
+    }
+    case.steps.iter_mut().for_each(|step| step.probe = true);
+    Ok(attempt(worker, &case)?.unwrap_or(failure))
+}
+
 /// The failure that remains once something that `cause` needs is gone, if any does.
 fn fails_without(worker: &mut Worker, failure: &Failure, cause: &Cause) -> Result<Option<Failure>> {
     let case = up_to_failure(failure);
-    for need in &cause.needs {
+    // What only a planned map brought cannot be taken out, and no edit of the case would.
+    let given = model::survey(&case).unwrap_or_default();
+    for need in cause.needs.iter().filter(|need| given.has(**need)) {
         let Some(variant) =
             reduce::without(&case, *need, &worker.scope).filter(|variant| !variant.steps.is_empty())
         else {

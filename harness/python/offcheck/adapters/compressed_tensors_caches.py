@@ -72,6 +72,8 @@ class CompressedTensors(Adapter):
 
     # A cache on the CPU that also runs there is both offloaded and resident. These were asked to offload.
     _on_host: ClassVar[WeakSet[nn.Module]] = WeakSet()
+    # `from_accelerate` gives no cache to a module without tensors, so that has no placement to pass on.
+    _imported: ClassVar[WeakSet[nn.Module]] = WeakSet()
     _module_scopes = 0
 
     def reset(self) -> None:
@@ -115,6 +117,7 @@ class CompressedTensors(Adapter):
         self._on_host.update(part.modules() if to == "cpu" else ())
         # Any read loads, so there is nothing to preload. That layout takes the library's other way in.
         if any(type(each).__name__ in layout.preload for each in part.modules()):
+            self._imported.update(part.modules())
             offload_through_accelerate(part, to, device, layout)
             return
         rests = torch.device("cpu") if to == "cpu" else "disk"
@@ -132,6 +135,11 @@ class CompressedTensors(Adapter):
 
         def convert(self, model: nn.Module) -> None:
             decline_compiled(model)
+            if shared_modules(model):
+                raise Declined("the library refuses to offload a module twice")
+            if any(map(_has_inner_tie, model.modules())):
+                raise Declined("accelerate's hooks miss the second name of a tie within a module")
+            self._imported.update(model.modules())
             cached = [module for module in model.modules() if _is_cached(module)]
             if any(
                 self._is_resident(module) and (module._parameters or module._buffers) for module in cached
@@ -163,12 +171,18 @@ class CompressedTensors(Adapter):
         setattr(module, name, new)
 
     def add_tensor(self, model: nn.Module, tensor: str, new: Tensor, persistent: bool) -> None:
-        module, name = owner(_in_own_scheme(model), tensor)
+        module, name = self._placed_owner(model, tensor)
         _place(model, tensor, new)
         if isinstance(new, nn.Parameter):
             setattr(module, name, new)
         else:
             module.register_buffer(name, new, persistent)
+
+    def _placed_owner(self, model: nn.Module, path: str) -> tuple[nn.Module, str]:
+        module, name = owner(_in_own_scheme(model), path)
+        if module in self._imported and not _is_cached(module):
+            raise Declined("`from_accelerate` leaves a module without tensors as it is")
+        return module, name
 
     def delete_tensor(self, model: nn.Module, tensor: str) -> None:
         delattr(*owner(_in_own_scheme(model), tensor))
@@ -177,7 +191,7 @@ class CompressedTensors(Adapter):
         setattr(*owner(_in_own_scheme(model), tensor), None)
 
     def add_module(self, model: nn.Module, module: str, new: nn.Module) -> None:
-        parent, name = owner(_in_own_scheme(model), module)
+        parent, name = self._placed_owner(model, module)
         if shared_modules(new):
             raise Declined("the library refuses to offload a module twice")
         decline_compiled(new)
@@ -214,6 +228,13 @@ class CompressedTensors(Adapter):
 
 def _is_cached(module: nn.Module) -> bool:
     return isinstance(module._parameters, OffloadCache)
+
+
+def _has_inner_tie(module: nn.Module) -> bool:
+    with ct.disable_onloading():
+        own = [*module._parameters.values(), *module._buffers.values()]
+    slots = [id(slot) for slot in own if slot is not None]
+    return len(set(slots)) < len(slots)
 
 
 def _in_own_scheme(model: nn.Module) -> nn.Module:

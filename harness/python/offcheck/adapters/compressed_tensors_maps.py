@@ -43,6 +43,6 @@ def planned(model: nn.Module, budgets: dict[Target, int], no_split: list[str]) -
     except ValueError as error:
         # It never plans for the disk, and says so if a module fits no device or there is nothing to place.
         if str(error).startswith(("Cannot fit", "Model does not have any modules")):
-            raise Declined(str(error)) from None
+            raise Declined("the planner finds no room for a module, or no module to place") from None
         raise
     return resting_places(copy)

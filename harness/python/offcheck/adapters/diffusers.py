@@ -53,8 +53,9 @@ class Diffusers(Adapter):
         "shared-folder",
         "forward-fault",
     )
-    # Weights are loaded only by calling their module, and a new hook always runs first.
-    rejects: Collection[str] = ("child-read", "hook-after")
+    # Weights are loaded only by calling their module, and a new hook always runs first. Inputs are
+    # moved by accelerate, so what that does to a `defaultdict` is no fault of this library's.
+    rejects: Collection[str] = ("child-read", "hook-after", "defaultdict-io")
 
     _groups: Mapping[int, list[Any]]
     """While a model is being inspected: the groups of each tensor, by its id."""

@@ -35,7 +35,7 @@ _STANDARD = """
     keyword-call tuple-io dict-io namedtuple-io defaultdict-io residual child-read leaf-hook
     prefixed-store hook-after accelerator host-offload disk root-key block-key leaf-key one-device
     all-disk several-devices planned-map no-split single-file sharded tie-stored-once tie-stored-late
-    extra-key cast reload error-in-scope two-models address-reuse empty-disk
+    extra-key cast reload error-in-scope two-models address-reuse empty-disk trainable
 """
 
 CLAUSES = frozenset(f"{name}.{clause}" for name, clauses in _INVARIANTS.items() for clause in clauses.split())

@@ -1,0 +1,182 @@
+//! The command against real libraries: what it finds, what it excuses, and how it stops.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+    thread::sleep,
+    time::Duration,
+};
+
+use offcheck::{
+    Report,
+    protocol::{Clause, Invariant},
+    report::{Finding, Status},
+};
+use rstest::rstest;
+use tempfile::{TempDir, tempdir};
+
+const CHECKOUT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
+
+/// A seeded run on one worker, with its output in `folder/out`.
+fn run(folder: &TempDir, arguments: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_offcheck"));
+    command.current_dir(folder).arg("run").args(arguments).args([
+        "--seed",
+        "1",
+        "--jobs",
+        "1",
+        "--no-scripts",
+        "--out",
+        "out",
+    ]);
+    command
+}
+
+fn finish(folder: &TempDir, command: &mut Command) -> (Option<i32>, Report) {
+    let output = command.output().unwrap();
+    let report =
+        Report::read(&folder.path().join("out")).unwrap_or_else(|error| panic!("{error}\n{output:?}"));
+    (output.status.code(), report)
+}
+
+fn needs(finding: &Finding, need: &str) -> bool {
+    finding.needs.iter().any(|each| each == need)
+}
+
+#[rstest]
+fn a_library_is_green_with_its_known_failures_but_never_clean(
+    #[values("accelerate", "compressed-tensors", "diffusers")] library: &str,
+) {
+    let folder = tempdir().unwrap();
+    let (exit, report) = finish(&folder, &mut run(&folder, &[library, "--cases", "150"]));
+    assert_eq!(exit, Some(0), "{report}");
+    let entries =
+        fs::read_to_string(format!("{CHECKOUT}/known/{library}.toml")).unwrap().matches("[[known]]").count();
+    let witnessed: std::collections::BTreeSet<_> =
+        report.findings.iter().map(|finding| &finding.cause).collect();
+    assert_eq!(witnessed.len(), entries, "every witness ran, and failed as its entry says");
+    assert_eq!(report.invariants[&Invariant::AcceptsValid].status, Status::Violated);
+}
+
+#[test]
+fn live_bugs_of_accelerate_are_found_unaided_and_reduced() {
+    let folder = tempdir().unwrap();
+    let (exit, report) = finish(&folder, &mut run(&folder, &["accelerate", "--no-known", "--cases", "120"]));
+    assert_eq!(exit, Some(1));
+    for (clause, need) in [(Clause::ValidNoError, "root-key"), (Clause::MetaParameters, "same-module-tie")] {
+        let finding = report
+            .findings
+            .iter()
+            .find(|finding| finding.clause == clause && needs(finding, need))
+            .unwrap_or_else(|| panic!("{need}\n{report}"));
+        assert_eq!((finding.modules, finding.steps.len()), (1, 1), "{report}");
+    }
+}
+
+/// A copy of accelerate that silently leaves the weights of convolutions resident.
+fn plant_a_bug(folder: &Path) -> PathBuf {
+    let script = r#"
+import importlib.util, pathlib, shutil, sys
+copy = pathlib.Path(sys.argv[1], "accelerate")
+shutil.copytree(importlib.util.find_spec("accelerate").submodule_search_locations[0], copy)
+source, call = (copy / "hooks.py").read_text(), 'set_module_tensor_to_device(module, name, "meta")'
+assert call in source
+(copy / "hooks.py").write_text(source.replace(call, f"recursive_getattr(module, name).dim() == 3 or {call}"))
+"#;
+    let site = folder.join("site");
+    assert!(
+        Command::new(env!("OFFCHECK_PYTHON")).args(["-c", script]).arg(&site).status().unwrap().success()
+    );
+    site
+}
+
+#[test]
+fn a_known_failure_does_not_hide_a_new_bug_of_the_same_clause_in_the_same_step() {
+    let folder = tempdir().unwrap();
+    // Every case on this tree has the known bug too, since it has a tie within a module.
+    let tree = r#"format = 1
+        modules = [{ path = "a", kind = "linear" }, { path = "b", kind = "conv1d" }]
+        tensors = [{ path = "a.twin" }]
+        ties = [["a.bias", "a.twin"]]"#;
+    fs::write(folder.path().join("tree.toml"), tree).unwrap();
+    let arguments = ["accelerate", "--from", "tree.toml", "--cases", "25"];
+
+    let (exit, report) = finish(&folder, &mut run(&folder, &arguments));
+    let excused = report.findings.iter().find(|finding| finding.cause == "acc-same-module-tie").unwrap();
+    assert_eq!((exit, excused.count > 0), (Some(0), true), "{report}");
+
+    let (exit, report) =
+        finish(&folder, run(&folder, &arguments).env("PYTHONPATH", plant_a_bug(folder.path())));
+    assert_eq!(exit, Some(1), "{report}");
+    let planted = |finding: &Finding| {
+        finding.clause == Clause::MetaParameters && needs(finding, "conv1d") && !needs(finding, "tie")
+    };
+    assert!(report.new_findings().any(planted), "{report}");
+}
+
+#[test]
+fn a_stale_entry_fails_the_run_unless_it_is_for_other_versions() {
+    let folder = tempdir().unwrap();
+    let healthy = "format = 1\nmodules = [{ path = 'a', kind = 'linear' }]\nsteps = [{ op = 'offload' }]";
+    fs::write(folder.path().join("healthy.toml"), healthy).unwrap();
+    let entry = |id, versions| {
+        format!(
+            "[[known]]\nid = '{id}'\nversions = '{versions}'\nreason = 'none'\nclauses = ['stays-meta.parameters']\nneeds = ['offload']\nwitness = 'healthy.toml'\n"
+        )
+    };
+    fs::write(
+        folder.path().join("known.toml"),
+        format!("format = 1\n{}{}", entry("mended", ">=1"), entry("ancient", "<1")),
+    )
+    .unwrap();
+    let arguments =
+        ["accelerate", "--known", "known.toml", "--from", "healthy.toml", "--cases", "1", "--devices", "cpu"];
+    let (exit, report) = finish(&folder, &mut run(&folder, &arguments));
+    assert_eq!((exit, report.stale), (Some(1), vec!["mended".to_owned()]));
+}
+
+#[test]
+fn the_model_agrees_with_plain_pytorch() {
+    let folder = tempdir().unwrap();
+    let adapter = r#"
+from offcheck import Adapter
+
+class Idle(Adapter):
+    name, version = "idle", "1"
+    claims = ("same-output", "same-state", "ties-hold.storage", "ties-hold.separate", "accepts-valid")
+    accepts = ("graph",)
+
+    def validate(self, model):
+        pass
+"#;
+    fs::write(folder.path().join("idle.py"), adapter).unwrap();
+    let (exit, report) =
+        finish(&folder, &mut run(&folder, &["idle.py", "--devices", "cpu", "--cases", "600"]));
+    assert_eq!(exit, Some(0), "{report}");
+    assert!(report.invariants[&Invariant::SameOutput].exercised > 400, "{report}");
+}
+
+#[rstest]
+fn a_signal_leaves_an_incomplete_report_with_its_findings_and_nothing_else(
+    #[values(libc::SIGINT, libc::SIGTERM)] signal: i32,
+) {
+    let (folder, scratch) = (tempdir().unwrap(), tempdir().unwrap());
+    let mut command = run(&folder, &["accelerate", "--no-known", "--devices", "cpu", "--time", "600"]);
+    let mut child = command.env("TMPDIR", scratch.path()).stdout(Stdio::null()).spawn().unwrap();
+    let report = || Report::read(&folder.path().join("out"));
+    while !report().is_ok_and(|report| !report.findings.is_empty()) {
+        assert_eq!(child.try_wait().unwrap(), None);
+        sleep(Duration::from_millis(20));
+    }
+    // SAFETY: the process is our own child, and has not been waited for.
+    unsafe { libc::kill(child.id() as i32, signal) };
+
+    assert_eq!(child.wait().unwrap().code(), Some(1));
+    let report = report().unwrap();
+    assert!(!report.complete);
+    for finding in &report.findings {
+        offcheck::Case::read(&report.folder.join(&finding.case)).unwrap();
+    }
+    assert_eq!(fs::read_dir(scratch.path()).unwrap().count(), 0);
+}
