@@ -157,12 +157,17 @@ impl Process {
     /// Ends the process and its forks, and says how it ended.
     fn end(&mut self) -> String {
         // One that has just closed its output gets a moment to exit with a status of its own.
-        let grace = Instant::now() + 10 * TICK;
+        let grace = Instant::now() + 50 * TICK;
         while !self.has_exited() && Instant::now() < grace {
             std::thread::sleep(Duration::from_millis(2));
         }
+        let exited = self.has_exited();
         self.kill();
-        self.child.wait().map_or_else(|error| error.to_string(), |status| status.to_string())
+        match self.child.wait() {
+            Ok(status) if exited => status.to_string(),
+            // Its status is now that of our own kill.
+            _ => "it closed its output, and was then stopped".to_owned(),
+        }
     }
 
     fn kill(&mut self) {

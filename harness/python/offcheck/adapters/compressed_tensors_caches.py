@@ -72,7 +72,7 @@ class CompressedTensors(Adapter):
 
     # A cache on the CPU that also runs there is both offloaded and resident. These were asked to offload.
     _on_host: ClassVar[WeakSet[nn.Module]] = WeakSet()
-    # `from_accelerate` gives no cache to a module without tensors, so that has no placement to pass on.
+    # The modules that have been through a conversion.
     _imported: ClassVar[WeakSet[nn.Module]] = WeakSet()
     _module_scopes = 0
 
@@ -180,8 +180,8 @@ class CompressedTensors(Adapter):
 
     def _placed_owner(self, model: nn.Module, path: str) -> tuple[nn.Module, str]:
         module, name = owner(_in_own_scheme(model), path)
-        if module in self._imported and not _is_cached(module):
-            raise Declined("`from_accelerate` leaves a module without tensors as it is")
+        if module in self._imported and not (_is_cached(module) and (module._parameters or module._buffers)):
+            raise Declined("a conversion keeps no placement for a module without tensors")
         return module, name
 
     def delete_tensor(self, model: nn.Module, tensor: str) -> None:
