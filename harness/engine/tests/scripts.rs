@@ -31,7 +31,12 @@ const BUGS: &[(&str, &str, &str, &str)] = &[
     ("litter", "linear", "bounded-memory.disk", ON_DISK),
     ("raises", "linear", "accepts-valid.no-error", ON_HOST),
     ("crashes", "linear", "accepts-valid.no-crash", ON_HOST),
-    ("lenient", "linear", "fails-closed.refused", r#"{ op = "check-map", map = { b = "cpu" } }"#),
+    (
+        "lenient",
+        "linear",
+        "fails-closed.refused",
+        r#"{ op = "check-map", map = { b = "cpu" }, bad_map = true }"#,
+    ),
     ("sticky", "linear", "clean-removal.plain", r#"{ op = "offload" }, { op = "remove" }"#),
     ("scribbles", "linear", "round-trip.untouched", r#"{ op = "load", map = { "" = 0 } }"#),
     ("greedy", "linear", "map-valid.budgets", PLAN),

@@ -47,7 +47,13 @@ fn scripts_of_passing_cases_exit_with_0(backend: &str) {
     let mut worker = start_workers(&subject, &launch, 1).unwrap().remove(0);
     let accuse = |case: &Case| {
         let breach = (Clause::OutputValues, Mismatch::new("the output", "", ""));
-        Failure::new(case, case.steps.len() - 1, model::build(case, 0).unwrap(), vec![breach])
+        Failure::new(
+            case,
+            case.steps.len() - 1,
+            model::build(case, 0).unwrap(),
+            Default::default(),
+            vec![breach],
+        )
     };
     let failures: Vec<_> = passing_cases(&mut worker).iter().map(accuse).collect();
 
