@@ -16,6 +16,7 @@
 
 mod assets;
 pub mod case;
+mod certify;
 mod cli;
 mod dice;
 mod error;
@@ -24,12 +25,14 @@ pub mod generate;
 mod interrupt;
 mod invariants;
 mod known;
+mod known_update;
 mod model;
 mod options;
 mod path;
 mod reduce;
 pub mod report;
 mod search;
+mod suite;
 mod traits;
 mod values;
 mod version;
@@ -44,4 +47,6 @@ pub use options::{Replay, Search, Shard, Subject};
 pub use reduce::reduce;
 pub use report::Report;
 pub use search::{replay, run};
+#[doc(hidden)]
+pub use suite::run_suite;
 pub use traits::Scope;

@@ -135,7 +135,7 @@ fn defaults<T: Args + FromArgMatches>(backend: &str) -> T {
     T::from_arg_matches(&matches).expect("every other argument has a default")
 }
 
-fn seconds(text: &str) -> Result<Duration, String> {
+pub(crate) fn seconds(text: &str) -> Result<Duration, String> {
     /// A year, which also keeps deadlines from overflowing.
     const LONGEST: f64 = 365.0 * 86400.0;
     let seconds = text.parse().ok().filter(|seconds| *seconds > 0.0 && *seconds <= LONGEST);

@@ -1,6 +1,10 @@
 //! The `offcheck` command.
 
+mod certify;
+mod compare;
 mod console;
+mod merge;
+mod new_adapter;
 mod reduce;
 mod run;
 
@@ -34,6 +38,14 @@ enum Command {
     Replay(Replay),
     /// Make a failing case as small as it can be
     Reduce(reduce::Reduce),
+    /// Replay the corpus, search until every claim is well exercised, and write a certificate
+    Certify(certify::Certify),
+    /// Put backends, releases or earlier reports side by side
+    Compare(compare::Compare),
+    /// Join the reports of the shards of one run
+    Merge(merge::Merge),
+    /// Write an adapter that works, to start your own from
+    NewAdapter(new_adapter::NewAdapter),
 }
 
 /// Runs the command with the arguments of this process.
@@ -52,5 +64,9 @@ fn execute(command: Command) -> Result<Exit> {
         Command::Run(arguments) => run::run(arguments),
         Command::Replay(options) => run::replay(&options),
         Command::Reduce(arguments) => reduce::reduce(&arguments),
+        Command::Certify(arguments) => certify::certify(arguments),
+        Command::Compare(arguments) => compare::compare(&arguments),
+        Command::Merge(arguments) => merge::merge(&arguments),
+        Command::NewAdapter(arguments) => new_adapter::new_adapter(&arguments),
     }
 }

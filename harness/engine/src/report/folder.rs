@@ -7,10 +7,15 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{FORMAT, Report};
+use super::{FORMAT, Report, html, junit, markdown};
 use crate::error::{Error, Result};
 
 const REPORT: &str = "report.json";
+const JUNIT: &str = "junit.xml";
+const SUMMARY: &str = "summary.md";
+const PAGE: &str = "report.html";
+pub const CERTIFICATE: &str = "certificate.json";
+pub const READABLE_CERTIFICATE: &str = "certificate.md";
 
 pub struct OutFolder(pub PathBuf);
 
@@ -30,9 +35,13 @@ impl OutFolder {
             Error::Usage(format!("cannot create the folder {}: {error}", folder.display()))
         })?;
         // If this run cannot even start, the report of an earlier one must not pass for its own.
-        let (report, previous) = (folder.join(REPORT), folder.join("previous-report.json"));
-        if report.exists() {
-            fs::rename(&report, previous).map_err(Error::io("set aside", &report))?;
+        for name in [REPORT, JUNIT, SUMMARY, PAGE, CERTIFICATE, READABLE_CERTIFICATE] {
+            // CI systems collect every `.xml`, so the old one must not keep that ending.
+            let previous = format!("previous-{name}{}", if name == JUNIT { ".txt" } else { "" });
+            let file = folder.join(name);
+            if file.exists() {
+                fs::rename(&file, folder.join(previous)).map_err(Error::io("set aside", &file))?;
+            }
         }
         Ok(Self(folder))
     }
@@ -41,10 +50,14 @@ impl OutFolder {
         write_whole(&self.0.join(relative), contents)
     }
 
+    /// Writes the report in every format, so that they agree however the run ends.
     pub fn save(&self, report: &Report) -> Result<()> {
         let json = serde_json::to_string_pretty(report)
             .map_err(|error| Error::Usage(format!("cannot write the report: {error}")))?;
-        self.write(Path::new(REPORT), &(json + "\n"))
+        self.write(Path::new(REPORT), &(json + "\n"))?;
+        self.write(Path::new(JUNIT), &junit::render(report))?;
+        self.write(Path::new(SUMMARY), &markdown::Summary(report).to_string())?;
+        self.write(Path::new(PAGE), &html::render(report))
     }
 }
 

@@ -1,8 +1,14 @@
 //! What a run found: `report.json`, and the forms in which people read it.
 #![expect(missing_docs, reason = "docs/reports.md describes every field, for files and for code alike")]
 
+pub(crate) mod comparison;
 mod drawing;
 mod folder;
+mod html;
+mod junit;
+pub(crate) mod markdown;
+pub(crate) mod merge;
+mod standing;
 pub(crate) mod text;
 
 use std::{collections::BTreeMap, path::PathBuf};
@@ -12,7 +18,8 @@ use serde::{Deserialize, Serialize};
 
 pub use drawing::Row;
 pub(crate) use drawing::draw;
-pub(crate) use folder::{OutFolder, write_whole};
+pub(crate) use folder::{CERTIFICATE, OutFolder, READABLE_CERTIFICATE, write_whole};
+pub(crate) use standing::Standing;
 
 use crate::{case::FaultKind, error::Exit, options::Shard};
 
@@ -125,6 +132,16 @@ pub enum Shows {
     Always,
     Sometimes,
     AfterEarlierCases,
+}
+
+impl Shows {
+    pub(crate) fn caveat(self) -> Option<&'static str> {
+        match self {
+            Self::Always => None,
+            Self::Sometimes => Some("It shows only sometimes."),
+            Self::AfterEarlierCases => Some("It shows only after earlier cases in the same process."),
+        }
+    }
 }
 
 /// What came of one stored case.

@@ -4,34 +4,70 @@ use std::fmt::{self, Display, Formatter};
 
 use offcheck_protocol::Devices;
 
-use super::{Finding, Library, Report, Row, Shows, Status, by_cause};
+use super::{Finding, Library, Report, Row, Status, by_cause};
 use crate::error::Exit;
 
 /// The longest that a line from a backend is shown. The report has all of it.
 const LINE: usize = 300;
 
+/// Control characters, those that reorder or break a line unseen, and those that XML forbids.
+fn unprintable(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}')
+}
+
 /// Text from a backend, made safe for a terminal: one line, with no control characters.
 pub fn plain(text: &str) -> String {
     let words: Vec<_> =
-        text.split(|c: char| c.is_control()).filter(|part| !part.trim().is_empty()).map(str::trim).collect();
+        text.split(unprintable).filter(|part| !part.trim().is_empty()).map(str::trim).collect();
     let line = words.join(" ");
     if line.chars().count() > LINE { line.chars().take(LINE).chain("...".chars()).collect() } else { line }
 }
 
 /// Several lines from a backend, each made safe and indented.
 pub fn indented(text: &str, indent: &str) -> String {
-    text.lines().map(|line| format!("{indent}{}\n", line.replace(|c: char| c.is_control(), " "))).collect()
+    text.lines().map(|line| format!("{indent}{}\n", line.replace(unprintable, " "))).collect()
 }
 
 /// Such as "accelerate 1.16.0 on 2 simulated CUDA devices".
 pub fn setting(library: &Library, devices: Devices) -> String {
-    let devices = match (devices, library.accelerators) {
+    let torch = library.torch.as_ref().map_or(String::new(), |torch| format!(" with torch {}", plain(torch)));
+    format!("{}{torch} on {}", title(library), hardware(library, devices))
+}
+
+/// Such as "accelerate 1.16.0".
+pub fn title(library: &Library) -> String {
+    plain(&format!("{} {}", library.name, library.version))
+}
+
+/// Such as "2 simulated CUDA devices".
+pub fn hardware(library: &Library, devices: Devices) -> String {
+    match (devices, library.accelerators) {
         (Devices::Cpu, _) => "the CPU".to_owned(),
         (Devices::Sim, count) => format!("{count} simulated CUDA devices"),
         (Devices::Cuda, count) => format!("{count} real CUDA device{}", if count == 1 { "" } else { "s" }),
+    }
+}
+
+/// What a reader must know before trusting the tallies. None of it is the backend's own text.
+pub fn caveats(library: &Library) -> Vec<String> {
+    let added: Vec<_> = library.added_by_adapter.iter().map(ToString::to_string).collect();
+    let observer = match library.self_observed {
+        true => "The backend reports its own observations.",
+        false => "offcheck's own code made the observations.",
     };
-    let torch = library.torch.as_ref().map_or(String::new(), |torch| format!(" with torch {torch}"));
-    plain(&format!("{} {}{torch} on {devices}", library.name, library.version))
+    let adapter = match added.is_empty() {
+        true => "The adapter adds no operation to the library.".to_owned(),
+        false => format!("The adapter adds these operations to the library: {}.", added.join(", ")),
+    };
+    vec![observer.to_owned(), adapter]
+}
+
+/// Such as "2000 cases in 12.1 s, seed 7, shard 1/4".
+pub fn effort(report: &Report) -> String {
+    let seed = report.seed.map_or(String::new(), |seed| format!(", seed {seed}"));
+    let shard =
+        report.shard.map_or(String::new(), |shard| format!(", shard {}/{}", shard.index, shard.count));
+    format!("{} in {:.1} s{seed}{shard}", count(report.cases as usize, "case"), report.seconds)
 }
 
 pub fn count(number: usize, noun: &str) -> String {
@@ -63,17 +99,11 @@ impl Display for Cause<'_> {
         self.0[1..]
             .iter()
             .try_for_each(|other| writeln!(f, "    also {}: {}", other.clause, plain(&other.message)))?;
-        match first.shows {
-            Shows::Always => {}
-            Shows::Sometimes => writeln!(f, "    It shows only sometimes.")?,
-            Shows::AfterEarlierCases => {
-                writeln!(f, "    It shows only after earlier cases in the same process.")?
-            }
-        }
+        first.shows.caveat().iter().try_for_each(|caveat| writeln!(f, "    {caveat}"))?;
         if !first.stderr.is_empty() {
             write!(f, "    The worker's standard error ends:\n{}", indented(&first.stderr, "      "))?;
         }
-        writeln!(f, "\n    replay: {}", first.replay)
+        write!(f, "\n    replay: {}", indented(&first.replay, ""))
     }
 }
 
@@ -104,77 +134,60 @@ impl Display for Tree<'_> {
 /// What follows the findings: the tallies and the verdict.
 pub struct Summary<'a>(pub &'a Report);
 
+pub const STALE: &str = "its witness no longer fails that way. Remove the entry, or narrow its versions.";
+
 impl Display for Summary<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let report = self.0;
         for (invariant, tally) in &report.invariants {
-            let only_known = !report.new_findings().any(|finding| finding.invariant == *invariant);
-            let status = if tally.status == Status::Violated && only_known {
-                "known to fail".to_owned()
-            } else {
-                tally.status.to_string()
-            };
+            let standing = report.standing(*invariant).to_string();
             let cases = if tally.status >= Status::Held {
                 format!("{:>6} exercised", tally.exercised)
             } else {
                 String::new()
             };
-            let clauses: Vec<_> =
-                report.clauses.iter().filter(|(clause, _)| clause.invariant() == *invariant).collect();
-            let claimed = clauses.iter().filter(|(_, tally)| tally.status != Status::NotClaimed).count();
-            let part = if (1..clauses.len()).contains(&claimed) {
-                format!("  ({claimed} of {} clauses claimed)", clauses.len())
-            } else {
-                String::new()
-            };
-            writeln!(f, "{}", format!("  {:24}{status:14}{cases}{part}", invariant.to_string()).trim_end())?;
-        }
-        writeln!(f)?;
-        for cause in by_cause(&report.findings).map(|group| &group[0]) {
-            let label = if cause.known { "known" } else { "NEW" };
-            let about = cause.reason.as_ref().map_or_else(|| cause.message.clone(), Clone::clone);
+            let gaps = report.gaps(*invariant).map_or(String::new(), |gaps| format!("  ({gaps})"));
             writeln!(
                 f,
-                "  {label:9}{} ({}): {}",
-                plain(&cause.cause),
-                count(cause.count as usize, "case"),
-                plain(&about)
+                "{}",
+                format!("  {:24}{standing:14}{cases}{gaps}", invariant.to_string()).trim_end()
             )?;
-            cause.script.iter().try_for_each(|script| {
-                writeln!(f, "           script: {}", report.folder.join(script).display())
-            })?;
         }
-        for advisory in &report.advisories {
+        writeln!(f, "\n  {}\n", caveats(&report.library).join(" "))?;
+        self.remarks(f)?;
+        let (cases, hardware) =
+            (count(report.cases as usize, "case"), hardware(&report.library, report.devices));
+        writeln!(f, "{cases} on {hardware} in {:.1} s: {}.", report.seconds, verdict(report))
+    }
+}
+
+impl Summary<'_> {
+    fn remarks(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let Report { findings, advisories, stale, errors, folder, .. } = self.0;
+        let cases = |finding: &Finding| count(finding.count as usize, "case");
+        for cause in by_cause(findings).map(|group| &group[0]) {
+            let label = if cause.known { "known" } else { "NEW" };
+            let about = plain(cause.reason.as_ref().unwrap_or(&cause.message));
+            writeln!(f, "  {label:9}{} ({}): {about}", plain(&cause.cause), cases(cause))?;
+            if let Some(script) = &cause.script {
+                writeln!(f, "           script: {}", folder.join(script).display())?;
+            }
+        }
+        for advisory in advisories {
             writeln!(
                 f,
                 "  advisory {} ({}): {}",
                 advisory.clause,
-                count(advisory.count as usize, "case"),
+                cases(advisory),
                 plain(&advisory.message)
             )?;
         }
-        for id in &report.stale {
-            writeln!(
-                f,
-                "  STALE    {}: its witness no longer fails that way. Remove the entry, or narrow its versions.",
-                plain(id)
-            )?;
-        }
-        report.errors.iter().try_for_each(|error| write!(f, "  ERROR\n{}", indented(error, "    ")))?;
-        if !(report.findings.is_empty()
-            && report.advisories.is_empty()
-            && report.stale.is_empty()
-            && report.errors.is_empty())
-        {
+        stale.iter().try_for_each(|id| writeln!(f, "  STALE    {}: {STALE}", plain(id)))?;
+        errors.iter().try_for_each(|error| write!(f, "  ERROR\n{}", indented(error, "    ")))?;
+        if findings.len() + advisories.len() + stale.len() + errors.len() > 0 {
             writeln!(f)?;
         }
-        writeln!(
-            f,
-            "{} in {:.1} s: {}.",
-            count(report.cases as usize, "case"),
-            report.seconds,
-            verdict(report)
-        )
+        Ok(())
     }
 }
 

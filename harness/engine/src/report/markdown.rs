@@ -1,0 +1,116 @@
+//! `summary.md`, and the pieces that other Markdown is made of.
+
+use std::fmt::{self, Display, Formatter};
+
+use super::{
+    Finding, Report, Standing, by_cause,
+    text::{self, count, indented, plain},
+};
+
+/// GitHub drops a summary of more than 1 MiB, and the page has every finding anyway.
+const MOST_DETAILED: usize = 20;
+
+/// Text from a backend as a code span. Escapes would not do: GitHub links addresses and @names in
+/// spite of them.
+pub fn code(text: &str) -> String {
+    let text = plain(text);
+    let ticks = "`".repeat(longest_run_of_ticks(&text) + 1);
+    let pad = if text.is_empty() || text.contains('`') { " " } else { "" };
+    format!("{ticks}{pad}{text}{pad}{ticks}")
+}
+
+/// Several lines from a backend, in a fence that none of them can close.
+fn fenced(text: &str) -> String {
+    let fence = "`".repeat((longest_run_of_ticks(text) + 1).max(3));
+    format!("{fence}text\n{}{fence}\n", indented(text, ""))
+}
+
+fn longest_run_of_ticks(text: &str) -> usize {
+    text.split(|c| c != '`').map(str::len).max().unwrap_or(0)
+}
+
+/// A table whose first row is its header. A pipe ends a cell even inside a code span.
+pub fn table(rows: &[Vec<String>]) -> String {
+    let line = |cells: &Vec<String>| {
+        let cells: Vec<_> = cells.iter().map(|cell| cell.replace('|', "\\|")).collect();
+        format!("| {} |\n", cells.join(" | "))
+    };
+    let rule = format!("{}|\n", "|---".repeat(rows[0].len()));
+    [line(&rows[0]), rule].into_iter().chain(rows[1..].iter().map(line)).collect()
+}
+
+/// A standing, in bold if it is bad news.
+pub fn standing(standing: Standing) -> String {
+    match standing {
+        Standing::Violated | Standing::KnownToFail => format!("**{standing}**"),
+        _ => standing.to_string(),
+    }
+}
+
+/// What ran, where and for how long, as a list.
+pub fn facts(report: &Report) -> String {
+    let Report { library, devices, offcheck, .. } = report;
+    let torch = library.torch.as_ref().map_or(String::new(), |torch| format!(" and torch {}", code(torch)));
+    let lines = [
+        format!("Ran on {}, with offcheck {}{torch}.", text::hardware(library, *devices), code(offcheck)),
+        format!("{}.", text::effort(report)),
+    ];
+    lines.into_iter().chain(text::caveats(library)).map(|line| format!("- {line}\n")).collect()
+}
+
+/// Every invariant, with its standing and count.
+pub fn invariants(report: &Report) -> String {
+    let mut rows = vec![["Invariant", "Outcome", "Cases", "Note"].map(String::from).to_vec()];
+    rows.extend(report.invariants.iter().map(|(invariant, tally)| {
+        let (outcome, gaps) = (standing(report.standing(*invariant)), report.gaps(*invariant));
+        vec![format!("`{invariant}`"), outcome, tally.exercised.to_string(), gaps.unwrap_or_default()]
+    }));
+    table(&rows)
+}
+
+/// The known failures under a heading, if there are any.
+pub fn known_failures(report: &Report) -> String {
+    let items = by_cause(&report.findings).map(|group| &group[0]).filter(|cause| cause.known).map(|cause| {
+        let reason = code(cause.reason.as_ref().unwrap_or(&cause.message));
+        format!("{} breaks `{}`: {reason}", code(&cause.cause), cause.clause)
+    });
+    section("Known failures", items)
+}
+
+fn section(heading: &str, items: impl Iterator<Item = String>) -> String {
+    let list: String = items.map(|item| format!("- {item}\n")).collect();
+    if list.is_empty() { list } else { format!("\n### {heading}\n\n{list}") }
+}
+
+pub struct Summary<'a>(pub &'a Report);
+
+impl Display for Summary<'_> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let report = self.0;
+        writeln!(f, "## offcheck on {}: {}\n", code(&text::title(&report.library)), text::verdict(report))?;
+        write!(f, "{}\n{}", facts(report), invariants(report))?;
+        report.errors.iter().try_for_each(|error| write!(f, "\n### Error\n\n{}", fenced(error)))?;
+        let new: Vec<_> = by_cause(&report.findings).filter(|group| !group[0].known).collect();
+        new.iter().take(MOST_DETAILED).try_for_each(|group| detail(f, group))?;
+        let brief = |finding: &Finding| format!("`{}`: {}", finding.clause, code(&finding.message));
+        let stale = report.stale.iter().map(|id| format!("{}: {}", code(id), text::STALE));
+        write!(
+            f,
+            "{}{}{}{}",
+            section("More new findings", new.iter().skip(MOST_DETAILED).map(|group| brief(&group[0]))),
+            section("Stale known failures", stale),
+            known_failures(report),
+            section("Advisories: not promised, so they fail nothing", report.advisories.iter().map(brief)),
+        )
+    }
+}
+
+fn detail(f: &mut Formatter<'_>, group: &[Finding]) -> fmt::Result {
+    let first = &group[0];
+    writeln!(f, "\n### New: {}, in {}\n", code(&first.cause), count(first.count as usize, "case"))?;
+    write!(f, "{}", fenced(&text::Cause(group).to_string()))?;
+    first
+        .script
+        .iter()
+        .try_for_each(|script| writeln!(f, "\nPlain script: {}", code(&script.to_string_lossy())))
+}

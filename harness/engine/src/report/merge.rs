@@ -1,0 +1,219 @@
+//! Joining the reports of the shards of one run.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs, io,
+    path::{Component, Path, PathBuf},
+};
+
+use super::{Finding, OutFolder, Report, Tally, by_cause};
+use crate::{
+    error::{Error, Result},
+    options::Shard,
+};
+
+/// Joins reports and writes the result, with the files that it names. Nothing is written until all
+/// has been read and found to belong together.
+pub fn merge(mut reports: Vec<Report>, out: Option<&Path>) -> Result<Report> {
+    reports.sort_by_key(|report| report.shard);
+    let shards = reports.iter().map(|report| shard_of(report, &reports[0])).collect::<Result<Vec<_>>>()?;
+    check_distinct(&reports, out)?;
+    check_same_known(&reports)?;
+    let mut merged = Report { shard: None, errors: problems(&reports, &shards), ..reports[0].clone() };
+    merged.complete =
+        reports.len() == shards[0].count as usize && reports.iter().all(|report| report.complete);
+    reports[1..].iter().try_for_each(|report| add_tallies(&mut merged, report))?;
+
+    let mut files = BTreeMap::new();
+    merged.findings = join_causes(&reports, |report| &report.findings, same_bug, &mut files)?;
+    merged.advisories =
+        join_causes(&reports, |report| &report.advisories, |a, b| a[0].clause == b[0].clause, &mut files)?;
+    for (report, shard) in reports.iter().zip(&shards) {
+        for (name, text) in read_cases(&report.folder.join("errors"))? {
+            files.insert(Path::new("errors").join(format!("shard-{}", shard.index)).join(name), text);
+        }
+    }
+
+    let out =
+        OutFolder::create(out, &merged.backend, &format!("{}-merged", merged.seed.unwrap_or_default()))?;
+    files.iter().try_for_each(|(file, text)| out.write(file, text))?;
+    merged.findings.iter_mut().chain(&mut merged.advisories).for_each(|finding| relocate(finding, &out.0));
+    merged.folder.clone_from(&out.0);
+    out.save(&merged).map(|()| merged)
+}
+
+fn refuse(report: &Report, problem: &str) -> Error {
+    Error::Usage(format!("{}: {problem}", report.folder.join("report.json").display()))
+}
+
+/// A report's shard, if it is one of the same run as `first`.
+fn shard_of(report: &Report, first: &Report) -> Result<Shard> {
+    let shard = report.shard.filter(|shard| (1..=shard.count).contains(&shard.index));
+    let shard = shard.ok_or_else(|| refuse(report, "not the report of a run with --shard"))?;
+    let identity = |report: &Report| {
+        [
+            ("seed", report.seed.map_or("none".into(), |seed| seed.to_string())),
+            ("number of shards", report.shard.map_or(0, |shard| shard.count).to_string()),
+            ("backend", report.library.name.clone()),
+            ("version", report.library.version.clone()),
+            ("devices", super::text::hardware(&report.library, report.devices)),
+            ("torch", report.library.torch.clone().unwrap_or_default()),
+            ("offcheck", report.offcheck.clone()),
+            ("backend", report.backend.clone()),
+        ]
+    };
+    match identity(report).into_iter().zip(identity(first)).find(|(ours, theirs)| ours != theirs) {
+        Some(((what, ours), (_, theirs))) => Err(refuse(
+            report,
+            &format!("not of one run with {}: it has {what} {ours}, not {theirs}", first.folder.display()),
+        )),
+        None => Ok(shard),
+    }
+}
+
+fn check_distinct(reports: &[Report], out: Option<&Path>) -> Result<()> {
+    if let Some(pair) = reports.windows(2).find(|pair| pair[0].shard == pair[1].shard) {
+        return Err(refuse(&pair[1], &format!("the same shard as {}", pair[0].folder.display())));
+    }
+    let out = out.and_then(|out| out.canonicalize().ok());
+    match reports.iter().find(|report| out.is_some() && report.folder.join(".").canonicalize().ok() == out) {
+        Some(report) => Err(refuse(report, "merging would overwrite it: give --out another folder")),
+        None => Ok(()),
+    }
+}
+
+/// Known failures steer the cases, so shards that had different ones did not divide one run.
+fn check_same_known(reports: &[Report]) -> Result<()> {
+    let known = |report: &Report| -> BTreeSet<String> {
+        let confirmed = report.findings.iter().filter(|finding| finding.known).map(|finding| &finding.cause);
+        confirmed.chain(&report.stale).cloned().collect()
+    };
+    let complete: Vec<_> = reports.iter().filter(|report| report.complete).collect();
+    match complete.windows(2).find(|pair| known(pair[0]) != known(pair[1])) {
+        Some(pair) => Err(refuse(
+            pair[1],
+            &format!("it ran with other known failures than {}", pair[0].folder.display()),
+        )),
+        None => Ok(()),
+    }
+}
+
+fn problems(reports: &[Report], shards: &[Shard]) -> Vec<String> {
+    /// Enough to see the pattern, however large the count.
+    const MOST_NAMED: usize = 50;
+    let count = shards[0].count;
+    let missing = (1..=count).filter(|index| shards.iter().all(|shard| shard.index != *index));
+    let mut problems: Vec<_> =
+        missing.take(MOST_NAMED).map(|index| format!("shard {index}/{count} is missing")).collect();
+    for (report, Shard { index, .. }) in reports.iter().zip(shards) {
+        problems.extend((!report.complete).then(|| format!("shard {index}/{count} is incomplete")));
+        problems.extend(report.errors.iter().map(|error| format!("shard {index}/{count}: {error}")));
+    }
+    problems
+}
+
+fn add_tallies(sum: &mut Report, report: &Report) -> Result<()> {
+    fn counts<K: Ord + Clone>(sum: &mut BTreeMap<K, u64>, more: &BTreeMap<K, u64>) {
+        more.iter().for_each(|(key, count)| *sum.entry(key.clone()).or_default() += count);
+    }
+    fn tallies<K: Ord + Copy>(sum: &mut BTreeMap<K, Tally>, more: &BTreeMap<K, Tally>) {
+        for (key, tally) in more {
+            let sum = sum.entry(*key).or_insert(Tally { exercised: 0, ..*tally });
+            *sum = Tally { status: sum.status.max(tally.status), exercised: sum.exercised + tally.exercised };
+        }
+    }
+    let digest = |report: &Report| {
+        u64::from_str_radix(&report.cases_digest, 16)
+            .map_err(|_| refuse(report, "its `cases_digest` is damaged"))
+    };
+    sum.cases_digest = format!("{:016x}", digest(sum)?.wrapping_add(digest(report)?));
+    sum.cases += report.cases;
+    sum.modules += report.modules;
+    sum.seconds = sum.seconds.max(report.seconds);
+    tallies(&mut sum.invariants, &report.invariants);
+    tallies(&mut sum.clauses, &report.clauses);
+    counts(&mut sum.operations, &report.operations);
+    counts(&mut sum.features, &report.features);
+    counts(&mut sum.faults, &report.faults);
+    counts(&mut sum.declined, &report.declined);
+    sum.stale = sum.stale.iter().chain(&report.stale).cloned().collect::<BTreeSet<_>>().into_iter().collect();
+    sum.replays.extend(report.replays.iter().cloned());
+    Ok(())
+}
+
+fn same_bug(a: &[Finding], b: &[Finding]) -> bool {
+    let symptoms = |group: &[Finding]| {
+        let clauses: BTreeSet<_> = group.iter().map(|finding| finding.clause).collect();
+        (clauses, group[0].error.clone(), group[0].origin.clone(), group[0].needs.clone())
+    };
+    a[0].known == b[0].known && (a[0].cause == b[0].cause || (!a[0].known && symptoms(a) == symptoms(b)))
+}
+
+/// Keeps the best example of each group of causes, and adds the files that it names to `files`.
+fn join_causes(
+    reports: &[Report],
+    list: fn(&Report) -> &Vec<Finding>,
+    same: fn(&[Finding], &[Finding]) -> bool,
+    files: &mut BTreeMap<PathBuf, String>,
+) -> Result<Vec<Finding>> {
+    let mut all: Vec<_> =
+        reports.iter().flat_map(|report| by_cause(list(report)).map(move |group| (report, group))).collect();
+    all.sort_by_key(|(_, group)| {
+        let first = &group[0];
+        (first.shows, !first.reduced, first.modules + first.steps.len(), first.script.is_none(), &first.cause)
+    });
+    let mut kept: Vec<Vec<Finding>> = Vec::new();
+    for (report, group) in all {
+        if let Some(best) = kept.iter_mut().find(|best| same(best, group)) {
+            best.iter_mut().for_each(|finding| finding.count += group[0].count);
+        } else {
+            read_files(report, &group[0], files)?;
+            kept.push(group.to_vec());
+        }
+    }
+    kept.sort_by_key(|group| (group[0].known, group[0].clause, group[0].cause.clone()));
+    Ok(kept.concat())
+}
+
+fn read_files(report: &Report, finding: &Finding, files: &mut BTreeMap<PathBuf, String>) -> Result<()> {
+    for file in [&finding.case].into_iter().chain(&finding.script) {
+        let wrong = |problem: &str| refuse(report, &format!("it names {}, {problem}", file.display()));
+        if !file.components().all(|part| matches!(part, Component::Normal(_))) {
+            return Err(wrong("which is outside its folder"));
+        }
+        let text = fs::read_to_string(report.folder.join(file)).map_err(|error| {
+            wrong(&format!("which cannot be read ({error}): keep each shard's whole folder"))
+        })?;
+        files.insert(file.clone(), text);
+    }
+    let earlier = finding.case.with_extension("earlier");
+    files.extend(
+        read_cases(&report.folder.join(&earlier))?.into_iter().map(|(name, text)| (earlier.join(name), text)),
+    );
+    Ok(())
+}
+
+/// The names and contents of the files in a folder that need not exist.
+fn read_cases(folder: &Path) -> Result<Vec<(PathBuf, String)>> {
+    let read = |entry: io::Result<fs::DirEntry>| {
+        entry.and_then(|entry| Ok((entry.file_name().into(), fs::read_to_string(entry.path())?)))
+    };
+    match fs::read_dir(folder) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        entries => entries.and_then(|entries| entries.map(read).collect()).map_err(Error::io("read", folder)),
+    }
+}
+
+/// Points the replay command, which names the shard's folder on its machine, at the merged folder.
+fn relocate(finding: &mut Finding, out: &Path) {
+    let moved = [finding.case.clone(), finding.case.with_extension("earlier")];
+    let Some(words) = shlex::split(&finding.replay) else { return };
+    let relocated = |word: String| match moved.iter().find(|file| Path::new(&word).ends_with(file)) {
+        Some(file) => out.join(file).display().to_string(),
+        None => word,
+    };
+    let words: Vec<_> = words.into_iter().map(relocated).collect();
+    if let Ok(command) = shlex::try_join(words.iter().map(String::as_str)) {
+        finding.replay = command;
+    }
+}

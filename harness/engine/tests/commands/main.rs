@@ -1,0 +1,10 @@
+//! The commands, run as a user runs them, on canned reports and on a small Python adapter.
+
+mod certify;
+mod compare;
+mod formats;
+mod merge;
+mod new_adapter;
+mod schemas;
+mod support;
+mod update_known;

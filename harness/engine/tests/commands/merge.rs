@@ -1,0 +1,71 @@
+use serde_json::{Value, json};
+
+use crate::support::{Desk, add_finding, assert_has, report, set_status};
+
+#[test]
+fn tallies_add_up_and_duplicates_keep_their_smallest_case() {
+    let (desk, mut one, mut two) = (Desk::new(), report(1, 2), report(2, 2));
+    set_status(&mut one, "recovers", "not-exercised");
+    add_finding(&mut one, "large", "same-output.values", false)["modules"] = 9.into();
+    add_finding(&mut two, "small", "same-output.values", false);
+    add_finding(&mut two, "unlike", "same-output.values", false)["needs"] = json!(["buffer"]);
+    add_finding(&mut one, "old", "same-state.names", true);
+    add_finding(&mut two, "old", "same-state.names", true);
+    desk.store("one", &one);
+    desk.store("two", &two);
+    desk.write("two/findings/small.earlier/000.toml", "earlier");
+    desk.offcheck("merge two one/report.json --out all", 1);
+
+    let all = desk.json("all/report.json");
+    let totals = json!([all["complete"], all["cases"], all["cases_digest"], all["operations"], all["shard"]]);
+    assert_eq!(totals, json!([true, 20, "0000000000000002", { "dispatch": 24 }, null]));
+    assert_eq!(all["invariants"]["recovers"], json!({ "status": "held", "exercised": 10 }));
+    let causes: Value =
+        all["findings"].as_array().unwrap().iter().map(|f| json!([f["cause"], f["count"]])).collect();
+    assert_eq!(causes, json!([["small", 4], ["unlike", 2], ["old", 4]]));
+    assert_eq!(all["findings"][0]["replay"], "offcheck replay toy.py all/findings/small.toml");
+    assert_eq!(desk.read("all/findings/small.py"), "# findings/small.py of two\n");
+    assert_eq!(desk.read("all/findings/small.earlier/000.toml"), "earlier");
+}
+
+#[test]
+fn a_missing_or_incomplete_shard_gives_no_verdict() {
+    let (desk, mut cut_short) = (Desk::new(), report(2, 2));
+    cut_short["complete"] = false.into();
+    desk.store("one", &report(1, 2));
+    desk.store("two", &cut_short);
+    for (shards, problem) in [("one", "shard 2/2 is missing"), ("one two", "shard 2/2 is incomplete")] {
+        assert_has(&desk.offcheck(&format!("merge {shards} --out all"), 3), &[problem]);
+        assert_eq!(desk.json("all/report.json")["complete"], false);
+    }
+}
+
+#[test]
+fn reports_that_are_not_of_one_run_are_refused_and_nothing_is_written() {
+    type Change = fn(&mut Value);
+    let changes: [(Change, &str); 9] = [
+        (|report| report["seed"] = 8.into(), "seed 8, not 7"),
+        (|report| report["library"]["name"] = "other".into(), "backend other"),
+        (|report| report["library"]["version"] = "2.0".into(), "version 2.0"),
+        (|report| report["devices"] = "cuda".into(), "real CUDA"),
+        (|report| report["shard"]["count"] = 3.into(), "number of shards"),
+        (|report| report["shard"]["index"] = 1.into(), "the same shard"),
+        (|report| report["shard"] = Value::Null, "--shard"),
+        (|report| _ = add_finding(report, "old", "same-state.names", true), "other known failures"),
+        (
+            |report| add_finding(report, "x", "same-state.names", false)["case"] = "../x.toml".into(),
+            "outside",
+        ),
+    ];
+    let desk = Desk::new();
+    desk.store("one", &report(1, 2));
+    for (change, problem) in changes {
+        let mut two = report(2, 2);
+        change(&mut two);
+        desk.store("two", &two);
+        assert_has(&desk.offcheck("merge one two --out all", 2), &[problem]);
+        assert!(!desk.path("all").exists());
+    }
+    assert_has(&desk.offcheck("merge one --out one/.", 2), &["overwrite"]);
+    assert_eq!(desk.json("one/report.json"), report(1, 2));
+}
