@@ -15,6 +15,7 @@
 #![deny(missing_docs)]
 
 mod assets;
+mod bisect;
 pub mod case;
 mod certify;
 mod cli;

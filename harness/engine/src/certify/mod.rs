@@ -2,6 +2,8 @@
 
 mod certificate;
 mod level;
+#[cfg(test)]
+mod tests;
 
 use std::{fs, path::PathBuf};
 

@@ -1,8 +1,10 @@
 //! The `offcheck` command.
 
+mod bisect;
 mod certify;
 mod compare;
 mod console;
+mod import;
 mod merge;
 mod new_adapter;
 mod reduce;
@@ -40,10 +42,14 @@ enum Command {
     Reduce(reduce::Reduce),
     /// Replay the corpus, search until every claim is well exercised, and write a certificate
     Certify(certify::Certify),
+    /// Find the releases that broke or fixed a case
+    Bisect(bisect::Bisect),
     /// Put backends, releases or earlier reports side by side
     Compare(compare::Compare),
     /// Join the reports of the shards of one run
     Merge(merge::Merge),
+    /// Write a case with the tree, names and ties of a real model
+    Import(import::Import),
     /// Write an adapter that works, to start your own from
     NewAdapter(new_adapter::NewAdapter),
 }
@@ -65,8 +71,10 @@ fn execute(command: Command) -> Result<Exit> {
         Command::Replay(options) => run::replay(&options),
         Command::Reduce(arguments) => reduce::reduce(&arguments),
         Command::Certify(arguments) => certify::certify(arguments),
+        Command::Bisect(arguments) => bisect::bisect(&arguments),
         Command::Compare(arguments) => compare::compare(&arguments),
         Command::Merge(arguments) => merge::merge(&arguments),
+        Command::Import(arguments) => import::import(&arguments),
         Command::NewAdapter(arguments) => new_adapter::new_adapter(&arguments),
     }
 }

@@ -1,8 +1,10 @@
 //! The commands, run as a user runs them, on canned reports and on a small Python adapter.
 
+mod bisect;
 mod certify;
 mod compare;
 mod formats;
+mod import;
 mod merge;
 mod new_adapter;
 mod schemas;

@@ -1,0 +1,55 @@
+use std::{fs, os::unix::fs::PermissionsExt};
+
+use crate::support::{Desk, assert_has};
+
+/// A Python whose pip has four releases, and whose worker is the toy: 0.9 is good, 0.10 does not
+/// start, and the others are bad.
+const PYTHON: &str = r#"#!/bin/sh
+case "$*" in
+  *"pip index"*) echo "Available versions: 0.12, 0.11, 0.10, 0.9"; exit ;;
+  *"pip install"*) exit ;;
+esac
+case "$PYTHONPATH" in
+  *diffusers-0.9*) ;;
+  *diffusers-0.10*) echo "no such module" >&2; exit 1 ;;
+  *) export TOY_BUG=1 ;;
+esac
+exec "${OFFCHECK_PYTHON:-python3}" -m offcheck.worker toy.py
+"#;
+const CASE: &str =
+    "format = 1\ntensors = [{ path = 'b', role = 'buffer' }]\nsteps = [{ op = 'infer-map' }]\n";
+const BISECT: &str = "OFFCHECK_CACHE=cache bisect diffusers case.toml --python ./python --devices cpu";
+
+fn desk(about: &str) -> Desk {
+    let desk = Desk::new();
+    desk.write("case.toml", &format!("{CASE}[about]\n{about}"));
+    desk.write("python", PYTHON);
+    fs::set_permissions(desk.path("python"), fs::Permissions::from_mode(0o755)).unwrap();
+    desk
+}
+
+#[test]
+fn the_release_that_broke_a_case_is_found_past_an_untestable_one() {
+    let said = desk("clause = 'accepts-valid.no-error'").offcheck(&format!("{BISECT} --to 0.11"), 0);
+    let found = "Broken in 0.11, or in the untestable 0.10. The last good release is 0.9.";
+    assert_has(&said, &[found, "Still broken in 0.11"]);
+}
+
+#[test]
+fn a_failure_of_another_clause_is_neither_good_nor_bad() {
+    let said =
+        desk("clause = 'single-device-collapse.inferred'").offcheck(&format!("{BISECT} --releases 0.12"), 3);
+    assert_has(&said, &["fails in another way", "no release could be tested"]);
+}
+
+#[test]
+fn a_backend_or_range_without_releases_is_refused() {
+    let desk = desk("");
+    assert_has(&desk.offcheck(&format!("{BISECT} --from 0.11 --to 0.10"), 2), &["no release"]);
+    for backend in ["reference", "toy.py", "cmd:true", "accelerate==1.0.0"] {
+        assert_has(
+            &desk.offcheck(&format!("bisect {backend} case.toml"), 2),
+            &["no releases to choose from"],
+        );
+    }
+}
