@@ -18,7 +18,6 @@ use crate::{
 };
 
 #[derive(clap::Args)]
-#[command(mut_arg("backend", |backend| backend.help("accelerate, compressed-tensors or diffusers")))]
 pub struct Bisect {
     #[command(flatten)]
     subject: Subject,
