@@ -1,5 +1,6 @@
 """Transactions on weights that accelerate has offloaded. docs/adapters.md builds this step by step."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,7 @@ from uuid import uuid4
 from accelerate.utils import OffloadedWeightsLoader, PrefixedDataset
 from offcheck import Refused
 from offcheck.adapters.accelerate import Accelerate
-from offcheck.adapters.accelerate_store import closest_hook
-from offcheck.adapters.trees import owner
+from offcheck.adapters.trees import lineage, owner
 from safetensors.torch import save
 from torch import Tensor, nn
 
@@ -40,9 +40,22 @@ def weights(model: nn.Module) -> dict[str, Weight]:
     return found
 
 
+def stores(model: nn.Module, name: str) -> Iterator[tuple[Any, str]]:
+    """Each store that a hook loads the name from, and its key there. A shared module has several."""
+    for module, path in lineage(model, name):
+        hooks: list[Any] = [vars(module).get("_hf_hook")]
+        for hook in hooks:
+            hooks += getattr(hook, "hooks", [])
+            store, key = getattr(hook, "weights_map", None), path
+            while isinstance(store, PrefixedDataset):
+                store, key = store.dataset, store.prefix + key
+            if store is not None and (hook.place_submodules or "." not in path):
+                yield store, key
+
+
 def read(model: nn.Module, name: str) -> Tensor:
-    slot, hooked = model.get_parameter(name), closest_hook(model, name)
-    value: Tensor = hooked[0].weights_map[hooked[1]] if hooked else slot
+    slot = model.get_parameter(name)
+    value: Tensor = next((store[key] for store, key in stores(model, name)), slot)
     return value.detach().to("cpu", slot.dtype, copy=True)
 
 
@@ -51,10 +64,7 @@ def copies_of(model: nn.Module, weight: Weight) -> tuple[list[Tensor], list[tupl
     tensors, on_disk = list[Tensor](), []
     for name in (name for name, each in weights(model).items() if each is weight):
         tensors.append(model.get_parameter(name))
-        if hooked := closest_hook(model, name):
-            store, key = hooked[0].weights_map, hooked[1]
-            while isinstance(store, PrefixedDataset):
-                store, key = store.dataset, store.prefix + key
+        for store, key in stores(model, name):
             if isinstance(store, OffloadedWeightsLoader) and key not in store.state_dict:
                 on_disk.append((store, key))
             else:
