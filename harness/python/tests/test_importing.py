@@ -93,3 +93,8 @@ def test_a_folder_needs_only_its_configuration(tmp_path):
     case = tree.describe(model)
     assert all(parameter.is_meta for parameter in model.parameters())
     assert (case["dtype"], case["ties"]) == ("bf16", [["transformer.wte.weight", "lm_head.weight"]])
+
+
+def test_a_lazy_module_is_refused_by_name():
+    with pytest.raises(BadInput, match=r"`0\.weight` is lazy"):
+        tree.describe(nn.Sequential(nn.LazyLinear(2)))

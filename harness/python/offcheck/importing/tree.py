@@ -146,7 +146,7 @@ def _ties(slots: list[Slot]) -> list[list[Slot]]:
 
 def _identity(path: str, tensor: Tensor) -> Hashable:
     """Equal for two parameters made from one tensor too. Meta tensors have no address to go by."""
-    if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+    if isinstance(tensor, (nn.UninitializedParameter, nn.UninitializedBuffer)):
         raise BadInput(f"`{path}` is lazy: run the model once before returning it")
     if tensor.layout != torch.strided:
         return id(tensor)
