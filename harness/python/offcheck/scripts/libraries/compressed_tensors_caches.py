@@ -25,7 +25,8 @@ def value_of(module, name):
     """Reading loads a cached tensor. After `to_accelerate`, a hook has it."""
     tensor = getattr(module, name)
     if tensor is not None and tensor.is_meta and hasattr(module, "_hf_hook"):
-        return module._hf_hook.weights_map[name]
+        with contextlib.suppress(KeyError):
+            return module._hf_hook.weights_map[name]
     return tensor
 
 
@@ -35,7 +36,9 @@ def rests_on(module, name):
         store, key = module._hf_hook.weights_map, name
         while hasattr(store, "prefix"):
             store, key = store.dataset, store.prefix + key
-        return "cpu" if key in getattr(store, "state_dict", store) else "disk"
+        if key in getattr(store, "state_dict", store):
+            return "cpu"
+        return "disk" if key in getattr(store, "index", ()) else None
     return str(get_offloaded_device(module)) if device == "meta" else device
 
 
