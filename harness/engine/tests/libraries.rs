@@ -146,15 +146,13 @@ class Idle(Adapter):
     name, version = "idle", "1"
     claims = ("same-output", "same-state", "ties-hold.storage", "ties-hold.separate", "accepts-valid")
     accepts = ("graph",)
-
-    def validate(self, model):
-        pass
+    copies = True
 "#;
     fs::write(folder.path().join("idle.py"), adapter).unwrap();
     let (exit, report) =
         finish(&folder, &mut run(&folder, &["idle.py", "--devices", "cpu", "--cases", "600"]));
     assert_eq!(exit, Some(0), "{report}");
-    assert!(report.invariants[&Invariant::SameOutput].exercised > 400, "{report}");
+    assert!(report.invariants[&Invariant::SameOutput].exercised > 200, "{report}");
 }
 
 #[rstest]

@@ -58,7 +58,10 @@ pub fn replay(options: &Replay) -> Result<Exit> {
             _ if replayed.held.is_empty() => {
                 say(format_args!("  skipped  {file}: it exercises nothing that the backend claims"))
             }
-            _ => say(format_args!("  passed   {file}")),
+            _ => match &replayed.caveat {
+                Some(caveat) => say(format_args!("  partly   {file}: nothing failed, but {caveat}")),
+                None => say(format_args!("  passed   {file}")),
+            },
         }
     }
     say("");

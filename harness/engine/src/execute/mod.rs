@@ -1,5 +1,6 @@
 //! Running one case on a worker, and what came of it.
 
+mod contact;
 mod files;
 mod session;
 
@@ -87,6 +88,8 @@ pub struct Trial {
     pub faults: BTreeMap<FaultKind, u64>,
     /// Why the adapter declined a step, if it did.
     pub declined: Option<String>,
+    /// The first part of the case that was not tested as it is written.
+    pub caveat: Option<String>,
     /// The steps whose fault has no `at`, each with its number of points.
     points: Vec<(usize, u64)>,
 }

@@ -8,13 +8,14 @@ use offcheck_protocol::{
 
 use super::{
     Failure, Raised, Trial,
+    contact::Contact,
     files::{self, Files},
 };
 use crate::{
     case::{Case, FaultKind, Step},
     error::Error,
     invariants::{self, Drift, Ending, Mismatch, Moment, Sight, Verdicts},
-    model::{Duty, Net, Script, World, map_features},
+    model::{Duty, Net, Script, World, map_features, placement_features},
     traits::{Stance, Traits},
     worker::{Breakdown, Tally, Worker},
 };
@@ -48,7 +49,7 @@ pub fn run(worker: &mut Worker, case: &Case) -> Result<Trial, Error> {
         sight: Sight::default(),
         trial: Trial::default(),
         index: 0,
-        touched: false,
+        contact: Contact::None,
         used_device: false,
     };
     let stop = match session.play() {
@@ -62,7 +63,6 @@ pub fn run(worker: &mut Worker, case: &Case) -> Result<Trial, Error> {
     }
     let mut verdicts = Verdicts::default();
     verdicts.check(clause, Some(Mismatch::new("the worker", "a reply", stop)));
-    session.touched = true;
     let _ = session.record(verdicts, None);
     Ok(session.trial)
 }
@@ -77,8 +77,7 @@ struct Session<'a> {
     trial: Trial,
     /// The step under way.
     index: usize,
-    /// Whether the library has been called. Until then, nothing that holds is to its credit.
-    touched: bool,
+    contact: Contact,
     used_device: bool,
 }
 
@@ -126,6 +125,10 @@ impl<'a> Session<'a> {
         Err(self.worker.broken(&format!("it cannot set up the model of a case: {problem}")).into())
     }
 
+    fn caveat(&mut self, what: &str) {
+        self.trial.caveat.get_or_insert_with(|| format!("step {} {what}", self.index + 1));
+    }
+
     fn decline(&mut self, reason: String) -> Stop {
         self.trial.declined = Some(reason);
         Stop::Judged
@@ -146,6 +149,7 @@ impl<'a> Session<'a> {
             .ok()
             .filter(|(_, script)| self.worker.scope.objection(&script.traits).is_none());
         let Some((next, mut script)) = planned else {
+            self.caveat("was left out, as an earlier answer of the backend took its meaning away");
             self.world = self.world.unmoved();
             return Ok(());
         };
@@ -153,12 +157,13 @@ impl<'a> Session<'a> {
         if let (true, Action::Dispatch { map, .. } | Action::Load { map, .. }) =
             (script.traits.has(Feature::PlannedMap), &script.action)
         {
-            self.traits.extend(&map_features(&next.nets[script.model], map));
+            let net = &next.nets[script.model];
+            self.traits.extend(&map_features(net, map));
+            self.traits.extend(&placement_features(net));
         }
         self.prepare(&mut script)?;
         *self.trial.operations.entry(step.op.operation()).or_default() += 1;
-        self.touched |=
-            !matches!(step.op.operation(), Operation::Forward | Operation::Build | Operation::Wrap);
+        self.contact = self.contact.max(Contact::of(step.op.operation()));
         let mut ending = self.attempt(step, &script, &next, false)?;
         if ending.0 == Ending::Faulted {
             // Whatever a failed save left behind is not held against the next.
@@ -281,7 +286,8 @@ impl<'a> Session<'a> {
                 self.trial.points.push((self.index, outcome.points.forwards))
             }
             Some(_) if step.at.is_none() => self.trial.points.push((self.index, tally.points)),
-            _ => {}
+            Some(_) => self.caveat("has fewer points than its `at`, so its fault did not fire"),
+            None => {}
         }
         Ok(outcome)
     }
@@ -357,9 +363,12 @@ impl<'a> Session<'a> {
     /// Sorts verdicts by what the backend says of each clause, and stops the case if they end it.
     fn record(&mut self, mut verdicts: Verdicts, outcome: Option<&Outcome>) -> Flow<()> {
         let derailed = verdicts.excuse(&self.worker.scope);
+        if derailed {
+            self.caveat("broke a clause that the backend does not claim, which ended the case");
+        }
         let (mut claimed, mut advised) = (Vec::new(), Vec::new());
         for (clause, mismatch) in verdicts.0 {
-            if self.touched || mismatch.is_some() {
+            if self.contact.earns(clause) || mismatch.is_some() {
                 self.trial.exercised.insert(clause);
             }
             match self.worker.scope.stance(clause) {

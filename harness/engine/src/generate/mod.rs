@@ -15,6 +15,7 @@
 //! ```
 
 mod maps;
+mod propose;
 mod steps;
 mod tensors;
 #[cfg(test)]

@@ -7,6 +7,7 @@ mod build;
 mod checkpoint;
 mod features;
 mod forward;
+mod grow;
 mod layout;
 mod memory;
 mod net;
@@ -18,10 +19,11 @@ use std::path::{Path, PathBuf};
 
 use offcheck_protocol::{Action, Answer, DeviceMap, Feature, Operation, Refusal};
 
-pub use build::{Located, build, wrapped_name};
+pub use build::{Located, build};
 pub use checkpoint::Checkpoint;
-pub use features::{SPECIAL_NAMES, map_features, tree_features};
+pub use features::{SPECIAL_NAMES, map_features, placement_features, tree_features};
 pub use forward::Pass;
+pub use grow::wrapped_name;
 pub use net::{CellId, Hooks, Named, Net, Node, NodeId, OpenScope, Rest, is_layer};
 pub use placement::{ABSENT_DEVICE, only_device, target_of};
 

@@ -4,10 +4,11 @@ use offcheck_protocol::{Action, Feature, Kind, Role, WrapperStyle};
 
 use super::{
     CellId, Invalid, Net, Node, NodeId, Script, World,
-    build::{MAX_DEPTH, build, wrapped_name},
+    build::{MAX_DEPTH, build},
     ensure,
     features::{placement_features, tree_features},
     forward::hook_shift,
+    grow::wrapped_name,
     is_layer,
     net::Cell,
 };

@@ -150,6 +150,7 @@ impl Shows {
 pub struct Replayed {
     pub file: PathBuf,
     pub skipped: Option<String>,
+    pub caveat: Option<String>,
     pub held: Vec<Clause>,
     pub broken: Vec<Clause>,
 }

@@ -81,7 +81,7 @@ impl Display for Cause<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let first = &self.0[0];
         writeln!(f, "FAILED {}: {}", first.clause, first.clause.promise())?;
-        write!(f, "\n{}\n", Tree(&first.tree))?;
+        write!(f, "\n  The model as it should be:\n{}\n", Tree(&first.tree))?;
         for (index, step) in first.steps.iter().enumerate() {
             writeln!(f, "  {} {}. {step}", if index + 1 == first.step { '>' } else { ' ' }, index + 1)?;
         }

@@ -96,13 +96,11 @@ impl<'a> Job<'a> {
             ledger.save()?;
             cause.file()
         };
-        let cause = triage::shrink(&mut self.worker, cause)?;
-        // With the rest stripped away it may turn out to be an old one after all.
-        let still_new = self.unexplained(cause.failure.clone())?.is_some();
+        let reduced = self.reduce(&cause)?;
         self.worker.refresh()?;
         let mut ledger = self.ledger();
         ledger.drafts.retain(|other| other.file() != draft);
-        if still_new
+        if let Some(cause) = reduced
             && !ledger.causes.iter_mut().any(|other| other.file() == cause.file() || other.absorb(&cause))
         {
             ledger.store(&cause)?;
@@ -114,6 +112,22 @@ impl<'a> Job<'a> {
             let _ = std::fs::remove_file(ledger.out.0.join(draft));
         }
         Ok(())
+    }
+
+    /// With the rest stripped away a cause may turn out to be an old one after all. That explains
+    /// only the clauses which that one breaks, so the case is reduced again for each of the others.
+    fn reduce(&mut self, cause: &Cause) -> Result<Option<Cause>> {
+        let mut explained = Vec::new();
+        for clause in cause.failure.clauses() {
+            if !explained.contains(&clause) {
+                let reduced = triage::shrink(&mut self.worker, cause.clone(), clause)?;
+                if self.unexplained(reduced.failure.clone())?.is_some() {
+                    return Ok(Some(reduced));
+                }
+                explained.extend(reduced.failure.clauses());
+            }
+        }
+        Ok(None)
     }
 
     /// Counts a failure with its cause, or returns it, perhaps without what old causes need.

@@ -94,7 +94,8 @@ pub fn run_watched(search: &Search, extras: &Extras<'_>, watcher: &dyn Watcher) 
     watcher.started(&ledger.save()?);
     let known = read_known(search, &workers[0])?;
     check_witnesses(&mut workers[0], known, &mut ledger)?;
-    let steering = ledger.causes.iter().map(|cause| cause.needs.clone()).collect();
+    let steering =
+        ledger.causes.iter().filter(|cause| cause.known.is_some()).map(|cause| cause.needs.clone()).collect();
     let source = Source::new(seed, workers[0].scope.clone(), tree, steering)?;
 
     ledger.started = Instant::now();
@@ -186,9 +187,8 @@ fn check_witnesses(worker: &mut Worker, known: Vec<Known>, ledger: &mut Ledger) 
             worker.refresh()?;
             trial = execute::run(worker, &witness)?;
         }
-        match trial.failure.filter(|failure| entry.describes(failure) && failure.traits.has_all(&entry.needs))
-        {
-            Some(failure) => {
+        match trial.failure {
+            Some(failure) if entry.describes(&failure) && failure.traits.has_all(&entry.needs) => {
                 let cause = Cause {
                     needs: entry.needs.clone(),
                     known: Some(entry),
@@ -200,7 +200,14 @@ fn check_witnesses(worker: &mut Worker, known: Vec<Known>, ledger: &mut Ledger) 
                 ledger.causes.push(cause);
             }
             None if trial.declined.is_some() => {}
-            None => ledger.base.stale.push(entry.id),
+            otherwise => {
+                ledger.base.stale.push(entry.id);
+                // A witness that fails in another way has found something new.
+                if let Some(cause) = otherwise.map(Cause::new) {
+                    ledger.store(&cause)?;
+                    ledger.causes.push(cause);
+                }
+            }
         }
     }
     if worker.declaration.forks { worker.refresh() } else { Ok(()) }

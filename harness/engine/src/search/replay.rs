@@ -5,6 +5,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use offcheck_protocol::Clause;
+
 use super::{Watcher, add_scripts, cause::Cause, finish, job::Job, ledger::Ledger, start_workers, triage};
 use crate::{
     case::Case,
@@ -68,7 +70,7 @@ pub fn replay_watched(options: &Replay, watcher: &dyn Watcher) -> Result<Report>
         if !same_process {
             worker.refresh()?;
         }
-        match replay_one(&mut worker, case, file, &mut ledger, watcher) {
+        match replay_one(&mut worker, case, file, !same_process, &mut ledger, watcher) {
             Err(Error::Backend(message)) => ledger.base.errors.push(format!("{}: {message}", file.display())),
             other => other?,
         }
@@ -82,6 +84,7 @@ fn replay_one(
     worker: &mut Worker,
     case: &Case,
     file: &Path,
+    fresh: bool,
     ledger: &mut Ledger,
     watcher: &dyn Watcher,
 ) -> Result<()> {
@@ -90,7 +93,17 @@ fn replay_one(
         ledger.base.replays.push(skipped(file, reason));
         return Ok(());
     }
-    let trial = execute::run(worker, case)?;
+    let mut trial = execute::run(worker, case)?;
+    // A busy machine can kill or starve a worker, and then it does not happen again.
+    let silent = |failure: &&execute::Failure| {
+        failure.breaks(Clause::ValidNoHang) || failure.breaks(Clause::ValidNoCrash)
+    };
+    if let Some(failure) = trial.failure.as_ref().filter(silent).filter(|_| fresh)
+        && triage::confirm(worker, failure.clone(), &[])?.is_none()
+    {
+        worker.refresh()?;
+        trial = triage::patiently(worker, |worker| execute::run(worker, case))?;
+    }
     ledger.count(case, &traits, &trial);
     ledger.base.replays.push(replayed(file, &trial, &worker.scope));
     trial.advisory.iter().try_for_each(|advisory| ledger.note_advisory(advisory))?;
@@ -129,7 +142,13 @@ fn obstacle(scope: &Scope, traits: &Traits) -> Option<String> {
 }
 
 fn skipped(file: &Path, reason: String) -> Replayed {
-    Replayed { file: file.to_owned(), skipped: Some(reason), held: Vec::new(), broken: Vec::new() }
+    Replayed {
+        file: file.to_owned(),
+        skipped: Some(reason),
+        caveat: None,
+        held: Vec::new(),
+        broken: Vec::new(),
+    }
 }
 
 fn replayed(file: &Path, trial: &Trial, scope: &Scope) -> Replayed {
@@ -140,7 +159,7 @@ fn replayed(file: &Path, trial: &Trial, scope: &Scope) -> Replayed {
         .copied()
         .filter(|clause| scope.stance(*clause) == Stance::Claimed && !broken.contains(clause));
     let skipped = trial.declined.as_ref().map(|reason| format!("the adapter declined a step: {reason}"));
-    Replayed { file: file.to_owned(), skipped, held: held.collect(), broken }
+    Replayed { file: file.to_owned(), skipped, caveat: trial.caveat.clone(), held: held.collect(), broken }
 }
 
 /// Reduces a stored case on a backend. Returns nothing if the case does not fail there.
@@ -151,5 +170,6 @@ pub fn reduce_stored(subject: &Subject, case: &Case) -> Result<Option<execute::F
         return Err(Error::Backend(format!("the case cannot run: {reason}")));
     }
     let Some(failure) = execute::run(&mut worker, case)?.failure else { return Ok(None) };
-    triage::shrink(&mut worker, Cause::new(failure)).map(|cause| Some(cause.failure))
+    let clause = failure.breaches[0].0;
+    triage::shrink(&mut worker, Cause::new(failure), clause).map(|cause| Some(cause.failure))
 }

@@ -116,18 +116,23 @@ fn recurs(worker: &mut Worker, earlier: &[Case], like: &Failure) -> Result<Optio
     Ok(attempt(worker, &like.case)?.filter(|again| again.resembles(like, like.breaches[0].0)))
 }
 
+/// Does something with a longer deadline for each step.
+pub fn patiently<T>(worker: &mut Worker, work: impl FnOnce(&mut Worker) -> Result<T>) -> Result<T> {
+    let limit = worker.limits.step;
+    worker.limits.step *= PATIENCE;
+    let result = work(worker);
+    worker.limits.step = limit;
+    result
+}
+
 /// Finds out when a failure shows. Returns nothing for a hang or crash that was the machine's.
 ///
 /// `history` is what ran before it in its process.
 pub fn confirm(worker: &mut Worker, failure: Failure, history: &[Case]) -> Result<Option<Cause>> {
     let hang = failure.breaks(Clause::ValidNoHang);
-    let limit = worker.limits.step;
-    worker.limits.step *= if hang { PATIENCE } else { 1 };
-    let confirmed = (0..if hang { 1 } else { CONFIRMATIONS })
-        .map(|_| recurs(worker, &[], &failure))
-        .collect::<Result<Vec<_>>>();
-    worker.limits.step = limit;
-    let confirmed = confirmed?;
+    let tries = if hang { 1 } else { CONFIRMATIONS };
+    let confirmed: Vec<_> =
+        patiently(worker, |worker| (0..tries).map(|_| recurs(worker, &[], &failure)).collect())?;
     let times = confirmed.iter().flatten().count();
     if times > 0 {
         let shows = if times == confirmed.len() { Shows::Always } else { Shows::Sometimes };
@@ -160,8 +165,9 @@ pub fn confirm(worker: &mut Worker, failure: Failure, history: &[Case]) -> Resul
     Ok(Some(Cause { shows: Shows::AfterEarlierCases, earlier: earlier.to_vec(), ..Cause::new(failure) }))
 }
 
-/// Reduces a confirmed cause, keeping its most telling clause.
-pub fn shrink(worker: &mut Worker, cause: Cause) -> Result<Cause> {
+/// Reduces a confirmed cause, keeping one of its clauses broken.
+pub fn shrink(worker: &mut Worker, mut cause: Cause, kept: Clause) -> Result<Cause> {
+    cause.failure.breaches.sort_by_key(|(clause, _)| *clause != kept);
     if cause.shows != Shows::Always {
         return Ok(cause);
     }
