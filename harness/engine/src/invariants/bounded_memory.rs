@@ -16,7 +16,12 @@ pub fn judge(moment: &Moment<'_>, verdicts: &mut Verdicts) {
     let (earlier, now) = (moment.earlier, moment.now);
     if earlier.disk + now.disk > 0 {
         let allowance = moment.after.disk_allowance();
-        let growth = if moment.operation == Operation::Forward { 0 } else { allowance };
+        let growth = match moment.operation {
+            Operation::Forward => 0,
+            // A checkpoint may go to disk in its own dtype, and be cast at each use: at worst f64 to fp8.
+            Operation::Load => 8 * allowance,
+            _ => allowance,
+        };
         verdicts.check(Clause::MemoryDisk, exceeds("the offload folders", earlier.disk + growth, now.disk));
         if now.disk <= earlier.disk + growth {
             verdicts.check(Clause::MemoryDiskFreed, exceeds("the offload folders", allowance, now.disk));
