@@ -29,6 +29,8 @@ pub fn cargo(dtype: DType, shape: &[usize], dice: &mut Dice) -> Value {
             (_, 2) => 1,                   // the smallest subnormal
             _ => dice.roll(),
         };
+        // Libraries pass a scalar through a Python float, which keeps any number but no NaN's payload.
+        let bits = if shape.is_empty() { bits & !(1 << (8 * size - 2)) } else { bits };
         bytes.extend(&bits.to_le_bytes()[..size]);
     }
     Value { dtype, shape: shape.to_vec(), bytes: bytes.into() }
@@ -138,6 +140,14 @@ mod tests {
     #[test]
     fn fp8_has_the_bits_of_e4m3() {
         assert_eq!(*encode(DType::Fp8, &[4], [0, 1, -2, 6]).bytes, [0x00, 0x38, 0xc0, 0x4c]);
+    }
+
+    #[test]
+    fn cargo_has_nans_unless_it_is_a_scalar() {
+        let has_nan = |shape: &[usize]| {
+            (0..200).any(|seed| decode(&cargo(DType::F16, shape, &mut Dice::new(seed))).any(f64::is_nan))
+        };
+        assert!(has_nan(&[1]) && !has_nan(&[]));
     }
 
     #[test]

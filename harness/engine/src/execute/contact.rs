@@ -29,6 +29,8 @@ impl Contact {
     /// runs and rests as it was built, which shows no more than that asking changed nothing.
     pub fn earns(self, clause: Clause) -> bool {
         match self {
+            // A fault that fired put the backend to the test, whatever it had done before.
+            _ if clause.invariant() == Invariant::Recovers => true,
             Self::None => false,
             Self::Asked => {
                 !is_general(clause)
