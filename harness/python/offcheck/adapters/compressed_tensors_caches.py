@@ -180,8 +180,8 @@ class CompressedTensors(Adapter):
 
     def _placed_owner(self, model: nn.Module, path: str) -> tuple[nn.Module, str]:
         module, name = owner(_in_own_scheme(model), path)
-        if module in self._imported and not (_is_cached(module) and (module._parameters or module._buffers)):
-            raise Declined("a conversion keeps no placement for a module without tensors")
+        if module in self._imported and not (_is_cached(module) and module._parameters):
+            raise Declined("a conversion keeps no placement for a module without parameters")
         return module, name
 
     def delete_tensor(self, model: nn.Module, tensor: str) -> None:
