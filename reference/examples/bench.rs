@@ -158,7 +158,7 @@ fn life(modules: usize, folder: &Path) -> Result<()> {
     let ((), peak) = peak_mib(anonymous_mib(), || {
         let mut model = chain(modules)?;
         let half = model.tensors().map(|tensor| tensor.meta().bytes()).sum::<u64>() / 2;
-        let map = model.plan(&[(Device::Cpu, half)], &[])?;
+        let map = model.plan(&[(Device::Cpu, half)], &[], None)?;
         model.dispatch(&Dispatch { map, layout: Layout::in_folder(folder), ..Dispatch::default() })?;
         model.forward(input())?;
         model.validate()?;

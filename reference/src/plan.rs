@@ -6,10 +6,10 @@ use std::{
 };
 
 use indexmap::IndexMap;
-use tch::Device;
+use tch::{Device, Kind};
 
 use crate::map::{require_device, summarise};
-use crate::{DeviceMap, Id, Model, Result, Role, Target, Tree};
+use crate::{DeviceMap, Id, Meta, Model, Result, Role, Target, Tree, value::is_float};
 
 impl Model {
     /// Plans a map that fills the devices in the order given, and sends the rest to disk.
@@ -17,8 +17,13 @@ impl Model {
     /// A tie counts once and stays together, as do the tensors of one module, and everything in a
     /// module of a `no_split` class. A model that fits the first device gets `{"": device}`. If
     /// anything is offloaded, the first accelerator in use keeps room for the buffers and for the
-    /// largest part. Activations are not counted.
-    pub fn plan(&self, budgets: &[(Device, u64)], no_split: &[String]) -> Result<DeviceMap> {
+    /// largest part. Floats count as if they were `cast`, and activations are not counted.
+    pub fn plan(
+        &self,
+        budgets: &[(Device, u64)],
+        no_split: &[String],
+        cast: Option<Kind>,
+    ) -> Result<DeviceMap> {
         budgets.iter().try_for_each(|(device, _)| require_device(*device))?;
         let mut groups = Groups::of(&self.tree, no_split);
         let (mut sizes, mut counted, mut buffers) = (IndexMap::new(), HashSet::new(), 0);
@@ -26,8 +31,11 @@ impl Model {
         for (_, id, slot) in self.tree.all_slots() {
             let group = *group_of.entry(id).or_insert_with(|| groups.leader(id));
             if counted.insert(Rc::as_ptr(&slot.value)) {
-                *sizes.entry(group).or_insert(0) += slot.value.meta.bytes();
-                buffers += if slot.role == Role::Parameter { 0 } else { slot.value.meta.bytes() };
+                let meta = slot.value.meta.clone();
+                let bytes =
+                    Meta { kind: cast.filter(|_| is_float(meta.kind)).unwrap_or(meta.kind), ..meta }.bytes();
+                *sizes.entry(group).or_insert(0) += bytes;
+                buffers += if slot.role == Role::Parameter { 0 } else { bytes };
             }
         }
         let mut targets = fill(&sizes, budgets, 0);

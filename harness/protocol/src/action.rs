@@ -70,10 +70,13 @@ pub enum Action {
     InferMap,
     /// Plan a device map for a plain model, and change nothing. Answers `map`.
     Plan {
-        /// Bytes per device. Accelerators fill in order, then the CPU, then the disk.
+        /// Bytes per device. Accelerators fill in order, then the CPU, then the disk. If there are
+        /// none, the backend chooses.
         budgets: BTreeMap<Device, u64>,
         /// Classes whose modules must each get one target.
         no_split: Vec<String>,
+        /// The dtype that floating-point tensors will be loaded in, and so may be counted in.
+        dtype: Option<DType>,
     },
     /// Refuse a map that is incomplete, has an unknown name or names an absent device.
     CheckMap {

@@ -157,6 +157,8 @@ pub enum Feature {
     RepeatedCall,
     /// A child that is never called.
     UncalledChild,
+    /// A layer that calls itself once more before it returns.
+    ReentrantCall,
     /// An input passed by keyword.
     KeywordCall,
     /// Input and output in a tuple or list.
@@ -195,7 +197,7 @@ pub enum Feature {
     EditUnderAncestor,
     /// A step other than a forward on a model whose ties have been through a removal.
     TieAfterRemoval,
-    /// Dispatching a model that is already hooked.
+    /// Dispatching or offloading a model that is already hooked.
     Redispatch,
 
     // Placement and device maps
@@ -227,6 +229,10 @@ pub enum Feature {
     PlannedMap,
     /// A plan with no-split classes.
     NoSplit,
+    /// A plan with no budgets, for which the backend goes by the machine.
+    DefaultBudgets,
+    /// A plan for a load with a dtype.
+    PlannedCast,
     /// A map that leaves out a parameter or persistent buffer, and must be refused.
     IncompleteMap,
     /// A map with a name that the model lacks, which must be refused.
@@ -286,6 +292,9 @@ impl Feature {
             self,
             Self::Graph
                 | Self::Packed
+                | Self::ReentrantCall
+                | Self::DefaultBudgets
+                | Self::PlannedCast
                 | Self::SplitTie
                 | Self::TiedWrite
                 | Self::AncestorHook

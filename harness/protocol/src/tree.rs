@@ -83,7 +83,8 @@ pub enum Kind {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Program {
     /// The children to call, by name. If absent, all that the module has at that time, in order.
-    /// A name that is missing or `None` at that time is skipped.
+    /// A name that is missing or `None` at that time is skipped. A member of a list or dict may be
+    /// named by its path, such as `blocks.1`.
     pub calls: Option<Vec<String>>,
     /// Tensors of descendants, by relative path, that are read without calling their owner. Their
     /// fold is moved to the device of `x`.
@@ -96,6 +97,9 @@ pub struct Program {
     pub io: Container,
     /// Whether callers pass the input as the keyword argument `x`.
     pub keyword: bool,
+    /// Whether a layer hands its result to one more call of itself, and returns what that does.
+    #[serde(default)]
+    pub reentrant: bool,
 }
 
 /// How a function node gets its arguments.

@@ -130,9 +130,13 @@ class Adapter:
         raise NotImplementedError
 
     def plan(
-        self, model: Module, budgets: dict[Target, int], no_split: list[str]
+        self, model: Module, budgets: dict[Target, int], no_split: list[str], dtype: torch.dtype | None
     ) -> Mapping[str, Target | torch.device]:
-        """Returns a map within byte budgets, which splits no module of the named classes."""
+        """Returns a map within byte budgets, which splits no module of the named classes.
+
+        With `default-budgets` accepted there may be no budgets, and with `planned-cast` a `dtype` that
+        floating-point tensors will be loaded in.
+        """
         raise NotImplementedError
 
     def check_map(self, model: Module, device_map: DeviceMap) -> None:

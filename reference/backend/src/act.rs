@@ -109,10 +109,10 @@ fn ask(model: &Model, action: &Action, input: Option<Tensor>) -> Result<Option<A
             }
         }
         (Action::InferMap, _) => Answer::Map(convert::wire_map(model.infer_map())?),
-        (Action::Plan { budgets, no_split }, _) => {
+        (Action::Plan { budgets, no_split, dtype }, _) => {
             let budgets: Vec<_> =
                 budgets.iter().map(|(device, bytes)| (convert::device(*device), *bytes)).collect();
-            Answer::Map(convert::wire_map(model.plan(&budgets, no_split)?)?)
+            Answer::Map(convert::wire_map(model.plan(&budgets, no_split, dtype.map(convert::kind))?)?)
         }
         (Action::UsableDevice { module }, _) => {
             Answer::Device(convert::wire_device(model.module(module)?.usable_device())?)

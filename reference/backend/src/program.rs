@@ -38,11 +38,14 @@ impl Spec {
 pub struct Recorder {
     trace: RefCell<Trace>,
     failing_call: Cell<Option<u64>>,
+    /// Whether a layer has just called itself.
+    reentered: Cell<bool>,
 }
 
 impl Recorder {
     pub fn arm(&self, fault: Option<Fault>) {
         self.trace.take();
+        self.reentered.set(false);
         self.failing_call.set(if let Some(Fault::Forward(nth)) = fault { Some(nth) } else { None });
     }
 
@@ -133,6 +136,10 @@ pub fn run(call: &Call, args: Args, recorder: &Recorder) -> Result<Arg> {
         Kind::Embedding => embedding(&x, &call.tensor("weight")?)?,
         _ => call_children(call, spec, x, recorder)?,
     };
+    recorder.reentered.set(spec.program.reentrant && !recorder.reentered.get());
+    if recorder.reentered.get() {
+        return call.child("", arguments(call.module(), y));
+    }
     Ok(pack(spec.program.io, y))
 }
 

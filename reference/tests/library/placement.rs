@@ -76,7 +76,7 @@ fn the_inferred_map_says_where_parameters_rest() {
 #[test]
 fn a_plan_counts_a_tie_once_and_keeps_it_together() {
     let Fixture { model, .. } = &Fixture::new(Setup::Plain);
-    let plan = |bytes| model.plan(&[(Device::Cpu, bytes)], &[]).unwrap();
+    let plan = |bytes| model.plan(&[(Device::Cpu, bytes)], &[], None).unwrap();
     assert_eq!(plan(16), map(&[("", Target::CPU)]));
     assert_eq!(plan(15), map(&[("a", Target::CPU), ("block", Target::Disk), ("c", Target::CPU)]));
     assert_eq!(plan(3), map(&[("", Target::Disk)]));
@@ -88,7 +88,7 @@ fn a_plan_splits_neither_a_no_split_class_nor_a_shared_module() {
     let block = sequence("Block").child("x", scale(weight(2.0))).child("y", scale(weight(3.0)));
     let root = sequence("Root").child("first", shared.clone()).child("block", block).child("last", shared);
     let model = Model::new(root, Device::Cpu).unwrap();
-    let plan = |no_split: &[String]| model.plan(&[(Device::Cpu, 8)], no_split).unwrap();
+    let plan = |no_split: &[String]| model.plan(&[(Device::Cpu, 8)], no_split, None).unwrap();
     let (cpu, disk) = (Target::CPU, Target::Disk);
     assert_eq!(plan(&[]), map(&[("first", cpu), ("block.x", cpu), ("block.y", disk), ("last", cpu)]));
     assert_eq!(plan(&["Block".into()]), map(&[("first", cpu), ("block", disk), ("last", cpu)]));

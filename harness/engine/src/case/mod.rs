@@ -84,6 +84,8 @@ pub struct ModuleSpec {
     pub io: Container,
     #[serde(default, skip_serializing_if = "is_default")]
     pub keyword: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reentrant: bool,
 }
 
 impl ModuleSpec {
@@ -102,6 +104,7 @@ impl ModuleSpec {
             join: Join::default(),
             io: Container::default(),
             keyword: false,
+            reentrant: false,
         }
     }
 }

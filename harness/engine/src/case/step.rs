@@ -60,9 +60,11 @@ pub enum Op {
     Forward {},
     InferMap {},
     Plan {
+        #[serde(default, skip_serializing_if = "is_default")]
         budgets: BTreeMap<Device, u64>,
         #[serde(default, skip_serializing_if = "is_default")]
         no_split: Vec<String>,
+        dtype: Option<DType>,
     },
     CheckMap {
         map: DeviceMap,

@@ -169,7 +169,13 @@ impl<'a> Proposer<'a> {
             }
             Operation::Plan => {
                 let no_split = maps::classes(net, Feature::NoSplit, swarm, self.dice);
-                let plan = Op::Plan { budgets: maps::budgets(net, swarm, self.dice), no_split };
+                let mut budgets = maps::budgets(net, swarm, self.dice);
+                if self.tries(Feature::DefaultBudgets, 20) {
+                    budgets.clear();
+                }
+                let dtype =
+                    self.tries(Feature::PlannedCast, 45).then(|| self.dice.one_of([DType::F16, DType::Bf16]));
+                let plan = Op::Plan { budgets, no_split, dtype };
                 vec![
                     plan,
                     if self.dice.percent(25) {

@@ -246,9 +246,12 @@ pub fn vary_forwards(case: &mut Case, swarm: &Swarm<'_>, dice: &mut Dice) {
             spec.io = swarm.vary(Container::Tensor, if at.is_empty() { 35 } else { 10 }, dice, containers);
             spec.keyword = swarm.tries(KeywordCall, 20, dice);
         }
+        spec.reentrant = node.is_layer() && swarm.tries(ReentrantCall, 10, dice);
         if node.kind == Kind::Block && !node.children.is_empty() {
             spec.residual = swarm.tries(Residual, 40, dice);
-            spec.calls = vary_calls(node.children.keys().cloned().collect(), swarm, dice);
+            let declared =
+                if dice.percent(70) { net.members(id) } else { node.children.keys().cloned().collect() };
+            spec.calls = vary_calls(declared, swarm, dice);
             if swarm.tries(ChildRead, 15, dice) {
                 let usable =
                     net.names().into_iter().filter(|named| named.node != id && !net.cells[named.cell].cargo);

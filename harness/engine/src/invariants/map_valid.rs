@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use offcheck_protocol::{Action, Answer, Clause, Device, DeviceMap, Feature, Operation, Role, Target, Tier};
+use offcheck_protocol::{
+    Action, Answer, Clause, DType, Device, DeviceMap, Feature, Operation, Role, Target, Tier,
+};
 
 use super::{Ending, Mismatch, Moment, Verdicts};
 use crate::{
@@ -22,10 +24,12 @@ pub fn judge(moment: &Moment<'_>, verdicts: &mut Verdicts) {
     }
     let (net, Some(Answer::Map(map))) = (moment.net(), moment.answer()) else { return };
     verdicts.check(Clause::MapCovers, uncovered(net, map));
-    let Action::Plan { budgets, no_split } = &moment.script.action else {
+    let Action::Plan { budgets, no_split, dtype } = &moment.script.action else {
         return verdicts.check(Clause::MapMatches, misplaced(net, map));
     };
-    verdicts.check(Clause::MapBudgets, over_budget(net, map, budgets));
+    if !budgets.is_empty() {
+        verdicts.check(Clause::MapBudgets, over_budget(net, map, budgets, *dtype));
+    }
     for names in
         net.aliases().values().filter(|names| names.len() > 1 && names[0].slot.role == Role::Parameter)
     {
@@ -62,13 +66,18 @@ fn misplaced(net: &Net, map: &DeviceMap) -> Option<Mismatch> {
     })
 }
 
-fn over_budget(net: &Net, map: &DeviceMap, budgets: &BTreeMap<Device, u64>) -> Option<Mismatch> {
+fn over_budget(
+    net: &Net,
+    map: &DeviceMap,
+    budgets: &BTreeMap<Device, u64>,
+    dtype: Option<DType>,
+) -> Option<Mismatch> {
     let placed: BTreeSet<_> =
         net.names().iter().filter_map(|named| Some((target_of(map, &named.path)?, named.cell))).collect();
     let mut used = BTreeMap::<Device, u64>::new();
     for (target, cell) in placed {
         if let Target::Device(device) = target {
-            *used.entry(device).or_default() += net.cells[cell].bytes();
+            *used.entry(device).or_default() += net.cells[cell].planned_bytes(dtype);
         }
     }
     used.into_iter().find_map(|(device, used)| {

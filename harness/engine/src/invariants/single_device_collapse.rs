@@ -17,7 +17,7 @@ pub fn judge(moment: &Moment<'_>, verdicts: &mut Verdicts) {
                 verdicts.check(Clause::CollapseInferred, uncollapsed(map, device));
             }
         }
-        (Action::Plan { budgets, .. }, Some(Answer::Map(map))) => {
+        (Action::Plan { budgets, dtype: None, .. }, Some(Answer::Map(map))) => {
             let Some((device, budget)) = budgets.first_key_value() else { return };
             let per_name: u64 = net.names().iter().map(|named| net.cells[named.cell].bytes()).sum();
             let real: u64 = net.aliases().keys().map(|cell| net.cells[*cell].bytes()).sum();

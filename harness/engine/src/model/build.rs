@@ -122,7 +122,7 @@ impl Builder {
             "only a layer or block has `io` or `keyword`"
         );
         ensure!(kind == Kind::Graph || spec.join == Join::Positional, "only a graph has `join`");
-        ensure!(spec.bias || is_layer(kind), "only a layer has `bias`");
+        ensure!(is_layer(kind) || (spec.bias && !spec.reentrant), "only a layer has `bias` or `reentrant`");
         if let Some(class) = &spec.class {
             let word = class.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
             ensure!(
@@ -131,9 +131,16 @@ impl Builder {
             );
             node.class.clone_from(class);
         }
-        let ModuleSpec { residual, join, io, keyword, .. } = *spec;
-        node.program =
-            Program { calls: spec.calls.clone(), reads: spec.reads.clone(), residual, join, io, keyword };
+        let ModuleSpec { residual, join, io, keyword, reentrant, .. } = *spec;
+        node.program = Program {
+            calls: spec.calls.clone(),
+            reads: spec.reads.clone(),
+            residual,
+            join,
+            io,
+            keyword,
+            reentrant,
+        };
         if is_layer(kind) {
             self.net.fill_layer(id, spec.bias, &self.dice.clone().with(&spec.path));
         }
@@ -212,8 +219,8 @@ impl Builder {
         let node = &self.net.nodes[id];
         for name in spec.calls.iter().flatten() {
             ensure!(
-                node.children.contains_key(name),
-                "`calls` has no child `{name}`{}",
+                self.net.call_position(id, name).is_some(),
+                "`calls` has no child, and no member of a list or dict, `{name}`{}",
                 suggest(name, node.children.keys())
             );
         }

@@ -33,7 +33,7 @@ pub fn tree_features(net: &Net) -> Traits {
         traits.add_if(named_class && !classes.insert(&node.class), Feature::RepeatedBlocks);
         module_features(net, *id, &mut traits);
         name_features(node, &mut traits);
-        program_features(node, &mut traits);
+        program_features(net, *id, &mut traits);
         for slot in node.slots.iter().filter(|slot| !slot.deleted) {
             match slot.cell {
                 Some(cell) => tensor_features(node, slot, &net.cells[cell], &mut traits),
@@ -88,15 +88,21 @@ fn name_features(node: &Node, traits: &mut Traits) {
     }
 }
 
-fn program_features(node: &Node, traits: &mut Traits) {
-    let program = &node.program;
+fn program_features(net: &Net, id: NodeId, traits: &mut Traits) {
+    let program = &net.nodes[id].program;
     if let Some(calls) = &program.calls {
-        let order: Vec<_> = calls.iter().filter_map(|name| node.children.get_index_of(name)).collect();
-        let distinct = order.iter().collect::<HashSet<_>>().len();
+        let order: Vec<_> = calls.iter().filter_map(|name| net.call_position(id, name)).collect();
+        let named: HashSet<_> = calls.iter().map(String::as_str).collect();
+        let mentions = |member: &String| path::ancestors(member).filter(|at| named.contains(at)).count();
+        let mentions: Vec<_> = net.members(id).iter().map(mentions).collect();
         traits.add_if(!order.is_sorted(), Feature::ReorderedCalls);
-        traits.add_if(distinct < order.len(), Feature::RepeatedCall);
-        traits.add_if(distinct < node.children.len(), Feature::UncalledChild);
+        traits.add_if(
+            named.len() < calls.len() || mentions.iter().any(|count| *count > 1),
+            Feature::RepeatedCall,
+        );
+        traits.add_if(mentions.contains(&0), Feature::UncalledChild);
     }
+    traits.add_if(program.reentrant, Feature::ReentrantCall);
     traits.add_if(program.keyword, Feature::KeywordCall);
     traits.add_if(program.residual, Feature::Residual);
     traits.add_if(!program.reads.is_empty(), Feature::ChildRead);

@@ -73,6 +73,7 @@ pub fn forward(net: &Net, dice: &mut Dice) -> Result<Pass, Invalid> {
         copies: resident.collect(),
         now: BTreeMap::new(),
         loads_lost: false,
+        reentered: false,
         steps: 0,
     };
     let (output, container) = run.call(net.root, (x, root.program.io), 1)?;
@@ -92,6 +93,8 @@ struct Run<'a> {
     paths: BTreeMap<NodeId, usize>,
     now: BTreeMap<Device, Loaded>,
     loads_lost: bool,
+    /// Whether a layer has just called itself.
+    reentered: bool,
     steps: usize,
 }
 
@@ -165,24 +168,28 @@ impl Run<'_> {
         }
         let mut x = x.map(|row| row.map(|n| (n + shift).rem_euclid(MODULUS)));
         if node.is_layer() {
-            return self.layer(node, x);
+            let y = self.layer(node, x)?;
+            self.reentered = node.program.reentrant && !self.reentered;
+            return if self.reentered {
+                Ok(self.call(id, (y, node.program.io), depth + 1)?.0)
+            } else {
+                Ok(y)
+            };
         }
-        for callee in self.callees(node) {
+        for callee in self.callees(id) {
             let (y, _) = self.call(callee, (x, self.net.nodes[callee].program.io), depth + 1)?;
             x = if node.program.residual { add(x, y) } else { y };
         }
         Ok(x)
     }
 
-    fn callees(&self, node: &Node) -> Vec<NodeId> {
+    fn callees(&self, caller: NodeId) -> Vec<NodeId> {
+        let node = &self.net.nodes[caller];
         let named: Vec<_> = match &node.program.calls {
-            Some(names) => names.iter().filter_map(|name| *node.children.get(name)?).collect(),
+            Some(names) => names.iter().filter_map(|name| self.net.descend(caller, name)).collect(),
             None => node.child_ids().collect(),
         };
-        let expand = |id: NodeId| match &self.net.nodes[id] {
-            child if child.is_callable() => vec![id],
-            collection => self.callees(collection),
-        };
+        let expand = |id: NodeId| if self.net.nodes[id].is_callable() { vec![id] } else { self.callees(id) };
         named.into_iter().flat_map(expand).collect()
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use offcheck_protocol::{Action, Answer, Device, DeviceMap, Feature, Layout, Refusal, Target, Tier};
+use offcheck_protocol::{Action, Answer, DType, Device, DeviceMap, Feature, Layout, Refusal, Target, Tier};
 
 use super::{
     Hooks, Invalid, OpenScope, Script, World, ensure,
@@ -95,8 +95,10 @@ impl World<'_> {
         let layout = self.layout(how);
         self.close_transactions(model);
         let net = &mut self.nets[model];
+        let again = module.is_empty() && !matches!(net.hooks, Hooks::None(_));
         net.offload(module, to, device, how)?;
         let mut script = Script::new(Action::Offload { module: module.to_owned(), to, device, layout })
+            .with(again, Feature::Redispatch)
             .with(!module.is_empty(), Feature::PartialOffload)
             .with(device == Device::Cuda(1), Feature::SeveralDevices)
             .with(net.live().any(|(_, node)| !node.hooks.is_empty()), Feature::HookThenOffload);
@@ -149,11 +151,16 @@ impl World<'_> {
         model: usize,
         budgets: &BTreeMap<Device, u64>,
         no_split: &[String],
+        dtype: Option<DType>,
     ) -> Result<Script, Invalid> {
         let net = &self.nets[model];
         ensure!(matches!(net.hooks, Hooks::None(_)), "only a plain model can be planned for");
         net.check_has_parameter("", net.root)?;
-        ensure!(budgets.contains_key(&Device::Cpu), "`budgets` needs an entry for \"cpu\"");
+        dtype.map(super::build::check_compute_dtype).transpose()?;
+        ensure!(
+            budgets.is_empty() || budgets.contains_key(&Device::Cpu),
+            "`budgets` needs an entry for \"cpu\""
+        );
         ensure!(
             budgets.keys().all(|device| matches!(device, Device::Cpu | Device::Cuda(0 | 1))),
             "cases use the accelerators 0 and 1"
@@ -164,7 +171,9 @@ impl World<'_> {
             "accelerator 1 needs a budget for accelerator 0 before it"
         );
         self.expect_own_map(model);
-        Ok(Script::new(Action::Plan { budgets: budgets.clone(), no_split: no_split.to_vec() })
+        Ok(Script::new(Action::Plan { budgets: budgets.clone(), no_split: no_split.to_vec(), dtype })
+            .with(budgets.is_empty(), Feature::DefaultBudgets)
+            .with(dtype.is_some(), Feature::PlannedCast)
             .with(budgets.len() > 1, Feature::Accelerator)
             .with(second, Feature::SeveralDevices)
             .with(!no_split.is_empty(), Feature::NoSplit))

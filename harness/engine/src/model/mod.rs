@@ -200,7 +200,7 @@ impl<'a> World<'a> {
             Op::Convert {} => self.convert(model),
             Op::Forward {} => self.forward(model),
             Op::InferMap {} => Ok(self.infer_map(model)),
-            Op::Plan { budgets, no_split } => self.plan(model, budgets, no_split),
+            Op::Plan { budgets, no_split, dtype } => self.plan(model, budgets, no_split, *dtype),
             Op::CheckMap { map } => self.check_map(model, map),
             Op::UsableDevice { module } => self.usable_device(model, module),
             Op::IsOffloaded { module } => self.is_offloaded(model, module),

@@ -137,6 +137,13 @@ impl Cell {
         self.value.bytes.len() as u64
     }
 
+    /// The least that a planner may count it as, for a load in `dtype`. Only floats are cast.
+    pub fn planned_bytes(&self, dtype: Option<DType>) -> u64 {
+        let own = self.value.dtype;
+        let size = dtype.filter(|_| own.is_float()).map_or(own.size(), |cast| cast.size().min(own.size()));
+        self.bytes() / own.size() as u64 * size as u64
+    }
+
     pub fn to_wire(&self) -> wire::Tensor {
         let Self { requires_grad, contiguous, packed, .. } = *self;
         wire::Tensor { value: self.value.clone(), requires_grad, contiguous, packed, meta: false }
@@ -280,6 +287,30 @@ impl Net {
             return Some(from);
         }
         relative.split('.').try_fold(from, |id, name| *self.nodes[id].children.get(name)?)
+    }
+
+    /// Where an entry of a block's `calls` is declared: its index in the block, and in each list or
+    /// dict that its path goes through.
+    pub fn call_position(&self, block: NodeId, name: &str) -> Option<Vec<usize>> {
+        let (mut holder, mut position) = (Some(block), Vec::new());
+        for part in name.split('.') {
+            let (index, _, child) = self.nodes[holder?].children.get_full(part)?;
+            holder = child.filter(|child| !self.nodes[*child].is_callable());
+            position.push(index);
+        }
+        Some(position)
+    }
+
+    /// The children of a block, with the members of each list or dict in its place.
+    pub fn members(&self, block: NodeId) -> Vec<String> {
+        let expand = |(name, child): (&String, &Option<NodeId>)| {
+            let collection = child.filter(|child| !self.nodes[*child].is_callable());
+            match collection.map(|child| self.members(child)).filter(|members| !members.is_empty()) {
+                Some(members) => members.iter().map(|member| path::join(name, member)).collect(),
+                None => vec![name.clone()],
+            }
+        };
+        self.nodes[block].children.iter().flat_map(expand).collect()
     }
 
     /// The first path to a module, as a message shows it.

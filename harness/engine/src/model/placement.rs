@@ -128,10 +128,6 @@ impl Net {
         );
         self.check_has_parameter(at, top)?;
         if top == self.root {
-            ensure!(
-                matches!(self.hooks, Hooks::None(_)),
-                "only a plain model can be offloaded: remove the offloading first"
-            );
             self.settle(device);
             self.hooks = Hooks::Whole;
         } else {

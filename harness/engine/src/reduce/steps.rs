@@ -85,7 +85,7 @@ fn simplify_op(index: usize, op: &Op) -> Vec<Edit> {
         set!(index, Op::Dispatch { preload, .. } | Op::Offload { preload, .. } | Op::Load { preload, .. } => preload.clear()),
         set!(index, Op::Dispatch { force: flag, .. } | Op::Commit { edited: flag, .. } | Op::ExitScope { error: flag } | Op::AddHook { before: flag, .. } => *flag = false),
         set!(index, Op::Load { sharded, .. } | Op::Save { sharded } => *sharded = false),
-        set!(index, Op::Load { dtype, .. } | Op::Commit { dtype, .. } => *dtype = None),
+        set!(index, Op::Load { dtype, .. } | Op::Commit { dtype, .. } | Op::Plan { dtype, .. } => *dtype = None),
     ];
     match op {
         Op::Offload { .. } => edits.extend([
@@ -108,7 +108,10 @@ fn simplify_op(index: usize, op: &Op) -> Vec<Edit> {
         ]),
         Op::Plan { budgets, .. } => {
             edits.push(set!(index, Op::Plan { no_split, .. } => no_split.clear()));
-            for device in budgets.keys().copied() {
+            if budgets.is_empty() {
+ edits.push(set!(index, Op::Plan { budgets, .. } => budgets.insert(Device::Cpu, 1 << 20)));
+ }
+ for device in budgets.keys().copied() {
                 edits.push(set!(index, Op::Plan { budgets, .. } => budgets.remove(&device)));
                 edits.push(set!(index, Op::Plan { budgets, .. } => budgets.insert(device, 0)));
             }

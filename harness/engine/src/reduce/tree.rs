@@ -256,7 +256,7 @@ pub fn simplify(case: &Case) -> Vec<Edit> {
         case.tensors.iter_mut().filter_map(|spec| spec.shape.as_mut()).for_each(|shape| shape.truncate(2));
     }));
     edits.extend(with_budgets(case, |case| case.dtype = DType::F32));
-    let module_edits: [fn(&mut ModuleSpec); 10] = [
+    let module_edits: [fn(&mut ModuleSpec); 11] = [
         |spec| {
             (spec.kind, spec.join) =
                 (if is_layer(spec.kind) { Kind::Linear } else { Kind::Block }, Join::Positional)
@@ -273,6 +273,7 @@ pub fn simplify(case: &Case) -> Vec<Edit> {
         |spec| spec.join = Join::Positional,
         |spec| spec.io = Container::Tensor,
         |spec| spec.keyword = false,
+        |spec| spec.reentrant = false,
     ];
     for index in 0..case.modules.len() {
         edits.extend(

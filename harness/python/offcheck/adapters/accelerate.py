@@ -95,6 +95,9 @@ class Accelerate(Adapter):
         "offloaded-buffers",
         "partial-offload",
         "incomplete-map",
+        "default-budgets",
+        "planned-cast",
+        "reentrant-call",
         "forward-fault",
         "out-of-memory",
         *(["ancestor-hook"] if _PRELOADS else []),
@@ -155,11 +158,17 @@ class Accelerate(Adapter):
                 hooks.remove_hook_from_module(module)
         model.to("cpu")
 
-    def plan(self, model: nn.Module, budgets: dict[Target, int], no_split: list[str]) -> DeviceMap:
+    def plan(
+        self, model: nn.Module, budgets: dict[Target, int], no_split: list[str], dtype: torch.dtype | None
+    ) -> DeviceMap:
         decline_compiled(model)
         if has_tied_buffers(model):
             raise Declined("the planner promises to keep tied parameters together, but not tied buffers")
-        return dict(modeling.infer_auto_device_map(model, budgets, no_split_module_classes=no_split))
+        return dict(
+            modeling.infer_auto_device_map(
+                model, budgets or None, no_split_module_classes=no_split, dtype=dtype
+            )
+        )
 
     def check_map(self, model: nn.Module, device_map: DeviceMap) -> None:
         modeling.check_device_map(model, device_map)

@@ -153,7 +153,9 @@ class CompressedTensors(Adapter):
     def infer_map(self, model: nn.Module) -> dict[str, Any]:
         return maps.resting_places(_in_own_scheme(model))
 
-    def plan(self, model: nn.Module, budgets: dict[Target, int], no_split: list[str]) -> dict[str, Any]:
+    def plan(
+        self, model: nn.Module, budgets: dict[Target, int], no_split: list[str], dtype: torch.dtype | None
+    ) -> dict[str, Any]:
         _decline_unless_plain(model)
         return maps.planned(model, budgets, no_split)
 

@@ -166,7 +166,12 @@ class Check:
             names = f"[*{reference}.named_parameters(remove_duplicate=False), *{reference}.named_buffers()]"
             there = f"{{t for name, t in {names} if target_of(device_map, name) == {literal(subject)}}}"
             message = f"{{device_map}} puts {{used}} bytes on {subject}, which may have {expected}"
-            return [f"used = sum(t.nbytes for t in {there})", *bug_if(f"used > {_bound(expected)}", message)]
+            size = "t.nbytes"
+            if cast := self._brief.steps[-1].action["dtype"]:
+                size = (
+                    f"min(t.nbytes, t.to({syntax.dtype(cast)}).nbytes) if t.is_floating_point() else t.nbytes"
+                )
+            return [f"used = sum({size} for t in {there})", *bug_if(f"used > {_bound(expected)}", message)]
         if ", with " in expected:
             first = expected.partition(", with ")[2]
             return bug_if(

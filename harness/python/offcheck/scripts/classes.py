@@ -92,7 +92,12 @@ class Classes:
         result = _LAYER_FORWARDS.get(module["kind"], "x")
         if result == "x" and lines and lines[-1].startswith("x = "):
             result = lines.pop().removeprefix("x = ")
-        return [*lines, f"return {_PACKED[module['program']['io']].format(result)}"]
+        packed = _PACKED[module["program"]["io"]].format
+        if not module["program"]["reentrant"]:
+            return [*lines, f"return {packed(result)}"]
+        again = f"self({'x=' * module['program']['keyword']}{packed('x')})"
+        toggle = 'self.again = not getattr(self, "again", False)'
+        return [*lines, f"x = {result}", toggle, f"return {again} if self.again else {packed('x')}"]
 
     def _work(self, tree: Json, module: Json) -> _Work:
         program, uses = module["program"], []
@@ -113,13 +118,20 @@ def _total(path: str) -> str:
     return f"{syntax.tensor_at('self', path)}.float().sum().view(1)"
 
 
+def _descend(tree: Json, module: Json, path: str) -> Json | None:
+    for name in path.split("."):
+        index = next((child["module"] for child in module["children"] if child["name"] == name), None)
+        if index is None:
+            return None
+        module = tree["modules"][index]
+    return module
+
+
 def _callees(tree: Json, module: Json, names: list[str] | None) -> list[tuple[str, Json]]:
-    children = {child["name"]: child["module"] for child in module["children"]}
     found = []
-    for name in children if names is None else names:
-        if (index := children.get(name)) is None:
+    for name in [child["name"] for child in module["children"]] if names is None else names:
+        if (child := _descend(tree, module, name)) is None:
             continue
-        child = tree["modules"][index]
         if child["kind"] == "graph":
             raise Unscriptable("a traced graph")
         if child["kind"] in _COLLECTIONS:

@@ -76,7 +76,7 @@ _SILENT = {
 }
 _ASKING: dict[str, tuple[tuple[str, ...], Callable[[Adapter, str, Any], Json]]] = {
     "infer_map": ((), answers.device_map),
-    "plan": (("budgets", "no_split"), answers.device_map),
+    "plan": (("budgets", "no_split", "dtype"), answers.device_map),
     "usable_device": (("module",), answers.device),
     "is_offloaded": (("module",), answers.flag),
     "read_state": ((), answers.state),

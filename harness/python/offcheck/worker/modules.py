@@ -33,6 +33,7 @@ class Program:
     join: str = "positional"
     io: str = "tensor"
     keyword: bool = False
+    reentrant: bool = False
     folded: list[str] = field(default_factory=list)
     user_hooks: list[int] = field(default_factory=list)
 
@@ -64,11 +65,17 @@ def call(module: nn.Module, x: Tensor) -> object:
 def callees(module: nn.Module, names: list[str] | None) -> Iterator[tuple[str, nn.Module]]:
     """What calling these children comes to, by relative path: a list or dict stands for its children."""
     for name in list(module._modules) if names is None else names:
-        child = module._modules.get(name)
+        child = _descend(module, name)
         if isinstance(child, (nn.ModuleList, nn.ModuleDict)):
             yield from ((f"{name}.{path}", callee) for path, callee in callees(child, None))
         elif child is not None and not isinstance(child, nn.ParameterList):
             yield name, child
+
+
+def _descend(module: nn.Module, path: str) -> nn.Module | None:
+    name, _, rest = path.partition(".")
+    child = module._modules.get(name)
+    return _descend(child, rest) if rest and child is not None else child
 
 
 def _enter(module: nn.Module, packed: object) -> tuple[Program, Tensor]:
@@ -85,6 +92,11 @@ def _enter(module: nn.Module, packed: object) -> tuple[Program, Tensor]:
         if isinstance(found, Tensor):
             x = modulo(x + fold(found).to(x.device, x.dtype))
     return program, x
+
+
+def _leave(layer: nn.Module, program: Program, y: Tensor) -> object:
+    RECORDER.reentered = program.reentrant and not RECORDER.reentered
+    return call(layer, y) if RECORDER.reentered else PACK[program.io](y)
 
 
 def _own(module: nn.Module, name: str, x: Tensor) -> Tensor | None:
@@ -107,21 +119,21 @@ def _weight(module: nn.Module, x: Tensor) -> Tensor:
 class Linear(nn.Linear):
     def forward(self, x: Any) -> Any:
         program, x = _enter(self, x)
-        return PACK[program.io](modulo(functional.linear(x, _weight(self, x), _own(self, "bias", x))))
+        return _leave(self, program, modulo(functional.linear(x, _weight(self, x), _own(self, "bias", x))))
 
 
 class Embedding(nn.Embedding):
     def forward(self, x: Any) -> Any:
         program, x = _enter(self, x)
         rows = functional.embedding(x.to(torch.int64) % WIDTH, _weight(self, x))
-        return PACK[program.io](modulo(rows.sum(1)))
+        return _leave(self, program, modulo(rows.sum(1)))
 
 
 class Conv1d(nn.Conv1d):
     def forward(self, x: Any) -> Any:
         program, x = _enter(self, x)
         y = functional.conv1d(x.unsqueeze(-1), _weight(self, x), _own(self, "bias", x))
-        return PACK[program.io](modulo(y.squeeze(-1)))
+        return _leave(self, program, modulo(y.squeeze(-1)))
 
 
 class Block(nn.Module):

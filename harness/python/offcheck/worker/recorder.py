@@ -18,6 +18,8 @@ class Recorder:
         self.functions: list[Json] = []
         self.hooks: list[int] = []
         self.fired = False
+        self.reentered = False
+        """Whether a layer has just called itself."""
         self._failing_call = failing_call
 
     def call(self, module: int, device: str, container: str | None) -> None:

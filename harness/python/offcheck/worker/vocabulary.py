@@ -22,7 +22,8 @@ _OPT_IN = """
     graph packed split-tie tied-write ancestor-hook offloaded-buffers partial-offload forced-hooks
     hook-before hook-then-offload redispatch tensor-key overlapping-keys incomplete-map unknown-key
     absent-device foreign-dtype nested-scope forward-in-scope write-in-scope shared-folder out-of-memory
-    forward-fault write-fault kill edit-under-ancestor tie-after-removal
+    forward-fault write-fault kill edit-under-ancestor tie-after-removal reentrant-call default-budgets
+    planned-cast
 """
 
 _STANDARD = """

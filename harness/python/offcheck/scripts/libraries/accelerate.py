@@ -83,7 +83,8 @@ class Accelerate(Library):
         return call(
             "infer_auto_device_map",
             it.model,
-            f"{{{', '.join(budgets)}}}",
+            f"{{{', '.join(budgets)}}}" if ordered else "None",
+            dtype=it.action["dtype"] and syntax.dtype(it.action["dtype"]),
             no_split_module_classes=literal(no_split) if no_split else None,
         )
 
