@@ -1,10 +1,10 @@
 """Searching each mutant with many seeds."""
 
+import json
 import os
 import shlex
 import subprocess
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
@@ -13,28 +13,22 @@ from power.command import ROOT, BenchError, Offcheck, in_parallel
 _PROGRAM = "offcheck-mutant"
 
 
-@dataclass(frozen=True)
-class Mutant:
-    name: str
-    devices: str
-
-
 def bench(
     offcheck: Offcheck, program: Path | None, only: Collection[str], seeds: range, at_once: int
 ) -> None:
     built = program.absolute() if program else _build()
     mutants = _listed(built, only)
 
-    def search(mutant: Mutant) -> list[int | None]:
-        return [_cases_to_kill(offcheck, built, mutant, seed) for seed in seeds]
+    def search(mutant: str) -> list[int | None]:
+        return _cases_to_kill(offcheck, built, mutant, seeds)
 
-    print("Median and worst count the cases until a kill. `sim` devices are simulated.")
-    print(_row("mutant", "devices", "killed", "median", "worst"), flush=True)
+    print("Median and worst count the cases until a kill. Devices are simulated.")
+    print(_row("mutant", "killed", "median", "worst"), flush=True)
     everything = []
     for mutant, counts in zip(mutants, in_parallel(search, mutants, at_once), strict=True):
         everything += counts
-        print(_row(mutant.name, mutant.devices, *_summary(counts)), flush=True)
-    print(f"\n{_row(f'all {len(mutants)}', '', *_summary(everything))}")
+        print(_row(mutant, *_summary(counts)), flush=True)
+    print(f"\n{_row(f'all {len(mutants)}', *_summary(everything))}")
 
 
 def _build() -> Path:
@@ -44,24 +38,24 @@ def _build() -> Path:
     return ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release" / _PROGRAM
 
 
-def _listed(program: Path, only: Collection[str]) -> list[Mutant]:
+def _listed(program: Path, only: Collection[str]) -> list[str]:
     listing = subprocess.run([program, "--list"], capture_output=True, text=True, check=False)
     if listing.returncode or not listing.stdout:
         raise BenchError(f"{program} lists no mutants: {listing.stderr}")
-    rows = [line.split("\t") for line in listing.stdout.splitlines()]
-    mutants = [Mutant(name, devices) for name, _, devices, *_ in rows]
-    if unknown := set(only) - {mutant.name for mutant in mutants}:
+    mutants = [line.split("\t")[0] for line in listing.stdout.splitlines()]
+    if unknown := set(only) - set(mutants):
         raise BenchError(f"no mutant is called {', '.join(sorted(unknown))}: see {program} --list")
-    return [mutant for mutant in mutants if not only or mutant.name in only]
+    return [mutant for mutant in mutants if not only or mutant in only]
 
 
-def _cases_to_kill(offcheck: Offcheck, program: Path, mutant: Mutant, seed: int) -> int | None:
-    """`None` if the mutant survives a default run. With one job, the count depends only on the seed."""
-    backend = f"cmd:{shlex.join([str(program), mutant.name])}"
-    options = ["--fail-fast", "--jobs", 1, "--seed", seed, "--devices", mutant.devices]
-    with offcheck.start("run", backend, *options) as run:
-        findings = run.final_report()["findings"]
-    return min((int(finding["found_after_cases"]) for finding in findings), default=None)
+def _cases_to_kill(offcheck: Offcheck, program: Path, mutant: str, seeds: range) -> list[int | None]:
+    """`None` for a seed on which the mutant survives a default run."""
+    backend = f"cmd:{shlex.join([str(program), mutant])}"
+    command = [str(word) for word in (offcheck.program, "cases-to-kill", backend, "--seeds", *seeds)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise BenchError(f"{mutant} could not be searched: {done.stderr}")
+    return list(json.loads(done.stdout))
 
 
 def _summary(counts: Sequence[int | None]) -> tuple[str, str, str]:
@@ -71,4 +65,4 @@ def _summary(counts: Sequence[int | None]) -> tuple[str, str, str]:
 
 
 def _row(*cells: str) -> str:
-    return "{:<40} {:<7} {:>9} {:>7} {:>6}".format(*cells).rstrip()
+    return "{:<40} {:>9} {:>7} {:>6}".format(*cells).rstrip()

@@ -7,6 +7,7 @@ mod console;
 mod import;
 mod merge;
 mod new_adapter;
+mod power;
 mod reduce;
 mod run;
 
@@ -52,6 +53,8 @@ enum Command {
     Import(import::Import),
     /// Write an adapter that works, to start your own from
     NewAdapter(new_adapter::NewAdapter),
+    #[command(hide = true)]
+    CasesToKill(power::CasesToKill),
 }
 
 /// Runs the command with the arguments of this process.
@@ -76,5 +79,6 @@ fn execute(command: Command) -> Result<Exit> {
         Command::Merge(arguments) => merge::merge(&arguments),
         Command::Import(arguments) => import::import(&arguments),
         Command::NewAdapter(arguments) => new_adapter::new_adapter(&arguments),
+        Command::CasesToKill(arguments) => power::cases_to_kill(&arguments),
     }
 }

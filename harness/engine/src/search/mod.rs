@@ -3,6 +3,7 @@
 mod cause;
 mod job;
 mod ledger;
+mod power;
 mod replay;
 mod script;
 mod smoke;
@@ -22,6 +23,7 @@ use std::{
 use cause::Cause;
 use job::Job;
 use ledger::Ledger;
+pub use power::cases_to_kill;
 pub use replay::{case_files, reduce_stored, replay, replay_watched};
 use source::Source;
 

@@ -108,7 +108,7 @@ fn attempt(worker: &mut Worker, case: &Case) -> Result<Option<Failure>> {
 }
 
 /// Runs cases in a fresh process, and returns the failure of the last if it is like this one.
-fn recurs(worker: &mut Worker, earlier: &[Case], like: &Failure) -> Result<Option<Failure>> {
+pub fn recurs(worker: &mut Worker, earlier: &[Case], like: &Failure) -> Result<Option<Failure>> {
     worker.refresh()?;
     for case in earlier {
         attempt(worker, case)?;
