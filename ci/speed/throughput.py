@@ -18,6 +18,16 @@ _JOB_SECONDS = 30
 
 
 def against_baseline(meter: Meter) -> None:
+    # Waking an idle core costs CPU time that a run, which keeps every core busy, does not pay.
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    try:
+        _against_baseline(meter)
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
+def _against_baseline(meter: Meter) -> None:
     baseline = json.loads(output_of(sys.executable, "-P", _HERE / "baseline.py"))
     cases, rate = baseline["cases"], len(baseline["cases"]) / baseline["seconds"]
     size = mean(len(case["is_sequential"]) for case in cases)

@@ -114,8 +114,9 @@ impl fmt::Display for Target {
 #[derive(Deserialize)]
 #[serde(untagged, expecting = r#"expected a device, such as "cpu", 0 or "cuda:0""#)]
 enum Spelling {
-    Index(i64),
+    // First, since each variant that does not fit costs an error message.
     Text(String),
+    Index(i64),
 }
 
 macro_rules! spelled_as_text {

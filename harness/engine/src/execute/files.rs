@@ -139,15 +139,19 @@ fn read_shard(folder: &Path, file: &str) -> std::result::Result<BTreeMap<String,
 /// The bytes of the files below a folder. A file with two names counts once.
 pub fn bytes_below(folder: &Path) -> u64 {
     use std::os::unix::fs::MetadataExt;
-    let sizes = files_below(folder).into_iter().filter_map(|file| fs::symlink_metadata(file).ok());
+    let sizes = entries_below(folder).into_iter().filter_map(|entry| entry.metadata().ok());
     sizes.map(|file| (file.ino(), file.len())).collect::<BTreeMap<_, _>>().values().sum()
 }
 
 fn files_below(folder: &Path) -> Vec<PathBuf> {
+    entries_below(folder).iter().map(fs::DirEntry::path).collect()
+}
+
+fn entries_below(folder: &Path) -> Vec<fs::DirEntry> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     let expand = |entry: fs::DirEntry| match entry.file_type() {
-        Ok(kind) if kind.is_dir() => files_below(&entry.path()),
-        _ => vec![entry.path()],
+        Ok(kind) if kind.is_dir() => entries_below(&entry.path()),
+        _ => vec![entry],
     };
     entries.flat_map(expand).collect()
 }

@@ -177,5 +177,13 @@ pub fn classes(net: &Net, feature: Feature, swarm: &Swarm<'_>, dice: &mut Dice) 
         !node.children.is_empty() && (feature == Feature::AncestorHook || *id != net.root)
     });
     let classes: BTreeSet<_> = eligible.map(|(_, node)| node.class.clone()).collect();
-    dice.pick(classes).filter(|_| swarm.tries(feature, 60, dice)).into_iter().collect()
+    // A plan with no-split classes hides no other bug, so the swarm need not ration it.
+    let rationed = feature != Feature::NoSplit;
+    let class = dice.pick(classes);
+    let used = if rationed {
+        swarm.tries(feature, 60, dice)
+    } else {
+        swarm.scope.allows(feature) && dice.percent(50)
+    };
+    class.filter(|_| used).into_iter().collect()
 }

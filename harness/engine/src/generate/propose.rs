@@ -140,10 +140,14 @@ impl<'a> Proposer<'a> {
 
     fn propose_placement(&mut self, operation: Operation) -> Option<Vec<Op>> {
         let (net, swarm) = (self.net(), self.swarm);
-        let (buffers, preload) = (
-            self.tries(Feature::OffloadedBuffers, 70),
-            maps::classes(net, Feature::AncestorHook, swarm, self.dice),
-        );
+        // Few trees have buffers, so those that do are not left to the swarm as well.
+        let has_buffers = net.slots().any(|(_, slot, _)| slot.role != Role::Parameter);
+        let buffers = if has_buffers {
+            swarm.scope.allows(Feature::OffloadedBuffers) && self.dice.percent(50)
+        } else {
+            self.tries(Feature::OffloadedBuffers, 70)
+        };
+        let preload = maps::classes(net, Feature::AncestorHook, swarm, self.dice);
         let by_own_map = Op::Dispatch { map: None, force: false, buffers, preload: Vec::new() };
         let ops = match operation {
             Operation::Dispatch => {

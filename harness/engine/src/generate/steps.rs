@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use offcheck_protocol::{Clause, Operation, Tier};
+use offcheck_protocol::{Clause, Operation, Role, Tier};
 
 use super::{Swarm, propose::Proposer};
 use crate::{
@@ -34,7 +34,7 @@ pub fn resolve(tree: &Case, swarm: &Swarm<'_>, choices: &[u64]) -> Vec<Step> {
     if dice.percent(85) {
         sequence.add(
             &mut dice,
-            &[(6, Operation::Dispatch), (4, Operation::Offload), (2, Operation::Plan), (2, Operation::Load)],
+            &[(6, Operation::Dispatch), (4, Operation::Offload), (3, Operation::Plan), (3, Operation::Load)],
         );
     }
     for choice in choices.iter().chain(sequence.steps.is_empty().then_some(&swarm.seed)) {
@@ -84,15 +84,25 @@ impl<'a> Sequence<'a> {
         let scopes = usize::from(nets.iter().any(|net| !net.scopes.is_empty()));
         let offloaded = usize::from(nets.iter().any(|net| net.live().any(|(_, node)| node.has_offloaded())));
         let lonely = usize::from(self.shared_folder && nets.len() == 1);
+        let user_hooks =
+            usize::from(nets.iter().any(|net| net.live().any(|(_, node)| !node.hooks.is_empty())));
+        let buffers = usize::from(
+            nets.iter()
+                .flat_map(Net::slots)
+                .any(|(_, slot, _)| slot.role != Role::Parameter && slot.rest.is_offloaded()),
+        );
         let placing = if plain { 10 } else { 1 };
         let always = [
             (4, Forward),
             (placing, Dispatch),
             (placing, Offload),
-            (6 * begun, Commit),
+            (6 * begun + 6 * scopes * offloaded, Commit),
             (8 * begun, Rollback),
             (3 * begun, Edit),
             (4 * scopes, ExitScope),
+            (6 * user_hooks * offloaded, Remove),
+            (4 * buffers, ReadState),
+            (2 * buffers, Save),
             // A shared folder tests nothing until a second model uses it.
             (20 * lonely * offloaded, Build),
         ];
@@ -108,7 +118,7 @@ impl<'a> Sequence<'a> {
             (6, Rollback),
             (2, Validate),
             (2, UsableDevice),
-            (2, IsOffloaded),
+            (2 + 2 * offloaded, IsOffloaded),
             (2, Protect),
             (2, Lose),
             (5, Update),

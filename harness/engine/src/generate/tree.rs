@@ -40,7 +40,7 @@ fn plant(case: &mut Case, swarm: &Swarm<'_>, dice: &mut Dice) {
         [(Feature::AddressReuse, self::AddressReuse::Immediate)],
     );
     case.frozen |= swarm.tries(Frozen, 60, dice);
-    case.shared_folder = swarm.tries(SharedFolder, 40, dice);
+    case.shared_folder = swarm.tries(SharedFolder, 55, dice);
     let roots = [
         (LoneLeaf, Kind::Linear),
         (Sequential, Kind::Sequential),
@@ -164,7 +164,12 @@ fn push(case: &mut Case, at: String, kind: Kind, swarm: &Swarm<'_>, dice: &mut D
             push(case, path::join(&at, wrapped_name(kind)), inner, swarm, dice);
         }
         _ if kind != Kind::Graph && swarm.tries(Feature::EmptyModule, 25, dice) => {}
-        _ => push(case, free_path(case, &at, swarm, dice), layer_kind(swarm, dice), swarm, dice),
+        _ => {
+            // Grouping the members of a list, or joining the results of a graph, takes more than one.
+            for _ in 0..if matches!(kind, Kind::ModuleList | Kind::Graph) { 1 + dice.below(3) } else { 1 } {
+                push(case, free_path(case, &at, swarm, dice), layer_kind(swarm, dice), swarm, dice);
+            }
+        }
     }
 }
 

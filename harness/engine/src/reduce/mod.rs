@@ -34,8 +34,9 @@ struct Candidate {
     case: Case,
     traits: Traits,
     text: String,
-    /// Steps, unusual features, modules, tensors, all features and letters, in order of importance.
-    size: [usize; 6],
+    /// Steps, unusual features, modules, tensors, all features, tight budgets and letters, in order of
+    /// importance.
+    size: [usize; 7],
 }
 
 impl Candidate {
@@ -55,7 +56,15 @@ impl Candidate {
         case.steps = kept;
         let text = case.to_string();
         let unusual = traits.iter().filter(|item| item.is_unusual()).count();
-        let size = [case.steps.len(), unusual, modules, tensors, traits.total(), text.len()];
+        let size = [
+            case.steps.len(),
+            unusual,
+            modules,
+            tensors,
+            traits.total(),
+            steps::tight_budgets(&case),
+            text.len(),
+        ];
         scope.objection(&traits).is_none().then_some(Self { case, traits, text, size })
     }
 

@@ -79,6 +79,17 @@ pub fn simplify(case: &Case) -> Vec<Edit> {
     edits
 }
 
+/// A budget that any small model fits, which is simpler than one that it overflows.
+const AMPLE: u64 = 1_000_000;
+
+pub fn tight_budgets(case: &Case) -> usize {
+    let tight = |step: &Step| match &step.op {
+        Op::Plan { budgets, .. } => budgets.values().filter(|budget| **budget < AMPLE / 2).count(),
+        _ => 0,
+    };
+    case.steps.iter().map(tight).sum()
+}
+
 fn simplify_op(index: usize, op: &Op) -> Vec<Edit> {
     let mut edits = vec![
         set!(index, Op::Dispatch { buffers, .. } | Op::Offload { buffers, .. } | Op::Load { buffers, .. } => *buffers = false),
@@ -109,9 +120,10 @@ fn simplify_op(index: usize, op: &Op) -> Vec<Edit> {
         Op::Plan { budgets, .. } => {
             edits.push(set!(index, Op::Plan { no_split, .. } => no_split.clear()));
             if budgets.is_empty() {
- edits.push(set!(index, Op::Plan { budgets, .. } => budgets.insert(Device::Cpu, 1 << 20)));
- }
- for device in budgets.keys().copied() {
+                edits.push(set!(index, Op::Plan { budgets, .. } => budgets.insert(Device::Cpu, AMPLE)));
+            }
+            for device in budgets.keys().copied() {
+                edits.push(set!(index, Op::Plan { budgets, .. } => budgets.insert(device, AMPLE)));
                 edits.push(set!(index, Op::Plan { budgets, .. } => budgets.remove(&device)));
                 edits.push(set!(index, Op::Plan { budgets, .. } => budgets.insert(device, 0)));
             }

@@ -17,6 +17,7 @@ from offcheck import Adapter, Declined, DeviceMap, Layout, Stored, Target, Tier,
 from offcheck.adapters.accelerate_pickles import as_pickles
 from offcheck.adapters.accelerate_store import closest_hook, is_chained, offloading_hook, stored_by_hook
 from offcheck.adapters.trees import decline_compiled, has_tied_buffers, own_tensors, takes, target_of
+from offcheck.worker.modules import program_of
 
 _PRELOADS = takes(big_modeling.dispatch_model, "preload_module_classes")
 # Releases without `force_hooks` do not promise to leave a model on one device unhooked.
@@ -107,6 +108,13 @@ class Accelerate(Adapter):
 
     def stored(self, model: nn.Module, tensor: str) -> Stored | None:
         return stored_by_hook(model, tensor)
+
+    def before_forward(self, model: nn.Module) -> None:
+        # A module that calls itself last is supported. What becomes of loaded ties is undocumented.
+        if any(program_of(module).reentrant for module in model.modules()) and any(
+            getattr(offloading_hook(module), "tied_params_map", None) for module in model.modules()
+        ):
+            raise Declined("nothing is promised for ties while a module calls itself")
 
     def dispatch(
         self, model: nn.Module, device_map: DeviceMap, main: torch.device, force: bool, layout: Layout
