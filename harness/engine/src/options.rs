@@ -135,6 +135,18 @@ fn defaults<T: Args + FromArgMatches>(backend: &str) -> T {
     T::from_arg_matches(&matches).expect("every other argument has a default")
 }
 
+/// Where a case may be written: not over a folder, nor over a file of another kind.
+pub(crate) fn case_destination(text: &str) -> Result<PathBuf, String> {
+    let path = PathBuf::from(text);
+    if path.is_dir() {
+        Err("it is a folder: --out names a file".to_owned())
+    } else if path.is_file() && !path.extension().is_some_and(|end| end.eq_ignore_ascii_case("toml")) {
+        Err("it exists, and is not a case file: give a name that ends in .toml".to_owned())
+    } else {
+        Ok(path)
+    }
+}
+
 pub(crate) fn seconds(text: &str) -> Result<Duration, String> {
     /// A year, which also keeps deadlines from overflowing.
     const LONGEST: f64 = 365.0 * 86400.0;

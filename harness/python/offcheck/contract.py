@@ -47,6 +47,10 @@ class Stored:
     loaded: Callable[[], Tensor | None] | None = None
     """Gives the loaded copy, if there is one. By default that is the slot, unless it is meta."""
 
+    def __post_init__(self) -> None:
+        if not callable(self.read) or not (self.loaded is None or callable(self.loaded)):
+            raise TypeError("`Stored` takes functions that give a tensor, such as `lambda: value`")
+
 
 class UserHook(Protocol):
     """A hook of the user's. Call it before its module's forward, which then gets what it returns."""

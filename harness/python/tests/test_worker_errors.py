@@ -15,6 +15,7 @@ def mischief(toy):
     [
         ("library", {"error": "RuntimeError", "origin": "nn.modules.module.Module.load_state_dict"}),
         ("kernel", {"error": "RuntimeError", "origin": None, "refusal": None}),
+        ("no-data", {"error": "NotImplementedError"}),
         ("typed", {"error": "Stale", "refusal": "superseded"}),
         ("surrogate", {"error": "OSError", "message": "?"}),
         ("meta", {"error": "UnusableResult"}),
@@ -32,6 +33,8 @@ def test_the_librarys_errors_are_outcomes(mischief, name, expected):
         ("bad-call", "missing 1 required"),
         ("bad-refusal", "'too-big' is not a refusal"),
         ("wrong-type", "`usable_device` must return a device, not [0]"),
+        ("stub", "NotImplementedError"),
+        ("bad-stored", "`Stored` takes functions"),
         ("unknown", "KeyError"),
     ],
 )

@@ -60,6 +60,8 @@ def test_an_adapter_with_one_operation_works_on_the_cpu(write):
         ("(Adapter)", "", r"adapter.py defines no subclass"),
         ("class Mine", "class Other(Adapter): ...\nclass Mine", r"several adapters \(Mine, Other\)"),
         ("infer_map", "infer", r"adapter.py:3: .* no operation"),
+        ("infer_map", "infer_mapp", r"adapter.py:6: .* did you mean `infer_map`"),
+        ("infer_map(self, model", "offload(self, a, b, c, d, e", r"adapter.py:6: .* method `stored`"),
         ("self, model", "self", r"adapter.py:6: .* `def infer_map\(self, model\)`"),
         ("infer_map(self, model", "commit(self, model, a, b", r"adapter.py:6: .* define `checkout`"),
         ("covers", "cover", r"adapter.py:4: .* did you mean 'map-valid.covers'"),

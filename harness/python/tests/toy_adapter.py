@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import ClassVar
 
 import torch
-from offcheck import Adapter, Declined, Refused
+from offcheck import Adapter, Declined, Refused, Stored
 
 print("noise on import")
 
@@ -38,6 +38,9 @@ MISCHIEF = {
     "typo": lambda: torch.nn.Identity().wieght,
     "bad-call": lambda: json.loads(),
     "bad-refusal": lambda: throw(Refused("too-big")),
+    "stub": lambda: throw(NotImplementedError()),
+    "no-data": lambda: torch.empty(1, device="meta").cpu(),
+    "bad-stored": lambda: Stored("cpu", torch.ones(1)),
     "wrong-type": lambda: [0],
     "abort": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "exit": lambda: sys.exit(3),

@@ -94,7 +94,9 @@ impl Unruly {
                 let _meal = std::hint::black_box(vec![1u8; APPETITE]);
                 thread::sleep(FOREVER);
             }
-            Habit::Prints => self.wire.write_all(b"Loading checkpoint shards: 100%\n\n{'a': 'disk'}\n")?,
+            Habit::Prints => self
+                .wire
+                .write_all(b"Loading checkpoint shards: 100%\n\n{'a': 'disk'}\n{\"level\":1,\"msg\":2}\n")?,
             Habit::ForksChildren => self.leave_child()?,
             Habit::SendsWrongJson => self.wire.write_all(b"{\"acted\": 42}\n")?,
             Habit::SendsWrongReply => self.wire.write_all(b"{\"ready\": {}}\n")?,

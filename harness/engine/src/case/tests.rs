@@ -62,6 +62,7 @@ fn other_spellings_give_the_same_case(#[case] from: &str, #[case] to: &str) {
     "{ op = \"commit\", tensor = \"a.weight\" }",
     "line 12: `a.weight` is not checked out"
 )]
+#[case("\"infer-map\"", "\"offload\", preload = [\"Modle\"]", "line 12: no module has the class `Modle`")]
 #[case("format = 1", "format = 2", "line 1: format 2 is newer than this offcheck")]
 #[case("format = 1", "", "a case starts with the line `format = 1`")]
 #[case("\"c\", kind = \"linear\"", "\"c\", same_as = \"\"", "line 3: a module contains itself")]

@@ -88,7 +88,7 @@ fn shortfall(report: &Report, quota: Quota) -> Option<String> {
     let short = quota.shortfall(report);
     let counts: Vec<_> = short.iter().map(|(invariant, count)| format!("{invariant} ({count})")).collect();
     let advice = if short.iter().any(|(_, count)| *count == 0) {
-        "One that is never exercised may need other --devices, or an operation that the backend lacks."
+        "One that is never exercised may need other --devices, or an operation that the backend lacks or declines."
     } else {
         "Give it more --time."
     };

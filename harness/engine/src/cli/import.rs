@@ -24,7 +24,7 @@ pub struct Import {
     #[arg(long, value_name = "MAP_OR_FILE")]
     map: Option<String>,
     /// Write the case here, and not to standard output
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = crate::options::case_destination)]
     out: Option<PathBuf>,
     /// The Python that has torch and the model's code [default: the one that offcheck is installed in]
     #[arg(long, value_name = "PATH")]
@@ -32,9 +32,6 @@ pub struct Import {
 }
 
 pub fn import(arguments: &Import) -> Result<Exit> {
-    if let Some(folder) = arguments.out.as_ref().filter(|out| out.is_dir()) {
-        return Err(Error::Usage(format!("{} is a folder: --out names a file", folder.display())));
-    }
     let text = arguments.describe()?.to_string();
     // Through the text, so that what is checked is what is written.
     let case: Case = text.parse().map_err(|error| {

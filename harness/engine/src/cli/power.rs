@@ -17,6 +17,6 @@ pub struct CasesToKill {
 
 /// Prints a JSON list with a count for each seed, or `null` where the backend survives.
 pub fn cases_to_kill(CasesToKill { subject, seeds }: &CasesToKill) -> Result<Exit> {
-    say(&serde_json::json!(search::cases_to_kill(subject, seeds)?).to_string());
+    say(serde_json::json!(search::cases_to_kill(subject, seeds)?));
     Ok(Exit::Clean)
 }

@@ -19,7 +19,7 @@ pub struct Reduce {
     /// A case that fails on the backend
     case: PathBuf,
     /// Write the reduced case here, and not to standard output
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = crate::options::case_destination)]
     out: Option<PathBuf>,
 }
 

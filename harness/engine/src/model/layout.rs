@@ -156,6 +156,7 @@ impl World<'_> {
         let net = &self.nets[model];
         ensure!(matches!(net.hooks, Hooks::None(_)), "only a plain model can be planned for");
         net.check_has_parameter("", net.root)?;
+        net.check_classes(no_split)?;
         dtype.map(super::build::check_compute_dtype).transpose()?;
         ensure!(
             budgets.is_empty() || budgets.contains_key(&Device::Cpu),

@@ -8,7 +8,7 @@ use super::{
     Invalid, ensure,
     net::{Hooks, Net, NodeId, Policy, Rest},
 };
-use crate::path;
+use crate::{case::suggest, path};
 
 /// The target of the longest key that covers `at`.
 pub fn target_of(map: &DeviceMap, at: &str) -> Option<Target> {
@@ -143,6 +143,19 @@ impl Net {
         self.hook_ancestors(at, top, how.preload)
     }
 
+    /// A class that no module has would leave untested what the step was written for.
+    pub(super) fn check_classes(&self, classes: &[String]) -> Result<(), Invalid> {
+        let present = || self.live().map(|(_, node)| &node.class);
+        for class in classes {
+            ensure!(
+                present().any(|each| each == class),
+                "no module has the class `{class}`{}",
+                suggest(class, present())
+            );
+        }
+        Ok(())
+    }
+
     /// Libraries find a model's device by its first parameter, and offload nothing else by default.
     pub fn check_has_parameter(&self, at: &str, top: NodeId) -> Result<(), Invalid> {
         let is_parameter =
@@ -186,6 +199,7 @@ impl Net {
         if classes.is_empty() {
             return Ok(());
         }
+        self.check_classes(classes)?;
         for (at, id) in self.modules_below(at, top) {
             let node = &self.nodes[id];
             if node.loader.is_some() || !classes.contains(&node.class) {

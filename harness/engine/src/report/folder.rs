@@ -34,8 +34,17 @@ impl OutFolder {
         fs::create_dir_all(&folder).map_err(|error| {
             Error::Usage(format!("cannot create the folder {}: {error}", folder.display()))
         })?;
+        let names = [REPORT, JUNIT, SUMMARY, PAGE, CERTIFICATE, READABLE_CERTIFICATE];
+        if let Some(name) = names.iter().find(|name| folder.join(name).exists())
+            && !has_our_report(&folder)
+        {
+            return Err(Error::Usage(format!(
+                "{} is not from a run of offcheck, which would replace it: give --out another folder",
+                folder.join(name).display()
+            )));
+        }
         // If this run cannot even start, the report of an earlier one must not pass for its own.
-        for name in [REPORT, JUNIT, SUMMARY, PAGE, CERTIFICATE, READABLE_CERTIFICATE] {
+        for name in names {
             // CI systems collect every `.xml`, so the old one must not keep that ending.
             let previous = format!("previous-{name}{}", if name == JUNIT { ".txt" } else { "" });
             let file = folder.join(name);
@@ -59,6 +68,11 @@ impl OutFolder {
         self.write(Path::new(SUMMARY), &markdown::Summary(report).to_string())?;
         self.write(Path::new(PAGE), &html::render(report))
     }
+}
+
+fn has_our_report(folder: &Path) -> bool {
+    let text = fs::read(folder.join(REPORT)).unwrap_or_default();
+    serde_json::from_slice::<serde_json::Value>(&text).is_ok_and(|report| report["offcheck"].is_string())
 }
 
 /// Writes a file whole or not at all, so that a kill or a full disk leaves the old one.

@@ -63,6 +63,13 @@ fn run_suite(report: &Report) -> TestSuite {
         ("effort", &text::effort(report)),
         ("caveats", &text::caveats(&report.library).join(" ")),
     ]);
+    for replayed in &report.replays {
+        if let Some(reason) = &replayed.skipped {
+            let mut status = TestCaseStatus::skipped();
+            status.set_message(plain(reason));
+            suite.add_test_case(TestCase::new(plain(&replayed.file.to_string_lossy()), status));
+        }
+    }
     let mut add = |name: String, kind, message: &str, details: &str| {
         let mut status = TestCaseStatus::non_success(kind);
         status.set_message(plain(message)).set_description(indented(details, ""));

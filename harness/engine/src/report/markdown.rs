@@ -55,7 +55,13 @@ pub fn facts(report: &Report) -> String {
         format!("Ran on {}, with offcheck {}{torch}.", text::hardware(library, *devices), code(offcheck)),
         format!("{}.", text::effort(report)),
     ];
-    lines.into_iter().chain(text::caveats(library)).map(|line| format!("- {line}\n")).collect()
+    let omissions = text::omissions(report).into_iter().map(|(what, why)| format!("{what}: {}", code(why)));
+    lines
+        .into_iter()
+        .chain(text::caveats(library))
+        .chain(omissions)
+        .map(|line| format!("- {line}\n"))
+        .collect()
 }
 
 /// Every invariant, with its standing and count.

@@ -25,7 +25,7 @@ pub fn merge(mut reports: Vec<Report>, out: Option<&Path>) -> Result<Report> {
     reports[1..].iter().try_for_each(|report| add_tallies(&mut merged, report))?;
 
     let mut files = BTreeMap::new();
-    merged.findings = join_causes(&reports, |report| &report.findings, same_bug, &mut files)?;
+    merged.findings = join_causes(&reports, |report| &report.findings, explains, &mut files)?;
     merged.advisories =
         join_causes(&reports, |report| &report.advisories, |a, b| a[0].clause == b[0].clause, &mut files)?;
     for (report, shard) in reports.iter().zip(&shards) {
@@ -54,6 +54,8 @@ fn shard_of(report: &Report, first: &Report) -> Result<Shard> {
         [
             ("seed", report.seed.map_or("none".into(), |seed| seed.to_string())),
             ("number of shards", report.shard.map_or(0, |shard| shard.count).to_string()),
+            ("--cases", report.cases_asked.map_or("none".into(), |cases| cases.to_string())),
+            ("--from", report.from_digest.clone().unwrap_or("none".into())),
             ("backend", report.library.name.clone()),
             ("version", report.library.version.clone()),
             ("devices", super::text::hardware(&report.library, report.devices)),
@@ -141,38 +143,48 @@ fn add_tallies(sum: &mut Report, report: &Report) -> Result<()> {
     Ok(())
 }
 
-fn same_bug(a: &[Finding], b: &[Finding]) -> bool {
-    let symptoms = |group: &[Finding]| {
-        let clauses: BTreeSet<_> = group.iter().map(|finding| finding.clause).collect();
-        (clauses, group[0].error.clone(), group[0].origin.clone(), group[0].needs.clone())
-    };
-    a[0].known == b[0].known && (a[0].cause == b[0].cause || (!a[0].known && symptoms(a) == symptoms(b)))
+/// Whether one whole run would have counted `later` with `earlier`, as it has the symptom of that
+/// and all that it needs.
+fn explains(earlier: &[Finding], later: &[Finding]) -> bool {
+    let (old, new) = (&earlier[0], &later[0]);
+    let alike = (&old.error, &old.origin) == (&new.error, &new.origin)
+        && earlier.iter().any(|finding| finding.clause == new.clause)
+        && old.needs.iter().all(|need| new.needs.contains(need));
+    old.known == new.known && (old.cause == new.cause || (!old.known && alike))
 }
 
-/// Keeps the best example of each group of causes, and adds the files that it names to `files`.
+/// Takes the causes in the order of their cases' numbers, and keeps the best example of each that
+/// no earlier one explains. Adds the files that those name to `files`.
 fn join_causes(
     reports: &[Report],
     list: fn(&Report) -> &Vec<Finding>,
-    same: fn(&[Finding], &[Finding]) -> bool,
+    explains: fn(&[Finding], &[Finding]) -> bool,
     files: &mut BTreeMap<PathBuf, String>,
 ) -> Result<Vec<Finding>> {
     let mut all: Vec<_> =
         reports.iter().flat_map(|report| by_cause(list(report)).map(move |group| (report, group))).collect();
-    all.sort_by_key(|(_, group)| {
-        let first = &group[0];
-        (first.shows, !first.reduced, first.modules + first.steps.len(), first.script.is_none(), &first.cause)
-    });
-    let mut kept: Vec<Vec<Finding>> = Vec::new();
+    all.sort_by_key(|(report, group)| (group[0].found_after_cases, report.shard));
+    let rank =
+        |each: &Finding| (each.shows, !each.reduced, each.modules + each.steps.len(), each.script.is_none());
+    let mut kept: Vec<(&Report, &[Finding], u64)> = Vec::new();
     for (report, group) in all {
-        if let Some(best) = kept.iter_mut().find(|best| same(best, group)) {
-            best.iter_mut().for_each(|finding| finding.count += group[0].count);
-        } else {
-            read_files(report, &group[0], files)?;
-            kept.push(group.to_vec());
+        match kept.iter_mut().find(|(_, best, _)| explains(best, group)) {
+            Some((owner, best, count)) => {
+                *count += group[0].count;
+                if explains(group, best) && rank(&group[0]) < rank(&best[0]) {
+                    (*owner, *best) = (report, group);
+                }
+            }
+            None => kept.push((report, group, group[0].count)),
         }
     }
-    kept.sort_by_key(|group| (group[0].known, group[0].clause, group[0].cause.clone()));
-    Ok(kept.concat())
+    kept.sort_by_key(|(_, group, _)| (group[0].known, group[0].clause, &group[0].cause));
+    let mut joined = Vec::new();
+    for (report, group, count) in kept {
+        read_files(report, &group[0], files)?;
+        joined.extend(group.iter().map(|finding| Finding { count, ..finding.clone() }));
+    }
+    Ok(joined)
 }
 
 fn read_files(report: &Report, finding: &Finding, files: &mut BTreeMap<PathBuf, String>) -> Result<()> {

@@ -38,6 +38,8 @@ pub struct Report {
     pub devices: Devices,
     pub seed: Option<u64>,
     pub shard: Option<Shard>,
+    pub cases_asked: Option<u64>,
+    pub from_digest: Option<String>,
     pub cases: u64,
     pub cases_digest: String,
     pub modules: u64,

@@ -62,6 +62,32 @@ pub fn caveats(library: &Library) -> Vec<String> {
     vec![observer.to_owned(), adapter]
 }
 
+/// What went unjudged, each with a word on why that may be the backend's own text.
+pub fn omissions(report: &Report) -> Vec<(String, &str)> {
+    let declined = report.declined.iter().max_by_key(|(_, count)| **count).map(|(reason, _)| {
+        let times: u64 = report.declined.values().sum();
+        (
+            format!(
+                "The adapter declined a step of {times} of {}, most often with",
+                count(report.cases as usize, "case")
+            ),
+            reason.as_str(),
+        )
+    });
+    let reasons: Vec<_> = report.replays.iter().filter_map(|replayed| replayed.skipped.as_deref()).collect();
+    let skipped = reasons.first().map(|reason| {
+        (
+            format!(
+                "Skipped {} of {}, the first because",
+                reasons.len(),
+                count(report.replays.len(), "stored case")
+            ),
+            *reason,
+        )
+    });
+    declined.into_iter().chain(skipped).collect()
+}
+
 /// Such as "2000 cases in 12.1 s, seed 7, shard 1/4".
 pub fn effort(report: &Report) -> String {
     let seed = report.seed.map_or(String::new(), |seed| format!(", seed {seed}"));
@@ -153,7 +179,9 @@ impl Display for Summary<'_> {
                 format!("  {:24}{standing:14}{cases}{gaps}", invariant.to_string()).trim_end()
             )?;
         }
-        writeln!(f, "\n  {}\n", caveats(&report.library).join(" "))?;
+        writeln!(f, "\n  {}", caveats(&report.library).join(" "))?;
+        omissions(report).iter().try_for_each(|(what, why)| writeln!(f, "  {what}: {}", plain(why)))?;
+        writeln!(f)?;
         self.remarks(f)?;
         let (cases, hardware) =
             (count(report.cases as usize, "case"), hardware(&report.library, report.devices));
@@ -183,7 +211,11 @@ impl Summary<'_> {
             )?;
         }
         stale.iter().try_for_each(|id| writeln!(f, "  STALE    {}: {STALE}", plain(id)))?;
-        errors.iter().try_for_each(|error| write!(f, "  ERROR\n{}", indented(error, "    ")))?;
+        // One mistake of an adapter's comes up in case after case.
+        for alike in errors.chunk_by(|a, b| a.lines().next() == b.lines().next()) {
+            let times = if alike.len() > 1 { format!(", {} times", alike.len()) } else { String::new() };
+            write!(f, "  ERROR{times}\n{}", indented(&alike[0], "    "))?;
+        }
         if findings.len() + advisories.len() + stale.len() + errors.len() > 0 {
             writeln!(f)?;
         }

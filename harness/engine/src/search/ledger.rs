@@ -68,6 +68,8 @@ impl Ledger {
             devices: subject.devices,
             seed: None,
             shard: None,
+            cases_asked: None,
+            from_digest: None,
             cases: 0,
             cases_digest: String::new(),
             modules: 0,

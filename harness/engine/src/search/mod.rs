@@ -93,6 +93,8 @@ pub fn run_watched(search: &Search, extras: &Extras<'_>, watcher: &dyn Watcher) 
 
     let mut ledger = Ledger::new(&search.subject, &workers[0], out);
     (ledger.base.seed, ledger.base.shard) = (Some(seed), search.shard);
+    ledger.base.cases_asked = search.cases.or(search.time.is_none().then_some(DEFAULT_CASES));
+    ledger.base.from_digest = tree.as_ref().map(|tree| format!("{:016x}", ledger::fingerprint(tree)));
     watcher.started(&ledger.save()?);
     let known = read_known(search, &workers[0])?;
     check_witnesses(&mut workers[0], known, &mut ledger)?;

@@ -22,7 +22,7 @@ use crate::{
     traits::Scope,
 };
 
-/// Lines that are no JSON object are taken for stray prints, up to this many before a reply.
+/// Lines that are no reply are taken for stray prints, up to this many before a reply.
 const STRAY_LINES: usize = 1000;
 
 /// What a worker may take before it counts as hung or crashed.
@@ -171,7 +171,7 @@ impl Worker {
                 Ok(Reply::Error { message }) => return Err(self.broken(&message)),
                 Ok(Reply::Died { how }) => return Ok(Err(Breakdown::Crashed(how))),
                 Ok(reply) => return Ok(Ok(reply)),
-                Err(error) if reply.starts_with(b"{\"") => {
+                Err(error) if is_meant_as_reply(&reply) => {
                     return Err(self.broken(&format!(
                         "its reply does not fit the protocol ({error}): {}",
                         excerpt(&reply)
@@ -220,8 +220,15 @@ impl Worker {
     }
 }
 
+/// A reply has one key, and a line of a JSON log has several.
+fn is_meant_as_reply(line: &[u8]) -> bool {
+    let is_log =
+        || serde_json::from_slice::<serde_json::Map<_, _>>(line).is_ok_and(|object| object.len() > 1);
+    line.starts_with(b"{\"") && !is_log()
+}
+
 fn excerpt(line: &[u8]) -> String {
-    String::from_utf8_lossy(&line[..line.len().min(200)]).trim().escape_debug().to_string()
+    String::from_utf8_lossy(&line[..line.len().min(200)]).trim().replace(char::is_control, " ")
 }
 
 /// In memory where there is room, which saves about a third of a case's time, unless `TMPDIR` is set.

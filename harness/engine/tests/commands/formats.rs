@@ -151,3 +151,31 @@ fn the_docs_describe_every_field_of_a_report() {
         }
     }
 }
+
+#[test]
+fn what_went_unjudged_shows_wherever_the_verdict_does() {
+    let mut report = report(1, 1);
+    report["declined"] = json!({ "rare": 1, "no promise": 8 });
+    report["replays"] = json!([{ "file": "a.toml", "skipped": "no disk", "held": [], "broken": [] }]);
+    let (desk, said) = render(&report, 0);
+    for text in [said, desk.read("out/summary.md")] {
+        assert_has(&text, &["9 of 10 cases", "no promise", "Skipped 1 of 1 stored case", "no disk"]);
+    }
+    assert!(
+        junit(&desk).iter().any(|(name, outcome)| name.contains("a.toml") && outcome.contains("no disk"))
+    );
+}
+
+#[test]
+fn files_of_the_users_own_are_never_replaced() {
+    let desk = Desk::new();
+    desk.store("in", &report(1, 1));
+    for name in ["mine/summary.md", "model.py"] {
+        desk.write(name, "mine");
+    }
+    assert_has(&desk.offcheck("merge in --out mine", 2), &["summary.md"]);
+    for command in ["import model.py:build", "reduce toy.py case.toml"] {
+        assert_has(&desk.offcheck(&format!("{command} --out model.py"), 2), &["not a case file"]);
+    }
+    assert_eq!([desk.read("mine/summary.md"), desk.read("model.py")], ["mine", "mine"]);
+}

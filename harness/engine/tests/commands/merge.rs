@@ -29,6 +29,23 @@ fn tallies_add_up_and_duplicates_keep_their_smallest_case() {
 }
 
 #[test]
+fn a_finding_that_needs_more_is_counted_with_one_from_an_earlier_case() {
+    for (found_after, expected) in [(9, json!([["wide", 4]])), (1, json!([["narrow", 2], ["wide", 2]]))] {
+        let (desk, mut one, mut two) = (Desk::new(), report(1, 2), report(2, 2));
+        add_finding(&mut one, "wide", "same-output.values", false)["found_after_cases"] = 5.into();
+        let narrow = add_finding(&mut two, "narrow", "same-output.values", false);
+        (narrow["needs"], narrow["found_after_cases"]) = (json!(["tie", "buffer"]), found_after.into());
+        desk.store("one", &one);
+        desk.store("two", &two);
+        desk.offcheck("merge one two --out all", 1);
+        let all = desk.json("all/report.json");
+        let causes: Value =
+            all["findings"].as_array().unwrap().iter().map(|f| json!([f["cause"], f["count"]])).collect();
+        assert_eq!(causes, expected);
+    }
+}
+
+#[test]
 fn a_missing_or_incomplete_shard_gives_no_verdict() {
     let (desk, mut cut_short) = (Desk::new(), report(2, 2));
     cut_short["complete"] = false.into();
@@ -43,7 +60,9 @@ fn a_missing_or_incomplete_shard_gives_no_verdict() {
 #[test]
 fn reports_that_are_not_of_one_run_are_refused_and_nothing_is_written() {
     type Change = fn(&mut Value);
-    let changes: [(Change, &str); 9] = [
+    let changes: [(Change, &str); 11] = [
+        (|report| report["cases_asked"] = 100.into(), "--cases 100, not none"),
+        (|report| report["from_digest"] = "ab".into(), "--from ab, not none"),
         (|report| report["seed"] = 8.into(), "seed 8, not 7"),
         (|report| report["library"]["name"] = "other".into(), "backend other"),
         (|report| report["library"]["version"] = "2.0".into(), "version 2.0"),

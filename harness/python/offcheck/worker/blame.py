@@ -1,5 +1,6 @@
 """Whose fault an exception is: the library's, which is judged, or the adapter's, which is an error."""
 
+import dis
 import inspect
 import re
 import sys
@@ -68,7 +69,7 @@ class Blame:
         for each in (error, error.__cause__, error.__context__):
             if isinstance(each, self._machine_errors):
                 raise Broken(f"the simulated devices cannot do this: {each}")
-        if isinstance(error, slips):
+        if isinstance(error, slips) or _is_stub(error):
             frames = [frame for frame in _frames(error) if not _only_relays(frame, error)]
             if frames and self._is_adapter(frames[-1]):
                 raise self.adapter_error(error)
@@ -89,6 +90,16 @@ class Blame:
 
 def _frames(error: Exception) -> list[FrameType]:
     return [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+
+
+def _is_stub(error: Exception) -> bool:
+    """A `raise NotImplementedError`. torch's kernels raise that type too, in their caller's frame."""
+    place = error.__traceback__
+    while place and place.tb_next:
+        place = place.tb_next
+    if not isinstance(error, NotImplementedError) or place is None:
+        return False
+    return dis.opname[place.tb_frame.f_code.co_code[place.tb_lasti]] == "RAISE_VARARGS"
 
 
 def _module_of(frame: FrameType) -> str:

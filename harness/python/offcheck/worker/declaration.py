@@ -31,7 +31,9 @@ def declare(adapter: Adapter, machine: Machine) -> Json:
     import torch
 
     offered = _offered(adapter)
+    _check_spelling(adapter)
     _check_operations(adapter, offered)
+    _check_stored(adapter, offered)
     accepts = _names(adapter, "accepts", OPT_IN_FEATURES, "an opt-in feature")
     if "kill" in accepts and not _defines(adapter, "reopen"):
         raise Broken(f"{_place(adapter, 'kill')}: to accept `kill`, define the method `reopen`")
@@ -73,6 +75,28 @@ def _added_to_built_in(adapter: Adapter) -> set[str]:
         if cls.__module__.startswith(BUILT_IN_PACKAGE):
             return _offered(adapter) - _offered(cls)
     return set()
+
+
+def _check_spelling(adapter: Adapter) -> None:
+    """A misspelt method would go untested, and the run would pass."""
+    missing = [method for method in (*METHODS.values(), *_HELPERS) if not _defines(adapter, method)]
+    for name, _ in inspect.getmembers(type(adapter), inspect.isfunction):
+        close = difflib.get_close_matches(name, missing, n=1, cutoff=0.85)
+        if close and not name.startswith("_") and not hasattr(Adapter, name):
+            advice = f"did you mean `{close[0]}`? If it is a helper, start its name with `_`"
+            raise Broken(f"{_place(adapter, f'def {name}(')}: `{name}` is not an operation: {advice}")
+
+
+def _check_stored(adapter: Adapter, offered: set[str]) -> None:
+    """Without `stored`, every offloaded value would be reported as lost."""
+    only_moves = {"disk", "host-offload"} <= set(
+        _names(adapter, "rejects", STANDARD_FEATURES, "a standard feature")
+    )
+    offloading = offered & ({"offload"} if only_moves else {"offload", "dispatch", "load"})
+    if offloading and not _defines(adapter, "stored"):
+        method = min(offloading)
+        place = _place(adapter, f"def {method}(")
+        raise Broken(f"{place}: `{method}` needs the method `stored`, which says where offloaded values rest")
 
 
 def _check_operations(adapter: Adapter, offered: set[str]) -> None:
