@@ -70,7 +70,7 @@ pub fn valid_map(net: &Net, swarm: &Swarm<'_>, dice: &mut Dice) -> DeviceMap {
     let mut map: DeviceMap = keys.into_iter().enumerate().map(target).collect();
     let names = net.names();
     let is_bare = |key: &str| !names.iter().any(|named| path::within(&named.path, key));
-    if swarm.tries(Feature::EmptyDisk, 60, dice) && map.keys().any(|key| is_bare(key)) {
+    if swarm.tries(Feature::EmptyDisk, 95, dice) && map.keys().any(|key| is_bare(key)) {
         for (key, target) in &mut map {
             *target = if is_bare(key) {
                 Target::Disk

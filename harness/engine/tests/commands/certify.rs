@@ -21,6 +21,7 @@ fn claiming_little_earns_a_certificate_but_no_level() {
 #[test]
 fn a_claim_that_falls_short_gets_no_certificate_nor_keeps_an_old_one() {
     let desk = Desk::new();
+    desk.store("out", &crate::support::report(1, 1));
     desk.write("out/certificate.json", "{}");
     let said = desk.offcheck(&format!("TOY_CLAIMS=recovers certify {TOY} --exercises 1 --time 0.5"), 3);
     assert_has(&said, &["recovers (0)", "No certificate"]);
