@@ -2,13 +2,11 @@
 
 use std::{path::PathBuf, process::Stdio};
 
-use offcheck_protocol::Feature;
-
 use super::console::say;
 use crate::{
     case::Case,
     error::{Error, Exit, Result},
-    interrupt, model,
+    interrupt,
     reduce::module_count,
     report::{text::count, write_whole},
     worker::{BUILT_IN, Launch},
@@ -37,9 +35,7 @@ pub fn import(arguments: &Import) -> Result<Exit> {
     let case: Case = text.parse().map_err(|error| {
         Error::Usage(format!("{} cannot be written as a case: {error}", arguments.source))
     })?;
-    if model::survey(&case).unwrap_or_default().has(Feature::IncompleteMap) {
-        eprintln!("note: the map leaves tensors out, so the case expects the dispatch to be refused");
-    }
+
     match &arguments.out {
         Some(out) => write_whole(out, &text)?,
         None => say(text.trim_end()),
