@@ -68,10 +68,25 @@ pub fn valid_map(net: &Net, swarm: &Swarm<'_>, dice: &mut Dice) -> DeviceMap {
         )
     };
     let mut map: DeviceMap = keys.into_iter().enumerate().map(target).collect();
+    if swarm.tries(Feature::EmptyDisk, 95, dice) {
+        empty_the_disk(net, &mut map);
+    }
+    keep_together(net, &mut map, swarm.tries(Feature::SplitTie, 80, dice));
+    if map.is_empty() {
+        map.insert(String::new(), palette[first]);
+    }
+    map
+}
+
+/// Leaves on disk only modules that have no tensors, if the map names or leaves out any.
+fn empty_the_disk(net: &Net, map: &mut DeviceMap) {
     let names = net.names();
     let is_bare = |key: &str| !names.iter().any(|named| path::within(&named.path, key));
-    if swarm.tries(Feature::EmptyDisk, 95, dice) && map.keys().any(|key| is_bare(key)) {
-        for (key, target) in &mut map {
+    let is_left_out = |at: &str| !path::ancestors(at).any(|key| map.contains_key(key));
+    let left_out = net.modules().into_iter().find(|(at, _)| is_bare(at) && is_left_out(at));
+    map.extend(left_out.map(|(at, _)| (at, Target::Disk)));
+    if map.keys().any(|key| is_bare(key)) {
+        for (key, target) in map {
             *target = if is_bare(key) {
                 Target::Disk
             } else {
@@ -79,11 +94,6 @@ pub fn valid_map(net: &Net, swarm: &Swarm<'_>, dice: &mut Dice) -> DeviceMap {
             };
         }
     }
-    keep_together(net, &mut map, swarm.tries(Feature::SplitTie, 80, dice));
-    if map.is_empty() {
-        map.insert(String::new(), palette[first]);
-    }
-    map
 }
 
 fn choose_keys(net: &Net, at: &str, id: NodeId, swarm: &Swarm<'_>, dice: &mut Dice, keys: &mut Vec<String>) {
