@@ -7,7 +7,7 @@ use offcheck_protocol::{Device, DeviceMap, Feature, Target};
 use super::Swarm;
 use crate::{
     dice::Dice,
-    model::{ABSENT_DEVICE, Net, NodeId},
+    model::{ABSENT_DEVICE, Net, NodeId, target_of},
     path,
 };
 
@@ -82,8 +82,7 @@ pub fn valid_map(net: &Net, swarm: &Swarm<'_>, dice: &mut Dice) -> DeviceMap {
 fn empty_the_disk(net: &Net, map: &mut DeviceMap) {
     let names = net.names();
     let is_bare = |key: &str| !names.iter().any(|named| path::within(&named.path, key));
-    let is_left_out = |at: &str| !path::ancestors(at).any(|key| map.contains_key(key));
-    let left_out = net.modules().into_iter().find(|(at, _)| is_bare(at) && is_left_out(at));
+    let left_out = net.modules().into_iter().find(|(at, _)| target_of(map, at).is_none() && is_bare(at));
     map.extend(left_out.map(|(at, _)| (at, Target::Disk)));
     if map.keys().any(|key| is_bare(key)) {
         for (key, target) in map {
