@@ -1,326 +1,200 @@
-//! What a case can contain.
+//! The table of features: what a case can contain.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// Something that a case can contain. Backends accept or reject features, reports count them, and
-/// a known failure names those that it needs.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Hash,
-    Serialize,
-    Deserialize,
-    JsonSchema,
-    strum::Display,
-    strum::EnumString,
-    strum::VariantArray,
-)]
-#[serde(rename_all = "kebab-case")]
-#[strum(serialize_all = "kebab-case")]
-#[non_exhaustive]
-pub enum Feature {
-    // Trees
-    /// A module four or more levels below the root.
-    Deep,
-    /// The root is itself a layer.
-    LoneLeaf,
-    /// An embedding.
-    Embedding,
-    /// A convolution.
-    #[strum(serialize = "conv1d")]
-    Conv1d,
-    /// A `Sequential`.
-    Sequential,
-    /// A `ModuleList`.
-    ModuleList,
-    /// A list or dict of modules directly inside another.
-    NestedList,
-    /// A `ModuleDict`.
-    ModuleDict,
-    /// A `ParameterList`.
-    ParameterList,
-    /// A tensor on the root.
-    RootTensor,
-    /// A tensor on a module that has children, other than the root.
-    InnerTensor,
-    /// A parameter other than a layer's weight and bias.
-    ExtraTensor,
-    /// A module with no tensor in or below it.
-    EmptyModule,
-    /// A child registered as `None`.
-    NoneChild,
-    /// A tensor registered as `None`, other than a layer's bias.
-    NoneTensor,
-    /// One module under two names.
-    SharedModule,
-    /// Two blocks of one named class.
-    RepeatedBlocks,
-    /// A data-parallel or compiled-style wrapper.
-    Wrapper,
-    /// A wrapper inside another.
-    NestedWrapper,
-    /// A traced graph with function nodes.
-    Graph,
-    /// The model is built on an accelerator.
-    StartOnDevice,
+macro_rules! features {
+    ($($group:literal { $($feature:ident $(as $name:literal)? $([$($mark:ident),*])?: $doc:literal)* })*) => {
+        /// Something that a case can contain. Backends accept or reject features, reports count them, and
+        /// a known failure names those that it needs.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+        #[derive(strum::Display, strum::EnumString, strum::VariantArray)]
+        #[serde(rename_all = "kebab-case")]
+        #[strum(serialize_all = "kebab-case")]
+        #[non_exhaustive]
+        pub enum Feature {
+            $($(#[doc = $doc] $(#[strum(serialize = $name)])? $feature,)*)*
+        }
 
-    // Names
-    /// A numeric name outside a list.
-    NumericName,
-    /// Siblings of which one name contains the other.
-    OverlappingNames,
-    /// One module name at several depths.
-    RepeatedName,
-    /// A name that libraries treat specially, such as `module` or `weight_scale`.
-    SpecialName,
+        impl Feature {
+            /// Its heading in the docs, and what it is.
+            #[doc(hidden)]
+            pub fn description(self) -> (&'static str, &'static str) {
+                match self { $($(Self::$feature => ($group, $doc),)*)* }
+            }
 
-    // Tensors
-    /// A persistent buffer.
-    Buffer,
-    /// A non-persistent buffer.
-    NonPersistent,
-    /// A tensor with no dimensions.
-    Scalar,
-    /// A tensor with no elements.
-    ZeroSize,
-    /// A tensor with transposed strides.
-    NonContiguous,
-    /// A tensor that outweighs all activations.
-    LargeTensor,
-    /// A tensor of arbitrary bits that forward does not use.
-    Cargo,
-    /// A parameter that needs a gradient.
-    Trainable,
-    /// A floating-point parameter that needs no gradient.
-    Frozen,
-    /// An f16 tensor.
-    #[strum(serialize = "f16")]
-    F16,
-    /// A bf16 tensor.
-    #[strum(serialize = "bf16")]
-    Bf16,
-    /// An f64 tensor.
-    #[strum(serialize = "f64")]
-    F64,
-    /// An fp8 tensor.
-    #[strum(serialize = "fp8")]
-    Fp8,
-    /// An int64 tensor.
-    #[strum(serialize = "int64")]
-    Int64,
-    /// An int8 tensor.
-    #[strum(serialize = "int8")]
-    Int8,
-    /// A bool tensor.
-    Bool,
-    /// A parameter marked as quantized or packed.
-    Packed,
+            fn marks(self) -> &'static [Mark] {
+                match self { $($(Self::$feature => &[$($(Mark::$mark),*)?],)*)* }
+            }
+        }
+    };
+}
 
-    // Ties
-    /// One tensor in several slots.
-    Tie,
-    /// A tie of three or more.
-    TieGroup,
-    /// A module tied to two others by different tensors.
-    TieChain,
-    /// Two ties between one pair of modules.
-    DoubleTie,
-    /// A tie within one module.
-    SameModuleTie,
-    /// A tie between a module and one below it.
-    ParentChildTie,
-    /// A tie of buffers.
-    BufferTie,
-    /// A tie that is resident on an accelerator.
-    DeviceTie,
-    /// A tie that is offloaded.
-    OffloadedTie,
-    /// A tie that is offloaded to disk.
-    DiskTie,
-    /// A tie in a meta skeleton.
-    MetaTie,
-    /// A tie whose names rest in different places.
-    SplitTie,
-    /// An update or commit through one name of a tie.
-    TiedWrite,
-
-    // Forwards
-    /// Children called in another order than they were declared in.
-    ReorderedCalls,
-    /// A child called twice.
-    RepeatedCall,
-    /// A child that is never called.
-    UncalledChild,
-    /// A layer that calls itself once more before it returns.
-    ReentrantCall,
-    /// An input passed by keyword.
-    KeywordCall,
-    /// Input and output in a tuple or list.
-    TupleIo,
-    /// Input and output in a dict.
-    DictIo,
-    /// Input and output in a named tuple.
-    NamedtupleIo,
-    /// Input and output in a `defaultdict`.
-    DefaultdictIo,
-    /// A residual join.
-    Residual,
-    /// A parent reads a descendant's tensor, which is resident or loaded by an ancestor's hook.
-    ChildRead,
-
-    // Hook layouts
-    /// A module offloaded by a hook of its own.
-    LeafHook,
-    /// A hook that loads a whole subtree.
-    AncestorHook,
-    /// A store seen through the prefix of a nested module.
-    PrefixedStore,
-    /// A buffer that is offloaded.
-    OffloadedBuffers,
-    /// A forced offload of less than the whole tree.
-    PartialOffload,
-    /// Hooks forced on a map with one device.
-    ForcedHooks,
-    /// A hook of the user's that runs before the offloading one.
-    HookBefore,
-    /// A hook of the user's that runs after the offloading one.
-    HookAfter,
-    /// Offloading a module that already has a hook of the user's.
-    HookThenOffload,
-    /// A change of structure below a hook that loads a whole subtree.
-    EditUnderAncestor,
-    /// A step other than a forward on a model whose ties have been through a removal.
-    TieAfterRemoval,
-    /// Dispatching or offloading a model that is already hooked.
-    Redispatch,
-
-    // Placement and device maps
-    /// Something rests or runs on an accelerator.
-    Accelerator,
-    /// Something is offloaded to host memory.
-    HostOffload,
-    /// Something is offloaded to disk.
-    Disk,
-    /// A map with the key `""`.
-    RootKey,
-    /// A map key that names a module with children.
-    BlockKey,
-    /// A map key that names a module without children.
-    LeafKey,
-    /// A given map with a key that names a tensor.
-    TensorKey,
-    /// A given map with a key below another.
-    OverlappingKeys,
-    /// A map with one target, which is not the disk.
-    OneDevice,
-    /// A map that sends everything to disk.
-    AllDisk,
-    /// A map that names the disk, but sends no tensor there.
-    EmptyDisk,
-    /// A map with two accelerators.
-    SeveralDevices,
-    /// A map that the backend planned or inferred is used.
-    PlannedMap,
-    /// A plan with no-split classes.
-    NoSplit,
-    /// A plan with no budgets, for which the backend goes by the machine.
-    DefaultBudgets,
-    /// A plan for a load with a dtype.
-    PlannedCast,
-    /// A map that leaves out a parameter or persistent buffer, and must be refused.
-    IncompleteMap,
-    /// A map with a name that the model lacks, which must be refused.
-    UnknownKey,
-    /// A map with an accelerator that the machine lacks, which must be refused.
-    AbsentDevice,
-
-    // Checkpoints
-    /// A checkpoint in one file.
-    SingleFile,
-    /// A checkpoint in several files.
-    Sharded,
-    /// A checkpoint that has a tie under one of its names.
-    TieStoredOnce,
-    /// That name is not the tie's first.
-    TieStoredLate,
-    /// A checkpoint with a key that the model lacks.
-    ExtraKey,
-    /// A load with a dtype.
-    Cast,
-    /// A load without a dtype, from a checkpoint in another dtype than the skeleton.
-    ForeignDtype,
-    /// Loading what the backend saved.
-    Reload,
-
-    // Scopes and models
-    /// A scope inside another.
-    NestedScope,
-    /// A forward inside a scope.
-    ForwardInScope,
-    /// An update, commit or rollback inside a scope.
-    WriteInScope,
-    /// A scope left by an error.
-    ErrorInScope,
-    /// Two models alive at once.
-    TwoModels,
-    /// Two models with one offload folder.
-    SharedFolder,
-
-    // Faults
-    /// Freed addresses are handed out again at once.
-    AddressReuse,
-    /// A failed allocation on an accelerator.
-    OutOfMemory,
-    /// An error from a module's forward.
-    ForwardFault,
-    /// A full disk or a short write.
-    WriteFault,
-    /// The process is killed during a write, and its store is reopened.
-    Kill,
+/// Each is explained at the method that asks for it.
+#[derive(PartialEq)]
+enum Mark {
+    OptIn,
+    Usual,
+    Placement,
 }
 
 impl Feature {
     /// Whether cases have this only if the backend asks for it, as not every library promises it.
     pub fn is_opt_in(self) -> bool {
-        matches!(
-            self,
-            Self::Graph
-                | Self::Packed
-                | Self::ReentrantCall
-                | Self::DefaultBudgets
-                | Self::PlannedCast
-                | Self::SplitTie
-                | Self::TiedWrite
-                | Self::AncestorHook
-                | Self::OffloadedBuffers
-                | Self::PartialOffload
-                | Self::ForcedHooks
-                | Self::HookBefore
-                | Self::HookThenOffload
-                | Self::EditUnderAncestor
-                | Self::TieAfterRemoval
-                | Self::Redispatch
-                | Self::TensorKey
-                | Self::OverlappingKeys
-                | Self::IncompleteMap
-                | Self::UnknownKey
-                | Self::AbsentDevice
-                | Self::ForeignDtype
-                | Self::NestedScope
-                | Self::ForwardInScope
-                | Self::WriteInScope
-                | Self::SharedFolder
-                | Self::OutOfMemory
-                | Self::ForwardFault
-                | Self::WriteFault
-                | Self::Kill
-        )
+        self.marks().contains(&Mark::OptIn)
+    }
+
+    /// Whether even a reduced case is likely to have it, so that it says nothing about a cause.
+    #[doc(hidden)]
+    pub fn is_usual(self) -> bool {
+        self.marks().contains(&Mark::Usual) || self.is_placement()
+    }
+
+    /// Whether it says where a model was put, which tells causes apart when nothing unusual does.
+    #[doc(hidden)]
+    pub fn is_placement(self) -> bool {
+        self.marks().contains(&Mark::Placement)
+    }
+}
+
+// Add a feature at the end, since the order decides which cases a seed gives. A heading may be repeated
+// for it. Then run `ci/generate`.
+features! {
+    "Trees" {
+        Deep: "A module four or more levels below the root."
+        LoneLeaf: "The root module is itself a layer."
+        Embedding: "An embedding layer."
+        Conv1d as "conv1d": "A convolution layer."
+        Sequential: "A `Sequential`."
+        ModuleList: "A `ModuleList`."
+        NestedList: "A list or dict of modules directly inside another."
+        ModuleDict: "A `ModuleDict`."
+        ParameterList: "A `ParameterList`."
+        RootTensor: "A tensor on the root module."
+        InnerTensor: "A tensor on a module that has children, other than the root."
+        ExtraTensor [Usual]: "A parameter other than a layer's weight and bias."
+        EmptyModule: "A module with no tensor in or below it."
+        NoneChild: "A child registered as `None`."
+        NoneTensor: "A tensor registered as `None`, other than a layer's bias."
+        SharedModule: "One module registered under two names."
+        RepeatedBlocks: "Two blocks with the same class name, other than the default one."
+        Wrapper: "A module inside a wrapper like that of `DataParallel` or `torch.compile`."
+        NestedWrapper: "A wrapper inside another."
+        Graph [OptIn]: "A traced graph, which calls plain functions between its modules."
+        StartOnDevice: "The model is built on an accelerator."
+    }
+    "Names" {
+        NumericName: "A name that is a number, outside a list."
+        OverlappingNames: "Two siblings, where the name of one contains the name of the other."
+        RepeatedName: "One module name at several depths."
+        SpecialName: "A name that libraries treat specially, such as `module` or `weight_scale`."
+    }
+    "Tensors" {
+        Buffer: "A persistent buffer."
+        NonPersistent: "A non-persistent buffer."
+        Scalar: "A tensor with no dimensions."
+        ZeroSize: "A tensor with no elements."
+        NonContiguous: "A tensor with transposed strides."
+        LargeTensor: "A tensor larger than all activations, by which a wrong memory peak shows."
+        Cargo: "A tensor of arbitrary bits that forward does not use, compared byte for byte."
+        Trainable [Usual]: "A parameter that needs a gradient."
+        Frozen: "A floating-point parameter that needs no gradient."
+        F16 as "f16": "An f16 tensor."
+        Bf16 as "bf16": "A bf16 tensor."
+        F64 as "f64": "An f64 tensor."
+        Fp8 as "fp8": "An fp8 tensor."
+        Int64 as "int64": "An int64 tensor."
+        Int8 as "int8": "An int8 tensor."
+        Bool: "A bool tensor."
+        Packed [OptIn]: "A parameter marked as quantized or packed."
+    }
+    "Ties" {
+        Tie: "One tensor registered in several places."
+        TieGroup: "One tensor registered in three or more places."
+        TieChain: "A module tied to two others by different tensors."
+        DoubleTie: "Two ties between one pair of modules."
+        SameModuleTie: "A tie within one module."
+        ParentChildTie: "A tie between a module and one below it."
+        BufferTie: "A tie of buffers."
+        DeviceTie [Usual]: "A tie that is resident on an accelerator."
+        OffloadedTie [Usual]: "A tie that is offloaded."
+        DiskTie [Usual]: "A tie that is offloaded to disk."
+        MetaTie [Usual]: "A tie in the skeleton that a checkpoint is loaded into."
+        SplitTie [OptIn]: "A tie whose names are sent to different places."
+        TiedWrite [OptIn]: "An update or commit through one name of a tie."
+    }
+    "Forwards" {
+        ReorderedCalls: "Children called in another order than they were declared in."
+        RepeatedCall: "A child called twice."
+        UncalledChild: "A child that is never called."
+        ReentrantCall [OptIn]: "A layer that calls itself once more before it returns."
+        KeywordCall: "An input passed by keyword."
+        TupleIo: "Input and output in a tuple or list."
+        DictIo: "Input and output in a dict."
+        NamedtupleIo: "Input and output in a named tuple."
+        DefaultdictIo: "Input and output in a `defaultdict`."
+        Residual: "A block that adds each child's input to its output."
+        ChildRead: "A block uses a descendant's tensor, which is resident or loaded by an ancestor's hook."
+    }
+    "Hook layouts" {
+        LeafHook [Usual]: "A module offloaded by a hook of its own."
+        AncestorHook [OptIn]: "A hook that loads a whole subtree."
+        PrefixedStore [Usual]: "An offloaded module two or more levels down, so its store keys have a prefix."
+        OffloadedBuffers [OptIn]: "A buffer that is offloaded."
+        PartialOffload [OptIn]: "An `offload` of a module other than the root."
+        ForcedHooks [OptIn]: "A `dispatch` with `force`, which hooks even a map with one device."
+        HookBefore [OptIn]: "A user hook that runs before the offloading hook."
+        HookAfter: "A user hook that runs after the offloading hook."
+        HookThenOffload [OptIn]: "Offloading a model that already has a user hook."
+        EditUnderAncestor [OptIn]: "A change of structure below a hook that loads a whole subtree."
+        TieAfterRemoval [OptIn]: "Any step but a forward on a model with ties, after a `remove`."
+        Redispatch [OptIn]: "Dispatching or offloading a model that is already hooked."
+    }
+    "Placement and device maps" {
+        Accelerator [Placement]: "Something rests or runs on an accelerator."
+        HostOffload [Placement]: "Something is offloaded to host memory."
+        Disk [Placement]: "Something is offloaded to disk."
+        RootKey [Placement]: r#"A map with the key `""`."#
+        BlockKey [Usual]: "A map key that names a module with children."
+        LeafKey [Usual]: "A map key that names a module without children."
+        TensorKey [OptIn]: "A map in the case with a key that names a tensor."
+        OverlappingKeys [OptIn]: "A map in the case with one key below another."
+        OneDevice [Usual]: "A map with one target, which is not the disk."
+        AllDisk [Usual]: "A map that sends everything to disk."
+        EmptyDisk: "A map that names the disk, but sends no tensor there."
+        SeveralDevices [Placement]: "The second accelerator is used."
+        PlannedMap: "The model is placed by a map that the backend planned or inferred."
+        NoSplit: "A `plan` with classes whose modules must not be split."
+        DefaultBudgets [OptIn]: "A `plan` without budgets, so the backend goes by the machine."
+        PlannedCast [OptIn]: "A `plan` for a load that casts to another dtype."
+        IncompleteMap [OptIn]: "A map that leaves out a parameter or persistent buffer, and must be refused."
+        UnknownKey [OptIn]: "A map with a name that the model lacks, which must be refused."
+        AbsentDevice [OptIn]: "A map with an accelerator that the machine lacks, which must be refused."
+    }
+    "Checkpoints" {
+        SingleFile [Usual]: "A checkpoint in one file."
+        Sharded: "A checkpoint in several files."
+        TieStoredOnce: "A checkpoint that has a tie under only one of its names."
+        TieStoredLate: "A checkpoint that has a tie only under a name other than its first."
+        ExtraKey: "A checkpoint with a key that the model lacks."
+        Cast: "A `load` that casts to a given dtype."
+        ForeignDtype [OptIn]: "A `load` with no dtype, of a checkpoint in another dtype than the model."
+        Reload: "Loading what the backend saved."
+    }
+    "Scopes and models" {
+        NestedScope [OptIn]: "A scope inside another."
+        ForwardInScope [OptIn]: "A forward inside a scope."
+        WriteInScope [OptIn]: "An update, commit or rollback inside a scope."
+        ErrorInScope: "A scope that the caller leaves by raising an error."
+        TwoModels: "Two models alive at once."
+        SharedFolder [OptIn]: "Two models with one offload folder."
+    }
+    "Faults" {
+        AddressReuse: "Freed addresses are handed out again at once."
+        OutOfMemory [OptIn]: "A failed allocation on an accelerator."
+        ForwardFault [OptIn]: "An error from a module's forward."
+        WriteFault [OptIn]: "A full disk or a short write."
+        Kill [OptIn]: "The process is killed during a write, and its store is reopened."
     }
 }
 

@@ -7,6 +7,9 @@
 //! A worker is told what to do and reports what it saw. It never receives an expected value.
 #![deny(missing_docs)]
 
+#[macro_use]
+mod operations;
+
 mod action;
 mod backend;
 mod clause;
@@ -18,6 +21,8 @@ mod serve;
 mod tree;
 mod value;
 
+#[doc(hidden)]
+pub use action::Property;
 pub use action::{Action, Fault, Layout, Operation, Tier, WrapperStyle};
 pub use backend::{Backend, BackendError};
 pub use clause::{Clause, Invariant};

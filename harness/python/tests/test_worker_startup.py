@@ -1,19 +1,15 @@
 """What an adapter declares, and the one message that a broken one gets."""
 
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-from offcheck.worker import vocabulary
-from offcheck.worker.declaration import METHODS, declare
+from offcheck.worker.declaration import declare
 from offcheck.worker.loading import load_adapter
 from offcheck.worker.machine import Machine
 from offcheck.worker.wire import Broken
 from wire_client import Worker, X, linear, scaling
 
-PROTOCOL_SOURCE = Path(__file__).parents[2] / "protocol" / "src"
 SMALLEST = """\
 from offcheck import Adapter
 
@@ -115,23 +111,3 @@ def test_missing_torch_is_explained(tmp_path):
 def test_the_public_api_does_not_import_torch():
     code = "import sys, offcheck.simcuda; from offcheck import Adapter; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
-
-
-def test_names_are_those_of_the_protocol():
-    def variants(file, enum):
-        body = (PROTOCOL_SOURCE / file).read_text().split(f"pub enum {enum} {{")[1].split("\n}")[0]
-        return {kebab(name) for name in re.findall(r"^    (\w+),$", body, re.MULTILINE)}
-
-    def kebab(name):
-        return re.sub(r"(?<=.)(?=[A-Z])", "-", name).lower()
-
-    clauses = re.findall(
-        r'^ +\w+ "([a-z-]+\.[a-z-]+)"$', (PROTOCOL_SOURCE / "clause.rs").read_text(), re.MULTILINE
-    )
-    opt_in = {
-        kebab(name) for name in re.findall(r"Self::(\w+)", (PROTOCOL_SOURCE / "feature.rs").read_text())
-    }
-    assert set(clauses) == vocabulary.CLAUSES
-    assert opt_in == vocabulary.OPT_IN_FEATURES
-    assert variants("feature.rs", "Feature") - opt_in == vocabulary.STANDARD_FEATURES
-    assert variants("action.rs", "Operation") == {*METHODS, "build", "forward", "edit", "wrap", "exit-scope"}

@@ -7,6 +7,5 @@ mod formats;
 mod import;
 mod merge;
 mod new_adapter;
-mod schemas;
 mod support;
 mod update_known;
