@@ -1,7 +1,7 @@
 //! A property-based conformance harness for model-weight offloading.
 //!
 //! offcheck generates a module tree with tied weights, a hook layout, a device map and a sequence of
-//! steps. It runs them on a backend, compares what it sees with a pure model, and reduces each
+//! steps. It runs them on a backend, compares what it sees with an exact oracle, and reduces each
 //! failure to a few lines. This crate never links libtorch, so the judge cannot share a bug with
 //! what it judges.
 //!
@@ -14,40 +14,30 @@
 //! ```
 #![deny(missing_docs)]
 
-mod assets;
-mod bisect;
+// Each of these imports only from those before it, in the order
+// support, case, oracle, source, worker, findings, report, commands.
 pub mod case;
-mod certify;
-mod cli;
-mod dice;
-mod error;
-mod execute;
-pub mod generate;
-mod interrupt;
-mod invariants;
-mod known;
-mod known_update;
-mod model;
-mod options;
-mod path;
-mod reduce;
+mod commands;
+mod findings;
+mod oracle;
 pub mod report;
-mod search;
-mod suite;
-mod traits;
-mod values;
-mod version;
+mod source;
+mod support;
 mod worker;
 
-pub use case::Case;
+pub use case::{Case, capabilities::Capabilities};
 #[doc(hidden)]
-pub use cli::main;
-pub use error::{Error, Exit};
+pub use commands::{main, suite::run_suite};
+pub use commands::{
+    replay::{Replay, replay},
+    run::{Search, search::run},
+};
+pub use findings::reduce::reduce;
 pub use offcheck_protocol as protocol;
-pub use options::{Replay, Search, Shard, Subject};
-pub use reduce::reduce;
 pub use report::Report;
-pub use search::{replay, run};
-#[doc(hidden)]
-pub use suite::run_suite;
-pub use traits::Scope;
+pub use source::{Shard, generate};
+pub use support::error::{Error, Exit};
+pub use worker::Subject;
+
+/// Another name for [`Capabilities`].
+pub type Scope = Capabilities;

@@ -1,6 +1,6 @@
 //! The `offcheck` command.
 
-/// The model copies many small values, which this makes cheap.
+/// The oracle copies many small values, which this makes cheap.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

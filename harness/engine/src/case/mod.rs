@@ -1,18 +1,19 @@
 //! A case: a module tree and the steps to take on it, as a person would write them down.
 #![expect(missing_docs, reason = "docs/cases.md describes every field, for files and for code alike")]
 
-mod read;
+pub(crate) mod capabilities;
 mod step;
-#[cfg(test)]
-mod tests;
+mod tags;
 mod write;
 
 use offcheck_protocol::{AddressReuse, Clause, Container, DType, Device, Join, Kind, Role};
 use serde::{Deserialize, Serialize};
 
-pub use read::CaseError;
-pub(crate) use read::{Place, suggest};
+pub(crate) use capabilities::{Capabilities, Stance};
 pub use step::{FaultKind, Op, Step, StoredTies};
+pub(crate) use tags::{Tag, Tags};
+
+pub use crate::support::error::CaseError;
 
 /// The version of the case format that this release writes.
 pub const FORMAT: u32 = 1;

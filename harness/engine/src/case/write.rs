@@ -1,11 +1,23 @@
 //! Writing a case as TOML, one module or step to a line.
 
-use std::fmt;
+use std::{
+    fmt,
+    hash::{DefaultHasher, Hash, Hasher},
+};
 
 use serde::Serialize;
 use toml::Value;
 
 use super::{Case, FORMAT, Step};
+
+impl Case {
+    /// A hash of its contents.
+    pub(crate) fn fingerprint(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        serde_json::to_vec(self).unwrap_or_default().hash(&mut hasher);
+        hasher.finish()
+    }
+}
 
 impl fmt::Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -6,9 +6,8 @@ use offcheck_protocol::{Kind, Role};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    model::{CellId, Net, NodeId},
-    path,
-    values::type_of,
+    oracle::exact::{CellId, Net, NodeId},
+    support::{path, values::type_of},
 };
 
 /// Nobody reads more, and an unreduced model may have a million.

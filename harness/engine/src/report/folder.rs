@@ -2,13 +2,14 @@
 
 use std::{
     fs,
-    io::Write,
-    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
 };
 
 use super::{FORMAT, Report, html, junit, markdown};
-use crate::error::{Error, Result};
+use crate::support::{
+    error::{Error, Result},
+    files::write_whole,
+};
 
 const REPORT: &str = "report.json";
 const JUNIT: &str = "junit.xml";
@@ -73,19 +74,6 @@ impl OutFolder {
 fn has_our_report(folder: &Path) -> bool {
     let text = fs::read(folder.join(REPORT)).unwrap_or_default();
     serde_json::from_slice::<serde_json::Value>(&text).is_ok_and(|report| report["offcheck"].is_string())
-}
-
-/// Writes a file whole or not at all, so that a kill or a full disk leaves the old one.
-pub fn write_whole(file: &Path, contents: &str) -> Result<()> {
-    let folder = file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let write = || {
-        fs::create_dir_all(folder)?;
-        let mut draft =
-            tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o666)).tempfile_in(folder)?;
-        draft.write_all(contents.as_bytes())?;
-        draft.persist(file).map(drop).map_err(|error| error.error)
-    };
-    write().map_err(Error::io("write", file))
 }
 
 impl Report {

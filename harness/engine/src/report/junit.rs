@@ -9,7 +9,7 @@ use super::{
     Report, Standing, by_cause,
     text::{self, indented, plain},
 };
-use crate::error::Exit;
+use crate::support::error::Exit;
 
 pub fn render(report: &Report) -> String {
     let setting = text::setting(&report.library, report.devices);

@@ -8,8 +8,8 @@ use std::{
 
 use super::{Finding, OutFolder, Report, Tally, by_cause};
 use crate::{
-    error::{Error, Result},
-    options::Shard,
+    source::Shard,
+    support::error::{Error, Result},
 };
 
 /// Joins reports and writes the result, with the files that it names. Nothing is written until all

@@ -3,6 +3,7 @@
 
 pub(crate) mod comparison;
 mod drawing;
+mod finding;
 mod folder;
 mod html;
 mod junit;
@@ -17,11 +18,13 @@ use offcheck_protocol::{Clause, Devices, Feature, Invariant, Operation};
 use serde::{Deserialize, Serialize};
 
 pub use drawing::Row;
-pub(crate) use drawing::draw;
-pub(crate) use folder::{CERTIFICATE, OutFolder, READABLE_CERTIFICATE, write_whole};
+pub use finding::Finding;
+pub(crate) use finding::{by_cause, findings_of};
+pub(crate) use folder::{CERTIFICATE, OutFolder, READABLE_CERTIFICATE};
 pub(crate) use standing::Standing;
 
-use crate::{case::FaultKind, error::Exit, options::Shard};
+pub use crate::findings::Shows;
+use crate::{case::FaultKind, source::Shard, support::error::Exit};
 
 /// The version of the report format that this release writes.
 pub const FORMAT: u32 = 1;
@@ -94,58 +97,6 @@ pub enum Status {
     Violated,
 }
 
-/// One broken clause. Those that one step of one case broke share a `cause`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Finding {
-    pub invariant: Invariant,
-    pub clause: Clause,
-    pub message: String,
-    pub known: bool,
-    pub case: PathBuf,
-    pub cause: String,
-    pub reason: Option<String>,
-    pub count: u64,
-    pub subject: String,
-    pub expected: String,
-    pub observed: String,
-    pub error: Option<String>,
-    pub origin: Option<String>,
-    pub steps: Vec<String>,
-    pub step: usize,
-    pub modules: usize,
-    pub tree: Vec<Row>,
-    pub needs: Vec<String>,
-    pub reduced: bool,
-    pub reduce_seconds: f64,
-    pub found_after_cases: u64,
-    pub found_after_seconds: f64,
-    pub shows: Shows,
-    pub stderr: String,
-    pub replay: String,
-    pub script: Option<PathBuf>,
-}
-
-/// When a finding shows in a fresh process.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
-pub enum Shows {
-    Always,
-    Sometimes,
-    AfterEarlierCases,
-}
-
-impl Shows {
-    pub(crate) fn caveat(self) -> Option<&'static str> {
-        match self {
-            Self::Always => None,
-            Self::Sometimes => Some("It shows only sometimes."),
-            Self::AfterEarlierCases => Some("It shows only after earlier cases in the same process."),
-        }
-    }
-}
-
 /// What came of one stored case.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -177,9 +128,4 @@ impl Report {
             Exit::Error
         }
     }
-}
-
-/// Findings by cause, each group with its most telling clause first.
-pub(crate) fn by_cause(findings: &[Finding]) -> impl Iterator<Item = &[Finding]> {
-    findings.chunk_by(|a, b| a.cause == b.cause)
 }

@@ -5,7 +5,7 @@ use std::fmt::{self, Display, Formatter};
 use offcheck_protocol::Devices;
 
 use super::{Finding, Library, Report, Row, Status, by_cause};
-use crate::error::Exit;
+use crate::support::error::Exit;
 
 /// The longest that a line from a backend is shown. The report has all of it.
 const LINE: usize = 300;

@@ -8,9 +8,11 @@ use std::{
 };
 
 use crate::{
-    assets,
     case::FaultKind,
-    error::{Error, Result},
+    support::{
+        assets,
+        error::{Error, Result},
+    },
 };
 
 /// The injector's `struct Control`: mode, point to fail, points counted and whether it fired, as

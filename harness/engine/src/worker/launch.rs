@@ -7,10 +7,10 @@ use std::{
     process::{Command, Stdio},
 };
 
-use crate::{
+use crate::support::{
     assets,
-    case::suggest,
     error::{Error, Result},
+    suggest::suggest,
 };
 
 pub const BUILT_IN: [&str; 3] = ["accelerate", "compressed-tensors", "diffusers"];
@@ -147,7 +147,7 @@ fn install_release(python: &Path, library: &str, version: &str) -> Result<PathBu
             pip.arg("setuptools==80.9.0");
         }
         let output = pip.stdin(Stdio::null()).output().map_err(Error::io("run", python))?;
-        crate::interrupt::check()?;
+        crate::support::interrupt::check()?;
         let said = String::from_utf8_lossy(&output.stderr);
         let message = format!("cannot install {library} {version}. pip said:\n{}", said.trim());
         match output.status.success() {

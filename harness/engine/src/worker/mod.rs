@@ -1,8 +1,10 @@
 //! A backend's worker: starting it, talking to it, and starting it again.
 
 mod disk_fault;
+pub mod execute;
 mod launch;
 mod process;
+pub mod subject;
 
 use std::{
     fs,
@@ -16,10 +18,11 @@ use tempfile::TempDir;
 pub use disk_fault::{DiskFaults, Tally};
 pub use launch::{BUILT_IN, Launch};
 pub use process::{Process, Silence};
+pub use subject::Subject;
 
 use crate::{
-    error::{Error, Result},
-    traits::Scope,
+    case::Capabilities,
+    support::error::{Error, Result},
 };
 
 /// Lines that are no reply are taken for stray prints, up to this many before a reply.
@@ -47,7 +50,7 @@ pub struct Worker {
     pub devices: Devices,
     pub limits: Limits,
     pub declaration: Declaration,
-    pub scope: Scope,
+    pub capabilities: Capabilities,
     pub disk_faults: DiskFaults,
     /// Declared before `scratch`, so that it has ended by the time that is removed.
     process: Option<Process>,
@@ -68,7 +71,7 @@ impl Worker {
             devices,
             limits,
             declaration: Declaration::default(),
-            scope: Scope::everything(0),
+            capabilities: Capabilities::everything(0),
             disk_faults: DiskFaults::new(scratch.path(), &scratch.path().join("case-"))?,
             process: None,
             scratch,
@@ -77,7 +80,7 @@ impl Worker {
             folders: 0,
         };
         worker.declaration = worker.spawn()?;
-        worker.scope = worker.check_declaration().map_err(|problem| worker.broken(&problem))?;
+        worker.capabilities = worker.check_declaration().map_err(|problem| worker.broken(&problem))?;
         Ok(worker)
     }
 
@@ -104,7 +107,7 @@ impl Worker {
         }
     }
 
-    fn check_declaration(&self) -> std::result::Result<Scope, String> {
+    fn check_declaration(&self) -> std::result::Result<Capabilities, String> {
         let Declaration { protocol, operations, claims, accelerators, .. } = &self.declaration;
         let problem = match self.devices {
             _ if *protocol != PROTOCOL => {
@@ -118,9 +121,9 @@ impl Worker {
                 format!("it has no accelerator for `--devices {}`: try `--devices cpu`", self.devices)
             }
             Devices::Cpu => {
-                return Scope::declared(&Declaration { accelerators: 0, ..self.declaration.clone() });
+                return Capabilities::declared(&Declaration { accelerators: 0, ..self.declaration.clone() });
             }
-            _ => return Scope::declared(&self.declaration),
+            _ => return Capabilities::declared(&self.declaration),
         };
         Err(problem)
     }

@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::interrupt;
+use crate::support::interrupt;
 
 /// How often a wait looks at signals, at the process and at its memory.
 const TICK: Duration = Duration::from_millis(100);

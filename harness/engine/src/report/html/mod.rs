@@ -8,7 +8,7 @@ use minijinja::{Environment, Value, context, value::Serde};
 use offcheck_protocol::Invariant;
 
 use super::{Finding, Report, Standing, by_cause, text};
-use crate::error::Exit;
+use crate::support::error::Exit;
 
 /// A case that could not be reduced may be a whole imported model, which belongs in its own file.
 const MOST_QUOTED_BYTES: usize = 32 << 10;

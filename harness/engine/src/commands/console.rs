@@ -1,0 +1,90 @@
+//! What the user sees while a run goes on.
+
+use std::{
+    fmt::Display,
+    io::Write,
+    time::{Duration, Instant},
+};
+
+use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::{
+    report::{Finding, Report, text},
+    support::error::Exit,
+};
+
+const BAR_STEPS: u64 = 1000;
+
+/// Prints to standard output, and carries on if nobody is reading: the report still gets written.
+pub fn say(text: impl Display) {
+    let _ = writeln!(std::io::stdout(), "{text}");
+}
+
+/// Prints the summary of a report, and returns its exit status.
+pub fn conclude(report: &Report) -> Exit {
+    say(format_args!(
+        "{}Report: {}, with report.json, junit.xml and summary.md beside it",
+        text::Summary(report),
+        report.folder.join("report.html").display()
+    ));
+    report.exit()
+}
+
+/// Is told how a run is going.
+pub trait Watcher: Sync {
+    /// The backend has started and passed its smoke check.
+    fn started(&self, _report: &Report) {}
+    /// A case has run. Only the tallies of the report are current.
+    fn counted(&self, _report: &Report) {}
+    /// A new cause has been confirmed and reduced.
+    fn found(&self, _findings: &[Finding]) {}
+}
+
+impl Watcher for () {}
+
+/// Shows findings as they come, above a progress bar if standard error is a terminal.
+pub struct Console {
+    bar: ProgressBar,
+    cases: Option<u64>,
+    time: Option<Duration>,
+    started: std::sync::OnceLock<Instant>,
+}
+
+impl Console {
+    pub fn new(cases: Option<u64>, time: Option<Duration>) -> Self {
+        let template = if cases.is_some() || time.is_some() {
+            "{spinner} {bar:30} {msg} ({elapsed})"
+        } else {
+            "{spinner} {msg} ({elapsed})"
+        };
+        let bar = ProgressBar::new(BAR_STEPS)
+            .with_style(ProgressStyle::with_template(template).expect("the template is valid"));
+        bar.set_message("starting the backend");
+        bar.enable_steady_tick(Duration::from_millis(120));
+        Self { bar, cases, time, started: Default::default() }
+    }
+}
+
+impl Watcher for Console {
+    fn started(&self, report: &Report) {
+        self.bar.suspend(|| say(format_args!("{}\n", text::setting(&report.library, report.devices))));
+    }
+
+    fn counted(&self, report: &Report) {
+        let elapsed = self.started.get_or_init(Instant::now).elapsed();
+        let by_cases = self.cases.map_or(0.0, |cases| report.cases as f64 / cases as f64);
+        let by_time = self.time.map_or(0.0, |time| elapsed.div_duration_f64(time));
+        self.bar.set_position((by_cases.max(by_time) * BAR_STEPS as f64) as u64);
+        self.bar.set_message(text::count(report.cases as usize, "case"));
+    }
+
+    fn found(&self, findings: &[Finding]) {
+        self.bar.suspend(|| say(text::Cause(findings)));
+    }
+}
+
+impl Drop for Console {
+    fn drop(&mut self) {
+        self.bar.finish_and_clear();
+    }
+}

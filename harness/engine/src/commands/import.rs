@@ -1,0 +1,81 @@
+//! `offcheck import`.
+
+use std::{path::PathBuf, process::Stdio};
+
+use super::console::say;
+use crate::{
+    case::Case,
+    findings::reduce::module_count,
+    report::text::count,
+    support::{
+        error::{Error, Exit, Result},
+        files::write_whole,
+        interrupt,
+    },
+    worker::{BUILT_IN, Launch},
+};
+
+#[derive(clap::Args)]
+pub struct Import {
+    /// A Hugging Face model's name or folder, or a function that returns a module, as file.py:function
+    /// or package.module:function
+    source: String,
+    /// A device map, in JSON or as Python prints hf_device_map, or a file that holds one [default: all
+    /// on disk]
+    #[arg(long, value_name = "MAP_OR_FILE")]
+    map: Option<String>,
+    /// Write the case here, and not to standard output
+    #[arg(long, value_name = "FILE", value_parser = super::case_destination)]
+    out: Option<PathBuf>,
+    /// The Python that has torch and the model's code [default: the one that offcheck is installed in]
+    #[arg(long, value_name = "PATH")]
+    python: Option<PathBuf>,
+}
+
+pub fn command(arguments: &Import) -> Result<Exit> {
+    let text = arguments.describe()?.to_string();
+    // Through the text, so that what is checked is what is written.
+    let case: Case = text.parse().map_err(|error| {
+        Error::Usage(format!("{} cannot be written as a case: {error}", arguments.source))
+    })?;
+
+    match &arguments.out {
+        Some(out) => write_whole(out, &text)?,
+        None => say(text.trim_end()),
+    }
+    eprintln!("Imported {} and {}", count(module_count(&case), "module"), count(case.ties.len(), "tie"));
+    Ok(Exit::Clean)
+}
+
+impl Import {
+    /// Has Python build the model and describe it.
+    fn describe(&self) -> Result<Case> {
+        // Every built-in adapter starts the same Python, with our package on its path.
+        let mut python = Launch::resolve(BUILT_IN[0], self.python.as_deref())?.bare_command();
+        python.args(["-P", "-m", "offcheck.importing", &self.source]).args(&self.map);
+        let program = PathBuf::from(python.get_program());
+        let output = python
+            .stdin(Stdio::null())
+            .stderr(Stdio::inherit())
+            .output()
+            .map_err(Error::io("run", &program))?;
+        interrupt::check()?;
+        match serde_json::from_slice(&output.stdout) {
+            Ok(Answer::Case(case)) => Ok(*case),
+            Ok(Answer::BadInput(problem)) => Err(Error::Usage(problem)),
+            Ok(Answer::Missing(problem)) => Err(Error::Backend(problem)),
+            Err(error) => {
+                Err(Error::Backend(format!("Python described no model ({}): {error}", output.status)))
+            }
+        }
+    }
+}
+
+/// What `python -m offcheck.importing` prints.
+#[derive(serde::Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum Answer {
+    Case(Box<Case>),
+    BadInput(String),
+    Missing(String),
+}

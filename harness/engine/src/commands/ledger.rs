@@ -1,0 +1,270 @@
+//! The running totals and findings of a run, which all of its jobs share.
+
+use std::{collections::BTreeMap, path::Path, time::Instant};
+
+use offcheck_protocol::{Clause, Invariant, Operation};
+use strum::VariantArray;
+
+use crate::{
+    case::{Capabilities, Case, Stance, Tag, Tags},
+    findings::{Cause, script},
+    report::{FORMAT, Finding, Library, OutFolder, Replayed, Report, Status, Tally, findings_of},
+    support::error::{Error, Result},
+    worker::{
+        Subject, Worker,
+        execute::{Failure, Trial},
+    },
+};
+
+/// Reasons are free text, and a report must not grow with the length of a run.
+const MOST_REASONS: usize = 50;
+
+pub struct Ledger {
+    /// Its tallies are kept current. Its findings and statuses are derived by [`Self::report`].
+    pub base: Report,
+    pub causes: Vec<Cause>,
+    /// Confirmed, and being reduced.
+    pub drafts: Vec<Cause>,
+    /// One example for each advisory clause.
+    advisories: BTreeMap<Clause, Cause>,
+    pub out: OutFolder,
+    pub started: Instant,
+    pub stopped: Option<Instant>,
+    subject: Subject,
+    capabilities: Capabilities,
+    digest: u64,
+}
+
+impl Ledger {
+    pub fn new(subject: &Subject, worker: &Worker, out: OutFolder) -> Self {
+        let (declared, capabilities) = (&worker.declaration, worker.capabilities.clone());
+        let tally = |claimed: bool| Tally {
+            status: if claimed { Status::NotExercised } else { Status::NotClaimed },
+            exercised: 0,
+        };
+        let claimed = |clause: &Clause| capabilities.stance(*clause) == Stance::Claimed;
+        let of_invariant = |invariant: &Invariant| {
+            tally(Clause::VARIANTS.iter().any(|clause| clause.invariant() == *invariant && claimed(clause)))
+        };
+        let library = Library {
+            name: declared.name.clone(),
+            version: declared.version.clone(),
+            torch: declared.torch.clone(),
+            accelerators: capabilities.accelerators,
+            operations: declared.operations.clone(),
+            added_by_adapter: declared.added.clone(),
+            self_observed: worker.launch.python.is_none(),
+        };
+        let base = Report {
+            format: FORMAT,
+            complete: false,
+            offcheck: env!("CARGO_PKG_VERSION").to_owned(),
+            backend: subject.backend.clone(),
+            library,
+            devices: subject.devices,
+            seed: None,
+            shard: None,
+            cases_asked: None,
+            from_digest: None,
+            cases: 0,
+            cases_digest: String::new(),
+            modules: 0,
+            seconds: 0.0,
+            invariants: Invariant::VARIANTS
+                .iter()
+                .map(|invariant| (*invariant, of_invariant(invariant)))
+                .collect(),
+            clauses: Clause::VARIANTS.iter().map(|clause| (*clause, tally(claimed(clause)))).collect(),
+            operations: declared
+                .operations
+                .iter()
+                .filter(|operation| **operation != Operation::Build)
+                .map(|operation| (*operation, 0))
+                .collect(),
+            features: offcheck_protocol::Feature::VARIANTS
+                .iter()
+                .filter(|feature| capabilities.allows(**feature))
+                .map(|feature| (*feature, 0))
+                .collect(),
+            faults: BTreeMap::new(),
+            declined: BTreeMap::new(),
+            findings: Vec::new(),
+            advisories: Vec::new(),
+            stale: Vec::new(),
+            errors: Vec::new(),
+            replays: Vec::new(),
+            folder: out.0.clone(),
+        };
+        Self {
+            base,
+            causes: Vec::new(),
+            drafts: Vec::new(),
+            advisories: BTreeMap::new(),
+            out,
+            started: Instant::now(),
+            stopped: None,
+            subject: subject.clone(),
+            capabilities,
+            digest: 0,
+        }
+    }
+
+    /// Counts a case that has run.
+    pub fn count(&mut self, case: &Case, tags: &Tags, trial: &Trial) {
+        let base = &mut self.base;
+        base.cases += 1;
+        base.modules += case.modules.iter().filter(|spec| !spec.path.is_empty()).count() as u64 + 1;
+        // A sum does not depend on the order in which jobs or shards finish.
+        self.digest = self.digest.wrapping_add(case.fingerprint());
+        let claimed: Vec<_> = trial
+            .exercised
+            .iter()
+            .filter(|clause| self.capabilities.stance(**clause) == Stance::Claimed)
+            .collect();
+        claimed.iter().for_each(|clause| exercise(base.clauses.get_mut(clause)));
+        claimed
+            .chunk_by(|a, b| a.invariant() == b.invariant())
+            .for_each(|group| exercise(base.invariants.get_mut(&group[0].invariant())));
+        trial
+            .operations
+            .iter()
+            .for_each(|(operation, count)| *base.operations.entry(*operation).or_default() += count);
+        trial.faults.iter().for_each(|(kind, count)| *base.faults.entry(*kind).or_default() += count);
+        for tag in tags.iter() {
+            if let Tag::Feature(feature) = tag {
+                *base.features.entry(feature).or_default() += 1;
+            }
+        }
+        if let Some(reason) = trial
+            .declined
+            .as_ref()
+            .filter(|reason| base.declined.len() < MOST_REASONS || base.declined.contains_key(*reason))
+        {
+            *base.declined.entry(reason.clone()).or_default() += 1;
+        }
+    }
+
+    /// Notes a stored case that the backend cannot run.
+    pub fn note_skipped(&mut self, file: &Path, reason: String) {
+        let (file, skipped) = (file.to_owned(), Some(reason));
+        self.base.replays.push(Replayed {
+            file,
+            skipped,
+            caveat: None,
+            held: Vec::new(),
+            broken: Vec::new(),
+        });
+    }
+
+    /// Notes what came of a stored case.
+    pub fn note_replayed(&mut self, file: &Path, trial: &Trial) {
+        let broken: Vec<_> = trial.failure.iter().flat_map(Failure::clauses).collect();
+        let holds = |clause: &Clause| {
+            self.capabilities.stance(*clause) == Stance::Claimed && !broken.contains(clause)
+        };
+        let held = trial.exercised.iter().copied().filter(holds).collect();
+        let skipped = trial.declined.as_ref().map(|reason| format!("the adapter declined a step: {reason}"));
+        let (file, caveat) = (file.to_owned(), trial.caveat.clone());
+        self.base.replays.push(Replayed { file, skipped, caveat, held, broken });
+    }
+
+    /// Keeps the smallest example of each advisory clause. They fail no run, so none is reduced.
+    pub fn note_advisory(&mut self, advisory: &Failure) -> Result<()> {
+        let size =
+            |failure: &Failure| (failure.step, failure.case.modules.len() + failure.case.tensors.len());
+        for (clause, mismatch) in &advisory.breaches {
+            let old = self.advisories.remove(clause);
+            let count = old.as_ref().map_or(0, |old| old.count) + 1;
+            let example = match old {
+                Some(old) if size(&old.failure) <= size(advisory) => old,
+                _ => {
+                    let example = Cause {
+                        advisory: true,
+                        ..Cause::new(Failure {
+                            breaches: vec![(*clause, mismatch.clone())],
+                            ..advisory.clone()
+                        })
+                    };
+                    self.store(&example)?;
+                    example
+                }
+            };
+            self.advisories.insert(*clause, Cause { count, ..example });
+        }
+        Ok(())
+    }
+
+    pub fn findings(&self, cause: &Cause) -> Vec<Finding> {
+        findings_of(cause, &self.subject, &self.out.0)
+    }
+
+    /// Writes a cause's files. Until then no report may name it.
+    pub fn store(&self, cause: &Cause) -> Result<()> {
+        let file = cause.file();
+        for (index, earlier) in cause.earlier.iter().enumerate() {
+            self.out.write(&cause.earlier_folder().join(format!("{index:03}.toml")), &earlier.to_string())?;
+        }
+        cause.script.iter().try_for_each(|script| self.out.write(&file.with_extension("py"), script))?;
+        self.out.write(&file, &cause.failure.case.to_string())
+    }
+
+    pub fn report(&self) -> Report {
+        let mut report = Report {
+            seconds: (self.stopped.unwrap_or_else(Instant::now) - self.started).as_secs_f64(),
+            cases_digest: format!("{:016x}", self.digest),
+            ..self.base.clone()
+        };
+        let mut causes: Vec<_> = self.causes.iter().chain(&self.drafts).collect();
+        causes.sort_by_key(|cause| (cause.known.is_some(), cause.failure.breaches[0].0, cause.id()));
+        report.findings = causes.into_iter().flat_map(|cause| self.findings(cause)).collect();
+        for (clause, cause) in &self.advisories {
+            report
+                .advisories
+                .extend(self.findings(cause).into_iter().filter(|finding| finding.clause == *clause));
+        }
+        for finding in &report.findings {
+            for tally in
+                [report.clauses.get_mut(&finding.clause), report.invariants.get_mut(&finding.invariant)]
+                    .into_iter()
+                    .flatten()
+            {
+                tally.status = Status::Violated;
+            }
+        }
+        report
+    }
+
+    /// Gives each new finding its plain script. This comes last, so that it takes no time from the search.
+    pub fn add_scripts(&mut self, worker: &Worker) -> Result<()> {
+        self.save()?;
+        let new: Vec<_> =
+            (0..self.causes.len()).filter(|index| self.causes[*index].known.is_none()).collect();
+        let causes: Vec<_> = new.iter().map(|index| &self.causes[*index]).collect();
+        for (index, script) in new.iter().zip(script::write_and_check(worker, &causes)?) {
+            self.causes[*index].script = script;
+            self.store(&self.causes[*index])?;
+        }
+        Ok(())
+    }
+
+    /// Writes the last report, which says how the work ended.
+    pub fn finish(mut self, ending: Result<()>) -> Result<Report> {
+        self.base.complete = ending.is_ok();
+        match ending {
+            Ok(()) | Err(Error::Interrupted) => {}
+            Err(error) => self.base.errors.push(error.to_string()),
+        }
+        self.save()
+    }
+
+    pub fn save(&self) -> Result<Report> {
+        let report = self.report();
+        self.out.save(&report).map(|()| report)
+    }
+}
+
+fn exercise(tally: Option<&mut Tally>) {
+    if let Some(tally) = tally {
+        *tally = Tally { status: Status::Held, exercised: tally.exercised + 1 };
+    }
+}

@@ -1,0 +1,136 @@
+//! `offcheck replay`: running stored cases as they stand.
+
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use offcheck_protocol::Clause;
+
+use super::{
+    console::{Console, Watcher, conclude, say},
+    ledger::Ledger,
+    start::start_worker,
+};
+use crate::{
+    case::Case,
+    findings::{Cause, triage},
+    oracle::exact,
+    report::{OutFolder, Report, text},
+    source::stored,
+    support::{
+        error::{Error, Exit, Result},
+        interrupt,
+    },
+    worker::{Subject, Worker, execute},
+};
+
+/// A replay of stored cases.
+#[derive(Clone, Debug, Args)]
+#[non_exhaustive]
+pub struct Replay {
+    /// The backend.
+    #[command(flatten)]
+    pub subject: Subject,
+    /// Case files, or folders to search for them
+    #[arg(value_name = "CASE_OR_FOLDER", required = true)]
+    pub paths: Vec<PathBuf>,
+    /// Where the report goes [default: a folder in offcheck-out]
+    #[arg(long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+    /// Run all cases in one process, for a finding that needs earlier cases
+    #[arg(long)]
+    pub same_process: bool,
+    /// Write no plain script for each finding, which saves a start of Python for each
+    #[arg(long)]
+    pub no_scripts: bool,
+}
+
+impl Replay {
+    /// A replay of files or folders with every default.
+    pub fn new(subject: Subject, paths: Vec<PathBuf>) -> Self {
+        Self { subject, paths, out: None, same_process: false, no_scripts: false }
+    }
+}
+
+pub fn command(options: &Replay) -> Result<Exit> {
+    let report = replay_watched(options, &Console::new(None, None))?;
+    for replayed in &report.replays {
+        let file = replayed.file.display();
+        match (&replayed.skipped, replayed.broken.first()) {
+            (_, Some(clause)) => say(format_args!("  FAILED   {file}: {clause}")),
+            (Some(reason), _) => say(format_args!("  skipped  {file}: {}", text::plain(reason))),
+            _ if replayed.held.is_empty() => {
+                say(format_args!("  skipped  {file}: it exercises nothing that the backend claims"))
+            }
+            _ => match &replayed.caveat {
+                Some(caveat) => say(format_args!("  partly   {file}: nothing failed, but {caveat}")),
+                None => say(format_args!("  passed   {file}")),
+            },
+        }
+    }
+    say("");
+    Ok(conclude(&report))
+}
+
+/// Runs stored cases, each in a fresh process, and writes the report. No known failure excuses one.
+pub fn replay(options: &Replay) -> Result<Report> {
+    replay_watched(options, &())
+}
+
+fn replay_watched(options: &Replay, watcher: &dyn Watcher) -> Result<Report> {
+    let Replay { subject, paths, out, same_process, no_scripts } = options;
+    let cases = stored::read_all(paths)?;
+    let launch = subject.launch()?;
+    let out = OutFolder::create(out.as_deref(), &subject.backend, "replay")?;
+    let mut worker = start_worker(subject, &launch)?;
+    let mut ledger = Ledger::new(subject, &worker, out);
+    watcher.started(&ledger.save()?);
+    let ending = cases.iter().try_for_each(|(file, case)| {
+        interrupt::check()?;
+        if !same_process {
+            worker.refresh()?;
+        }
+        match replay_one(&mut worker, case, file, !same_process, &mut ledger, watcher) {
+            Err(Error::Backend(message)) => ledger.base.errors.push(format!("{}: {message}", file.display())),
+            other => other?,
+        }
+        Ok(())
+    });
+    let ending = ending.and_then(|()| if *no_scripts { Ok(()) } else { ledger.add_scripts(&worker) });
+    ledger.finish(ending)
+}
+
+fn replay_one(
+    worker: &mut Worker,
+    case: &Case,
+    file: &Path,
+    fresh: bool,
+    ledger: &mut Ledger,
+    watcher: &dyn Watcher,
+) -> Result<()> {
+    let tags = exact::survey(case).unwrap_or_default();
+    if let Some(reason) = worker.capabilities.obstacle(&tags) {
+        ledger.note_skipped(file, reason);
+        return Ok(());
+    }
+    let mut trial = execute::run(worker, case)?;
+    // A busy machine can kill or starve a worker, and then it does not happen again.
+    let silent = |failure: &&execute::Failure| {
+        failure.breaks(Clause::ValidNoHang) || failure.breaks(Clause::ValidNoCrash)
+    };
+    if let Some(failure) = trial.failure.as_ref().filter(silent).filter(|_| fresh)
+        && triage::confirm(worker, failure.clone(), &[])?.is_none()
+    {
+        worker.refresh()?;
+        trial = triage::patiently(worker, |worker| execute::run(worker, case))?;
+    }
+    ledger.count(case, &tags, &trial);
+    ledger.note_replayed(file, &trial);
+    trial.advisory.iter().try_for_each(|advisory| ledger.note_advisory(advisory))?;
+    if let Some(failure) = trial.failure {
+        let cause = Cause { source: Some(file.to_owned()), ..Cause::new(failure) };
+        ledger.store(&cause)?;
+        watcher.found(&ledger.findings(&cause));
+        ledger.causes.push(cause);
+    }
+    Ok(())
+}

@@ -1,0 +1,178 @@
+//! One worker's share of a search.
+
+use std::{
+    path::PathBuf,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
+
+use crate::{
+    case::{Case, Tags},
+    commands::{console::Watcher, ledger::Ledger},
+    findings::{
+        Cause, Shows,
+        triage::{self, Explanation},
+    },
+    oracle::exact,
+    support::error::{Error, Result},
+    worker::{
+        Worker,
+        execute::{self, Failure, Trial},
+    },
+};
+
+/// Cases per forked process. It bounds leaks, and how many cases a finding can depend on.
+const BATCH: usize = 250;
+/// After this many, the run stops: the adapter needs mending, and the rest would say the same.
+const MOST_ERRORS: usize = 10;
+/// Findings with one symptom that get reduced. Any more are counted with the first of them.
+const CAUSES_PER_SYMPTOM: usize = 8;
+/// Taking a failure apart costs several runs, so a new cause that is seen all the time is checked
+/// this often. A known one always is, since there the exit status depends on it.
+const CHECK_EVERY: u64 = 8;
+
+pub struct Job<'a> {
+    pub worker: Worker,
+    ledger: &'a Mutex<Ledger>,
+    watcher: &'a dyn Watcher,
+    /// What has run in the worker's process.
+    history: Vec<Case>,
+}
+
+impl<'a> Job<'a> {
+    pub fn new(worker: Worker, ledger: &'a Mutex<Ledger>, watcher: &'a dyn Watcher) -> Self {
+        Self { worker, ledger, watcher, history: Vec::new() }
+    }
+
+    pub fn ledger(&self) -> MutexGuard<'a, Ledger> {
+        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Runs a case and deals with what comes of it. An error of the backend is recorded, and only
+    /// ends the run once there have been too many.
+    pub fn examine(&mut self, case: Case, tags: &Tags) -> Result<Option<Trial>> {
+        match self.judge(&case, tags) {
+            Err(Error::Backend(message)) => {
+                self.history.clear();
+                let mut ledger = self.ledger();
+                let file = PathBuf::from(format!("errors/{}.toml", ledger.base.errors.len() + 1));
+                ledger.out.write(&file, &case.to_string())?;
+                let entry = format!("{message}\nThe case is {}", ledger.out.0.join(file).display());
+                ledger.base.errors.push(entry);
+                let enough = || Error::Backend(format!("stopped after {MOST_ERRORS} errors"));
+                if ledger.base.errors.len() < MOST_ERRORS { Ok(None) } else { Err(enough()) }
+            }
+            result => result.map(Some),
+        }
+    }
+
+    /// Runs a stored case as part of a search, where known failures do excuse it.
+    pub fn examine_stored(&mut self, (file, case): &(PathBuf, Case)) -> Result<()> {
+        let tags = exact::survey(case).unwrap_or_default();
+        if let Some(reason) = self.worker.capabilities.obstacle(&tags) {
+            self.ledger().note_skipped(file, reason);
+        } else if let Some(trial) = self.examine(Case { about: Default::default(), ..case.clone() }, &tags)? {
+            self.ledger().note_replayed(file, &trial);
+        }
+        Ok(())
+    }
+
+    fn judge(&mut self, case: &Case, tags: &Tags) -> Result<Trial> {
+        if self.history.len() >= BATCH {
+            if self.worker.declaration.forks {
+                self.worker.refresh()?;
+            }
+            self.history.clear();
+        }
+        let trial = execute::run(&mut self.worker, case)?;
+        {
+            let mut ledger = self.ledger();
+            ledger.count(case, tags, &trial);
+            self.watcher.counted(&ledger.base);
+            trial.advisory.iter().try_for_each(|advisory| ledger.note_advisory(advisory))?;
+        }
+        if let Some(failure) = &trial.failure {
+            self.investigate(failure.clone())?;
+        }
+        self.history.push(case.clone());
+        Ok(trial)
+    }
+
+    fn investigate(&mut self, failure: Failure) -> Result<()> {
+        let failure = triage::at_its_source(&mut self.worker, failure)?;
+        let Some(failure) = self.unexplained(failure)? else { return Ok(()) };
+        let history = std::mem::take(&mut self.history);
+        let Some(mut cause) = triage::confirm(&mut self.worker, failure, &history)? else { return Ok(()) };
+        let draft = {
+            let mut ledger = self.ledger();
+            cause.found_after = (ledger.base.cases, ledger.started.elapsed().as_secs_f64());
+            // Saved before it is reduced, so that an interruption does not lose it.
+            ledger.store(&cause)?;
+            ledger.drafts.push(cause.clone());
+            ledger.save()?;
+            cause.file()
+        };
+        let reduced = self.reduce(&cause)?;
+        self.worker.refresh()?;
+        let mut ledger = self.ledger();
+        ledger.drafts.retain(|other| other.file() != draft);
+        if let Some(cause) = reduced
+            && !ledger.causes.iter_mut().any(|other| other.file() == cause.file() || other.absorb(&cause))
+        {
+            ledger.store(&cause)?;
+            self.watcher.found(&ledger.findings(&cause));
+            ledger.causes.push(cause);
+        }
+        ledger.save()?;
+        if ledger.causes.iter().chain(&ledger.drafts).all(|other| other.file() != draft) {
+            let _ = std::fs::remove_file(ledger.out.0.join(draft));
+        }
+        Ok(())
+    }
+
+    /// With the rest stripped away a cause may turn out to be an old one after all. That explains
+    /// only the clauses which that one breaks, so the case is reduced again for each of the others.
+    fn reduce(&mut self, cause: &Cause) -> Result<Option<Cause>> {
+        let mut explained = Vec::new();
+        for clause in cause.failure.clauses() {
+            if !explained.contains(&clause) {
+                let reduced = triage::shrink(&mut self.worker, cause.clone(), clause)?;
+                if self.unexplained(reduced.failure.clone())?.is_some() {
+                    return Ok(Some(reduced));
+                }
+                explained.extend(reduced.failure.clauses());
+            }
+        }
+        Ok(None)
+    }
+
+    /// Counts a failure with its cause, or returns it, perhaps without what old causes need.
+    fn unexplained(&mut self, failure: Failure) -> Result<Option<Failure>> {
+        let (indices, causes): (Vec<_>, Vec<_>) = self
+            .ledger()
+            .causes
+            .iter()
+            .enumerate()
+            .filter(|(_, cause)| cause.describes(&failure))
+            .map(|(index, cause)| (index, cause.clone()))
+            .unzip();
+        let trusted = |cause: &Cause| {
+            cause.known.is_none()
+                && (cause.shows != Shows::Always
+                    || !cause.reduced
+                    || (cause.count > CHECK_EVERY && !cause.count.is_multiple_of(CHECK_EVERY)))
+        };
+        let new_causes: Vec<_> = (0..causes.len()).filter(|index| causes[*index].known.is_none()).collect();
+        // One that could not be reduced has no needs worth the name, so its symptoms must do.
+        let vague = new_causes.iter().copied().find(|index| !causes[*index].reduced);
+        let index = match triage::explain(&mut self.worker, failure, &causes, trusted)? {
+            Explanation::Old(index) => index,
+            Explanation::New(_) if new_causes.len() >= CAUSES_PER_SYMPTOM => new_causes[0],
+            Explanation::New(failure) => match vague {
+                Some(index) => index,
+                None => return Ok(Some(*failure)),
+            },
+        };
+        self.ledger().causes[indices[index]].count += 1;
+        Ok(None)
+    }
+}

@@ -1,0 +1,112 @@
+//! `offcheck run`.
+
+mod job;
+pub mod search;
+
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use clap::Args;
+use search::Extras;
+
+use super::{
+    console::{Console, conclude, say},
+    update_known,
+};
+use crate::{
+    report::{Report, text},
+    source::Shard,
+    support::error::{Exit, Result},
+    worker::{
+        Subject,
+        subject::{defaults, seconds},
+    },
+};
+
+/// A search for failures.
+#[derive(Clone, Debug, Args)]
+#[non_exhaustive]
+pub struct Search {
+    /// The backend.
+    #[command(flatten)]
+    pub subject: Subject,
+    /// Stop after this many cases [default: 2000, unless --time is given]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    pub cases: Option<u64>,
+    /// Start no new case after this long, not counting start-up
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    pub time: Option<Duration>,
+    /// Decides the cases [default: random]
+    #[arg(long, value_name = "N")]
+    pub seed: Option<u64>,
+    /// Workers to run at once [default: the number of cores, up to 8]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
+    pub jobs: Option<u16>,
+    /// Where the report and the findings go [default: a folder in offcheck-out]
+    #[arg(long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+    /// Excuse nothing, and steer away from nothing
+    #[arg(long)]
+    pub no_known: bool,
+    /// Your own known failures, in place of those that come with offcheck
+    #[arg(long, value_name = "FILE", conflicts_with = "no_known")]
+    pub known: Option<PathBuf>,
+    /// Keep the tree of this case, and vary only the maps and steps
+    #[arg(long, value_name = "CASE")]
+    pub from: Option<PathBuf>,
+    /// Run only the Kth of N equal shares of the cases, counting from 1
+    #[arg(long, value_name = "K/N", requires = "seed")]
+    pub shard: Option<Shard>,
+    /// Write no plain script for each finding, which saves a start of Python for each
+    #[arg(long)]
+    pub no_scripts: bool,
+    /// Stop at the first new finding
+    #[arg(long)]
+    pub fail_fast: bool,
+}
+
+impl Search {
+    /// A search of a backend with every default.
+    pub fn new(backend: &str) -> Self {
+        defaults(backend)
+    }
+}
+
+#[derive(Args)]
+pub struct Run {
+    #[command(flatten)]
+    search: Search,
+    /// Run with these known failures, then add the new findings to the file and drop its stale entries
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["known", "no_known"])]
+    update_known: Option<PathBuf>,
+}
+
+pub fn command(Run { mut search, update_known }: Run) -> Result<Exit> {
+    if let Some(file) = &update_known {
+        search.known = update_known::existing(file)?;
+    }
+    say(format_args!("seed {}", search.seed.get_or_insert_with(search::random_seed)));
+    let shards = search.shard.map_or(1, |shard| u64::from(shard.count));
+    let cases = search
+        .cases
+        .or(search.time.is_none().then_some(search::DEFAULT_CASES))
+        .map(|cases| cases.div_ceil(shards));
+    let report = search::run_watched(&search, &Extras::default(), &Console::new(cases, search.time))?;
+    let exit = conclude(&report);
+    update_known.map_or(Ok(exit), |file| update(&file, report))
+}
+
+/// The exit status is the one that the run would have had with the updated file.
+fn update(file: &Path, mut report: Report) -> Result<Exit> {
+    let changes = update_known::update(file, &report)?;
+    say("");
+    changes.added.iter().for_each(|id| say(format_args!("  added    {id}")));
+    report.stale.iter().for_each(|id| say(format_args!("  removed  {}", text::plain(id))));
+    changes.left_out.iter().for_each(|(id, why)| say(format_args!("  LEFT OUT {id}: {why}")));
+    say(format_args!("Updated {0}. From now on, run with --known {0}", file.display()));
+    report.stale.clear();
+    report.findings.retain(|finding| changes.left_out.iter().any(|(id, _)| *id == finding.cause));
+    Ok(report.exit())
+}

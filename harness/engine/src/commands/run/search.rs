@@ -1,0 +1,198 @@
+//! The search: generated cases on several workers, until a budget is spent.
+
+use std::{
+    hash::{BuildHasher, RandomState},
+    sync::{
+        Mutex, PoisonError,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
+    thread,
+    time::Instant,
+};
+
+use super::{Search, job::Job};
+use crate::{
+    case::{Case, Stance},
+    commands::{
+        console::Watcher,
+        ledger::Ledger,
+        start::{side_by_side, start_workers},
+    },
+    findings::{
+        Cause,
+        known::{Known, KnownFile},
+    },
+    oracle::exact,
+    report::{OutFolder, Report},
+    source::Source,
+    support::{error::Result, interrupt},
+    worker::{Worker, execute},
+};
+
+pub const DEFAULT_CASES: u64 = 2000;
+/// Each worker has a torch of its own, so more would cost more in memory than they gain.
+const MOST_DEFAULT_JOBS: usize = 8;
+
+/// What a search does beyond its options.
+#[derive(Default)]
+pub struct Extras<'a> {
+    /// Stored cases to run first, and to treat like generated ones.
+    pub corpus: Vec<(std::path::PathBuf, Case)>,
+    /// Ends the search early once it says that the tallies are enough.
+    pub enough: Option<&'a (dyn Fn(&Report) -> bool + Sync)>,
+}
+
+/// Searches a backend for failures, and writes the report and each finding's case.
+///
+/// An interruption or an error during the search gives a report that is not `complete`. Only what
+/// keeps the search from starting, or the report from being written, is an `Err`.
+pub fn run(search: &Search) -> Result<Report> {
+    run_watched(search, &Extras::default(), &())
+}
+
+pub fn random_seed() -> u64 {
+    // Short enough to type, and to survive any JSON parser.
+    RandomState::new().hash_one(0) % 1_000_000_000
+}
+
+pub fn run_watched(search: &Search, extras: &Extras<'_>, watcher: &dyn Watcher) -> Result<Report> {
+    let seed = search.seed.unwrap_or_else(random_seed);
+    // Everything that the user gave is read before anything slow starts.
+    let tree = search.from.as_deref().map(Case::read).transpose()?;
+    search.known.as_deref().map(KnownFile::read).transpose()?;
+    let launch = search.subject.launch()?;
+    let shard = search.shard.map_or(String::new(), |shard| format!("-shard-{}", shard.index));
+    let out = OutFolder::create(search.out.as_deref(), &search.subject.backend, &format!("{seed}{shard}"))?;
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    let mut workers = start_workers(
+        &search.subject,
+        &launch,
+        search.jobs.map_or(cores.min(MOST_DEFAULT_JOBS), usize::from),
+    )?;
+
+    let mut ledger = Ledger::new(&search.subject, &workers[0], out);
+    (ledger.base.seed, ledger.base.shard) = (Some(seed), search.shard);
+    ledger.base.cases_asked = search.cases.or(search.time.is_none().then_some(DEFAULT_CASES));
+    ledger.base.from_digest = tree.as_ref().map(|tree| format!("{:016x}", tree.fingerprint()));
+    watcher.started(&ledger.save()?);
+    let known = read_known(search, &workers[0])?;
+    check_witnesses(&mut workers[0], known, &mut ledger)?;
+    let steering =
+        ledger.causes.iter().filter(|cause| cause.known.is_some()).map(|cause| cause.needs.clone()).collect();
+    let source = Source::new(seed, workers[0].capabilities.clone(), tree, steering)?;
+
+    ledger.started = Instant::now();
+    let campaign = Campaign {
+        search,
+        extras,
+        source,
+        started: ledger.started,
+        next: AtomicU64::new(0),
+        stop: AtomicBool::new(false),
+    };
+    let ledger = Mutex::new(ledger);
+    let work = |worker| {
+        let mut job = Job::new(worker, &ledger, watcher);
+        campaign.work(&mut job).map(|()| job.worker)
+    };
+    let workers = side_by_side(workers, work);
+    let mut ledger = ledger.into_inner().unwrap_or_else(PoisonError::into_inner);
+    ledger.stopped = Some(Instant::now());
+    let ending =
+        workers.and_then(|workers| if search.no_scripts { Ok(()) } else { ledger.add_scripts(&workers[0]) });
+    ledger.finish(ending)
+}
+
+fn read_known(search: &Search, worker: &Worker) -> Result<Vec<Known>> {
+    let file = match &search.known {
+        _ if search.no_known => None,
+        None => KnownFile::shipped(&worker.declaration)?,
+        own => own.clone(),
+    };
+    file.map_or(Ok(Vec::new()), |file| {
+        KnownFile::read(&file)?.for_version(&file, &worker.declaration.version)
+    })
+}
+
+/// Admits each entry whose witness still fails as it says, and marks the others stale. One whose
+/// witness needs what this backend or machine lacks is neither.
+fn check_witnesses(worker: &mut Worker, known: Vec<Known>, ledger: &mut Ledger) -> Result<()> {
+    for Known { entry, witness } in known {
+        let claimed =
+            entry.clauses.iter().any(|clause| worker.capabilities.stance(*clause) == Stance::Claimed);
+        if !claimed || worker.capabilities.objection(&exact::survey(&witness).unwrap_or_default()).is_some() {
+            continue;
+        }
+        let mut trial = execute::run(worker, &witness)?;
+        if !trial.failure.as_ref().is_some_and(|failure| entry.describes(failure)) {
+            worker.refresh()?;
+            trial = execute::run(worker, &witness)?;
+        }
+        match trial.failure {
+            Some(failure) if entry.describes(&failure) && failure.tags.has_all(&entry.needs) => {
+                let cause = Cause {
+                    needs: entry.needs.clone(),
+                    known: Some(entry),
+                    count: 0,
+                    reduced: true,
+                    ..Cause::new(failure)
+                };
+                ledger.store(&cause)?;
+                ledger.causes.push(cause);
+            }
+            None if trial.declined.is_some() => {}
+            otherwise => {
+                ledger.base.stale.push(entry.id);
+                // A witness that fails in another way has found something new.
+                if let Some(cause) = otherwise.map(Cause::new) {
+                    ledger.store(&cause)?;
+                    ledger.causes.push(cause);
+                }
+            }
+        }
+    }
+    if worker.declaration.forks { worker.refresh() } else { Ok(()) }
+}
+
+struct Campaign<'a> {
+    search: &'a Search,
+    extras: &'a Extras<'a>,
+    source: Source,
+    started: Instant,
+    /// Counts through the corpus, and then through this shard's cases.
+    next: AtomicU64,
+    stop: AtomicBool,
+}
+
+impl Campaign<'_> {
+    fn work(&self, job: &mut Job<'_>) -> Result<()> {
+        let mut work = || {
+            while !self.stop.load(Relaxed) {
+                interrupt::check()?;
+                let turn = self.next.fetch_add(1, Relaxed);
+                match turn.checked_sub(self.extras.corpus.len() as u64) {
+                    None => job.examine_stored(&self.extras.corpus[turn as usize])?,
+                    Some(turn) => {
+                        let Some(index) = self.index(turn, &job.ledger()) else { break };
+                        let (case, tags) = self.source.case(index);
+                        job.examine(case, &tags)?;
+                    }
+                }
+            }
+            Ok(())
+        };
+        work().inspect_err(|_| self.stop.store(true, Relaxed))
+    }
+
+    /// The number of the case for this turn, unless the search is over.
+    fn index(&self, turn: u64, ledger: &Ledger) -> Option<u64> {
+        let Search { cases, time, shard, fail_fast, .. } = self.search;
+        let index = shard.map_or(turn, |shard| turn * u64::from(shard.count) + u64::from(shard.index) - 1);
+        let unbounded = time.is_some() || self.extras.enough.is_some();
+        let over = cases.or((!unbounded).then_some(DEFAULT_CASES)).is_some_and(|cases| index >= cases)
+            || time.is_some_and(|time| self.started.elapsed() >= time)
+            || (*fail_fast && ledger.causes.iter().chain(&ledger.drafts).any(|cause| cause.known.is_none()))
+            || self.extras.enough.is_some_and(|enough| enough(&ledger.base));
+        (!over).then_some(index)
+    }
+}

@@ -1,0 +1,101 @@
+//! Starting workers, with a first look at each, so that a broken adapter gets one clear message and
+//! no findings.
+
+use std::thread;
+
+use offcheck_protocol::{Action, AddressReuse, Answer, Device, Kind, Operation, Reply, Request, Status};
+
+use crate::{
+    case::{Case, ModuleSpec, Op},
+    oracle::{
+        exact::World,
+        invariants::{Observation, StateDiff},
+    },
+    support::{error::Result, values::decode},
+    worker::{Launch, Subject, Worker},
+};
+
+/// Starts workers side by side, and returns them once each has passed its smoke check.
+pub fn start_workers(subject: &Subject, launch: &Launch, count: usize) -> Result<Vec<Worker>> {
+    side_by_side(0..count, |_| start_worker(subject, launch))
+}
+
+pub fn start_worker(subject: &Subject, launch: &Launch) -> Result<Worker> {
+    let mut worker = Worker::start(launch, subject.devices, subject.limits())?;
+    smoke_check(&mut worker).map(|()| worker)
+}
+
+/// Gives each item a thread, and waits for all of them.
+pub fn side_by_side<T: Send>(
+    items: impl IntoIterator<Item = T>,
+    work: impl Fn(T) -> Result<Worker> + Sync,
+) -> Result<Vec<Worker>> {
+    thread::scope(|threads| {
+        let running: Vec<_> = items.into_iter().map(|item| threads.spawn(|| work(item))).collect();
+        let ended = running.into_iter().map(|thread| thread.join());
+        ended.map(|result| result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))).collect()
+    })
+}
+
+/// Builds a plain model, reads it back and runs it. No offloading is involved, so whatever goes
+/// wrong is in the worker's own part.
+fn smoke_check(worker: &mut Worker) -> Result<()> {
+    let case = Case {
+        modules: vec![ModuleSpec::new("a", Kind::Linear), ModuleSpec::new("b", Kind::Linear)],
+        ..Case::default()
+    };
+    let world = World::new(&case, std::path::Path::new("")).expect("the smoke case is valid");
+    let build = Action::Build { tree: world.nets[0].to_wire(0, false), device: Device::Cpu };
+    ask(worker, "begin a case", Request::Begin { reuse: AddressReuse::Never })?;
+    ask(worker, "build two linear layers", Request::Act { model: 0, action: build, fault: None })?;
+
+    let models = match ask(worker, "describe a plain model", Request::Look { values: true })? {
+        Reply::Looked(models) if models.len() == 1 => models,
+        _ => {
+            return Err(
+                worker.broken("asked to `look` at one model, it must answer `looked` with one snapshot")
+            );
+        }
+    };
+    let diff = StateDiff::between(&world, &Observation { models, values: true, ..Observation::default() });
+    if let Some(wrong) = [
+        diff.names.mismatch.clone(),
+        diff.metadata.mismatch.clone(),
+        diff.first_value(),
+        diff.rest.parameters.mismatch,
+    ]
+    .into_iter()
+    .flatten()
+    .next()
+    {
+        return Err(worker.broken(&format!(
+            "in a plain model that nothing has touched, {} should be {} but is {}",
+            wrong.subject, wrong.expected, wrong.observed
+        )));
+    }
+
+    if worker.capabilities.allows(Operation::Forward) {
+        let (_, plan) = world.after(&Op::Forward {}.into()).expect("the smoke case is valid");
+        let reply =
+            ask(worker, "run a plain model", Request::Act { model: 0, action: plan.action, fault: None })?;
+        let expected = plan.pass.expect("a forward has a pass").output;
+        let right = matches!(reply, Reply::Acted(outcome) if matches!(&outcome.answer, Some(Answer::Output { value, .. }) if decode(value).eq(decode(&expected))));
+        if !right {
+            return Err(worker.broken(
+                "a plain model of two linear layers does not give the output that docs/protocol.md defines",
+            ));
+        }
+    }
+    ask(worker, "end a case", Request::End {}).map(drop)
+}
+
+fn ask(worker: &mut Worker, purpose: &str, request: Request) -> Result<Reply> {
+    match worker.ask(&request)? {
+        Ok(Reply::Acted(offcheck_protocol::Outcome {
+            status: Status::Raised { error, message, .. },
+            ..
+        })) => Err(worker.broken(&format!("it cannot {purpose}: {error}: {message}"))),
+        Ok(reply) => Ok(reply),
+        Err(breakdown) => Err(worker.broken(&format!("it cannot {purpose}: {breakdown}"))),
+    }
+}

@@ -1,0 +1,146 @@
+//! Bringing a user's known-failures file up to date with a run, and keeping what they wrote in it.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use offcheck_protocol::Declaration;
+use toml_edit::{Array, ArrayOfTables, DocumentMut, Item, Table, value};
+
+use crate::{
+    findings::known::KnownFile,
+    report::{Finding, Report, Shows, by_cause, text::plain},
+    support::{
+        error::{Error, Result},
+        files::write_whole,
+        version,
+    },
+};
+
+#[derive(Default)]
+pub struct Changes {
+    pub added: Vec<String>,
+    /// New causes that an entry could not stand for, and why.
+    pub left_out: Vec<(String, &'static str)>,
+}
+
+/// The file, if it is there to be run with. If not, checks that it could be written after the run.
+pub fn existing(file: &Path) -> Result<Option<PathBuf>> {
+    match file.ancestors().find(|path| path.exists()) {
+        Some(found) if found == file => Ok(Some(file.to_owned())),
+        Some(found) if !found.is_dir() => Err(Error::Usage(format!("{} is not a folder", found.display()))),
+        _ => Ok(None),
+    }
+}
+
+/// Witnesses are written first and the file last and whole, so a failure leaves the old one working.
+pub fn update(file: &Path, report: &Report) -> Result<Changes> {
+    let shipped =
+        KnownFile::shipped(&Declaration { name: report.library.name.clone(), ..Default::default() })?;
+    let origin = if file.exists() { Some(file.to_owned()) } else { shipped };
+    let mut document = origin.as_deref().map_or_else(|| Ok(empty()), read)?;
+    let mut entries = take_entries(&mut document);
+    entries.retain(|entry| !report.stale.iter().any(|id| text_of(entry, "id") == id));
+    if let Some(shipped) = origin.as_deref().filter(|origin| *origin != file) {
+        for entry in entries.iter_mut() {
+            let witness = shipped.with_file_name(text_of(entry, "witness"));
+            entry["witness"] = value(copy_witness(&witness, file, text_of(entry, "id"))?);
+        }
+    }
+    let mut changes = Changes::default();
+    for group in by_cause(&report.findings).filter(|group| !group[0].known) {
+        let first = &group[0];
+        if let Some(why) = objection(first) {
+            changes.left_out.push((first.cause.clone(), why));
+            continue;
+        }
+        // An entry for another version may have come from the same case.
+        let id = unused(&first.cause, |id| entries.iter().any(|entry| text_of(entry, "id") == id));
+        let witness = copy_witness(&report.folder.join(&first.case), file, &id)?;
+        entries.push(entry(&id, group, &report.library.version, &witness));
+        changes.added.push(id);
+    }
+    document["known"] = Item::ArrayOfTables(entries);
+    // Through a link, so that it stays one.
+    write_whole(&file.canonicalize().unwrap_or_else(|_| file.to_owned()), &document.to_string())?;
+    Ok(changes)
+}
+
+fn empty() -> DocumentMut {
+    let text = toml::to_string(&KnownFile::empty()).expect("it is a table");
+    text.parse().expect("it was just written as TOML")
+}
+
+fn read(file: &Path) -> Result<DocumentMut> {
+    let text = fs::read_to_string(file).map_err(Error::io("read", file))?;
+    let parsed = text.trim_start_matches('\u{feff}').parse();
+    parsed.map_err(|error| Error::Usage(format!("{}: {error}", file.display())))
+}
+
+/// The entries as `[[known]]` tables. Those of an inline list bring the comments above them along.
+fn take_entries(document: &mut DocumentMut) -> ArrayOfTables {
+    let as_table = |item: &toml_edit::Value| {
+        let mut table = item.as_inline_table()?.clone().into_table();
+        let above = item.decor().prefix().and_then(|prefix| prefix.as_str()).unwrap_or_default();
+        let comments = above.lines().map(str::trim).filter(|line| !line.is_empty());
+        table.decor_mut().set_prefix(comments.fold("\n".to_owned(), |text, line| text + line + "\n"));
+        Some(table)
+    };
+    match document.remove("known") {
+        Some(Item::ArrayOfTables(entries)) => entries,
+        other => other.iter().filter_map(Item::as_array).flatten().filter_map(as_table).collect(),
+    }
+}
+
+fn text_of<'a>(entry: &'a Table, key: &str) -> &'a str {
+    entry.get(key).and_then(Item::as_str).unwrap_or_default()
+}
+
+/// A witness must fail every time, and `needs` mean little until the case is reduced.
+fn objection(finding: &Finding) -> Option<&'static str> {
+    if finding.shows != Shows::Always {
+        Some("it does not show every time in a fresh process, so its witness would go stale")
+    } else if !finding.reduced || finding.needs.is_empty() {
+        Some("it is not reduced to what it needs, so its entry could hide other bugs")
+    } else {
+        None
+    }
+}
+
+fn entry(id: &str, group: &[Finding], version: &str, witness: &str) -> Table {
+    // Open above, so that the release which fixes the bug makes the entry stale.
+    let range = Some(format!(">={version}")).filter(|range| version::in_range(version, range) == Ok(true));
+    let mut entry = Table::new();
+    entry["id"] = value(id);
+    entry["versions"] = value(range.as_deref().unwrap_or("*"));
+    entry["reason"] = value(plain(&group[0].message));
+    entry["clauses"] = value(group.iter().map(|finding| finding.clause.to_string()).collect::<Array>());
+    if let Some(error) = &group[0].error {
+        entry["errors"] = value(Array::from_iter([error]));
+    }
+    entry["needs"] = value(group[0].needs.iter().collect::<Array>());
+    entry["witness"] = value(witness);
+    entry
+}
+
+/// Copies a case into a folder beside `file`, over no other, and returns its path from there.
+fn copy_witness(case: &Path, file: &Path, id: &str) -> Result<String> {
+    let text = fs::read_to_string(case).map_err(Error::io("read", case))?;
+    let folder = format!("{}-witnesses", file.file_stem().unwrap_or_default().display());
+    let relative = |name: &str| format!("{folder}/{name}.toml");
+    let taken =
+        |name: &str| fs::read(file.with_file_name(relative(name))).is_ok_and(|old| old != text.as_bytes());
+    let witness = relative(&unused(&id.replace('/', "-"), taken));
+    write_whole(&file.with_file_name(&witness), &text).map(|()| witness)
+}
+
+/// `name`, or else the first of `name-2`, `name-3` and so on that is free.
+fn unused(name: &str, taken: impl Fn(&str) -> bool) -> String {
+    let numbered = (2..).map(|number: u64| format!("{name}-{number}"));
+    [name.to_owned()]
+        .into_iter()
+        .chain(numbered)
+        .find(|name| !taken(name))
+        .expect("the numbers do not run out")
+}

@@ -1,0 +1,138 @@
+//! A group of failures that have one explanation, and the example that stands for it.
+
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::known::Entry;
+use crate::{
+    case::{Case, Tag},
+    worker::execute::Failure,
+};
+
+/// When a finding shows in a fresh process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Shows {
+    /// Every time.
+    Always,
+    /// Not every time.
+    Sometimes,
+    /// Only after other cases have run in that process.
+    AfterEarlierCases,
+}
+
+impl Shows {
+    pub(crate) fn caveat(self) -> Option<&'static str> {
+        match self {
+            Self::Always => None,
+            Self::Sometimes => Some("It shows only sometimes."),
+            Self::AfterEarlierCases => Some("It shows only after earlier cases in the same process."),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Cause {
+    pub failure: Failure,
+    /// What a case must have to fail for this reason.
+    pub needs: Vec<Tag>,
+    pub known: Option<Entry>,
+    pub advisory: bool,
+    /// The cases that failed for this reason.
+    pub count: u64,
+    pub reduced: bool,
+    pub reduce_seconds: f64,
+    /// The cases run, and the seconds gone, when it was first seen.
+    pub found_after: (u64, f64),
+    pub shows: Shows,
+    /// What must run before it in the same process.
+    pub earlier: Vec<Case>,
+    /// The file that it was replayed from.
+    pub source: Option<PathBuf>,
+    /// A plain script that has been seen to show it.
+    pub script: Option<String>,
+}
+
+impl Cause {
+    pub fn new(failure: Failure) -> Self {
+        let needs = needs_of(&failure);
+        Self {
+            failure,
+            needs,
+            known: None,
+            advisory: false,
+            count: 1,
+            reduced: false,
+            reduce_seconds: 0.0,
+            found_after: (0, 0.0),
+            shows: Shows::Always,
+            earlier: Vec::new(),
+            source: None,
+            script: None,
+        }
+    }
+
+    pub fn id(&self) -> String {
+        match &self.known {
+            Some(entry) => entry.id.clone(),
+            None if self.advisory => self.failure.breaches[0].0.to_string(),
+            None => format!("{}-{:06x}", self.failure.breaches[0].0, self.failure.case.fingerprint() >> 40),
+        }
+    }
+
+    /// A new finding is named by its contents, so that no run overwrites that of another.
+    pub fn file(&self) -> PathBuf {
+        let name = self.id().replace(|c: char| !c.is_ascii_alphanumeric() && c != '.', "-");
+        let folder = match self.known {
+            Some(_) => "known",
+            None if self.advisory => "advisories",
+            None => "findings",
+        };
+        Path::new(folder).join(name + ".toml")
+    }
+
+    pub fn earlier_folder(&self) -> PathBuf {
+        self.file().with_extension("earlier")
+    }
+
+    /// Whether a failure has this cause's symptoms.
+    pub fn describes(&self, failure: &Failure) -> bool {
+        match &self.known {
+            Some(entry) => entry.describes(failure),
+            None => failure.raised == self.failure.raised && self.failure.breaks(failure.breaches[0].0),
+        }
+    }
+
+    /// Takes in another reduced cause if both raise the very same error and need a feature in
+    /// common. What only one of them needs is then just one of several ways to that error.
+    pub fn absorb(&mut self, other: &Self) -> bool {
+        let same_error = other.failure.raised.is_some()
+            && self.describes(&other.failure)
+            && self.failure.breaches[0] == other.failure.breaches[0];
+        let common: Vec<_> = self.needs.iter().copied().filter(|need| other.needs.contains(need)).collect();
+        let absorbed = self.known.is_none() && same_error && common.iter().copied().any(is_unusual_feature);
+        if absorbed {
+            (self.needs, self.count) = (common, self.count + other.count);
+        }
+        absorbed
+    }
+}
+
+/// What sets a reduced case apart: what is unusual in it, and if no feature is, where it was placed.
+fn needs_of(failure: &Failure) -> Vec<Tag> {
+    let tags = &failure.tags;
+    let distinctive = tags.iter().any(is_unusual_feature);
+    let needs: Vec<_> =
+        tags.iter().filter(|tag| tag.is_unusual() || (!distinctive && tag.is_placement())).collect();
+    if needs.is_empty() {
+        tags.iter().filter(|tag| matches!(tag, Tag::Operation(_))).collect()
+    } else {
+        needs
+    }
+}
+
+fn is_unusual_feature(tag: Tag) -> bool {
+    matches!(tag, Tag::Feature(_)) && tag.is_unusual()
+}

@@ -1,0 +1,10 @@
+//! From failures to findings: which share a cause, which are known, and the smallest case and the
+//! script that show each.
+
+mod cause;
+pub mod known;
+pub mod reduce;
+pub mod script;
+pub mod triage;
+
+pub use cause::{Cause, Shows};

@@ -1,0 +1,218 @@
+//! Edits of the steps.
+
+use std::collections::BTreeSet;
+
+use offcheck_protocol::{Device, DeviceMap, Kind, Target, Tier};
+
+use super::{Edit, tree::tensor_edits};
+use crate::{
+    case::{Case, Op, Step, StoredTies},
+    oracle::exact,
+    support::path,
+};
+
+const TARGETS: [Target; 3] = [Target::CPU, Target::Device(Device::Cuda(0)), Target::Disk];
+
+fn at_step(index: usize, change: impl Fn(&mut Step) + 'static) -> Edit {
+    Box::new(move |case| change(&mut case.steps[index]))
+}
+
+/// An edit of the fields of a step, if it is of this kind.
+macro_rules! set {
+    ($index:expr, $pattern:pat => $change:expr) => {
+        at_step($index, move |step| {
+            if let $pattern = &mut step.op {
+                $change;
+            }
+        })
+    };
+}
+
+pub fn drop_steps(case: &Case) -> Vec<Edit> {
+    let count = case.steps.len();
+    let singles = (0..count).rev().map(|index| index..index + 1);
+    let pairs = (1..count).rev().map(|index| index - 1..index + 1);
+    let mut edits: Vec<Edit> = singles
+        .chain(pairs)
+        .map(|range| Box::new(move |case: &mut Case| drop(case.steps.drain(range.clone()))) as Edit)
+        .collect();
+    // A step that only makes a map for the next one can go once that has a map of its own.
+    for (index, target) in (1..count).flat_map(|index| TARGETS.map(|target| (index, target))) {
+        edits.push(Box::new(move |case| {
+            if let Op::Dispatch { map: map @ None, .. } | Op::Load { map: map @ None, .. } =
+                &mut case.steps[index].op
+            {
+                *map = Some([(String::new(), target)].into());
+                case.steps.remove(index - 1);
+            }
+        }));
+    }
+    edits.push(Box::new(|case| {
+        case.steps.retain(|step| !matches!(step.op, Op::Copy {} | Op::Build {}) && step.model == 1);
+        case.steps.iter_mut().for_each(|step| step.model = 0);
+    }));
+    edits
+}
+
+pub fn simplify(case: &Case) -> Vec<Edit> {
+    let mut edits = Vec::new();
+    for (index, step) in case.steps.iter().enumerate() {
+        edits.push(at_step(index, |step| step.probe = true));
+        edits.push(at_step(index, |step| step.model = 0));
+        edits.push(at_step(index, |step| (step.fault, step.at) = (None, None)));
+        edits.extend(simplify_op(index, &step.op));
+        if let Some(map) = step.op.map() {
+            edits.extend(simplify_map(case, index, map));
+        }
+    }
+    edits.push(Box::new(|case| {
+        for step in &mut case.steps {
+            if let Op::Checkout { txn, .. }
+            | Op::Edit { txn, .. }
+            | Op::Commit { txn, .. }
+            | Op::Rollback { txn, .. } = &mut step.op
+            {
+                *txn = 0;
+            }
+        }
+    }));
+    edits.extend(retarget(case));
+    edits
+}
+
+/// A budget that any small model fits, which is simpler than one that it overflows.
+const AMPLE: u64 = 1_000_000;
+
+pub fn tight_budgets(case: &Case) -> usize {
+    let tight = |step: &Step| match &step.op {
+        Op::Plan { budgets, .. } => budgets.values().filter(|budget| **budget < AMPLE / 2).count(),
+        _ => 0,
+    };
+    case.steps.iter().map(tight).sum()
+}
+
+fn simplify_op(index: usize, op: &Op) -> Vec<Edit> {
+    let mut edits = vec![
+        set!(index, Op::Dispatch { buffers, .. } | Op::Offload { buffers, .. } | Op::Load { buffers, .. } => *buffers = false),
+        set!(index, Op::Dispatch { preload, .. } | Op::Offload { preload, .. } | Op::Load { preload, .. } => preload.clear()),
+        set!(index, Op::Dispatch { force: flag, .. } | Op::Commit { edited: flag, .. } | Op::ExitScope { error: flag } | Op::AddHook { before: flag, .. } => *flag = false),
+        set!(index, Op::Load { sharded, .. } | Op::Save { sharded } => *sharded = false),
+        set!(index, Op::Load { dtype, .. } | Op::Commit { dtype, .. } | Op::Plan { dtype, .. } => *dtype = None),
+    ];
+    match op {
+        Op::Offload { .. } => edits.extend([
+            set!(index, Op::Offload { module, .. } => module.clear()),
+            set!(index, Op::Offload { to, .. } => *to = if *to == Tier::Cpu { Tier::Disk } else { Tier::Cpu }),
+            set!(index, Op::Offload { device, .. } => *device = Device::Cpu),
+            set!(index, Op::Offload { device, .. } => *device = Device::Cuda(0)),
+        ]),
+        Op::Load { .. } => edits.extend([
+            set!(index, Op::Load { saved, .. } => *saved = false),
+            set!(index, Op::Load { stored, .. } => *stored = None),
+            set!(index, Op::Load { extra_key, .. } => *extra_key = false),
+            set!(index, Op::Load { ties, .. } => *ties = StoredTies::All),
+            set!(index, Op::Load { ties, .. } => *ties = StoredTies::First),
+            at_step(index, |step| {
+                if let Op::Load { map, buffers, preload, .. } = step.op.clone() {
+                    step.op = Op::Dispatch { map, force: false, buffers, preload };
+                }
+            }),
+        ]),
+        Op::Plan { budgets, .. } => {
+            edits.push(set!(index, Op::Plan { no_split, .. } => no_split.clear()));
+            if budgets.is_empty() {
+                edits.push(set!(index, Op::Plan { budgets, .. } => budgets.insert(Device::Cpu, AMPLE)));
+            }
+            for device in budgets.keys().copied() {
+                edits.push(set!(index, Op::Plan { budgets, .. } => budgets.insert(device, AMPLE)));
+                edits.push(set!(index, Op::Plan { budgets, .. } => budgets.remove(&device)));
+                edits.push(set!(index, Op::Plan { budgets, .. } => budgets.insert(device, 0)));
+            }
+            // The last accelerator goes, and those after one budget move up into its place.
+            edits.push(set!(index, Op::Plan { budgets, .. } => {
+                let sizes: Vec<_> = budgets.values().copied().collect();
+                let last = budgets.keys().copied().rfind(|device| *device != Device::Cpu);
+                budgets.retain(|device, _| Some(*device) != last);
+                budgets.values_mut().zip(sizes).for_each(|(budget, size)| *budget = size)
+            }));
+        }
+        Op::Commit { .. } => edits.push(set!(index, Op::Commit { shape, .. } => *shape = None)),
+        Op::Wrap { .. } => edits.push(set!(index, Op::Wrap { module, .. } => module.clear())),
+        Op::AddModule { .. } => edits.extend([
+            set!(index, Op::AddModule { kind, .. } => *kind = Kind::Linear),
+            set!(index, Op::AddModule { module, .. } => *module = path::split(module).0.to_owned()),
+        ]),
+        Op::AddTensor { .. } => edits.extend(tensor_edits().map(|edit| set!(index, Op::AddTensor { tensor } => edit(tensor)))),
+        _ => {}
+    }
+    edits
+}
+
+fn simplify_map(case: &Case, index: usize, map: &DeviceMap) -> Vec<Edit> {
+    let mut maps: Vec<DeviceMap> = Vec::new();
+    let used: BTreeSet<_> = map.values().copied().collect();
+    for (from, to) in used.iter().flat_map(|from| TARGETS.map(|to| (*from, to))) {
+        maps.push(
+            map.iter()
+                .map(|(key, target)| (key.clone(), if *target == from { to } else { *target }))
+                .collect(),
+        );
+    }
+    let net = exact::build(case, 0).ok();
+    for (key, target) in map {
+        let others = |dropped: &str| {
+            map.iter()
+                .filter(|(other, _)| !path::within(other, dropped))
+                .map(|(key, target)| (key.clone(), *target))
+                .collect::<DeviceMap>()
+        };
+        // This key in place of its siblings, and of everything.
+        for above in [path::split(key).0, ""] {
+            maps.push(others(above).into_iter().chain([(above.to_owned(), *target)]).collect());
+        }
+        maps.push(map.clone().into_iter().filter(|(other, _)| other != key).collect());
+        maps.extend(TARGETS.map(|to| map.clone().into_iter().chain([(key.clone(), to)]).collect()));
+        // Its children in place of this key.
+        if let Some(node) = net
+            .as_ref()
+            .and_then(|net| Some(&net.nodes[net.descend(net.root, key)?]))
+            .filter(|node| !node.children.is_empty())
+        {
+            let children = node
+                .children
+                .iter()
+                .filter(|(_, child)| child.is_some())
+                .map(|(name, _)| (path::join(key, name), *target));
+            maps.push(children.chain(map.clone().into_iter().filter(|(other, _)| other != key)).collect());
+        }
+    }
+    maps.into_iter()
+        .map(|new| {
+            at_step(index, move |step| step.op.map_mut().into_iter().for_each(|map| map.clone_from(&new)))
+        })
+        .collect()
+}
+
+/// Points all steps that name one tensor or module at the first one instead, which may free it.
+fn retarget(case: &Case) -> Vec<Edit> {
+    let Ok(net) = exact::build(case, 0) else { return Vec::new() };
+    let named: BTreeSet<_> =
+        case.steps.iter().filter_map(|step| step.op.clone().path_mut().cloned()).collect();
+    let firsts = [
+        net.names().first().map(|named| named.path.clone()),
+        net.names().first().map(|named| path::split(&named.path).0.to_owned()),
+    ];
+    let pairs = named.into_iter().flat_map(|from| {
+        firsts.iter().flatten().map(move |to| (from.clone(), to.clone())).collect::<Vec<_>>()
+    });
+    let edit = |(from, to): (String, String)| -> Edit {
+        Box::new(move |case| {
+            case.steps
+                .iter_mut()
+                .filter_map(|step| step.op.path_mut())
+                .filter(|at| **at == from)
+                .for_each(|at| at.clone_from(&to))
+        })
+    };
+    pairs.map(edit).collect()
+}

@@ -1,0 +1,103 @@
+//! The plain script that shows a finding without offcheck.
+//!
+//! The Python package `offcheck.scripts` writes and runs the scripts, since only it can see which
+//! calls a release has.
+
+mod brief;
+#[cfg(test)]
+mod tests;
+
+use std::{env, path::Path, time::Instant};
+
+use serde::Deserialize;
+use serde_json::json;
+
+use super::cause::Cause;
+use crate::{
+    support::error::{Error, Result},
+    worker::{Process, Silence, Worker, execute::Failure},
+};
+
+/// Set this to be told about each script that was tried and not offered.
+const EXPLAIN: &str = "OFFCHECK_EXPLAIN_SCRIPTS";
+
+/// A line from `offcheck.scripts`.
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Line {
+    Tried(Attempt),
+    Done {},
+}
+
+/// One run of one script.
+#[derive(Deserialize)]
+struct Attempt {
+    /// The index of its failure.
+    finding: usize,
+    script: String,
+    status: i32,
+    output: String,
+    shows: bool,
+}
+
+impl std::fmt::Display for Attempt {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}\nThat script exited with {}, and printed:\n{}", self.script, self.status, self.output)
+    }
+}
+
+/// For each cause, the text of a script that has been run and has shown it, if one can be made.
+///
+/// A finding stands without its script, so only an interruption is an error.
+pub fn write_and_check(worker: &Worker, causes: &[&Cause]) -> Result<Vec<Option<String>>> {
+    let mut scripts = vec![None; causes.len()];
+    if worker.launch.python.is_none() || causes.is_empty() {
+        return Ok(scripts);
+    }
+    let failures: Vec<_> = causes.iter().map(|cause| &cause.failure).collect();
+    let ending = try_scripts(worker, &failures, |attempt| match attempt.shows {
+        true => scripts[attempt.finding] = Some(attempt.script),
+        false if env::var_os(EXPLAIN).is_some() => eprintln!("{attempt}"),
+        false => {}
+    });
+    match ending {
+        Err(Error::Interrupted) => return Err(Error::Interrupted),
+        Err(error) => eprintln!("warning: some findings have no plain script: {error}"),
+        Ok(()) => {}
+    }
+    Ok(scripts)
+}
+
+fn try_scripts(worker: &Worker, failures: &[&Failure], mut take: impl FnMut(Attempt)) -> Result<()> {
+    let request = json!({
+        "backend": worker.launch.name,
+        "devices": worker.devices,
+        "seconds": worker.limits.step.as_secs_f64(),
+        "findings": failures.iter().copied().map(brief::brief).collect::<Vec<_>>(),
+    });
+    let mut request = format!("{request}\n").into_bytes();
+    // Declared first, so that it goes, with whatever the scripts left in it, after the process.
+    let scratch = tempfile::tempdir().map_err(Error::io("create a folder in", &env::temp_dir()))?;
+    let mut command = worker.launch.bare_command();
+    command.args(["-P", "-m", "offcheck.scripts"]).env("TMPDIR", scratch.path());
+    let mut process =
+        Process::spawn(command, worker.limits.memory).map_err(Error::io("start", Path::new("Python")))?;
+    loop {
+        // Between two lines it may import the library, and wait for one script to hang.
+        let deadline = Instant::now() + worker.limits.start + 2 * worker.limits.step;
+        let line = match process.exchange(&std::mem::take(&mut request), deadline) {
+            Ok(line) => line,
+            Err(Silence::Interrupted) => return Err(Error::Interrupted),
+            Err(silence) => {
+                let said = process.take_stderr();
+                return Err(Error::Backend(format!("their writer stopped ({silence:?})\n{said}")));
+            }
+        };
+        match serde_json::from_slice(&line) {
+            Ok(Line::Tried(attempt)) => take(attempt),
+            Ok(Line::Done {}) => return Ok(()),
+            // Python's start-up files may print before the writer can stop them.
+            Err(_) => {}
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! A script that exits 1 whatever the library does would be no evidence. So cases that a library passes
+//! are dressed up as failures here, and their scripts must run to the end and find nothing.
+
+use std::collections::BTreeSet;
+
+use offcheck_protocol::{Clause, Operation};
+
+use super::try_scripts;
+use crate::{
+    case::{Case, Op},
+    oracle::{exact, invariants::Mismatch},
+    source::Source,
+    worker::{
+        Launch, Subject, Worker,
+        execute::{self, Failure},
+    },
+};
+
+/// Generated cases to look through for each operation.
+const MOST_CASES: u64 = 3000;
+
+fn has(case: &Case, operation: Operation) -> bool {
+    case.steps.iter().any(|step| step.op.operation() == operation)
+}
+
+/// Cases that end in a forward and break nothing, which between them use what the backend offers.
+fn passing_cases(worker: &mut Worker) -> Vec<Case> {
+    let source = Source::new(1, worker.capabilities.clone(), None, Vec::new()).unwrap();
+    let (operations, mut passing) = (worker.declaration.operations.clone(), Vec::<Case>::new());
+    for (case, _) in (0..MOST_CASES).map(|index| source.case(index)) {
+        let rare = |operation| !passing.iter().any(|other| has(other, operation));
+        let wanted = operations.iter().any(|operation| has(&case, *operation) && rare(*operation));
+        let plain = case.steps.iter().all(|step| step.fault.is_none()) && case.reuse == Default::default();
+        if wanted && plain && case.steps.last().is_some_and(|step| step.op == Op::Forward {}) {
+            let trial = execute::run(worker, &case).unwrap();
+            let whole = trial.operations.values().sum::<u64>() == case.steps.len() as u64;
+            if whole && trial.failure.is_none() && trial.advisory.is_none() && trial.declined.is_none() {
+                passing.push(case);
+            }
+        }
+    }
+    passing
+}
+
+fn scripts_of_passing_cases_exit_with_0(backend: &str) {
+    let (subject, launch) = (Subject::new(backend), Launch::resolve(backend, None).unwrap());
+    let mut worker = Worker::start(&launch, subject.devices, subject.limits()).unwrap();
+    let accuse = |case: &Case| {
+        let breach = (Clause::OutputValues, Mismatch::new("the output", "", ""));
+        Failure::new(
+            case,
+            case.steps.len() - 1,
+            exact::build(case, 0).unwrap(),
+            Default::default(),
+            vec![breach],
+        )
+    };
+    let failures: Vec<_> = passing_cases(&mut worker).iter().map(accuse).collect();
+
+    let mut tried = BTreeSet::new();
+    try_scripts(&worker, &failures.iter().collect::<Vec<_>>(), |attempt| {
+        assert!(attempt.status == 0 && !attempt.shows, "{}\n{attempt}", failures[attempt.finding].case);
+        tried.insert(attempt.finding);
+    })
+    .unwrap();
+    let scripted = |operation: Operation| tried.iter().any(|index| has(&failures[*index].case, operation));
+    let wanted = worker.declaration.operations.iter().filter(|operation| {
+        // A second model is built only for a backend that takes two.
+        **operation != Operation::Build || worker.capabilities.allows(offcheck_protocol::Feature::TwoModels)
+    });
+    let missed: Vec<_> = wanted.filter(|operation| !scripted(**operation)).collect();
+    assert!(missed.is_empty(), "no script has {missed:?}");
+}
+
+#[test]
+fn scripts_clear_accelerate_where_it_is_right() {
+    scripts_of_passing_cases_exit_with_0("accelerate");
+}
+
+#[test]
+fn scripts_clear_compressed_tensors_where_it_is_right() {
+    scripts_of_passing_cases_exit_with_0("compressed-tensors");
+}
+
+#[test]
+fn scripts_clear_diffusers_where_it_is_right() {
+    scripts_of_passing_cases_exit_with_0("diffusers");
+}

@@ -1,0 +1,221 @@
+//! Deciding whether a failure is new, and if so, confirming and reducing it.
+
+use std::time::{Duration, Instant};
+
+use offcheck_protocol::Clause;
+
+use super::{
+    cause::{Cause, Shows},
+    reduce,
+};
+use crate::{
+    case::Case,
+    oracle::exact,
+    support::error::{Error, Result},
+    worker::{
+        Worker,
+        execute::{self, Failure},
+    },
+};
+
+/// Fresh processes in which a failure must show every time to count as reliable.
+const CONFIRMATIONS: usize = 3;
+/// After this long, the smallest case so far will do.
+const REDUCTION_TIME: Duration = Duration::from_secs(30);
+/// A step that overran its deadline gets this many times as long before it counts as a hang.
+const PATIENCE: u32 = 3;
+
+pub enum Explanation {
+    /// The index of the cause.
+    Old(usize),
+    New(Box<Failure>),
+}
+
+/// Finds the cause that explains a failure. Symptoms alone never do: the case must also have all
+/// that the cause needs, and stop failing when any one of those is taken out.
+///
+/// `trusted` says of a cause that its symptoms and needs may be taken for enough this time.
+pub fn explain(
+    worker: &mut Worker,
+    mut failure: Failure,
+    causes: &[Cause],
+    trusted: impl Fn(&Cause) -> bool,
+) -> Result<Explanation> {
+    // Every round takes a tag out, but an edit may bring another in.
+    for _ in 0..16 {
+        let mut suspects = causes
+            .iter()
+            .enumerate()
+            .filter(|(_, cause)| cause.describes(&failure) && failure.tags.has_all(&cause.needs))
+            .peekable();
+        if suspects.peek().is_none() {
+            break;
+        }
+        let mut survivor = None;
+        for (index, cause) in suspects {
+            match if trusted(cause) { None } else { fails_without(worker, &failure, cause)? } {
+                None => return Ok(Explanation::Old(index)),
+                still => survivor = survivor.or(still),
+            }
+        }
+        failure = survivor.unwrap_or(failure);
+    }
+    Ok(Explanation::New(Box::new(failure)))
+}
+
+/// The same case with every step probed, if that fails too. Damage that went unseen for a few
+/// steps is then laid at the step that did it, and one bug has one symptom.
+pub fn at_its_source(worker: &mut Worker, failure: Failure) -> Result<Failure> {
+    let mut case = failure.case.clone();
+    if case.steps.iter().take(failure.step + 1).all(|step| step.probe) {
+        return Ok(failure);
+    }
+    case.steps.iter_mut().for_each(|step| step.probe = true);
+    Ok(attempt(worker, &case)?.unwrap_or(failure))
+}
+
+/// The failure that remains once something that `cause` needs is gone, if any does.
+fn fails_without(worker: &mut Worker, failure: &Failure, cause: &Cause) -> Result<Option<Failure>> {
+    let case = up_to_failure(failure);
+    // What only a planned map brought cannot be taken out, and no edit of the case would.
+    let given = exact::survey(&case).unwrap_or_default();
+    for need in cause.needs.iter().filter(|need| given.has(**need)) {
+        let Some(variant) =
+            reduce::without(&case, *need, &worker.capabilities).filter(|variant| !variant.steps.is_empty())
+        else {
+            continue;
+        };
+        if let Some(still) = attempt(worker, &variant)?
+            .filter(|still| failure.clauses().any(|clause| still.resembles(failure, clause)))
+        {
+            return Ok(Some(still));
+        }
+    }
+    Ok(None)
+}
+
+/// Without the steps that never ran, and with its fault free to move to another point.
+fn up_to_failure(failure: &Failure) -> Case {
+    let mut case = failure.case.clone();
+    case.steps.truncate(failure.step + 1);
+    case.steps.iter_mut().for_each(|step| step.at = None);
+    case
+}
+
+/// An adapter that trips over a case of our making has not failed it.
+fn attempt(worker: &mut Worker, case: &Case) -> Result<Option<Failure>> {
+    match execute::run(worker, case) {
+        Ok(trial) => Ok(trial.failure),
+        Err(Error::Backend(_)) => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
+/// Runs cases in a fresh process, and returns the failure of the last if it is like this one.
+pub fn recurs(worker: &mut Worker, earlier: &[Case], like: &Failure) -> Result<Option<Failure>> {
+    worker.refresh()?;
+    for case in earlier {
+        attempt(worker, case)?;
+    }
+    Ok(attempt(worker, &like.case)?.filter(|again| again.resembles(like, like.breaches[0].0)))
+}
+
+/// Does something with a longer deadline for each step.
+pub fn patiently<T>(worker: &mut Worker, work: impl FnOnce(&mut Worker) -> Result<T>) -> Result<T> {
+    let limit = worker.limits.step;
+    worker.limits.step *= PATIENCE;
+    let result = work(worker);
+    worker.limits.step = limit;
+    result
+}
+
+/// Finds out when a failure shows. Returns nothing for a hang or crash that was the machine's.
+///
+/// `history` is what ran before it in its process.
+pub fn confirm(worker: &mut Worker, failure: Failure, history: &[Case]) -> Result<Option<Cause>> {
+    let hang = failure.breaks(Clause::ValidNoHang);
+    let tries = if hang { 1 } else { CONFIRMATIONS };
+    let confirmed: Vec<_> =
+        patiently(worker, |worker| (0..tries).map(|_| recurs(worker, &[], &failure)).collect())?;
+    let times = confirmed.iter().flatten().count();
+    if times > 0 {
+        let shows = if times == confirmed.len() { Shows::Always } else { Shows::Sometimes };
+        return Ok(Some(Cause {
+            shows,
+            ..Cause::new(confirmed.into_iter().flatten().next().unwrap_or(failure))
+        }));
+    }
+    if hang {
+        return Ok(None);
+    }
+    let twice = |worker: &mut Worker, earlier: &[Case]| {
+        Ok::<_, Error>(
+            recurs(worker, earlier, &failure)?.is_some() && recurs(worker, earlier, &failure)?.is_some(),
+        )
+    };
+    if history.is_empty() || !twice(worker, history)? {
+        return Ok((!failure.breaks(Clause::ValidNoCrash))
+            .then(|| Cause { shows: Shows::Sometimes, ..Cause::new(failure) }));
+    }
+    let mut earlier = history;
+    while earlier.len() > 1 {
+        let (older, newer) = earlier.split_at(earlier.len() / 2);
+        earlier = match () {
+            () if twice(worker, newer)? => newer,
+            () if twice(worker, older)? => older,
+            () => break,
+        };
+    }
+    Ok(Some(Cause { shows: Shows::AfterEarlierCases, earlier: earlier.to_vec(), ..Cause::new(failure) }))
+}
+
+/// Reduces a confirmed cause, keeping one of its clauses broken.
+pub fn shrink(worker: &mut Worker, mut cause: Cause, kept: Clause) -> Result<Cause> {
+    cause.failure.breaches.sort_by_key(|(clause, _)| *clause != kept);
+    if cause.shows != Shows::Always {
+        return Ok(cause);
+    }
+    let started = Instant::now();
+    // Sharing a process is much faster, and right unless the library keeps state between cases.
+    for isolated in [false, true] {
+        let (failure, finished) = smallest(worker, &cause.failure, isolated, started + REDUCTION_TIME)?;
+        let confirmed =
+            if failure.breaks(Clause::ValidNoHang) { Some(failure) } else { recurs(worker, &[], &failure)? };
+        if let Some(failure) = confirmed {
+            let reduce_seconds = started.elapsed().as_secs_f64();
+            return Ok(Cause {
+                reduced: finished,
+                reduce_seconds,
+                found_after: cause.found_after,
+                ..Cause::new(failure)
+            });
+        }
+    }
+    Ok(Cause { shows: Shows::Sometimes, ..cause })
+}
+
+fn smallest(
+    worker: &mut Worker,
+    original: &Failure,
+    isolated: bool,
+    deadline: Instant,
+) -> Result<(Failure, bool)> {
+    let (mut best, capabilities) = (original.clone(), worker.capabilities.clone());
+    let mut fails = |case: &Case| {
+        if Instant::now() > deadline {
+            return Err(None);
+        }
+        if isolated {
+            worker.refresh()?;
+        }
+        let again = attempt(worker, case)?.filter(|again| again.resembles(original, original.breaches[0].0));
+        Ok(again.map(|again| best = again).is_some())
+    };
+    let shortened = up_to_failure(original);
+    let start = if fails(&shortened).unwrap_or(false) { &shortened } else { &original.case };
+    match reduce::reduce(start, &capabilities, fails) {
+        Ok(_) => Ok((best, true)),
+        Err(None) => Ok((best, false)),
+        Err(Some(error)) => Err(error),
+    }
+}

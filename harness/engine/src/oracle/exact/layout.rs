@@ -1,0 +1,253 @@
+//! Steps that place a model, run it, or ask where it is.
+
+use std::collections::BTreeMap;
+
+use offcheck_protocol::{Action, Answer, DType, Device, DeviceMap, Feature, Layout, Refusal, Target, Tier};
+
+use super::{
+    Hooks, Invalid, OpenScope, StepPlan, World, ensure,
+    features::{map_features, placement_features},
+    forward::forward,
+    placement::{Hooking, main_device},
+};
+use crate::{case::Tags, support::path};
+
+impl World<'_> {
+    pub(super) fn dispatch(
+        &mut self,
+        model: usize,
+        given: Option<&DeviceMap>,
+        how: &Hooking<'_>,
+    ) -> Result<StepPlan, Invalid> {
+        let map = self.choose_map(model, given)?;
+        let net = &self.nets[model];
+        let action = Action::Dispatch {
+            map: map.clone(),
+            main: main_device(&map),
+            force: how.force,
+            layout: self.layout(how),
+        };
+        let faults = net.map_faults(&map);
+        let mut plan = StepPlan::new(action)
+            .refused_if([(!faults.is_empty(), Refusal::InvalidMap), (net.any_lost(), Refusal::NoBacking)])
+            .with(!matches!(net.hooks, Hooks::None(_)), Feature::Redispatch)
+            .with(how.force, Feature::ForcedHooks)
+            .with(net.live().any(|(_, node)| !node.hooks.is_empty()), Feature::HookThenOffload);
+        if plan.is_refused() {
+            plan.tags.extend(&map_features(net, &map));
+        } else {
+            plan.tags.extend(&self.place(model, &map, how, given.is_none())?);
+        }
+        Ok(plan)
+    }
+
+    pub(super) fn choose_map(&self, model: usize, given: Option<&DeviceMap>) -> Result<DeviceMap, Invalid> {
+        match (given, &self.own_map) {
+            (Some(map), _) => check_devices(map).map(|()| map.clone()),
+            (None, Some((owner, edition, map)))
+                if (*owner, *edition) == (model, self.nets[model].edition) =>
+            {
+                Ok(map.clone())
+            }
+            _ => Err(Invalid(
+                "give a `map`, or let `plan` or `infer-map` make one for the model as it is now".into(),
+            )),
+        }
+    }
+
+    /// Places a model by a map, and returns the features that this brings.
+    pub(super) fn place(
+        &mut self,
+        model: usize,
+        map: &DeviceMap,
+        how: &Hooking<'_>,
+        own_map: bool,
+    ) -> Result<Tags, Invalid> {
+        ensure!(!own_map || how.preload.is_empty(), "`preload` needs a given `map`");
+        self.close_transactions(model);
+        let net = &mut self.nets[model];
+        net.dispatch(map, how, own_map)?;
+        let mut tags = Tags::default();
+        if own_map {
+            // Nothing else about the backend's own map is known before it runs.
+            tags.add(Feature::PlannedMap);
+            tags.add_if(how.buffers, Feature::OffloadedBuffers);
+        } else {
+            tags.extend(&map_features(net, map));
+            tags.extend(&placement_features(net));
+        }
+        Ok(tags)
+    }
+
+    pub(super) fn layout(&self, how: &Hooking<'_>) -> Layout {
+        Layout { buffers: how.buffers, preload: how.preload.to_vec(), folder: self.offload_folder() }
+    }
+
+    pub(super) fn offload(
+        &mut self,
+        model: usize,
+        module: &str,
+        to: Tier,
+        device: Device,
+        how: &Hooking<'_>,
+    ) -> Result<StepPlan, Invalid> {
+        ensure!(matches!(device, Device::Cpu | Device::Cuda(0 | 1)), "cases use the accelerators 0 and 1");
+        let layout = self.layout(how);
+        self.close_transactions(model);
+        let net = &mut self.nets[model];
+        let again = module.is_empty() && !matches!(net.hooks, Hooks::None(_));
+        net.offload(module, to, device, how)?;
+        let mut plan = StepPlan::new(Action::Offload { module: module.to_owned(), to, device, layout })
+            .with(again, Feature::Redispatch)
+            .with(!module.is_empty(), Feature::PartialOffload)
+            .with(device == Device::Cuda(1), Feature::SeveralDevices)
+            .with(net.live().any(|(_, node)| !node.hooks.is_empty()), Feature::HookThenOffload);
+        plan.tags.extend(&placement_features(net));
+        Ok(plan)
+    }
+
+    pub(super) fn remove(&mut self, model: usize) -> Result<StepPlan, Invalid> {
+        self.close_transactions(model);
+        let net = &mut self.nets[model];
+        ensure!(!matches!(net.hooks, Hooks::None(_)), "the model has no offloading to remove");
+        net.settle(Device::Cpu);
+        net.restored = true;
+        Ok(StepPlan::new(Action::Remove).refused_if([(net.any_lost(), Refusal::NoBacking)]))
+    }
+
+    pub(super) fn convert(&mut self, model: usize) -> Result<StepPlan, Invalid> {
+        self.close_transactions(model);
+        let net = &mut self.nets[model];
+        ensure!(net.hooks == Hooks::Whole, "only a dispatched or wholly offloaded model can be converted");
+        net.converted = !net.converted;
+        Ok(StepPlan::new(Action::Convert))
+    }
+
+    pub(super) fn forward(&mut self, model: usize) -> Result<StepPlan, Invalid> {
+        let net = &self.nets[model];
+        let pass = forward(net, &mut self.dice())?;
+        let device = match net.hooks {
+            Hooks::None(device) | Hooks::Partial(device) => device,
+            Hooks::Whole => Device::Cpu,
+        };
+        let plan = StepPlan::new(Action::Forward { input: pass.input.clone(), device })
+            .refused_if([(pass.needs_lost, Refusal::NoBacking)])
+            .with(!net.scopes.is_empty(), Feature::ForwardInScope);
+        Ok(StepPlan { pass: Some(pass), ..plan })
+    }
+
+    /// Until a backend answers, later steps are checked against a map that offloads everything.
+    fn expect_own_map(&mut self, model: usize) {
+        self.adopt_map(model, DeviceMap::from([(String::new(), Target::Disk)]));
+    }
+
+    pub(super) fn infer_map(&mut self, model: usize) -> StepPlan {
+        self.expect_own_map(model);
+        StepPlan::new(Action::InferMap)
+    }
+
+    pub(super) fn plan(
+        &mut self,
+        model: usize,
+        budgets: &BTreeMap<Device, u64>,
+        no_split: &[String],
+        dtype: Option<DType>,
+    ) -> Result<StepPlan, Invalid> {
+        let net = &self.nets[model];
+        ensure!(matches!(net.hooks, Hooks::None(_)), "only a plain model can be planned for");
+        net.check_has_parameter("", net.root)?;
+        net.check_classes(no_split)?;
+        dtype.map(super::build::check_compute_dtype).transpose()?;
+        ensure!(
+            budgets.is_empty() || budgets.contains_key(&Device::Cpu),
+            "`budgets` needs an entry for \"cpu\""
+        );
+        ensure!(
+            budgets.keys().all(|device| matches!(device, Device::Cpu | Device::Cuda(0 | 1))),
+            "cases use the accelerators 0 and 1"
+        );
+        let second = budgets.contains_key(&Device::Cuda(1));
+        ensure!(
+            !second || budgets.contains_key(&Device::Cuda(0)),
+            "accelerator 1 needs a budget for accelerator 0 before it"
+        );
+        self.expect_own_map(model);
+        Ok(StepPlan::new(Action::Plan { budgets: budgets.clone(), no_split: no_split.to_vec(), dtype })
+            .with(budgets.is_empty(), Feature::DefaultBudgets)
+            .with(dtype.is_some(), Feature::PlannedCast)
+            .with(budgets.len() > 1, Feature::Accelerator)
+            .with(second, Feature::SeveralDevices)
+            .with(!no_split.is_empty(), Feature::NoSplit))
+    }
+
+    pub(super) fn check_map(&self, model: usize, map: &DeviceMap) -> Result<StepPlan, Invalid> {
+        check_devices(map)?;
+        let mut net = self.nets[model].clone();
+        let mut plan = StepPlan::new(Action::CheckMap { map: map.clone() })
+            .refused_if([(!net.map_faults(map).is_empty(), Refusal::InvalidMap)]);
+        plan.tags.extend(&map_features(&net, map));
+        if !plan.is_refused() {
+            // It must be a map that could be dispatched, or a backend may well refuse it.
+            net.dispatch(map, &Hooking { force: true, buffers: false, preload: &[] }, false)?;
+            plan.tags.add_if(placement_features(&net).has(Feature::SplitTie), Feature::SplitTie);
+        }
+        Ok(plan)
+    }
+
+    fn module_with_tensors(&self, model: usize, module: &str) -> Result<usize, Invalid> {
+        let id = self.nets[model].module(module)?;
+        ensure!(
+            self.nets[model].nodes[id].has_tensors(),
+            "{} has no tensors of its own",
+            path::shown(module)
+        );
+        Ok(id)
+    }
+
+    pub(super) fn usable_device(&self, model: usize, module: &str) -> Result<StepPlan, Invalid> {
+        let node = &self.nets[model].nodes[self.module_with_tensors(model, module)?];
+        Ok(StepPlan::new(Action::UsableDevice { module: module.to_owned() })
+            .answering(Answer::Device(node.runs_on)))
+    }
+
+    pub(super) fn is_offloaded(&self, model: usize, module: &str) -> Result<StepPlan, Invalid> {
+        let node = &self.nets[model].nodes[self.module_with_tensors(model, module)?];
+        let hooked = node.policy.is_some_and(|policy| policy.tier.is_some());
+        ensure!(
+            node.has_offloaded() || !hooked,
+            "{} is hooked but has only resident tensors, so either answer is right",
+            path::shown(module)
+        );
+        Ok(StepPlan::new(Action::IsOffloaded { module: module.to_owned() })
+            .answering(Answer::Flag(node.has_offloaded())))
+    }
+
+    /// A scope that loads `module`, or without one, that keeps everything loaded.
+    pub(super) fn open_scope(&mut self, model: usize, module: Option<&String>) -> Result<StepPlan, Invalid> {
+        let (scope, action) = match module {
+            Some(module) => (
+                OpenScope::Load(self.module_with_tensors(model, module)?),
+                Action::LoadModule { module: module.clone() },
+            ),
+            None => (OpenScope::Keep, Action::KeepLoaded),
+        };
+        let scopes = &mut self.nets[model].scopes;
+        scopes.push(scope);
+        Ok(StepPlan::new(action).with(scopes.len() > 1, Feature::NestedScope))
+    }
+
+    pub(super) fn exit_scope(&mut self, model: usize, error: bool) -> Result<StepPlan, Invalid> {
+        ensure!(self.nets[model].scopes.pop().is_some(), "no scope is open");
+        Ok(StepPlan::new(Action::ExitScope { error }).with(error, Feature::ErrorInScope))
+    }
+}
+
+fn check_devices(map: &DeviceMap) -> Result<(), Invalid> {
+    let unclear = |target: &Target| matches!(target, Target::Device(Device::Cuda(2..super::ABSENT_DEVICE)));
+    ensure!(
+        !map.values().any(unclear),
+        "cases use the accelerators 0 and 1, and {} for one that is absent",
+        super::ABSENT_DEVICE
+    );
+    Ok(())
+}

@@ -1,0 +1,347 @@
+//! The exact oracle: what each step means, and what should be true after it.
+//!
+//! To add a step, give it an [`Op`] and an action in the protocol, a method here that returns its
+//! [`StepPlan`], and a proposal in the generator. The invariants over state then cover it.
+
+mod build;
+mod checkpoint;
+mod features;
+mod forward;
+mod grow;
+mod layout;
+mod memory;
+mod net;
+mod placement;
+mod structure;
+mod surgery;
+
+use std::path::{Path, PathBuf};
+
+use offcheck_protocol::{Action, Answer, DeviceMap, Feature, Operation, Refusal};
+
+pub use build::{Located, Place, build};
+pub use checkpoint::Checkpoint;
+pub use features::{SPECIAL_NAMES, map_features, placement_features, tree_features};
+pub use forward::Pass;
+pub use grow::wrapped_name;
+pub use net::{CellId, Hooks, Named, Net, Node, NodeId, OpenScope, Rest, is_layer};
+pub use placement::{ABSENT_DEVICE, only_device, target_of};
+
+use crate::{
+    case::{Case, FaultKind, Op, Step, Tags},
+    support::{dice::Dice, suggest::suggest},
+};
+
+/// Why a case or a step lies outside what any library promises.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Invalid(pub String);
+
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)*) => {
+        if !$condition {
+            return Err($crate::oracle::exact::Invalid(format!($($message)*)));
+        }
+    };
+}
+use ensure;
+
+/// The state of a case between steps.
+#[derive(Clone, Debug)]
+pub struct World<'a> {
+    case: &'a Case,
+    /// Where the case keeps its files.
+    folder: &'a Path,
+    pub nets: Vec<Net>,
+    txns: Vec<surgery::Txn>,
+    /// The last map that the backend made, with the model and the edition that it is for.
+    own_map: Option<(usize, usize, DeviceMap)>,
+    saved: Option<checkpoint::Saved>,
+    /// The number of steps so far, which names their folders, hooks and values.
+    clock: usize,
+}
+
+/// How to take a step, and what should come of it.
+#[derive(Clone, Debug)]
+pub struct StepPlan {
+    /// The model that the action goes to.
+    pub model: usize,
+    pub action: Action,
+    pub expectation: Expectation,
+    /// The answer, where only one is right.
+    pub answer: Option<Answer>,
+    pub pass: Option<Pass>,
+    /// The logical tensor that the step writes, or would if it were not refused.
+    pub written: Option<CellId>,
+    /// A skeleton to build and a checkpoint to write before the action.
+    pub load: Option<(Action, Checkpoint)>,
+    pub tags: Tags,
+}
+
+/// Whether a backend must take a step. One that refuses must give one of the reasons.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Expectation {
+    Accept,
+    Refuse(Vec<Refusal>),
+    Either(Vec<Refusal>),
+}
+
+impl StepPlan {
+    fn new(action: Action) -> Self {
+        Self {
+            model: 0,
+            action,
+            expectation: Expectation::Accept,
+            answer: None,
+            pass: None,
+            written: None,
+            load: None,
+            tags: Tags::default(),
+        }
+    }
+
+    fn answering(self, answer: Answer) -> Self {
+        Self { answer: Some(answer), ..self }
+    }
+
+    /// Must be refused if any of the reasons holds.
+    fn refused_if<const N: usize>(self, reasons: [(bool, Refusal); N]) -> Self {
+        let reasons: Vec<_> =
+            reasons.into_iter().filter_map(|(holds, reason)| holds.then_some(reason)).collect();
+        if reasons.is_empty() { self } else { Self { expectation: Expectation::Refuse(reasons), ..self } }
+    }
+
+    fn with(mut self, present: bool, feature: Feature) -> Self {
+        self.tags.add_if(present, feature);
+        self
+    }
+
+    pub fn is_refused(&self) -> bool {
+        matches!(self.expectation, Expectation::Refuse(_))
+    }
+}
+
+impl<'a> World<'a> {
+    pub fn new(case: &'a Case, folder: &'a Path) -> Located<Self> {
+        Ok(Self {
+            case,
+            folder,
+            nets: vec![build(case, 0)?],
+            txns: Vec::new(),
+            own_map: None,
+            saved: None,
+            clock: 0,
+        })
+    }
+
+    /// The tags of the case before its first step.
+    pub fn initial_tags(&self) -> Tags {
+        let mut tags = tree_features(&self.nets[0]);
+        let on_device = self.case.device != offcheck_protocol::Device::Cpu;
+        tags.add_if(on_device, Feature::StartOnDevice);
+        tags.add_if(on_device, Feature::Accelerator);
+        tags.add_if(
+            self.case.device > offcheck_protocol::Device::Cuda(0) && on_device,
+            Feature::SeveralDevices,
+        );
+        tags.add_if(self.case.reuse == offcheck_protocol::AddressReuse::Immediate, Feature::AddressReuse);
+        tags.add_if(self.case.shared_folder, Feature::SharedFolder);
+        tags
+    }
+
+    /// The state after a step, if the backend does as it should, and how to take that step.
+    pub fn after(&self, step: &Step) -> Result<(Self, StepPlan), Invalid> {
+        ensure!(
+            step.model < self.nets.len(),
+            "there is no model {}: `copy` or `build` makes model 1",
+            step.model
+        );
+        self.check_state(step)?;
+        self.check_intent(step)?;
+        let mut next = self.clone();
+        next.clock += 1;
+        let mut plan = next.take(step.model, &step.op)?;
+        plan.model = if matches!(step.op, Op::Copy {} | Op::Build {}) { 1 } else { step.model };
+        plan.tags.add(step.op.operation());
+        let net = &self.nets[step.model];
+        let relies_on_ties = net.restored && step.op != Op::Forward {} && !net.ties().is_empty();
+        plan.tags.add_if(relies_on_ties, Feature::TieAfterRemoval);
+        if plan.is_refused() {
+            next = self.unmoved();
+        }
+        self.check_fault(step, &mut plan)?;
+        Ok((next, plan))
+    }
+
+    /// The state after a step that changed nothing.
+    pub fn unmoved(&self) -> Self {
+        Self { clock: self.clock + 1, ..self.clone() }
+    }
+
+    /// Takes a map that the backend planned or inferred for use by a later step.
+    pub fn adopt_map(&mut self, model: usize, map: DeviceMap) {
+        self.own_map = Some((model, self.nets[model].edition, map));
+    }
+
+    fn take(&mut self, model: usize, op: &Op) -> Result<StepPlan, Invalid> {
+        use placement::Hooking;
+        match op {
+            Op::Dispatch { map, force, buffers, preload } => {
+                self.dispatch(model, map.as_ref(), &Hooking { force: *force, buffers: *buffers, preload })
+            }
+            Op::Offload { module, to, device, buffers, preload } => self.offload(
+                model,
+                module,
+                *to,
+                *device,
+                &Hooking { force: true, buffers: *buffers, preload },
+            ),
+            Op::Remove {} => self.remove(model),
+            Op::Convert {} => self.convert(model),
+            Op::Forward {} => self.forward(model),
+            Op::InferMap {} => Ok(self.infer_map(model)),
+            Op::Plan { budgets, no_split, dtype } => self.plan(model, budgets, no_split, *dtype),
+            Op::CheckMap { map } => self.check_map(model, map),
+            Op::UsableDevice { module } => self.usable_device(model, module),
+            Op::IsOffloaded { module } => self.is_offloaded(model, module),
+            Op::LoadModule { module } => self.open_scope(model, Some(module)),
+            Op::KeepLoaded {} => self.open_scope(model, None),
+            Op::ExitScope { error } => self.exit_scope(model, *error),
+            Op::Checkout { tensor, txn } => self.checkout(model, tensor, *txn),
+            Op::Edit { tensor, txn } => self.edit(model, tensor, *txn),
+            Op::Commit { tensor, txn, edited, dtype, shape } => {
+                self.commit(model, tensor, *txn, *edited, *dtype, shape.as_deref())
+            }
+            Op::Rollback { tensor, txn } => self.rollback(model, tensor, *txn),
+            Op::Update { tensor } => self.update(model, tensor),
+            Op::Validate {} => Ok(self.validate(model)),
+            Op::Protect {} => self.protect(model),
+            Op::Lose { tensor } => self.lose(model, tensor),
+            Op::Replace { tensor } => self.replace(model, tensor),
+            Op::AddTensor { tensor } => self.add_tensor(model, tensor),
+            Op::DeleteTensor { tensor } => self.clear_slot(model, tensor, true),
+            Op::SetNone { tensor } => self.clear_slot(model, tensor, false),
+            Op::AddModule { module, kind } => self.add_module(model, module, *kind),
+            Op::DeleteModule { module } => self.delete_module(model, module),
+            Op::AddHook { module, before } => self.add_hook(model, module, *before),
+            Op::RemoveHook { module } => self.remove_hook(model, module),
+            Op::Wrap { module, style } => self.wrap(model, module, *style),
+            Op::Unwrap {} => self.unwrap(model),
+            Op::Copy {} | Op::Build {} => self.second_model(matches!(op, Op::Copy {})),
+            Op::Load { .. } => self.load(model, op),
+            Op::ReadState {} => Ok(self.read_state(model)),
+            Op::Save { sharded } => Ok(self.save(model, *sharded)),
+        }
+    }
+
+    /// A model in an unusual state takes only the steps whose meaning there is clear.
+    fn check_state(&self, step: &Step) -> Result<(), Invalid> {
+        use Operation::*;
+        let (net, op) = (&self.nets[step.model], step.op.operation());
+        let surgery = matches!(op, Checkout | Edit | Commit | Rollback | Update | Validate);
+        let asks = matches!(op, Forward | UsableDevice | IsOffloaded);
+        let scope = matches!(op, LoadModule | KeepLoaded | ExitScope);
+        ensure!(net.scopes.is_empty() || surgery || asks || scope, "`{op}` cannot happen inside a scope");
+        ensure!(
+            !net.read_only || surgery || asks || scope || matches!(op, Remove | ReadState | InferMap),
+            "`{op}` is not defined on a read-only store"
+        );
+        ensure!(
+            !net.any_lost() || surgery || asks || matches!(op, Remove | Dispatch | ReadState | Save),
+            "`{op}` is not defined while a value is lost"
+        );
+        ensure!(!net.converted || matches!(op, Forward | Convert), "convert the model back before `{op}`");
+        ensure!(
+            !net.loosely_placed || op == Forward,
+            "only `forward` is defined under a planned map with tensor keys"
+        );
+        // Some libraries keep their scopes in process-wide state.
+        let other_scope =
+            self.nets.iter().enumerate().any(|(other, net)| other != step.model && !net.scopes.is_empty());
+        ensure!(!other_scope, "close the scopes of the other model first");
+        Ok(())
+    }
+
+    /// A map that must be refused says so, or a typo would turn a case into a test of refusal.
+    fn check_intent(&self, step: &Step) -> Result<(), Invalid> {
+        let net = &self.nets[step.model];
+        let fault = step.op.map().and_then(|map| net.map_faults(map).into_iter().next());
+        let problem = match (fault, step.bad_map) {
+            (None, false) | (Some(_), true) => return Ok(()),
+            (None, true) => {
+                return Err(Invalid("`bad_map` is set, but the step has no map with a fault".into()));
+            }
+            (Some((Feature::UnknownKey, key)), _) => {
+                let names = net
+                    .modules()
+                    .into_iter()
+                    .map(|(at, _)| at)
+                    .chain(net.names().into_iter().map(|named| named.path));
+                format!("there is no module or tensor `{key}`{}", suggest(&key, names))
+            }
+            (Some((Feature::IncompleteMap, name)), _) => format!("the map leaves out `{name}`"),
+            (Some((_, key)), _) => format!("the device of `{key}` does not exist"),
+        };
+        Err(Invalid(format!("{problem} (to test that the backend refuses this map, set bad_map = true)")))
+    }
+
+    fn check_fault(&self, step: &Step, plan: &mut StepPlan) -> Result<(), Invalid> {
+        use Operation::*;
+        let Some(fault) = step.fault else {
+            ensure!(step.at.is_none(), "`at` needs a `fault`");
+            return Ok(());
+        };
+        let op = step.op.operation();
+        ensure!(plan.expectation == Expectation::Accept, "a fault needs a step that would otherwise work");
+        ensure!(
+            !matches!(op, Build | Wrap | Edit | Protect | Lose | ExitScope),
+            "`{op}` is not a step that can take a fault"
+        );
+        ensure!(fault != FaultKind::Forward || op == Forward, "only `forward` has a forward fault");
+        if fault == FaultKind::Kill {
+            let net = &self.nets[0];
+            let on_disk = |cell| {
+                net.slots_of(cell)
+                    .iter()
+                    .any(|slot| slot.rest == Rest::Offloaded(offcheck_protocol::Tier::Disk))
+            };
+            ensure!(
+                self.nets.len() == 1
+                    && plan.written.is_some_and(on_disk)
+                    && !net.live().any(|(_, node)| node.is_wrapper()),
+                "`kill` needs a write to a tensor on disk, in a case with one model and no wrapper"
+            );
+        }
+        plan.tags.add(fault.feature());
+        Ok(())
+    }
+
+    /// Randomness for the values of the current step.
+    fn dice(&self) -> Dice {
+        Dice::new(self.clock as u64).with("step")
+    }
+
+    /// The folder that holds every offload folder of the case.
+    pub fn stores(&self) -> PathBuf {
+        self.folder.join("offload")
+    }
+
+    fn offload_folder(&self) -> PathBuf {
+        self.stores().join(if self.case.shared_folder { "shared".to_owned() } else { self.clock.to_string() })
+    }
+
+    fn checkpoint_folder(&self) -> PathBuf {
+        self.folder.join(format!("checkpoint-{}", self.clock))
+    }
+}
+
+/// Checks a case without a backend, and returns what it contains.
+pub fn survey(case: &Case) -> Located<Tags> {
+    let mut world = World::new(case, Path::new(""))?;
+    let mut tags = world.initial_tags();
+    for (index, step) in case.steps.iter().enumerate() {
+        let (next, plan) = world.after(step).map_err(|invalid| (Place("steps", index), invalid))?;
+        tags.extend(&plan.tags);
+        world = next;
+    }
+    Ok(tags)
+}

@@ -1,0 +1,232 @@
+//! What device maps and forced offloads mean.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+
+use offcheck_protocol::{Device, DeviceMap, Feature, Role, Target, Tier};
+
+use super::{
+    Invalid, ensure,
+    net::{Hooks, Net, NodeId, Policy, Rest},
+};
+use crate::support::{path, suggest::suggest};
+
+/// The target of the longest key that covers `at`.
+pub fn target_of(map: &DeviceMap, at: &str) -> Option<Target> {
+    path::ancestors(at).find_map(|key| map.get(key).copied())
+}
+
+/// Where a map's offloaded modules run.
+pub fn main_device(map: &DeviceMap) -> Device {
+    map.values().filter_map(|target| target.accelerator()).min().unwrap_or(Device::Cpu)
+}
+
+/// The device, if the map has no other target.
+pub fn only_device(map: &DeviceMap) -> Option<Device> {
+    match map.values().next()? {
+        first @ Target::Device(device) if map.values().all(|target| target == first) => Some(*device),
+        _ => None,
+    }
+}
+
+/// The index from which an accelerator is absent whatever the machine: workers offer at most two,
+/// and hosts have at most sixteen.
+pub const ABSENT_DEVICE: u8 = 64;
+
+impl Net {
+    /// Why a backend must refuse this map, each reason with the name that it concerns.
+    pub fn map_faults(&self, map: &DeviceMap) -> Vec<(Feature, String)> {
+        let mut faults = Vec::new();
+        for (key, target) in map {
+            if self.descend(self.root, key).is_none() && self.find_tensor(self.root, key).is_none() {
+                faults.push((Feature::UnknownKey, key.clone()));
+            }
+            if matches!(target, Target::Device(Device::Cuda(ABSENT_DEVICE..))) {
+                faults.push((Feature::AbsentDevice, key.clone()));
+            }
+        }
+        let left_out = self.names().into_iter().filter(|named| named.slot.role != Role::NonPersistent);
+        let left_out = left_out.filter(|named| target_of(map, &named.path).is_none());
+        faults.extend(left_out.map(|named| (Feature::IncompleteMap, named.path)));
+        faults
+    }
+
+    /// Makes it a plain model on one device.
+    pub fn settle(&mut self, device: Device) {
+        for node in &mut self.nodes {
+            (node.runs_on, node.policy, node.loader) = (device, Some(Policy::RESIDENT), None);
+            node.slots.iter_mut().for_each(|slot| slot.rest = Rest::Resident(device));
+        }
+        self.hooks = Hooks::None(device);
+        (self.read_only, self.converted, self.self_placed, self.loosely_placed) = Default::default();
+    }
+
+    /// Places it by a map without faults. A map of the backend's own is taken as it comes.
+    pub fn dispatch(&mut self, map: &DeviceMap, how: &Hooking<'_>, own_map: bool) -> Result<(), Invalid> {
+        ensure!(!map.is_empty(), "a map needs at least one entry");
+        self.check_has_parameter("", self.root)?;
+        let main = main_device(map);
+        self.settle(main);
+        self.self_placed = own_map;
+        if only_device(map).is_some() && !how.force {
+            return Ok(());
+        }
+        self.hooks = Hooks::Whole;
+        let mut placed = HashMap::new();
+        for (at, id) in self.modules() {
+            let targets = self.place_module(&at, id, map, main, how.buffers)?;
+            let first = placed.entry(id).or_insert_with(|| targets.clone());
+            ensure!(own_map || *first == targets, "the map gives the shared module `{at}` two targets");
+            self.loosely_placed |= *first != targets || targets[1..].contains(&None);
+        }
+        self.loosely_placed |= own_map && map.keys().any(|key| self.descend(self.root, key).is_none());
+        self.hook_ancestors("", self.root, how.preload)
+    }
+
+    /// Returns the targets that decided the module's placement: its own, then those of its tensors.
+    fn place_module(
+        &mut self,
+        at: &str,
+        id: NodeId,
+        map: &DeviceMap,
+        main: Device,
+        buffers: bool,
+    ) -> Result<Vec<Option<Target>>, Invalid> {
+        let policy = |target| match target {
+            Target::Disk => Policy { tier: Some(Tier::Disk), buffers },
+            Target::CPU if main != Device::Cpu => Policy { tier: Some(Tier::Cpu), buffers },
+            Target::Device(_) => Policy::RESIDENT,
+        };
+        let (own_map, node, own) = (self.self_placed, &mut self.nodes[id], target_of(map, at));
+        let targets: Vec<_> =
+            node.tensors().map(|(slot, _)| target_of(map, &path::join(at, &slot.name))).collect();
+        let deciding = if targets.is_empty() { std::slice::from_ref(&own) } else { &targets };
+        let accelerators: BTreeSet<_> =
+            deciding.iter().filter_map(|target| (*target)?.accelerator()).collect();
+        ensure!(own_map || accelerators.len() < 2, "the map puts the tensors of `{at}` on two accelerators");
+        ensure!(own_map || !targets.contains(&None), "the map leaves out a non-persistent buffer of `{at}`");
+        node.runs_on = accelerators.first().copied().unwrap_or(main);
+        node.policy = own.filter(|_| targets.iter().all(|target| *target == own)).map(policy);
+        for (slot, target) in node.slots.iter_mut().filter(|slot| slot.cell.is_some()).zip(&targets) {
+            slot.rest = target.map_or(Policy::RESIDENT, policy).rest(slot.role, node.runs_on);
+        }
+        Ok([own].into_iter().chain(targets).collect())
+    }
+
+    /// Offloads the module at `at` and all below it.
+    pub fn offload(
+        &mut self,
+        at: &str,
+        tier: Tier,
+        device: Device,
+        how: &Hooking<'_>,
+    ) -> Result<(), Invalid> {
+        let top = self.module(at)?;
+        ensure!(
+            self.nodes[top].is_callable(),
+            "a {} is never called, so it cannot be hooked",
+            self.nodes[top].kind
+        );
+        self.check_has_parameter(at, top)?;
+        if top == self.root {
+            self.settle(device);
+            self.hooks = Hooks::Whole;
+        } else {
+            self.check_part(at, top, device)?;
+            self.hooks = Hooks::Partial(device);
+        }
+        let policy = Policy { tier: Some(tier), buffers: how.buffers };
+        for id in self.ids_below(top) {
+            let node = &mut self.nodes[id];
+            node.policy = Some(policy);
+            node.slots.iter_mut().for_each(|slot| slot.rest = policy.rest(slot.role, device));
+        }
+        self.hook_ancestors(at, top, how.preload)
+    }
+
+    /// A class that no module has would leave untested what the step was written for.
+    pub(super) fn check_classes(&self, classes: &[String]) -> Result<(), Invalid> {
+        let present = || self.live().map(|(_, node)| &node.class);
+        for class in classes {
+            ensure!(
+                present().any(|each| each == class),
+                "no module has the class `{class}`{}",
+                suggest(class, present())
+            );
+        }
+        Ok(())
+    }
+
+    /// Libraries find a model's device by its first parameter, and offload nothing else by default.
+    pub fn check_has_parameter(&self, at: &str, top: NodeId) -> Result<(), Invalid> {
+        let is_parameter =
+            |id: &NodeId| self.nodes[*id].tensors().any(|(slot, _)| slot.role == Role::Parameter);
+        ensure!(
+            self.ids_below(top).iter().any(is_parameter),
+            "{} has no parameter in or below it, so there is nothing to place",
+            path::shown(at)
+        );
+        Ok(())
+    }
+
+    fn check_part(&self, at: &str, top: NodeId, device: Device) -> Result<(), Invalid> {
+        ensure!(
+            matches!(self.hooks, Hooks::None(here) | Hooks::Partial(here) if here == device),
+            "a part can be offloaded only while the rest of the model runs on its `device`"
+        );
+        let inside = self.ids_below(top);
+        ensure!(
+            inside.iter().all(|id| self.nodes[*id].policy == Some(Policy::RESIDENT)),
+            "`{at}` is already offloaded, or a part of it is"
+        );
+        self.check_sealed(at, top)?;
+        let reaches_a_store = |tie: &Vec<(NodeId, &super::net::Slot)>| {
+            tie.iter().any(|(id, _)| inside.contains(id))
+                && tie.iter().any(|(_, slot)| slot.rest.is_offloaded())
+        };
+        ensure!(!self.ties().iter().any(reaches_a_store), "`{at}` is tied to a tensor in another store");
+        Ok(())
+    }
+
+    fn check_sealed(&self, at: &str, top: NodeId) -> Result<(), Invalid> {
+        let inside: HashSet<_> = self.ids_below(top).into_iter().collect();
+        let sealed = self.modules().iter().all(|(other, id)| !inside.contains(id) || path::within(other, at));
+        ensure!(sealed, "`{at}` shares a module with the rest of the model");
+        Ok(())
+    }
+
+    /// Gives the topmost offloaded modules of these classes a hook for their whole subtree.
+    fn hook_ancestors(&mut self, at: &str, top: NodeId, classes: &[String]) -> Result<(), Invalid> {
+        if classes.is_empty() {
+            return Ok(());
+        }
+        self.check_classes(classes)?;
+        for (at, id) in self.modules_below(at, top) {
+            let node = &self.nodes[id];
+            if node.loader.is_some() || !classes.contains(&node.class) {
+                continue;
+            }
+            let below = self.ids_below(id);
+            let resident = |id: &NodeId| {
+                !self.nodes[*id].has_offloaded() && self.nodes[*id].policy.is_none_or(|p| p.tier.is_none())
+            };
+            if below.iter().all(resident) {
+                continue;
+            }
+            let uniform =
+                node.policy.is_some() && below.iter().all(|each| self.nodes[*each].policy == node.policy);
+            ensure!(uniform, "`{}` is preloaded, so it and all below it need one target", path::shown(&at));
+            ensure!(node.is_callable() && !node.is_wrapper(), "a {} cannot be preloaded", node.kind);
+            self.check_sealed(&at, id)?;
+            below.into_iter().for_each(|each| self.nodes[each].loader = Some(id));
+        }
+        Ok(())
+    }
+}
+
+/// The choices that dispatch, offload and load have in common.
+#[derive(Clone, Copy)]
+pub struct Hooking<'a> {
+    pub force: bool,
+    pub buffers: bool,
+    pub preload: &'a [String],
+}

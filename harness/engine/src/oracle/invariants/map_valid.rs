@@ -1,0 +1,95 @@
+//! A planned or inferred map covers every tensor, keeps ties together, respects budgets, and runs.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use offcheck_protocol::{
+    Action, Answer, Clause, DType, Device, DeviceMap, Feature, Operation, Role, Target, Tier,
+};
+
+use super::{Ending, Mismatch, StepRecord, Verdicts};
+use crate::{
+    oracle::exact::{Named, Net, Rest, target_of},
+    support::path,
+};
+
+/// Whether the step places or runs a model by a map that the backend made.
+pub fn runs_own_map(record: &StepRecord<'_>) -> bool {
+    record.plan.tags.has(Feature::PlannedMap)
+        || (record.operation == Operation::Forward && record.net().self_placed)
+}
+
+pub fn judge(record: &StepRecord<'_>, verdicts: &mut Verdicts) {
+    if runs_own_map(record) && matches!(record.ending, Ending::Taken | Ending::Raised) && !record.retry {
+        verdicts.check(Clause::MapRuns, record.error());
+    }
+    let (net, Some(Answer::Map(map))) = (record.net(), record.answer()) else { return };
+    verdicts.check(Clause::MapCovers, uncovered(net, map));
+    let Action::Plan { budgets, no_split, dtype } = &record.plan.action else {
+        return verdicts.check(Clause::MapMatches, misplaced(net, map));
+    };
+    if !budgets.is_empty() {
+        verdicts.check(Clause::MapBudgets, over_budget(net, map, budgets, *dtype));
+    }
+    for names in
+        net.aliases().values().filter(|names| names.len() > 1 && names[0].slot.role == Role::Parameter)
+    {
+        verdicts.check(Clause::MapTies, split(map, names.iter()));
+    }
+    let names = net.names();
+    for (at, _) in
+        net.modules().iter().filter(|(_, id)| *id != net.root && no_split.contains(&net.nodes[*id].class))
+    {
+        verdicts.check(
+            Clause::MapNoSplit,
+            split(map, names.iter().filter(|named| path::within(&named.path, at))),
+        );
+    }
+}
+
+fn uncovered(net: &Net, map: &DeviceMap) -> Option<Mismatch> {
+    net.map_faults(map).into_iter().next().map(|(fault, name)| match fault {
+        Feature::IncompleteMap => Mismatch::new(name, "a key that covers it", "none"),
+        Feature::UnknownKey => Mismatch::new(format!("the key {name}"), "a module or tensor", "no such name"),
+        _ => Mismatch::new(format!("the key {name}"), "a device of the machine", map[&name]),
+    })
+}
+
+fn misplaced(net: &Net, map: &DeviceMap) -> Option<Mismatch> {
+    net.names().iter().filter(|named| named.slot.role == Role::Parameter).find_map(|named| {
+        let expected = match named.slot.rest {
+            Rest::Resident(device) => Target::Device(device),
+            Rest::Offloaded(Tier::Cpu) => Target::CPU,
+            Rest::Offloaded(Tier::Disk) => Target::Disk,
+        };
+        let observed = target_of(map, &named.path).filter(|target| *target != expected)?;
+        Some(Mismatch::new(format!("the target of {}", named.path), expected, observed))
+    })
+}
+
+fn over_budget(
+    net: &Net,
+    map: &DeviceMap,
+    budgets: &BTreeMap<Device, u64>,
+    dtype: Option<DType>,
+) -> Option<Mismatch> {
+    let placed: BTreeSet<_> =
+        net.names().iter().filter_map(|named| Some((target_of(map, &named.path)?, named.cell))).collect();
+    let mut used = BTreeMap::<Device, u64>::new();
+    for (target, cell) in placed {
+        if let Target::Device(device) = target {
+            *used.entry(device).or_default() += net.cells[cell].planned_bytes(dtype);
+        }
+    }
+    used.into_iter().find_map(|(device, used)| {
+        let budget = budgets.get(&device).copied().unwrap_or(0);
+        (used > budget)
+            .then(|| Mismatch::new(device, format!("at most {budget} bytes"), format!("{used} bytes")))
+    })
+}
+
+fn split<'a>(map: &DeviceMap, names: impl Iterator<Item = &'a Named<'a>>) -> Option<Mismatch> {
+    let mut targets = names.filter_map(|named| Some((&named.path, target_of(map, &named.path)?)));
+    let (first, together) = targets.next()?;
+    let (name, apart) = targets.find(|(_, target)| *target != together)?;
+    Some(Mismatch::new(format!("the target of {name}"), format!("{together}, with {first}"), apart))
+}

@@ -1,0 +1,225 @@
+//! The judge. Each invariant is one file: a pure function of the expected state, the step and what was seen.
+
+mod accepts_valid;
+mod atomic_commit;
+mod bounded_memory;
+mod clean_removal;
+mod fails_closed;
+mod map_valid;
+mod placement;
+mod recovers;
+mod rollback_restores;
+mod round_trip;
+mod same_output;
+mod same_state;
+mod single_device_collapse;
+mod state_diff;
+mod stays_meta;
+#[cfg(test)]
+mod tests;
+mod ties_hold;
+
+use std::collections::BTreeMap;
+
+use offcheck_protocol::{Answer, Clause, Invariant, Memory, Operation, Outcome, Snapshot, Status, Value};
+use serde::{Deserialize, Serialize};
+
+pub use atomic_commit::judge_reopened;
+pub use bounded_memory::judge_end;
+pub use recovers::clause_for as recovery_clause;
+pub use state_diff::StateDiff;
+
+use crate::{
+    case::{Capabilities, Stance},
+    oracle::exact::{Expectation, Net, StepPlan, World},
+};
+
+/// Where what was seen differs from what was expected.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mismatch {
+    pub subject: String,
+    pub expected: String,
+    pub observed: String,
+}
+
+impl Mismatch {
+    pub fn new(subject: impl ToString, expected: impl ToString, observed: impl ToString) -> Self {
+        Self { subject: subject.to_string(), expected: expected.to_string(), observed: observed.to_string() }
+    }
+
+    fn of_values(subject: impl ToString, expected: &Value, observed: &Value) -> Option<Self> {
+        (expected != observed).then(|| {
+            let (expected, observed) = crate::support::values::contrast(expected, observed);
+            Self::new(subject, expected, observed)
+        })
+    }
+}
+
+/// Everything seen between two steps.
+#[derive(Clone, Debug, Default)]
+pub struct Observation {
+    pub models: Vec<Snapshot>,
+    /// Whether the values were read.
+    pub values: bool,
+    pub memory: Option<Memory>,
+    /// The bytes in the offload folders.
+    pub disk: u64,
+    /// What a `save` wrote, or why that does not open.
+    pub saved: Option<Result<BTreeMap<String, Value>, String>>,
+    /// Present once a checkpoint was loaded: the first of its files that has changed.
+    pub tampered: Option<Option<String>>,
+}
+
+/// How a step ended, measured against how it should have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// It was taken, as it should be.
+    Taken,
+    /// It was refused, as it should or may be.
+    Refused,
+    /// It failed after an injected fault.
+    Faulted,
+    /// It should have been taken, but raised.
+    Raised,
+    /// It should have been refused, but was taken.
+    Unrefused,
+}
+
+impl Ending {
+    pub fn of(plan: &StepPlan, outcome: &Outcome) -> Self {
+        match (&plan.expectation, outcome.status == Status::Done) {
+            (Expectation::Refuse(_), true) => Self::Unrefused,
+            (_, true) => Self::Taken,
+            (Expectation::Accept, false) if outcome.fired => Self::Faulted,
+            (Expectation::Accept, false) => Self::Raised,
+            (_, false) => Self::Refused,
+        }
+    }
+}
+
+/// One step, with all that is known about it.
+pub struct StepRecord<'a> {
+    pub operation: Operation,
+    pub plan: &'a StepPlan,
+    pub outcome: &'a Outcome,
+    pub ending: Ending,
+    /// Whether this is the second try, after a fault.
+    pub retry: bool,
+    pub before: &'a World<'a>,
+    /// The same as `before` unless the step was taken.
+    pub after: &'a World<'a>,
+    pub earlier: &'a Observation,
+    pub now: &'a Observation,
+    /// Between `after` and `now`.
+    pub diff: StateDiff,
+}
+
+impl StepRecord<'_> {
+    /// The model that the step acted on, as it should be now.
+    fn net(&self) -> &Net {
+        self.after.nets.get(self.plan.model).unwrap_or(&self.after.nets[0])
+    }
+
+    fn taken(&self, operations: &[Operation]) -> bool {
+        self.ending == Ending::Taken && operations.contains(&self.operation)
+    }
+
+    /// Whether values were right before the step and read after it, so that it can be blamed.
+    fn accountable(&self) -> bool {
+        self.earlier.values && self.now.values
+    }
+
+    /// The first change that a step left, when it should have left none.
+    fn trace(&self) -> Option<Mismatch> {
+        let values = self.diff.first_value().filter(|_| self.accountable());
+        values.or_else(|| state_diff::layout_change(self.after, self.earlier, self.now))
+    }
+
+    fn answer(&self) -> Option<&Answer> {
+        self.outcome.answer.as_ref().filter(|_| self.ending == Ending::Taken)
+    }
+
+    /// The error that the step raised, as a mismatch with a step that works.
+    fn error(&self) -> Option<Mismatch> {
+        let Status::Raised { error, message, .. } = &self.outcome.status else { return None };
+        Some(Mismatch::new(self.operation, "no error", format!("{error}: {message}")))
+    }
+}
+
+/// The clauses that a step put to the test, each with its mismatch if it was broken.
+#[derive(Debug, Default)]
+pub struct Verdicts(pub BTreeMap<Clause, Option<Mismatch>>);
+
+impl Verdicts {
+    pub fn check(&mut self, clause: Clause, mismatch: Option<Mismatch>) {
+        let verdict = self.0.entry(clause).or_default();
+        *verdict = verdict.take().or(mismatch);
+    }
+
+    /// Forgets what follows from a breach that the backend never promised to avoid, and returns
+    /// whether there was one. After it the backend and the oracle have parted, so the case must end.
+    pub fn excuse(&mut self, capabilities: &Capabilities) -> bool {
+        let unpromised = |(clause, verdict): (&Clause, &Option<Mismatch>)| {
+            verdict.is_some() && derails(*clause) && capabilities.stance(*clause) != Stance::Claimed
+        };
+        let excused = self.0.iter().any(unpromised);
+        if excused {
+            self.0.retain(|clause, _| derails(*clause) || !is_general(*clause));
+        }
+        excused
+    }
+}
+
+/// Whether a library may define this differently, and then hold another state than the oracle.
+fn derails(clause: Clause) -> bool {
+    use Clause::*;
+    use Invariant::*;
+    let whole = matches!(clause.invariant(), AcceptsValid | CleanRemoval | Recovers | RollbackRestores);
+    whole
+        || matches!(
+            clause,
+            ClosedRefused
+                | ClosedUnchanged
+                | CommitIsolated
+                | CommitNoTrace
+                | CommitInScope
+                | TiesBuffers
+                | MapCovers
+                | MapTies
+                | MapRuns
+        )
+}
+
+/// Whether it is about the state after any step, and so says less about a cause than the others.
+pub fn is_general(clause: Clause) -> bool {
+    use Invariant::*;
+    matches!(clause.invariant(), StaysMeta | SameOutput | SameState | TiesHold | Placement | BoundedMemory)
+}
+
+pub fn judge(record: &StepRecord<'_>) -> Verdicts {
+    let mut verdicts = Verdicts::default();
+    let of_endings = [
+        accepts_valid::judge,
+        fails_closed::judge,
+        recovers::judge,
+        atomic_commit::judge,
+        rollback_restores::judge,
+        map_valid::judge,
+    ];
+    let of_taken_steps = [
+        stays_meta::judge,
+        single_device_collapse::judge,
+        same_output::judge,
+        same_state::judge,
+        ties_hold::judge,
+        placement::judge,
+        round_trip::judge,
+        clean_removal::judge,
+        bounded_memory::judge,
+    ];
+    of_endings.iter().for_each(|invariant| invariant(record, &mut verdicts));
+    if record.ending == Ending::Taken {
+        of_taken_steps.iter().for_each(|invariant| invariant(record, &mut verdicts));
+    }
+    verdicts
+}

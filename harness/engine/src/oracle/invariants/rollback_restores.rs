@@ -1,0 +1,34 @@
+//! Rollback restores bytes, ties and storage tier, once, and never over a later write.
+
+use offcheck_protocol::{Clause, Operation, Refusal};
+
+use super::{Ending, Mismatch, StepRecord, Verdicts, state_diff::layout_change};
+use crate::oracle::exact::Expectation;
+
+pub fn judge(record: &StepRecord<'_>, verdicts: &mut Verdicts) {
+    if record.operation != Operation::Rollback {
+        return;
+    }
+    if matches!(&record.plan.expectation, Expectation::Refuse(reasons) if reasons != &[Refusal::ReadOnly]) {
+        let unrefused = record.ending == Ending::Unrefused;
+        verdicts.check(
+            Clause::RollbackStale,
+            unrefused.then(|| Mismatch::new("a stale rollback", "a refusal", "no error")),
+        );
+    }
+    if !record.accountable() {
+        return;
+    }
+    let loaded = || record.diff.loaded.mismatch.clone();
+    match (record.ending, record.plan.written) {
+        (Ending::Taken, Some(_)) => {
+            verdicts.check(Clause::RollbackBytes, record.diff.first_value().or_else(loaded));
+            verdicts.check(Clause::RollbackLayout, layout_change(record.after, record.earlier, record.now));
+        }
+        (Ending::Taken, None) => verdicts.check(Clause::RollbackIdempotent, record.trace()),
+        (Ending::Refused | Ending::Faulted, _) => {
+            verdicts.check(Clause::RollbackNoTrace, record.trace().or_else(loaded))
+        }
+        _ => {}
+    }
+}

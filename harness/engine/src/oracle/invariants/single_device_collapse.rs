@@ -1,0 +1,47 @@
+//! A model on one device has the map `{"": device}`, and no hooks.
+
+use std::collections::BTreeSet;
+
+use offcheck_protocol::{Action, Answer, Clause, Device, DeviceMap, Target};
+
+use super::{Mismatch, StepRecord, Verdicts, clean_removal::leftover_hook};
+use crate::oracle::exact::{Rest, only_device};
+
+pub fn judge(record: &StepRecord<'_>, verdicts: &mut Verdicts) {
+    let net = record.net();
+    match (&record.plan.action, record.answer()) {
+        (Action::InferMap, Some(Answer::Map(map))) => {
+            let rests: Vec<_> =
+                net.slots().map(|(_, slot, _)| slot.rest).collect::<BTreeSet<_>>().into_iter().collect();
+            if let [Rest::Resident(device)] = rests[..] {
+                verdicts.check(Clause::CollapseInferred, uncollapsed(map, device));
+            }
+        }
+        (Action::Plan { budgets, dtype: None, .. }, Some(Answer::Map(map))) => {
+            let Some((device, budget)) = budgets.first_key_value() else { return };
+            let per_name: u64 = net.names().iter().map(|named| net.cells[named.cell].bytes()).sum();
+            let real: u64 = net.aliases().keys().map(|cell| net.cells[*cell].bytes()).sum();
+            if real > 0 && *budget >= real {
+                // Planners may keep room for a layer or count a tie twice, but not more than this.
+                let clause = if *budget >= 2 * per_name {
+                    Clause::CollapsePlanned
+                } else {
+                    Clause::CollapsePlannedTight
+                };
+                verdicts.check(clause, uncollapsed(map, *device));
+            }
+        }
+        (Action::Dispatch { map, force: false, .. } | Action::Load { map, .. }, _)
+            if only_device(map).is_some() =>
+        {
+            verdicts.check(Clause::CollapseNoHooks, leftover_hook(record));
+        }
+        _ => {}
+    }
+}
+
+fn uncollapsed(map: &DeviceMap, device: Device) -> Option<Mismatch> {
+    let collapsed = DeviceMap::from([(String::new(), Target::Device(device))]);
+    let show = |map: &DeviceMap| serde_json::to_string(map).unwrap_or_default();
+    (*map != collapsed).then(|| Mismatch::new("the map", show(&collapsed), show(map)))
+}

@@ -1,0 +1,4 @@
+//! What should be true of a case, and where a backend departs from it.
+
+pub mod exact;
+pub mod invariants;

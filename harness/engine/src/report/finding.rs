@@ -1,0 +1,112 @@
+//! A cause as a report gives it.
+
+use std::{
+    env,
+    path::{Path, PathBuf},
+};
+
+use offcheck_protocol::{Clause, Devices, Invariant};
+use serde::{Deserialize, Serialize};
+
+use super::drawing::{Row, draw};
+use crate::{
+    findings::{Cause, Shows, reduce::module_count},
+    oracle::invariants::Mismatch,
+    worker::{Subject, execute::Failure},
+};
+
+/// One broken clause. Those that one step of one case broke share a `cause`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Finding {
+    pub invariant: Invariant,
+    pub clause: Clause,
+    pub message: String,
+    pub known: bool,
+    pub case: PathBuf,
+    pub cause: String,
+    pub reason: Option<String>,
+    pub count: u64,
+    pub subject: String,
+    pub expected: String,
+    pub observed: String,
+    pub error: Option<String>,
+    pub origin: Option<String>,
+    pub steps: Vec<String>,
+    pub step: usize,
+    pub modules: usize,
+    pub tree: Vec<Row>,
+    pub needs: Vec<String>,
+    pub reduced: bool,
+    pub reduce_seconds: f64,
+    pub found_after_cases: u64,
+    pub found_after_seconds: f64,
+    pub shows: Shows,
+    pub stderr: String,
+    pub replay: String,
+    pub script: Option<PathBuf>,
+}
+
+/// One finding for each clause that a cause breaks.
+pub fn findings_of(cause: &Cause, subject: &Subject, out: &Path) -> Vec<Finding> {
+    let Failure { case, step, breaches, raised, stderr, net, .. } = &cause.failure;
+    let finding = |(clause, mismatch): &(Clause, Mismatch)| Finding {
+        invariant: clause.invariant(),
+        clause: *clause,
+        message: format!(
+            "{}: expected {}, observed {}",
+            mismatch.subject, mismatch.expected, mismatch.observed
+        ),
+        known: cause.known.is_some(),
+        case: cause.file(),
+        cause: cause.id(),
+        reason: cause.known.as_ref().map(|entry| entry.reason.clone()),
+        count: cause.count,
+        subject: mismatch.subject.clone(),
+        expected: mismatch.expected.clone(),
+        observed: mismatch.observed.clone(),
+        error: raised.as_ref().map(|raised| raised.error.clone()),
+        origin: raised.as_ref().and_then(|raised| raised.origin.clone()),
+        steps: case.steps.iter().map(ToString::to_string).collect(),
+        step: step + 1,
+        modules: module_count(case),
+        tree: draw(net),
+        needs: cause.needs.iter().map(ToString::to_string).collect(),
+        reduced: cause.reduced,
+        reduce_seconds: cause.reduce_seconds,
+        found_after_cases: cause.found_after.0,
+        found_after_seconds: cause.found_after.1,
+        shows: cause.shows,
+        stderr: stderr.clone(),
+        replay: replay_command(cause, subject, out),
+        script: cause.script.as_ref().map(|_| cause.file().with_extension("py")),
+    };
+    breaches.iter().map(finding).collect()
+}
+
+fn replay_command(cause: &Cause, subject: &Subject, out: &Path) -> String {
+    let text = |path: &Path| path.display().to_string();
+    let mut words = vec![
+        env::var("OFFCHECK_COMMAND").unwrap_or_else(|_| "offcheck".into()),
+        "replay".into(),
+        subject.backend.clone(),
+    ];
+    if !cause.earlier.is_empty() {
+        words.extend(["--same-process".into(), text(&out.join(cause.earlier_folder()))]);
+    }
+    words.push(text(&cause.source.clone().unwrap_or_else(|| out.join(cause.file()))));
+    if subject.devices != Devices::Sim {
+        words.extend(["--devices".into(), subject.devices.to_string()]);
+    }
+    words.extend(subject.python.iter().flat_map(|python| ["--python".into(), text(python)]));
+    let quote = |word: &String| match word.chars().all(|c| c.is_ascii_alphanumeric() || "=./-_".contains(c)) {
+        true => word.clone(),
+        false => shlex::try_quote(word).map_or_else(|_| word.clone(), Into::into),
+    };
+    words.iter().map(quote).collect::<Vec<_>>().join(" ")
+}
+
+/// Findings by cause, each group with its most telling clause first.
+pub fn by_cause(findings: &[Finding]) -> impl Iterator<Item = &[Finding]> {
+    findings.chunk_by(|a, b| a.cause == b.cause)
+}

@@ -1,0 +1,201 @@
+//! proptest strategies for cases and their parts.
+//!
+//! proptest draws flat, independent choices, and a total function resolves them into a valid
+//! [`Case`] within a backend's [`Capabilities`]. Each case switches many features off, so that shallow bugs do not
+//! hide deep ones. Use [`reduce`](crate::reduce) on a failing case: shrinking the choices drifts to
+//! other bugs.
+//!
+//! ```
+//! use offcheck::{Capabilities, generate};
+//! use proptest::{strategy::{Strategy, ValueTree}, test_runner::TestRunner};
+//!
+//! let cases = generate::cases(&Capabilities::everything(2));
+//! let case = cases.new_tree(&mut TestRunner::deterministic()).unwrap().current();
+//! assert_eq!(case.to_string().parse::<offcheck::Case>().unwrap(), case);
+//! ```
+
+mod maps;
+mod propose;
+mod steps;
+mod tensors;
+#[cfg(test)]
+mod tests;
+mod tree;
+
+use offcheck_protocol::{DeviceMap, Feature};
+use proptest::{
+    collection::vec,
+    prelude::*,
+    strategy::ValueTree,
+    test_runner::{Config, RngAlgorithm, TestRng, TestRunner},
+};
+
+use crate::{
+    case::{Capabilities, Case, Step, Tag},
+    oracle::exact,
+    support::dice::Dice,
+};
+
+/// The part of the capabilities that one case goes looking for.
+struct Swarm<'a> {
+    capabilities: &'a Capabilities,
+    seed: u64,
+    /// The percentage of features that are switched on.
+    breadth: usize,
+}
+
+impl<'a> Swarm<'a> {
+    fn new(capabilities: &'a Capabilities, seed: u64) -> Self {
+        Self { capabilities, seed, breadth: Dice::new(seed).one_of([15, 35, 55, 75]) }
+    }
+
+    fn wants(&self, tag: impl Into<Tag>) -> bool {
+        let tag = tag.into();
+        let index = match tag {
+            Tag::Feature(feature) => feature as u64,
+            Tag::Operation(operation) => 1000 + operation as u64,
+        };
+        self.capabilities.allows(tag) && Dice::new(self.seed ^ Dice::new(index).roll()).percent(self.breadth)
+    }
+
+    /// Whether to use a feature here: it is switched on, and the dice agree.
+    fn tries(&self, feature: Feature, chance: usize, dice: &mut Dice) -> bool {
+        dice.percent(chance) && self.wants(feature)
+    }
+
+    /// One of the options whose feature is switched on, or else the plain one.
+    fn vary<T>(
+        &self,
+        plain: T,
+        chance: usize,
+        dice: &mut Dice,
+        options: impl IntoIterator<Item = (Feature, T)>,
+    ) -> T {
+        if !dice.percent(chance) {
+            return plain;
+        }
+        dice.pick(options.into_iter().filter(|(feature, _)| self.wants(*feature)))
+            .map_or(plain, |(_, option)| option)
+    }
+
+    fn admits(&self, case: &Case) -> bool {
+        exact::survey(case).is_ok_and(|tags| self.capabilities.objection(&tags).is_none())
+    }
+
+    /// Applies one edit for each choice. If that gives a case beyond the capabilities, does it again
+    /// and skips the edits that lead there, which is slower.
+    fn grow(&self, case: Case, choices: &[u64], edit: impl Fn(&mut Case, &Self, &mut Dice)) -> Case {
+        let apply = |mut case: Case, choice: &u64| {
+            edit(&mut case, self, &mut Dice::new(*choice));
+            case
+        };
+        let hopeful = choices.iter().fold(case.clone(), apply);
+        if choices.is_empty() || self.admits(&hopeful) {
+            return hopeful;
+        }
+        choices.iter().fold(case, |case, choice| {
+            Some(apply(case.clone(), choice)).filter(|next| self.admits(next)).unwrap_or(case)
+        })
+    }
+}
+
+/// Everything that is random about a case.
+#[derive(Clone, Debug)]
+pub(crate) struct Choices {
+    swarm: u64,
+    modules: Vec<u64>,
+    tensors: Vec<u64>,
+    ties: Vec<u64>,
+    steps: Vec<u64>,
+}
+
+fn draws(most: usize) -> impl Strategy<Value = Vec<u64>> {
+    vec(any::<u64>(), 0..=most)
+}
+
+impl Choices {
+    fn strategy() -> impl Strategy<Value = Self> {
+        (any::<u64>(), draws(10), draws(5), draws(3), draws(8))
+            .prop_map(|(swarm, modules, tensors, ties, steps)| Self { swarm, modules, tensors, ties, steps })
+    }
+
+    /// The choices of one case of a run, which depend on nothing but these two numbers.
+    pub(crate) fn numbered(seed: u64, index: u64) -> Self {
+        let key = [seed, index, 0, 0].map(u64::to_le_bytes);
+        static CONFIG: std::sync::LazyLock<Config> =
+            std::sync::LazyLock::new(|| Config { failure_persistence: None, ..Config::default() });
+        let mut runner = TestRunner::new_with_rng(
+            CONFIG.clone(),
+            TestRng::from_seed(RngAlgorithm::ChaCha, key.as_flattened()),
+        );
+        Self::strategy().new_tree(&mut runner).expect("these strategies reject nothing").current()
+    }
+
+    fn tree(&self, swarm: &Swarm<'_>) -> Case {
+        swarm.grow(tree::resolve(swarm, &self.modules), &self.tensors, tensors::add_tensor)
+    }
+
+    pub(crate) fn resolve(&self, capabilities: &Capabilities) -> Case {
+        let swarm = Swarm::new(capabilities, self.swarm);
+        let tied = swarm.grow(self.tree(&swarm), &self.ties, tensors::add_tie);
+        let mut case = swarm.grow(tied, &[self.swarm], tree::vary_forwards);
+        case.steps = steps::resolve(&case, &swarm, &self.steps);
+        case
+    }
+}
+
+/// Whole cases: a tree, its ties, and steps.
+pub fn cases(capabilities: &Capabilities) -> impl Strategy<Value = Case> + use<> {
+    let capabilities = capabilities.clone();
+    Choices::strategy().prop_map(move |choices| choices.resolve(&capabilities))
+}
+
+/// Module trees with their tensors, as cases without ties or steps.
+pub fn trees(capabilities: &Capabilities) -> impl Strategy<Value = Case> + use<> {
+    let capabilities = capabilities.clone();
+    Choices::strategy().prop_map(move |choices| choices.tree(&Swarm::new(&capabilities, choices.swarm)))
+}
+
+/// The given tree with ties added, and any tensors that they need.
+pub fn ties(tree: &Case, capabilities: &Capabilities) -> impl Strategy<Value = Case> + use<> {
+    for_tree(tree, capabilities, |tree, swarm, choices| {
+        swarm.grow(tree.clone(), &choices.ties, tensors::add_tie)
+    })
+}
+
+/// Device maps that cover the given tree. A tree that is not valid gets an empty map.
+pub fn device_maps(tree: &Case, capabilities: &Capabilities) -> impl Strategy<Value = DeviceMap> + use<> {
+    for_tree(tree, capabilities, |tree, swarm, choices| {
+        exact::build(tree, 0)
+            .map(|net| maps::valid_map(&net, swarm, &mut Dice::new(choices.swarm)))
+            .unwrap_or_default()
+    })
+}
+
+/// Steps that hook the given tree: a dispatch or an offload, with hooks of the user's around it.
+pub fn hook_layouts(tree: &Case, capabilities: &Capabilities) -> impl Strategy<Value = Vec<Step>> + use<> {
+    for_tree(tree, capabilities, |tree, swarm, choices| steps::hook_layout(tree, swarm, choices.swarm))
+}
+
+/// Valid sequences of steps for the given tree.
+pub fn step_sequences(tree: &Case, capabilities: &Capabilities) -> impl Strategy<Value = Vec<Step>> + use<> {
+    for_tree(tree, capabilities, |tree, swarm, choices| steps::resolve(tree, swarm, &choices.steps))
+}
+
+fn for_tree<T: std::fmt::Debug>(
+    tree: &Case,
+    capabilities: &Capabilities,
+    resolve: fn(&Case, &Swarm<'_>, &Choices) -> T,
+) -> impl Strategy<Value = T> + use<T> {
+    let (tree, capabilities) = (tree.clone(), capabilities.clone());
+    Choices::strategy()
+        .prop_map(move |choices| resolve(&tree, &Swarm::new(&capabilities, choices.swarm), &choices))
+}
+
+impl Choices {
+    /// The given tree with other steps.
+    pub(crate) fn resolve_on(&self, tree: &Case, capabilities: &Capabilities) -> Case {
+        let steps = steps::resolve(tree, &Swarm::new(capabilities, self.swarm), &self.steps);
+        Case { steps, about: Default::default(), ..tree.clone() }
+    }
+}

@@ -1,0 +1,66 @@
+//! The numbered cases of a seed.
+
+use super::generate::Choices;
+use crate::{
+    case::{Capabilities, Case, Tag, Tags},
+    oracle::exact,
+    support::{
+        dice::Dice,
+        error::{Error, Result},
+    },
+};
+
+/// The percentage of cases that may keep the shape of a known failure, so that a new bug which
+/// needs that shape too is still met.
+const UNSTEERED: usize = 12;
+
+/// A case depends on the seed, its number, the backend's declaration and its known failures. It
+/// never depends on what a run has found, so jobs and shards cannot change it.
+pub struct Source {
+    seed: u64,
+    capabilities: Capabilities,
+    tree: Option<Case>,
+    /// What each known failure needs.
+    known: Vec<Vec<Tag>>,
+}
+
+impl Source {
+    pub fn new(
+        seed: u64,
+        capabilities: Capabilities,
+        tree: Option<Case>,
+        known: Vec<Vec<Tag>>,
+    ) -> Result<Self> {
+        let tree = tree.map(|case| Case { steps: Vec::new(), ..case });
+        if let Some(feature) =
+            tree.as_ref().and_then(|tree| capabilities.objection(&exact::survey(tree).unwrap_or_default()))
+        {
+            return Err(Error::Usage(format!(
+                "the tree of --from has the feature `{feature}`, which this backend does not accept here"
+            )));
+        }
+        Ok(Self { seed, capabilities, tree, known })
+    }
+
+    pub fn case(&self, index: u64) -> (Case, Tags) {
+        let (choices, mut dice) =
+            (Choices::numbered(self.seed, index), Dice::new(self.seed ^ Dice::new(index).roll()));
+        let steered = !dice.percent(UNSTEERED);
+        let mut capabilities = std::borrow::Cow::Borrowed(&self.capabilities);
+        loop {
+            let case = self.tree.as_ref().map_or_else(
+                || choices.resolve(&capabilities),
+                |tree| choices.resolve_on(tree, &capabilities),
+            );
+            let tags = exact::survey(&case).expect("generated cases are valid");
+            // Each round forbids one more tag, so this ends.
+            let shape = self.known.iter().find(|needs| {
+                steered && tags.has_all(needs) && needs.iter().all(|need| capabilities.allows(*need))
+            });
+            match shape.and_then(|needs| dice.pick(needs)) {
+                Some(need) => capabilities.to_mut().forbid(*need),
+                None => return (case, tags),
+            }
+        }
+    }
+}

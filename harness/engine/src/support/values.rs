@@ -1,0 +1,161 @@
+//! Tensor contents: small integers that are exact in every dtype, and cargo of arbitrary bits.
+
+use half::{bf16, f16};
+use offcheck_protocol::{DType, Value};
+
+use super::dice::Dice;
+
+/// Integers in -2..=2 keep a layer's sums exact. Tensors too small to be a layer's get a wider
+/// range, so that they differ from each other.
+pub fn integers(dtype: DType, shape: &[usize], dice: &mut Dice) -> Value {
+    let count = shape.iter().product();
+    let reach = if count < offcheck_protocol::WIDTH { 6 } else { 2 };
+    let mut draw = || match dtype {
+        DType::Bool => dice.below(2) as i64,
+        _ => dice.below(2 * reach + 1) as i64 - reach as i64,
+    };
+    encode(dtype, shape, (0..count).map(|_| draw()))
+}
+
+/// Arbitrary bits, with many of the patterns that a lossy round trip spoils.
+pub fn cargo(dtype: DType, shape: &[usize], dice: &mut Dice) -> Value {
+    let (count, size) = (shape.iter().product::<usize>(), dtype.size());
+    let mut bytes = Vec::with_capacity(count * size);
+    for _ in 0..count {
+        let bits = match (dtype, dice.below(8)) {
+            (DType::Bool, roll) => roll as u64 & 1,
+            (_, 0) => u64::MAX,            // a NaN with a payload
+            (_, 1) => 1 << (8 * size - 1), // negative zero
+            (_, 2) => 1,                   // the smallest subnormal
+            _ => dice.roll(),
+        };
+        // Libraries pass a scalar through a Python float, which keeps any number but no NaN's payload.
+        let bits = if shape.is_empty() { bits & !(1 << (8 * size - 2)) } else { bits };
+        bytes.extend(&bits.to_le_bytes()[..size]);
+    }
+    Value { dtype, shape: shape.to_vec(), bytes: bytes.into() }
+}
+
+/// Exact for magnitudes up to 15, which is as far as fp8 goes without rounding.
+pub fn encode(dtype: DType, shape: &[usize], integers: impl IntoIterator<Item = i64>) -> Value {
+    let mut bytes = Vec::with_capacity(shape.iter().product::<usize>() * dtype.size());
+    for n in integers {
+        match dtype {
+            DType::F64 => bytes.extend((n as f64).to_le_bytes()),
+            DType::F32 => bytes.extend((n as f32).to_le_bytes()),
+            DType::F16 => bytes.extend(f16::from_f32(n as f32).to_le_bytes()),
+            DType::Bf16 => bytes.extend(bf16::from_f32(n as f32).to_le_bytes()),
+            DType::Fp8 => bytes.push(to_fp8(n)),
+            DType::Int64 => bytes.extend(n.to_le_bytes()),
+            DType::Int8 | DType::Bool => bytes.push(n as u8),
+        }
+    }
+    Value { dtype, shape: shape.to_vec(), bytes: bytes.into() }
+}
+
+pub fn decode(value: &Value) -> impl Iterator<Item = f64> + '_ {
+    value.bytes.chunks_exact(value.dtype.size()).map(|element| {
+        let bits = element.iter().rev().fold(0, |bits, byte| bits << 8 | u64::from(*byte));
+        match value.dtype {
+            DType::F64 => f64::from_bits(bits),
+            DType::F32 => f32::from_bits(bits as u32).into(),
+            DType::F16 => f16::from_bits(bits as u16).into(),
+            DType::Bf16 => bf16::from_bits(bits as u16).into(),
+            DType::Fp8 => from_fp8(bits as u8),
+            DType::Int64 => bits as i64 as f64,
+            DType::Int8 | DType::Bool => (bits as i8).into(),
+        }
+    })
+}
+
+/// Only for values that hold small integers.
+pub fn cast(value: &Value, dtype: DType) -> Value {
+    if value.dtype == dtype {
+        return value.clone();
+    }
+    encode(dtype, &value.shape, decode(value).map(|n| n as i64))
+}
+
+/// One sign bit, four of exponent with a bias of 7, and three of mantissa.
+fn to_fp8(n: i64) -> u8 {
+    let Some(exponent) = n.unsigned_abs().checked_ilog2() else { return 0 };
+    let mantissa = (n.unsigned_abs() << 3 >> exponent) as u8 & 7;
+    u8::from(n < 0) << 7 | (exponent as u8 + 7) << 3 | mantissa
+}
+
+fn from_fp8(bits: u8) -> f64 {
+    let magnitude = match (i32::from(bits >> 3 & 15), f64::from(bits & 7)) {
+        (15, 7.0) => f64::NAN,
+        (0, mantissa) => mantissa / 512.0,
+        (exponent, mantissa) => (1.0 + mantissa / 8.0) * 2f64.powi(exponent - 7),
+    };
+    if bits >> 7 == 1 { -magnitude } else { magnitude }
+}
+
+/// Such as `f32[8, 8]`.
+pub fn type_of(dtype: DType, shape: &[usize]) -> String {
+    format!("{dtype}{shape:?}")
+}
+
+/// The few elements of each value from where the two first differ.
+pub fn contrast(expected: &Value, observed: &Value) -> (String, String) {
+    const SHOWN: usize = 6;
+    if (expected.dtype, &expected.shape) != (observed.dtype, &observed.shape) {
+        return (type_of(expected.dtype, &expected.shape), type_of(observed.dtype, &observed.shape));
+    }
+    let size = expected.dtype.size();
+    let first =
+        expected.bytes.iter().zip(observed.bytes.iter()).position(|(a, b)| a != b).unwrap_or(0) / size;
+    let show = |value: &Value| {
+        let number = |n: f64| {
+            if n == 0.0 || (1e-4..1e6).contains(&n.abs()) { format!("{n}") } else { format!("{n:e}") }
+        };
+        let elements: Vec<_> = decode(value).skip(first).take(SHOWN).map(number).collect();
+        let lead = if first > 0 { format!("from element {first}: ") } else { String::new() };
+        let tail = if value.bytes.len() / size > first + SHOWN { ", ..." } else { "" };
+        format!("{lead}[{}{tail}]", elements.join(", "))
+    };
+    let bits = |value: &Value| {
+        format!("{} with bytes {:02x?}", show(value), value.bytes.chunks(size).nth(first).unwrap_or(&[]))
+    };
+    match (show(expected), show(observed)) {
+        (a, b) if a == b => (bits(expected), bits(observed)),
+        pair => pair,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn small_integers_are_exact_in_every_numeric_dtype() {
+        use DType::*;
+        for dtype in [F32, F16, Bf16, F64, Fp8, Int64, Int8] {
+            let decoded: Vec<_> = decode(&encode(dtype, &[31], -15..=15)).collect();
+            assert_eq!(decoded, (-15..=15).map(f64::from).collect::<Vec<_>>(), "{dtype}");
+        }
+    }
+
+    #[test]
+    fn fp8_has_the_bits_of_e4m3() {
+        assert_eq!(*encode(DType::Fp8, &[4], [0, 1, -2, 6]).bytes, [0x00, 0x38, 0xc0, 0x4c]);
+    }
+
+    #[test]
+    fn cargo_has_nans_unless_it_is_a_scalar() {
+        let has_nan = |shape: &[usize]| {
+            (0..200).any(|seed| decode(&cargo(DType::F16, shape, &mut Dice::new(seed))).any(f64::is_nan))
+        };
+        assert!(has_nan(&[1]) && !has_nan(&[]));
+    }
+
+    #[test]
+    fn two_nans_are_told_apart_by_their_bytes() {
+        let nan =
+            |bits: u32| Value { dtype: DType::F32, shape: vec![], bytes: bits.to_le_bytes().to_vec().into() };
+        let (expected, observed) = contrast(&nan(0xffff_ffff), &nan(0x7fc0_0000));
+        assert_eq!(expected, "[NaN] with bytes [ff, ff, ff, ff]");
+        assert_eq!(observed, "[NaN] with bytes [00, 00, c0, 7f]");
+    }
+}

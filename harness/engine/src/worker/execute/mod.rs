@@ -1,0 +1,120 @@
+//! Running one case on a worker, and what came of it.
+
+mod contact;
+mod files;
+mod session;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use offcheck_protocol::{Clause, Invariant, Operation};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    case::{Case, FaultKind, Tags},
+    oracle::{
+        exact::Net,
+        invariants::{Mismatch, is_general},
+    },
+    support::error::Result,
+    worker::Worker,
+};
+
+/// The most points of one step that are failed in turn. Beyond it they are sampled evenly.
+const SWEPT_POINTS: u64 = 64;
+
+/// The clauses that one step broke.
+#[derive(Clone, Debug)]
+pub struct Failure {
+    /// The case, with the point of any fault fixed.
+    pub case: Case,
+    /// The index of the step. One past the last means the end, when the models are dropped.
+    pub step: usize,
+    /// The most telling first.
+    pub breaches: Vec<(Clause, Mismatch)>,
+    pub raised: Option<Raised>,
+    pub stderr: String,
+    /// The model as it should be after that step.
+    pub net: Net,
+    /// What the case contained up to that step, with the features of maps that the backend made.
+    pub tags: Tags,
+}
+
+/// The type of an error, and the function that raised it.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Raised {
+    pub error: String,
+    pub origin: Option<String>,
+}
+
+impl Failure {
+    pub fn new(
+        case: &Case,
+        step: usize,
+        net: Net,
+        tags: Tags,
+        mut breaches: Vec<(Clause, Mismatch)>,
+    ) -> Self {
+        // Wrong values and memory follow from nearly every other breach.
+        let follows =
+            |clause: Clause| clause == Clause::StateValues || clause.invariant() == Invariant::BoundedMemory;
+        breaches.sort_by_key(|(clause, _)| (is_general(*clause), follows(*clause), *clause));
+        Self { case: case.clone(), step, breaches, raised: None, stderr: String::new(), net, tags }
+    }
+
+    pub fn clauses(&self) -> impl Iterator<Item = Clause> + '_ {
+        self.breaches.iter().map(|(clause, _)| *clause)
+    }
+
+    pub fn breaks(&self, clause: Clause) -> bool {
+        self.clauses().any(|each| each == clause)
+    }
+
+    /// Whether this breaks `clause` in the way that `other` does.
+    pub fn resembles(&self, other: &Self, clause: Clause) -> bool {
+        self.breaks(clause) && self.raised == other.raised
+    }
+}
+
+/// What came of one case.
+#[derive(Clone, Debug, Default)]
+pub struct Trial {
+    /// What it broke of the claimed clauses.
+    pub failure: Option<Failure>,
+    /// What it broke of the advisory ones.
+    pub advisory: Option<Failure>,
+    /// The clauses that were put to the test, whether or not they held.
+    pub exercised: BTreeSet<Clause>,
+    pub operations: BTreeMap<Operation, u64>,
+    /// The faults that fired.
+    pub faults: BTreeMap<FaultKind, u64>,
+    /// Why the adapter declined a step, if it did.
+    pub declined: Option<String>,
+    /// The first part of the case that was not tested as it is written.
+    pub caveat: Option<String>,
+    /// The steps whose fault has no `at`, each with its number of points.
+    points: Vec<(usize, u64)>,
+}
+
+/// Runs a valid case. If a step has a fault with no `at`, runs it once to count that step's points,
+/// and then again for each point until one fails.
+pub fn run(worker: &mut Worker, case: &Case) -> Result<Trial> {
+    let mut trial = session::run(worker, case)?;
+    for (index, points) in std::mem::take(&mut trial.points) {
+        let swept = points.min(SWEPT_POINTS);
+        for at in (0..swept).map(|nth| nth * points / swept) {
+            if trial.failure.is_some() {
+                break;
+            }
+            let mut pinned = case.clone();
+            pinned.steps[index].at = Some(at);
+            let faulted = session::run(worker, &pinned)?;
+            trial.exercised.extend(faulted.exercised);
+            faulted
+                .faults
+                .into_iter()
+                .for_each(|(kind, count)| *trial.faults.entry(kind).or_default() += count);
+            (trial.failure, trial.advisory) = (faulted.failure, trial.advisory.or(faulted.advisory));
+        }
+    }
+    Ok(trial)
+}

@@ -1,0 +1,415 @@
+//! One pass over a case: each step is sent, looked at and judged before the next.
+
+use std::mem::discriminant;
+
+use offcheck_protocol::{
+    Action, Answer, Clause, Fault, Feature, Operation, Outcome, Reply, Request, Status, Value,
+};
+
+use super::{
+    Failure, Raised, Trial,
+    contact::Contact,
+    files::{self, Files},
+};
+use crate::{
+    case::{Case, FaultKind, Stance, Step, Tags},
+    oracle::{
+        exact::{Expectation, Net, StepPlan, World, map_features, placement_features},
+        invariants::{self, Ending, Mismatch, Observation, StateDiff, StepRecord, Verdicts},
+    },
+    support::error::Error,
+    worker::{Breakdown, Tally, Worker},
+};
+
+/// Why a case went no further.
+enum Stop {
+    /// It has its verdict.
+    Judged,
+    Broke(Breakdown),
+    Error(Error),
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::Error(error)
+    }
+}
+
+type Flow<T> = Result<T, Stop>;
+
+pub fn run(worker: &mut Worker, case: &Case) -> Result<Trial, Error> {
+    let files = Files::new(worker.case_folder());
+    let folder = files.folder.clone();
+    let world = World::new(case, &folder).map_err(|(_, invalid)| Error::Usage(invalid.0))?;
+    let mut session = Session {
+        worker,
+        case,
+        files,
+        tags: world.initial_tags(),
+        world,
+        observation: Observation::default(),
+        trial: Trial::default(),
+        index: 0,
+        contact: Contact::None,
+        used_device: false,
+    };
+    let stop = match session.play() {
+        Ok(()) | Err(Stop::Judged) => return Ok(session.trial),
+        Err(Stop::Error(error)) => return Err(error),
+        Err(Stop::Broke(breakdown)) => breakdown,
+    };
+    let clause = if matches!(stop, Breakdown::Hung(_)) { Clause::ValidNoHang } else { Clause::ValidNoCrash };
+    if session.worker.capabilities.stance(clause) == Stance::NotClaimed {
+        return Err(session.worker.broken(&format!("step {} failed: {stop}", session.index + 1)));
+    }
+    let mut verdicts = Verdicts::default();
+    verdicts.check(clause, Some(Mismatch::new("the worker", "a reply", stop)));
+    let _ = session.record(verdicts, None);
+    Ok(session.trial)
+}
+
+struct Session<'a> {
+    worker: &'a mut Worker,
+    case: &'a Case,
+    files: Files,
+    world: World<'a>,
+    tags: Tags,
+    observation: Observation,
+    trial: Trial,
+    /// The step under way.
+    index: usize,
+    contact: Contact,
+    used_device: bool,
+}
+
+impl<'a> Session<'a> {
+    fn play(&mut self) -> Flow<()> {
+        self.set_up(&Request::Begin { reuse: self.case.reuse })?;
+        let net = &self.world.nets[0];
+        self.build(0, Action::Build { tree: net.to_wire(net.root, false), device: self.case.device })?;
+        // Reading the fresh model costs time, and the smoke check has shown that it is built right.
+        self.observation.values = true;
+        for (index, step) in self.case.steps.iter().enumerate() {
+            self.index = index;
+            self.step(step)?;
+        }
+        self.index = self.case.steps.len();
+        match self.ask(&Request::End {})? {
+            Reply::Ended { memory: Some(memory) } => {
+                self.record(invariants::judge_end(&memory, self.used_device), None)
+            }
+            Reply::Ended { memory: None } => Ok(()),
+            _ => Err(self.unexpected("ended")),
+        }
+    }
+
+    fn ask(&mut self, request: &Request) -> Flow<Reply> {
+        self.worker.ask(request)?.map_err(Stop::Broke)
+    }
+
+    fn unexpected(&mut self, wanted: &str) -> Stop {
+        self.worker.broken(&format!("at step {} it owes the reply `{wanted}`", self.index + 1)).into()
+    }
+
+    /// Asks for something that is no work of the library's, so that any failure is an error.
+    fn set_up(&mut self, request: &Request) -> Flow<Outcome> {
+        let problem = match self.worker.ask(request)? {
+            Ok(Reply::Ready {}) => return Ok(Outcome::default()),
+            Ok(Reply::Acted(outcome)) => match outcome.status {
+                Status::Done => return Ok(outcome),
+                Status::Declined { reason } => return Err(self.decline(reason)),
+                Status::Raised { error, message, .. } => format!("{error}: {message}"),
+            },
+            Ok(_) => "a reply of the wrong kind".to_owned(),
+            Err(breakdown) => breakdown.to_string(),
+        };
+        Err(self.worker.broken(&format!("it cannot set up the model of a case: {problem}")).into())
+    }
+
+    fn caveat(&mut self, what: &str) {
+        self.trial.caveat.get_or_insert_with(|| format!("step {} {what}", self.index + 1));
+    }
+
+    fn decline(&mut self, reason: String) -> Stop {
+        self.trial.declined = Some(reason);
+        Stop::Judged
+    }
+
+    fn build(&mut self, model: usize, action: Action) -> Flow<()> {
+        let outcome = self.set_up(&Request::Act { model, action, fault: None })?;
+        self.observation = self.look(&outcome, false, self.world.nets.len())?;
+        Ok(())
+    }
+
+    fn step(&mut self, step: &Step) -> Flow<()> {
+        // A valid case can still lose a step here: the backend may have refused a check-out, or
+        // planned a map under which the step means nothing.
+        let planned = self
+            .world
+            .after(step)
+            .ok()
+            .filter(|(_, plan)| self.worker.capabilities.objection(&plan.tags).is_none());
+        let Some((next, mut plan)) = planned else {
+            self.caveat("was left out, as an earlier answer of the backend took its meaning away");
+            self.world = self.world.unmoved();
+            return Ok(());
+        };
+        self.tags.extend(&plan.tags);
+        if let (true, Action::Dispatch { map, .. } | Action::Load { map, .. }) =
+            (plan.tags.has(Feature::PlannedMap), &plan.action)
+        {
+            let net = &next.nets[plan.model];
+            self.tags.extend(&map_features(net, map));
+            self.tags.extend(&placement_features(net));
+        }
+        self.prepare(&mut plan)?;
+        *self.trial.operations.entry(step.op.operation()).or_default() += 1;
+        self.contact = self.contact.max(Contact::of(step.op.operation()));
+        let mut ending = self.attempt(step, &plan, &next, false)?;
+        if ending.0 == Ending::Faulted {
+            // Whatever a failed save left behind is not held against the next.
+            if let Action::Save { folder, .. } = &plan.action {
+                let _ = std::fs::remove_dir_all(folder);
+                files::create(folder)?;
+            }
+            ending = self.attempt(step, &plan, &next, true)?;
+        }
+        self.world = if ending.0 == Ending::Taken { next } else { self.world.unmoved() };
+        if let (Ending::Taken, Some(Answer::Map(map))) = ending {
+            self.world.adopt_map(plan.model, map);
+        }
+        Ok(())
+    }
+
+    /// Makes the folders, files and skeleton that an action needs.
+    fn prepare(&mut self, plan: &mut StepPlan) -> Flow<()> {
+        if let (Some((skeleton, contents)), Action::Load { checkpoint, .. }) =
+            (plan.load.take(), &mut plan.action)
+        {
+            *checkpoint = self.files.provide(&contents)?;
+            self.build(plan.model, skeleton)?;
+        }
+        match &plan.action {
+            Action::Dispatch { layout, .. }
+            | Action::Offload { layout, .. }
+            | Action::Load { layout, .. } => files::create(&layout.folder)?,
+            Action::Save { folder, .. } => files::create(folder)?,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn attempt(
+        &mut self,
+        step: &Step,
+        plan: &StepPlan,
+        next: &World<'a>,
+        retry: bool,
+    ) -> Flow<(Ending, Option<Answer>)> {
+        let outcome = self.act(step, plan, next, retry)?;
+        if let Status::Declined { reason } = &outcome.status {
+            return Err(self.decline(reason.clone()));
+        }
+        let ending = Ending::of(plan, &outcome);
+        self.check_answer(plan, &outcome, ending)?;
+        let mut now = match ending {
+            // The state is undefined after these, and looking at it could only fail in new ways.
+            Ending::Raised | Ending::Unrefused => Observation::default(),
+            Ending::Taken => self.look(&outcome, self.wants_values(step, next), next.nets.len())?,
+            Ending::Refused | Ending::Faulted => self.look(&outcome, true, self.world.nets.len())?,
+        };
+        if let (Ending::Taken, Action::Save { folder, .. }) = (ending, &plan.action) {
+            now.saved = Some(files::read_saved(folder));
+        }
+        let (before, after) = (&self.world, if ending == Ending::Taken { next } else { &self.world });
+        let operation = step.op.operation();
+        // What a load starts from is a skeleton, whose values the oracle does not describe.
+        let diff = if operation == Operation::Load && ending != Ending::Taken {
+            StateDiff::default()
+        } else {
+            StateDiff::between(after, &now)
+        };
+        let record = StepRecord {
+            operation,
+            plan,
+            outcome: &outcome,
+            ending,
+            retry,
+            before,
+            after,
+            earlier: &self.observation,
+            now: &now,
+            diff,
+        };
+        let verdicts = invariants::judge(&record);
+        self.observation = now;
+        self.record(verdicts, Some(&outcome))?;
+        match ending {
+            Ending::Raised | Ending::Unrefused => Err(Stop::Judged),
+            _ => Ok((ending, outcome.answer)),
+        }
+    }
+
+    /// Values are always read last, and before a step that must be shown to change none.
+    fn wants_values(&self, step: &Step, next: &World<'_>) -> bool {
+        let must_change_nothing = |step: &Step| {
+            step.fault.is_some()
+                || next.after(step).is_ok_and(|(_, plan)| plan.expectation != Expectation::Accept)
+        };
+        step.probe || self.case.steps.get(self.index + 1).is_none_or(must_change_nothing)
+    }
+
+    /// Sends the action with its fault, unless this is the retry after that fault.
+    fn act(&mut self, step: &Step, plan: &StepPlan, next: &World<'a>, retry: bool) -> Flow<Outcome> {
+        let kind = step.fault.filter(|_| !retry);
+        let fault = match (kind, step.at) {
+            (Some(FaultKind::OutOfMemory), Some(at)) => Some(Fault::OutOfMemory(at)),
+            (Some(FaultKind::Forward), Some(at)) => Some(Fault::Forward(at)),
+            _ => None,
+        };
+        let on_disk = kind.map_or(Ok(false), |kind| self.worker.disk_faults.arm(kind, step.at))?;
+        let reply = self.ask(&Request::Act { model: plan.model, action: plan.action.clone(), fault });
+        let tally = if on_disk { self.worker.disk_faults.disarm()? } else { Tally::default() };
+        let mut outcome = match reply {
+            Err(Stop::Broke(Breakdown::Crashed(_))) if tally.fired && kind == Some(FaultKind::Kill) => {
+                return Err(self.reopen(next));
+            }
+            Ok(Reply::Acted(outcome)) => outcome,
+            Ok(_) => return Err(self.unexpected("acted")),
+            Err(stop) => return Err(stop),
+        };
+        outcome.fired = tally.fired || (outcome.fired && fault.is_some());
+        match kind {
+            Some(kind) if outcome.fired => *self.trial.faults.entry(kind).or_default() += 1,
+            Some(FaultKind::OutOfMemory) if step.at.is_none() => {
+                self.trial.points.push((self.index, outcome.points.allocations))
+            }
+            Some(FaultKind::Forward) if step.at.is_none() => {
+                self.trial.points.push((self.index, outcome.points.forwards))
+            }
+            Some(_) if step.at.is_none() => self.trial.points.push((self.index, tally.points)),
+            Some(_) => self.caveat("has fewer points than its `at`, so its fault did not fire"),
+            None => {}
+        }
+        Ok(outcome)
+    }
+
+    /// Judges what a kill left on disk, which ends the case.
+    fn reopen(&mut self, next: &World<'a>) -> Stop {
+        *self.trial.faults.entry(FaultKind::Kill).or_default() += 1;
+        let mut store = Ok(std::collections::BTreeMap::new());
+        for folder in files::folders_in_use(&self.world.stores()) {
+            match self.ask(&Request::Reopen { folder }) {
+                Ok(Reply::Reopened(more)) => {
+                    store = store.and_then(|all| Ok(all.into_iter().chain(more?).collect()))
+                }
+                Ok(_) => return self.unexpected("reopened"),
+                Err(stop) => return stop,
+            }
+        }
+        let mut verdicts = Verdicts::default();
+        verdicts.check(
+            Clause::CommitDurable,
+            invariants::judge_reopened(&self.world.nets[0], &next.nets[0], &store),
+        );
+        let (before, left) = (self.observation.disk, files::bytes_below(&self.world.stores()));
+        let leak = || {
+            Mismatch::new(
+                "the reopened store",
+                format!("at most {before} bytes, as before"),
+                format!("{left} bytes"),
+            )
+        };
+        verdicts.check(Clause::RecoversMemory, (left > before).then(leak));
+        self.record(verdicts, None).err().unwrap_or(Stop::Judged)
+    }
+
+    /// An answer of the wrong kind is the adapter's fault, and must not pass for a right one.
+    fn check_answer(&mut self, plan: &StepPlan, outcome: &Outcome, ending: Ending) -> Flow<()> {
+        let whole = |value: &Value| {
+            value.shape.iter().try_fold(value.dtype.size(), |n, size| n.checked_mul(*size))
+                == Some(value.bytes.len())
+        };
+        let fits = match (&plan.action, &plan.answer, &outcome.answer) {
+            _ if ending != Ending::Taken => true,
+            (Action::Forward { .. }, _, answer) => {
+                matches!(answer, Some(Answer::Output { value, .. }) if whole(value))
+            }
+            (Action::InferMap | Action::Plan { .. }, _, answer) => matches!(answer, Some(Answer::Map(_))),
+            (_, Some(expected), answer) => answer.as_ref().map(discriminant) == Some(discriminant(expected)),
+            (_, None, _) => true,
+        };
+        if fits { Ok(()) } else { Err(self.unexpected("acted, with the answer that the action has")) }
+    }
+
+    fn look(&mut self, outcome: &Outcome, values: bool, expected: usize) -> Flow<Observation> {
+        let Reply::Looked(models) = self.ask(&Request::Look { values })? else {
+            return Err(self.unexpected("looked"));
+        };
+        if models.len() < expected {
+            return Err(self.unexpected(&format!("looked, with {expected} model(s)")));
+        }
+        self.used_device |=
+            outcome.memory.iter().flat_map(|memory| &memory.devices).any(|usage| usage.peak > 0);
+        let disk = files::bytes_below(&self.world.stores());
+        Ok(Observation {
+            models,
+            values,
+            memory: outcome.memory.clone(),
+            disk,
+            saved: None,
+            tampered: self.files.tampered(),
+        })
+    }
+
+    /// Sorts verdicts by what the backend says of each clause, and stops the case if they end it.
+    fn record(&mut self, mut verdicts: Verdicts, outcome: Option<&Outcome>) -> Flow<()> {
+        let derailed = verdicts.excuse(&self.worker.capabilities);
+        if derailed {
+            self.caveat("broke a clause that the backend does not claim, which ended the case");
+        }
+        let (mut claimed, mut advised) = (Vec::new(), Vec::new());
+        for (clause, mismatch) in verdicts.0 {
+            if self.contact.earns(clause) || mismatch.is_some() {
+                self.trial.exercised.insert(clause);
+            }
+            match self.worker.capabilities.stance(clause) {
+                Stance::Claimed => claimed.extend(mismatch.map(|mismatch| (clause, mismatch))),
+                Stance::Advisory => advised.extend(mismatch.map(|mismatch| (clause, mismatch))),
+                Stance::NotClaimed => {}
+            }
+        }
+        if !advised.is_empty() && self.trial.advisory.is_none() {
+            self.trial.advisory = Some(self.failure(advised, outcome));
+        }
+        if !claimed.is_empty() {
+            // With an outcome to go by, what the library printed is only noise.
+            let stderr = if outcome.is_none() { self.worker.take_stderr() } else { String::new() };
+            self.trial.failure = Some(Failure { stderr, ..self.failure(claimed, outcome) });
+        }
+        if derailed || self.trial.failure.is_some() { Err(Stop::Judged) } else { Ok(()) }
+    }
+
+    /// The model of the current step, as it would be had the step gone well.
+    fn goal(&self) -> Net {
+        match self.case.steps.get(self.index).map(|step| self.world.after(step)) {
+            Some(Ok((next, plan))) => next.nets.get(plan.model).unwrap_or(&next.nets[0]).clone(),
+            _ => self.world.nets[0].clone(),
+        }
+    }
+
+    fn failure(&self, mut breaches: Vec<(Clause, Mismatch)>, outcome: Option<&Outcome>) -> Failure {
+        // The folder differs from run to run, and means nothing once the case is over.
+        let folder = self.files.folder.display().to_string();
+        breaches
+            .iter_mut()
+            .for_each(|(_, mismatch)| mismatch.observed = mismatch.observed.replace(&folder, "<folder>"));
+        let raised = outcome.filter(|outcome| !outcome.fired).and_then(|outcome| match &outcome.status {
+            Status::Raised { error, origin, .. } => {
+                Some(Raised { error: error.clone(), origin: origin.clone() })
+            }
+            _ => None,
+        });
+        Failure { raised, ..Failure::new(self.case, self.index, self.goal(), self.tags.clone(), breaches) }
+    }
+}
