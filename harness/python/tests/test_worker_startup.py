@@ -4,10 +4,10 @@ import subprocess
 import sys
 
 import pytest
+from offcheck.wire import Broken
 from offcheck.worker.declaration import declare
 from offcheck.worker.loading import load_adapter
 from offcheck.worker.machine import Machine
-from offcheck.worker.wire import Broken
 from wire_client import Worker, X, linear, scaling
 
 SMALLEST = """\

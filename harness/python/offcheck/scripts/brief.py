@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from offcheck.scripts.syntax import join
-from offcheck.worker.wire import Json
+from offcheck.wire import Json
 
 
 class Unscriptable(Exception):

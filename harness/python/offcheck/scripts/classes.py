@@ -5,7 +5,7 @@ import re
 from offcheck.scripts import syntax
 from offcheck.scripts.brief import Brief, Unscriptable, distinct_modules
 from offcheck.scripts.syntax import indent, join
-from offcheck.worker.wire import Json
+from offcheck.wire import Json
 
 LAYERS = {"linear": "Linear", "embedding": "Embedding", "conv1d": "Conv1d"}
 _LAYER_FORWARDS = {

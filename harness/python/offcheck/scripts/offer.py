@@ -15,10 +15,10 @@ from offcheck.scripts.brief import Brief, Unscriptable
 from offcheck.scripts.libraries.base import Library
 from offcheck.scripts.run import Ending, in_fork, run
 from offcheck.scripts.write import Script, write
+from offcheck.wire import Json
 from offcheck.worker.declaration import METHODS
 from offcheck.worker.loading import BUILT_IN, BUILT_IN_PACKAGE, load_adapter
 from offcheck.worker.startup import ENVIRONMENT
-from offcheck.worker.wire import Json
 
 Where = Literal["cpu", "real", "simulated"]
 # What a new interpreter may take to import torch and the library.
@@ -68,7 +68,7 @@ def _built_in_part(backend: str) -> tuple[str | None, list[str]]:
     base = next((cls for cls in adapter.__mro__ if cls.__module__.startswith(BUILT_IN_PACKAGE)), None)
     if base is None:
         return None, []
-    name = next(name for name, (_, class_name) in BUILT_IN.items() if class_name == base.__name__)
+    name = next(name for name in BUILT_IN if name == base.name)
     methods = {**METHODS, "forward": "before_forward"}
     return name, [
         op for op, method in methods.items() if getattr(adapter, method) is not getattr(base, method)

@@ -4,7 +4,7 @@ import json
 import keyword
 import re
 
-from offcheck.worker.wire import Json
+from offcheck.wire import Json
 
 _DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "f64": "float64", "fp8": "float8_e4m3fn"}
 

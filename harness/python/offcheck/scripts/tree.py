@@ -4,7 +4,7 @@ from offcheck.scripts import syntax
 from offcheck.scripts.brief import Unscriptable, tensors
 from offcheck.scripts.classes import LAYERS, Classes
 from offcheck.scripts.syntax import assign, call, join, module_at, register, tensor_at
-from offcheck.worker.wire import Json
+from offcheck.wire import Json
 
 _CONTAINERS = {
     "sequential": "nn.Sequential()",

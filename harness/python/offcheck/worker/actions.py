@@ -12,15 +12,15 @@ from torch import Tensor, nn
 
 from offcheck.adapter import Adapter
 from offcheck.contract import Declined, Layout
+from offcheck.networks.build import build
+from offcheck.networks.graph import Graph
+from offcheck.networks.modules import ShiftHook, call, program_of
+from offcheck.networks.values import CPU, DTYPES, create, decode, decode_map, decode_target, encode
+from offcheck.networks.wrappers import wrap
+from offcheck.wire import Broken, Json
 from offcheck.worker import answers
 from offcheck.worker.answers import expect
-from offcheck.worker.build import build
 from offcheck.worker.case import Case, Model, Transaction
-from offcheck.worker.graph import Graph
-from offcheck.worker.modules import ShiftHook, call, program_of
-from offcheck.worker.values import CPU, DTYPES, create, decode, decode_map, decode_target, encode
-from offcheck.worker.wire import Broken, Json
-from offcheck.worker.wrappers import wrap
 
 
 @dataclass

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from offcheck.adapter import Adapter
-from offcheck.worker.containers import container_of, unpack
-from offcheck.worker.values import encode, encode_device, encode_target
-from offcheck.worker.wire import Broken, Json
+from offcheck.networks.containers import container_of, unpack
+from offcheck.networks.values import encode, encode_device, encode_target
+from offcheck.wire import Broken, Json
 
 
 def expect(adapter: Adapter, method: str, result: object, holds: bool, wanted: str) -> None:

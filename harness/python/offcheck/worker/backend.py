@@ -5,15 +5,15 @@ from collections.abc import Collection
 from pathlib import Path
 
 from offcheck.adapter import Adapter
+from offcheck.networks.trace import TRACE
+from offcheck.networks.values import UnusableResult, encode
+from offcheck.wire import Broken, Json
 from offcheck.worker import answers
 from offcheck.worker.actions import Action
 from offcheck.worker.blame import Blame
 from offcheck.worker.case import Case
 from offcheck.worker.look import snapshot
 from offcheck.worker.machine import Counters, Machine
-from offcheck.worker.recorder import RECORDER
-from offcheck.worker.values import UnusableResult, encode
-from offcheck.worker.wire import Broken, Json
 
 
 class Backend:
@@ -67,7 +67,7 @@ class Backend:
         machine = self._machine
         prepared = action.prepare()
         kind, at = (fault["kind"], fault["at"]) if fault else (None, 0)
-        RECORDER.start(at if kind == "forward" else None)
+        TRACE.start(at if kind == "forward" else None)
         allocations = machine.allocations()
         if kind == "out-of-memory":
             machine.fail_allocation(at)
@@ -77,16 +77,16 @@ class Backend:
         except Exception as error:
             status = self._blame.status(error)
         finally:
-            fired = machine.disarm() or RECORDER.fired
+            fired = machine.disarm() or TRACE.fired
         # Before the answer is read, since that allocates too.
-        points = {"allocations": machine.allocations() - allocations, "forwards": len(RECORDER.calls)}
+        points = {"allocations": machine.allocations() - allocations, "forwards": len(TRACE.calls)}
         during = machine.counters()
         if status["is"] == "done":
             try:
                 answer = prepared.finish(result)
             except UnusableResult as error:
                 status = self._blame.status(error)
-        outcome = {"status": status, "answer": answer, "trace": RECORDER.trace()}
+        outcome = {"status": status, "answer": answer, "trace": TRACE.to_wire()}
         return {**outcome, "points": points, "fired": fired}, during
 
     def look(self, values: bool) -> list[Json]:

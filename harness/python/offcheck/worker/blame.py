@@ -9,8 +9,8 @@ from types import FrameType
 
 from offcheck.adapter import Adapter
 from offcheck.contract import Declined, Refusal, Refused
+from offcheck.wire import Broken, Json, printable
 from offcheck.worker.loading import BUILT_IN_PACKAGE
-from offcheck.worker.wire import Broken, Json, printable
 
 # In the adapter's own frame these are slips of its author. RuntimeError, ValueError and OSError are not:
 # torch and the disk raise them there, and an adapter that adds surgery may refuse with them.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
-from offcheck.worker.wire import Broken
+from offcheck.wire import Broken
 
 
 @dataclass

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, get_args
 
 from offcheck.adapter import Adapter
 from offcheck.contract import Refusal
+from offcheck.wire import PROTOCOL, Broken, Json
 from offcheck.worker.loading import BUILT_IN_PACKAGE
 from offcheck.worker.vocabulary import CLAIMS, OPT_IN_FEATURES, STANDARD_FEATURES
-from offcheck.worker.wire import PROTOCOL, Broken, Json
 
 if TYPE_CHECKING:
     from offcheck.worker.machine import Machine

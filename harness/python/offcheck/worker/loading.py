@@ -2,19 +2,19 @@
 
 import importlib
 import importlib.util
+import pkgutil
 import sys
 import traceback
 from pathlib import Path
 from types import ModuleType
 
+from offcheck import adapters
 from offcheck.adapter import Adapter
-from offcheck.worker.wire import Broken
+from offcheck.wire import Broken
 
-BUILT_IN_PACKAGE = "offcheck.adapters"
+BUILT_IN_PACKAGE = adapters.__name__
 BUILT_IN = {
-    "accelerate": ("accelerate", "Accelerate"),
-    "compressed-tensors": ("compressed_tensors", "CompressedTensors"),
-    "diffusers": ("diffusers", "Diffusers"),
+    each.name.replace("_", "-"): each.name for each in pkgutil.iter_modules(adapters.__path__) if each.ispkg
 }
 USER_MODULE = "offcheck_adapter"
 
@@ -25,11 +25,8 @@ def load_adapter(name: str) -> Adapter:
         raise Broken(f"{name} is neither a file nor a built-in adapter ({', '.join(BUILT_IN)})")
     try:
         if name in BUILT_IN:
-            module, class_name = BUILT_IN[name]
-            cls: type[Adapter] = getattr(importlib.import_module(f"{BUILT_IN_PACKAGE}.{module}"), class_name)
-        else:
-            cls = _only_adapter(_import_file(Path(name).resolve()))
-        return cls()
+            return _only_adapter(importlib.import_module(f"{BUILT_IN_PACKAGE}.{BUILT_IN[name]}"))()
+        return _only_adapter(_import_file(Path(name).resolve()))()
     except Broken:
         raise
     except (Exception, SystemExit) as error:
@@ -48,11 +45,8 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def _only_adapter(module: ModuleType) -> type[Adapter]:
-    defined = {
-        value
-        for value in vars(module).values()
-        if isinstance(value, type) and issubclass(value, Adapter) and value.__module__ == module.__name__
-    }
+    classes = (each for each in vars(module).values() if isinstance(each, type) and issubclass(each, Adapter))
+    defined = {cls for cls in classes if f"{cls.__module__}.".startswith(f"{module.__name__}.")}
     final = [cls for cls in defined if not any(cls in other.__mro__[1:] for other in defined)]
     if not final:
         raise Broken(f"{module.__file__} defines no subclass of offcheck.Adapter: add one")

@@ -6,11 +6,11 @@ from torch import Tensor, nn
 
 from offcheck.adapter import Adapter
 from offcheck.contract import Stored
+from offcheck.networks.hooked import signs
+from offcheck.networks.values import DTYPE_NAMES, encode, encode_device
+from offcheck.wire import Json
 from offcheck.worker.answers import expect
 from offcheck.worker.blame import Blame
-from offcheck.worker.hooked import signs
-from offcheck.worker.values import DTYPE_NAMES, encode, encode_device
-from offcheck.worker.wire import Json
 
 
 def snapshot(model: nn.Module, adapter: Adapter, blame: Blame, values: bool) -> Json:

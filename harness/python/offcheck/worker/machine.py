@@ -4,7 +4,7 @@ from typing import TypeAlias
 
 import torch
 
-from offcheck.worker.wire import Broken, Json
+from offcheck.wire import Broken, Json
 
 Counters: TypeAlias = list[tuple[int, int]]
 """Live and peak bytes of each accelerator, and then of the host if that is counted."""

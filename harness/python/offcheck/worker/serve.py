@@ -7,8 +7,8 @@ import signal
 import traceback
 from typing import TYPE_CHECKING, NoReturn
 
+from offcheck.wire import Broken, Json, Wire, printable
 from offcheck.worker.startup import start
-from offcheck.worker.wire import Broken, Json, Wire, printable
 
 if TYPE_CHECKING:
     from offcheck.worker.backend import Backend

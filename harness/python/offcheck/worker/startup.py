@@ -9,9 +9,9 @@ import sys
 import warnings
 from typing import TYPE_CHECKING
 
+from offcheck.wire import PROTOCOL, Broken, Json
 from offcheck.worker.declaration import declare
 from offcheck.worker.loading import load_adapter
-from offcheck.worker.wire import PROTOCOL, Broken, Json
 
 if TYPE_CHECKING:
     from offcheck.worker.backend import Backend

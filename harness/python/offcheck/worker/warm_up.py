@@ -9,11 +9,11 @@ from copy import deepcopy
 import torch
 from torch import nn
 
-from offcheck.worker.graph import build_graph
+from offcheck.networks.graph import build_graph
+from offcheck.networks.modules import WIDTH, Conv1d, Embedding, Linear, Program, fold
+from offcheck.networks.values import encode
+from offcheck.networks.wrappers import wrap
 from offcheck.worker.machine import Machine
-from offcheck.worker.modules import WIDTH, Conv1d, Embedding, Linear, Program, fold
-from offcheck.worker.values import encode
-from offcheck.worker.wrappers import wrap
 
 
 @torch.no_grad()

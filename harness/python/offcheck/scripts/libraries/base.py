@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from offcheck.scripts.brief import Step, Unscriptable, modules
 from offcheck.scripts.classes import Classes
 from offcheck.scripts.syntax import join, literal, module_at, tensor_at
-from offcheck.worker.wire import Json
+from offcheck.wire import Json
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The calls of `offcheck.adapters.compressed_tensors_caches`."""
+"""The calls of `offcheck.adapters.compressed_tensors.caches`."""
 
 import compressed_tensors
 from compressed_tensors import offload as ct

@@ -1,4 +1,4 @@
-"""The calls of `offcheck.adapters.compressed_tensors_hooks`."""
+"""The calls of `offcheck.adapters.compressed_tensors.hooks`."""
 
 import compressed_tensors
 from compressed_tensors.utils import offload as ct

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from offcheck.worker.values import UnusableResult
+from offcheck.networks.values import UnusableResult
 
 
 class Packed(NamedTuple):

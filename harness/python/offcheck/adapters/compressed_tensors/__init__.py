@@ -4,8 +4,8 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING or find_spec("compressed_tensors.offload"):
-    from offcheck.adapters.compressed_tensors_caches import CompressedTensors
+    from offcheck.adapters.compressed_tensors.caches import CompressedTensors
 else:
-    from offcheck.adapters.compressed_tensors_hooks import CompressedTensors
+    from offcheck.adapters.compressed_tensors.hooks import CompressedTensors
 
 __all__ = ["CompressedTensors"]

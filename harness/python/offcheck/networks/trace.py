@@ -1,13 +1,13 @@
 """The trace of the action in progress, and its forward fault."""
 
-from offcheck.worker.wire import Json
+from offcheck.wire import Json
 
 
 class InjectedFault(RuntimeError):
     """What a module's forward raises when a case asks it to."""
 
 
-class Recorder:
+class Trace:
     """Holds names and numbers only, so it keeps no tensor alive."""
 
     def __init__(self) -> None:
@@ -28,9 +28,9 @@ class Recorder:
             self.fired = True
             raise InjectedFault("this forward fails on purpose")
 
-    def trace(self) -> Json:
+    def to_wire(self) -> Json:
         return {"calls": self.calls, "functions": self.functions, "hooks": self.hooks}
 
 
-# One for the process: a recorder that modules referred to would be copied along with them.
-RECORDER = Recorder()
+# One for the process: a trace that modules referred to would be copied along with them.
+TRACE = Trace()

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from offcheck.worker.containers import PACK, container_of, unpack
-from offcheck.worker.recorder import RECORDER
-from offcheck.worker.values import encode_device
+from offcheck.networks.containers import PACK, container_of, unpack
+from offcheck.networks.trace import TRACE
+from offcheck.networks.values import encode_device
 
 WIDTH = 8
 MODULUS = 13
@@ -81,7 +81,7 @@ def _descend(module: nn.Module, path: str) -> nn.Module | None:
 def _enter(module: nn.Module, packed: object) -> tuple[Program, Tensor]:
     program = program_of(module)
     x = unpack(packed)
-    RECORDER.call(program.id, encode_device(x.device), container_of(packed))
+    TRACE.call(program.id, encode_device(x.device), container_of(packed))
     for name in program.folded:
         if (tensor := _own(module, name, x)) is not None:
             x = modulo(x + fold(tensor).to(x.dtype))
@@ -95,8 +95,8 @@ def _enter(module: nn.Module, packed: object) -> tuple[Program, Tensor]:
 
 
 def _leave(layer: nn.Module, program: Program, y: Tensor) -> object:
-    RECORDER.reentered = program.reentrant and not RECORDER.reentered
-    return call(layer, y) if RECORDER.reentered else PACK[program.io](y)
+    TRACE.reentered = program.reentrant and not TRACE.reentered
+    return call(layer, y) if TRACE.reentered else PACK[program.io](y)
 
 
 def _own(module: nn.Module, name: str, x: Tensor) -> Tensor | None:
@@ -161,7 +161,7 @@ class ShiftHook:
     def __call__(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        RECORDER.hooks.append(self.number)
+        TRACE.hooks.append(self.number)
         packed = args[0] if args else kwargs["x"]
         shifted = PACK[container_of(packed) or "tensor"](modulo(unpack(packed) + self.shift % MODULUS))
         return ((shifted, *args[1:]), kwargs) if args else (args, {**kwargs, "x": shifted})

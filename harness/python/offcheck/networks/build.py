@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-from offcheck.worker.graph import build_graph
-from offcheck.worker.modules import PROGRAM, WIDTH, Conv1d, Embedding, Linear, Program, block_class
-from offcheck.worker.values import create
-from offcheck.worker.wire import Json
-from offcheck.worker.wrappers import wrap
+from offcheck.networks.graph import build_graph
+from offcheck.networks.modules import PROGRAM, WIDTH, Conv1d, Embedding, Linear, Program, block_class
+from offcheck.networks.values import create
+from offcheck.networks.wrappers import wrap
+from offcheck.wire import Json
 
 CONTAINERS: dict[str, type[nn.Module]] = {
     "sequential": nn.Sequential,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from offcheck.contract import DeviceMap, Target
-from offcheck.worker.wire import Json
+from offcheck.wire import Json
 
 DTYPES = {
     "f32": torch.float32,

@@ -14,15 +14,15 @@ from compressed_tensors.offload.cache.disk import DiskCache
 from torch import Tensor, nn
 
 from offcheck import Adapter, Declined, DeviceMap, Layout, Stored, Target, Tier, UserHook
-from offcheck.adapters import compressed_tensors_maps as maps
 from offcheck.adapters import torch_hooks
+from offcheck.adapters.compressed_tensors import maps
 from offcheck.adapters.trees import decline_compiled, owner, plain_device, shared_modules, takes
 
 _QUIET = {"show_progress": False} if takes(ct.dispatch_with_map, "show_progress") else {}
 _HAS_ACCELERATE = find_spec("accelerate") is not None
 if _HAS_ACCELERATE:
     from offcheck.adapters.accelerate_store import stored_by_hook
-    from offcheck.adapters.compressed_tensors_import import offload_through_accelerate
+    from offcheck.adapters.compressed_tensors.conversion import offload_through_accelerate
 
 
 class CompressedTensors(Adapter):

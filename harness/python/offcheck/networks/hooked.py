@@ -6,10 +6,10 @@ from types import MethodType
 from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule
 
-from offcheck.worker.build import CONTAINERS
-from offcheck.worker.graph import Graph, is_rewritten
-from offcheck.worker.modules import Block, program_of
-from offcheck.worker.wrappers import Uncompiled
+from offcheck.networks.build import CONTAINERS
+from offcheck.networks.graph import Graph, is_rewritten
+from offcheck.networks.modules import Block, program_of
+from offcheck.networks.wrappers import Uncompiled
 
 _TORCH_CLASSES = {*CONTAINERS.values(), nn.DataParallel, OptimizedModule}
 _BARE = vars(nn.Module())

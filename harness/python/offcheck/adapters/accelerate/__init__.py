@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch._dynamo.eval_frame import OptimizedModule
 
 from offcheck import Adapter, Declined, DeviceMap, Layout, Stored, Target, Tier, UserHook
-from offcheck.adapters.accelerate_pickles import as_pickles
+from offcheck.adapters.accelerate.pickles import as_pickles
 from offcheck.adapters.accelerate_store import closest_hook, is_chained, offloading_hook, stored_by_hook
 from offcheck.adapters.trees import decline_compiled, has_tied_buffers, own_tensors, takes, target_of
-from offcheck.worker.modules import program_of
+from offcheck.networks.modules import program_of
 
 _PRELOADS = takes(big_modeling.dispatch_model, "preload_module_classes")
 # Releases without `force_hooks` do not promise to leave a model on one device unhooked.

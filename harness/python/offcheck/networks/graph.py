@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from offcheck.worker.modules import PROGRAM, Program, callees, modulo, program_of
-from offcheck.worker.recorder import RECORDER
-from offcheck.worker.values import encode_device
+from offcheck.networks.modules import PROGRAM, Program, callees, modulo, program_of
+from offcheck.networks.trace import TRACE
+from offcheck.networks.values import encode_device
 
 _WITNESS = "_offcheck_witness"
 
@@ -17,7 +17,7 @@ def _devices(*tensors: Tensor) -> list[str]:
 
 
 def join(x: Tensor, other: Tensor) -> Tensor:
-    RECORDER.functions[-1]["received"] = _devices(x, other)
+    TRACE.functions[-1]["received"] = _devices(x, other)
     return modulo(x + other)
 
 
@@ -29,10 +29,10 @@ class Witness:
     """Notes where the graph's own tensors are, from `call_method` nodes that no library wraps."""
 
     def given(self, x: Tensor, y: Tensor) -> None:
-        RECORDER.functions.append({"given": _devices(x, y), "received": [], "after": []})
+        TRACE.functions.append({"given": _devices(x, y), "received": [], "after": []})
 
     def after(self, x: Tensor, y: Tensor) -> None:
-        RECORDER.functions[-1]["after"] = _devices(x, y)
+        TRACE.functions[-1]["after"] = _devices(x, y)
 
 
 class Graph(fx.GraphModule):

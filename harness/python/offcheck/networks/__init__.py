@@ -1,0 +1,1 @@
+"""The models that cases describe, as torch modules with exact arithmetic."""
