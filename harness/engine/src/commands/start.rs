@@ -3,7 +3,9 @@
 
 use std::thread;
 
-use offcheck_protocol::{Action, AddressReuse, Answer, Device, Kind, Operation, Reply, Request, Status};
+use offcheck_protocol::{
+    Action, AddressReuse, Answer, Clause, Device, Kind, Operation, Reply, Request, Status,
+};
 
 use crate::{
     case::{Case, ModuleSpec, Op},
@@ -11,6 +13,7 @@ use crate::{
         exact::World,
         invariants::{Observation, StateDiff},
     },
+    report::wording::words,
     support::{error::Result, values::decode},
     worker::{Launch, Subject, Worker},
 };
@@ -58,20 +61,13 @@ fn smoke_check(worker: &mut Worker) -> Result<()> {
         }
     };
     let diff = StateDiff::between(&world, &Observation { models, values: true, ..Observation::default() });
-    if let Some(wrong) = [
-        diff.names.mismatch.clone(),
-        diff.metadata.mismatch.clone(),
-        diff.first_value(),
-        diff.rest.parameters.mismatch,
-    ]
-    .into_iter()
-    .flatten()
-    .next()
-    {
-        return Err(worker.broken(&format!(
-            "in a plain model that nothing has touched, {} should be {} but is {}",
-            wrong.subject, wrong.expected, wrong.observed
-        )));
+    let (values, StateDiff { names, metadata, rest, .. }) = (diff.first_value(), diff);
+    if let Some(wrong) = names.mismatch.or(metadata.mismatch).or(values).or(rest.parameters.mismatch) {
+        let [what, expected, observed] = words(Clause::StateValues, &wrong);
+        let problem = format!(
+            "in a plain model that nothing has touched, {what} should be {expected} but is {observed}"
+        );
+        return Err(worker.broken(&problem));
     }
 
     if worker.capabilities.allows(Operation::Forward) {

@@ -8,10 +8,13 @@ use std::{
 use offcheck_protocol::{Clause, Devices, Invariant};
 use serde::{Deserialize, Serialize};
 
-use super::drawing::{Row, draw};
+use super::{
+    drawing::{Row, draw},
+    wording::words,
+};
 use crate::{
     findings::{Cause, Shows, reduce::module_count},
-    oracle::invariants::Mismatch,
+    oracle::evidence::Mismatch,
     worker::{Subject, execute::Failure},
 };
 
@@ -30,6 +33,7 @@ pub struct Finding {
     pub subject: String,
     pub expected: String,
     pub observed: String,
+    pub evidence: Option<Mismatch>,
     pub error: Option<String>,
     pub origin: Option<String>,
     pub steps: Vec<String>,
@@ -50,36 +54,37 @@ pub struct Finding {
 /// One finding for each clause that a cause breaks.
 pub fn findings_of(cause: &Cause, subject: &Subject, out: &Path) -> Vec<Finding> {
     let Failure { case, step, breaches, raised, stderr, net, .. } = &cause.failure;
-    let finding = |(clause, mismatch): &(Clause, Mismatch)| Finding {
-        invariant: clause.invariant(),
-        clause: *clause,
-        message: format!(
-            "{}: expected {}, observed {}",
-            mismatch.subject, mismatch.expected, mismatch.observed
-        ),
-        known: cause.known.is_some(),
-        case: cause.file(),
-        cause: cause.id(),
-        reason: cause.known.as_ref().map(|entry| entry.reason.clone()),
-        count: cause.count,
-        subject: mismatch.subject.clone(),
-        expected: mismatch.expected.clone(),
-        observed: mismatch.observed.clone(),
-        error: raised.as_ref().map(|raised| raised.error.clone()),
-        origin: raised.as_ref().and_then(|raised| raised.origin.clone()),
-        steps: case.steps.iter().map(ToString::to_string).collect(),
-        step: step + 1,
-        modules: module_count(case),
-        tree: draw(net),
-        needs: cause.needs.iter().map(ToString::to_string).collect(),
-        reduced: cause.reduced,
-        reduce_seconds: cause.reduce_seconds,
-        found_after_cases: cause.found_after.0,
-        found_after_seconds: cause.found_after.1,
-        shows: cause.shows,
-        stderr: stderr.clone(),
-        replay: replay_command(cause, subject, out),
-        script: cause.script.as_ref().map(|_| cause.file().with_extension("py")),
+    let finding = |(clause, mismatch): &(Clause, Mismatch)| {
+        let [what, expected, observed] = words(*clause, mismatch);
+        Finding {
+            invariant: clause.invariant(),
+            clause: *clause,
+            message: format!("{what}: expected {expected}, observed {observed}"),
+            known: cause.known.is_some(),
+            case: cause.file(),
+            cause: cause.id(),
+            reason: cause.known.as_ref().map(|entry| entry.reason.clone()),
+            count: cause.count,
+            subject: what,
+            expected,
+            observed,
+            evidence: Some(mismatch.clone()),
+            error: raised.as_ref().map(|raised| raised.error.clone()),
+            origin: raised.as_ref().and_then(|raised| raised.origin.clone()),
+            steps: case.steps.iter().map(ToString::to_string).collect(),
+            step: step + 1,
+            modules: module_count(case),
+            tree: draw(net),
+            needs: cause.needs.iter().map(ToString::to_string).collect(),
+            reduced: cause.reduced,
+            reduce_seconds: cause.reduce_seconds,
+            found_after_cases: cause.found_after.0,
+            found_after_seconds: cause.found_after.1,
+            shows: cause.shows,
+            stderr: stderr.clone(),
+            replay: replay_command(cause, subject, out),
+            script: cause.script.as_ref().map(|_| cause.file().with_extension("py")),
+        }
     };
     breaches.iter().map(finding).collect()
 }

@@ -11,6 +11,7 @@ pub(crate) mod markdown;
 pub(crate) mod merge;
 mod standing;
 pub(crate) mod text;
+pub(crate) mod wording;
 
 use std::{collections::BTreeMap, path::PathBuf};
 
@@ -23,8 +24,8 @@ pub(crate) use finding::{by_cause, findings_of};
 pub(crate) use folder::{CERTIFICATE, OutFolder, READABLE_CERTIFICATE};
 pub(crate) use standing::Standing;
 
-pub use crate::findings::Shows;
 use crate::{case::FaultKind, source::Shard, support::error::Exit};
+pub use crate::{findings::Shows, oracle::evidence::Mismatch};
 
 /// The version of the report format that this release writes.
 pub const FORMAT: u32 = 1;

@@ -97,33 +97,6 @@ pub fn type_of(dtype: DType, shape: &[usize]) -> String {
     format!("{dtype}{shape:?}")
 }
 
-/// The few elements of each value from where the two first differ.
-pub fn contrast(expected: &Value, observed: &Value) -> (String, String) {
-    const SHOWN: usize = 6;
-    if (expected.dtype, &expected.shape) != (observed.dtype, &observed.shape) {
-        return (type_of(expected.dtype, &expected.shape), type_of(observed.dtype, &observed.shape));
-    }
-    let size = expected.dtype.size();
-    let first =
-        expected.bytes.iter().zip(observed.bytes.iter()).position(|(a, b)| a != b).unwrap_or(0) / size;
-    let show = |value: &Value| {
-        let number = |n: f64| {
-            if n == 0.0 || (1e-4..1e6).contains(&n.abs()) { format!("{n}") } else { format!("{n:e}") }
-        };
-        let elements: Vec<_> = decode(value).skip(first).take(SHOWN).map(number).collect();
-        let lead = if first > 0 { format!("from element {first}: ") } else { String::new() };
-        let tail = if value.bytes.len() / size > first + SHOWN { ", ..." } else { "" };
-        format!("{lead}[{}{tail}]", elements.join(", "))
-    };
-    let bits = |value: &Value| {
-        format!("{} with bytes {:02x?}", show(value), value.bytes.chunks(size).nth(first).unwrap_or(&[]))
-    };
-    match (show(expected), show(observed)) {
-        (a, b) if a == b => (bits(expected), bits(observed)),
-        pair => pair,
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -148,14 +121,5 @@ mod tests {
             (0..200).any(|seed| decode(&cargo(DType::F16, shape, &mut Dice::new(seed))).any(f64::is_nan))
         };
         assert!(has_nan(&[1]) && !has_nan(&[]));
-    }
-
-    #[test]
-    fn two_nans_are_told_apart_by_their_bytes() {
-        let nan =
-            |bits: u32| Value { dtype: DType::F32, shape: vec![], bytes: bits.to_le_bytes().to_vec().into() };
-        let (expected, observed) = contrast(&nan(0xffff_ffff), &nan(0x7fc0_0000));
-        assert_eq!(expected, "[NaN] with bytes [ff, ff, ff, ff]");
-        assert_eq!(observed, "[NaN] with bytes [00, 00, c0, 7f]");
     }
 }

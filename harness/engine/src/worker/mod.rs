@@ -22,6 +22,7 @@ pub use subject::Subject;
 
 use crate::{
     case::Capabilities,
+    oracle::evidence::Breakdown,
     support::error::{Error, Result},
 };
 
@@ -34,15 +35,6 @@ pub struct Limits {
     pub start: Duration,
     pub step: Duration,
     pub memory: u64,
-}
-
-/// A worker that gave no reply because of what it was asked to do.
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum Breakdown {
-    #[error("the process ended ({0})")]
-    Crashed(String),
-    #[error("no reply within {0:?}")]
-    Hung(Duration),
 }
 
 pub struct Worker {

@@ -33,6 +33,7 @@ fn no_generated_file_is_stale() {
         ("docs/steps.md", steps::page()),
         ("docs/schemas/reply.json", schema::<Reply>()),
         ("docs/schemas/request.json", schema::<Request>()),
+        ("docs/schemas/evidence.json", schema::<offcheck::report::Mismatch>()),
         ("harness/python/offcheck/worker/vocabulary.py", vocabulary::module()),
     ];
     let mut stale = Vec::new();

@@ -22,15 +22,9 @@ pub fn brief(failure: &Failure) -> Option<Json> {
         steps.push(describe(step, &plan, &world.nets[step.model]));
         world = next;
     }
-    let breaches = failure.breaches.iter().map(|(clause, mismatch)| {
-        json!({
-            "clause": clause,
-            "promise": clause.promise(),
-            "subject": mismatch.subject,
-            "expected": mismatch.expected,
-            "observed": mismatch.observed,
-        })
-    });
+    let breaches = failure.breaches.iter().map(
+        |(clause, mismatch)| json!({ "clause": clause, "promise": clause.promise(), "evidence": mismatch }),
+    );
     Some(json!({
         "tree": tree,
         "dtype": case.dtype,

@@ -8,7 +8,7 @@ use offcheck_protocol::{Clause, Operation};
 use super::try_scripts;
 use crate::{
     case::{Case, Op},
-    oracle::{exact, invariants::Mismatch},
+    oracle::{evidence::Topic, exact},
     source::Source,
     worker::{
         Launch, Subject, Worker,
@@ -46,7 +46,7 @@ fn scripts_of_passing_cases_exit_with_0(backend: &str) {
     let (subject, launch) = (Subject::new(backend), Launch::resolve(backend, None).unwrap());
     let mut worker = Worker::start(&launch, subject.devices, subject.limits()).unwrap();
     let accuse = |case: &Case| {
-        let breach = (Clause::OutputValues, Mismatch::new("the output", "", ""));
+        let breach = (Clause::OutputValues, Topic::Output.missing());
         Failure::new(
             case,
             case.steps.len() - 1,

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, HashSet};
 
 use indexmap::IndexMap;
-use offcheck_protocol::{
-    DType, Device, Kind, Program, Role, Tier, Value, {self as wire},
-};
+use offcheck_protocol::{self as wire, DType, Device, Kind, Program, Role, Tier, Value};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use super::Invalid;
 use crate::support::{path, suggest::suggest};
@@ -101,7 +101,9 @@ pub struct Slot {
     pub deleted: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// Where a tensor's value is kept between steps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
 pub enum Rest {
     Resident(Device),
     Offloaded(Tier),
@@ -315,10 +317,9 @@ impl Net {
         self.nodes[block].children.iter().flat_map(expand).collect()
     }
 
-    /// The first path to a module, as a message shows it.
-    pub fn name_of(&self, id: NodeId) -> String {
-        let found = self.modules().into_iter().find(|(_, each)| *each == id);
-        found.map_or_else(|| "a deleted module".to_owned(), |(at, _)| path::shown(&at).to_owned())
+    /// The first path to a module, unless it has been deleted.
+    pub fn path_of(&self, id: NodeId) -> Option<String> {
+        self.modules().into_iter().find(|(_, each)| *each == id).map(|(at, _)| at)
     }
 
     pub fn module(&self, at: &str) -> Result<NodeId, Invalid> {

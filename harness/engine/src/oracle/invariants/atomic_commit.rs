@@ -4,15 +4,17 @@ use std::collections::BTreeMap;
 
 use offcheck_protocol::{Answer, Clause, Operation, Tier, Value};
 
-use super::{Ending, Mismatch, StepRecord, Verdicts};
-use crate::oracle::exact::{Net, Rest};
+use super::{Ending, StepRecord, Verdicts};
+use crate::oracle::{
+    evidence::{Mismatch, Topic},
+    exact::{Net, Rest},
+};
 
 pub fn judge(record: &StepRecord<'_>, verdicts: &mut Verdicts) {
     if let (Some(Answer::Value(expected)), Some(Answer::Value(observed))) =
         (&record.plan.answer, record.answer())
     {
-        verdicts
-            .check(Clause::CommitIsolated, Mismatch::of_values("the checked-out value", expected, observed));
+        verdicts.check(Clause::CommitIsolated, Topic::CheckedOut.contrast(expected, observed));
     }
     if !record.accountable() {
         return;
@@ -44,7 +46,7 @@ pub fn judge_reopened(
 ) -> Option<Mismatch> {
     let store = match store {
         Ok(store) => store,
-        Err(error) => return Some(Mismatch::new("the store", "it opens", error)),
+        Err(error) => return Some(Topic::Store.unreadable(Some(error))),
     };
     old.aliases().into_iter().find_map(|(cell, names)| {
         let on_disk: Vec<_> =
@@ -53,16 +55,13 @@ pub fn judge_reopened(
         let is_stored = |slot| {
             on_disk.iter().any(|other| std::ptr::eq(other.slot, slot) && store.contains_key(&other.path))
         };
-        if let Some(named) = on_disk.iter().find(|named| !is_stored(named.slot) && !old.cells[cell].lost) {
-            return Some(Mismatch::new(&named.path, "a value in the reopened store", "none"));
+        let (lost, old, new) = (old.cells[cell].lost, &old.cells[cell].value, &new.cells[cell].value);
+        let written = on_disk.iter().any(|named| store.get(&named.path) == Some(new));
+        let key = |path: &String| Topic::StoreKey { path: path.clone(), written };
+        if let Some(named) = on_disk.iter().find(|named| !is_stored(named.slot) && !lost) {
+            return Some(key(&named.path).missing());
         }
-        let stored: Vec<_> =
-            on_disk.iter().filter_map(|named| Some((&named.path, store.get(&named.path)?))).collect();
-        let (old, new) = (&old.cells[cell].value, &new.cells[cell].value);
-        let (whole, which) =
-            if stored.iter().any(|(_, value)| *value == new) { (new, "new") } else { (old, "old") };
-        stored.iter().find_map(|(path, value)| {
-            Mismatch::of_values(format!("{path}, against the {which} value"), whole, value)
-        })
+        let whole = if written { new } else { old };
+        on_disk.iter().find_map(|named| key(&named.path).contrast(whole, store.get(&named.path)?))
     })
 }

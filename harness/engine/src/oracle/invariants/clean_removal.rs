@@ -2,11 +2,11 @@
 
 use offcheck_protocol::{Clause, Device, Operation};
 
-use super::{
-    Mismatch, StepRecord, Verdicts,
-    state_diff::{describe, rest_of},
+use super::{StepRecord, Verdicts, state_diff::rest_of};
+use crate::oracle::{
+    evidence::{Fact, Mismatch, Name, Topic},
+    exact::Rest,
 };
-use crate::{oracle::exact::Rest, support::path};
 
 pub fn judge(record: &StepRecord<'_>, verdicts: &mut Verdicts) {
     let diff = &record.diff;
@@ -20,18 +20,15 @@ pub fn judge(record: &StepRecord<'_>, verdicts: &mut Verdicts) {
     {
         let ran = &record.outcome.trace.hooks;
         let lost = pass.hooks.iter().find(|hook| !ran.contains(hook));
-        verdicts.check(
-            Clause::RemovalHooks,
-            lost.map(|_| Mismatch::new("a hook of the user's", "it still runs", "it is gone")),
-        );
+        verdicts.check(Clause::RemovalHooks, lost.map(|_| Topic::UserHook.missing()));
     }
 }
 
 fn stranded(record: &StepRecord<'_>) -> Option<Mismatch> {
-    let plain = Some(Rest::Resident(Device::Cpu));
-    let (name, seen) =
-        record.now.models.get(record.plan.model)?.tensors.iter().find(|(_, seen)| rest_of(seen) != plain)?;
-    Some(Mismatch::new(name, describe(plain), describe(rest_of(seen))))
+    let (model, plain) = (record.plan.model, Fact::Rest(Some(Rest::Resident(Device::Cpu))));
+    record.now.models.get(model)?.tensors.iter().find_map(|(path, seen)| {
+        Topic::Tensor(Name { model, path: path.clone() }).differs(plain.clone(), Fact::Rest(rest_of(seen)))
+    })
 }
 
 /// Some libraries run the user's hooks by their own machinery, so those modules are left out.
@@ -39,5 +36,5 @@ pub fn leftover_hook(record: &StepRecord<'_>) -> Option<Mismatch> {
     let (net, snapshot) = (record.net(), record.now.models.get(record.plan.model)?);
     let never_users = |at: &str| net.descend(net.root, at).is_none_or(|id| !net.nodes[id].ever_hooked);
     let (at, what) = snapshot.hooked.iter().find(|(at, _)| never_users(at))?;
-    Some(Mismatch::new(path::shown(at), "no hook or wrapper", what))
+    Some(Topic::Module { path: at.clone() }.mismatch(Fact::Hook(None), Fact::Hook(Some(what.clone()))))
 }

@@ -6,9 +6,12 @@ use offcheck_protocol::{
     Action, Answer, Clause, DType, Device, DeviceMap, Feature, Operation, Role, Target, Tier,
 };
 
-use super::{Ending, Mismatch, StepRecord, Verdicts};
+use super::{Ending, StepRecord, Verdicts};
 use crate::{
-    oracle::exact::{Named, Net, Rest, target_of},
+    oracle::{
+        evidence::{Fact, Mismatch, Topic},
+        exact::{Named, Net, Rest, target_of},
+    },
     support::path,
 };
 
@@ -48,9 +51,11 @@ pub fn judge(record: &StepRecord<'_>, verdicts: &mut Verdicts) {
 
 fn uncovered(net: &Net, map: &DeviceMap) -> Option<Mismatch> {
     net.map_faults(map).into_iter().next().map(|(fault, name)| match fault {
-        Feature::IncompleteMap => Mismatch::new(name, "a key that covers it", "none"),
-        Feature::UnknownKey => Mismatch::new(format!("the key {name}"), "a module or tensor", "no such name"),
-        _ => Mismatch::new(format!("the key {name}"), "a device of the machine", map[&name]),
+        Feature::IncompleteMap => {
+            Topic::MapTarget { path: name }.mismatch(Fact::Present(true), Fact::Target(None))
+        }
+        Feature::UnknownKey => Topic::MapKey { key: name }.missing(),
+        _ => Topic::MapKey { key: name.clone() }.mismatch(Fact::AnyDevice, Fact::Target(Some(map[&name]))),
     })
 }
 
@@ -61,8 +66,8 @@ fn misplaced(net: &Net, map: &DeviceMap) -> Option<Mismatch> {
             Rest::Offloaded(Tier::Cpu) => Target::CPU,
             Rest::Offloaded(Tier::Disk) => Target::Disk,
         };
-        let observed = target_of(map, &named.path).filter(|target| *target != expected)?;
-        Some(Mismatch::new(format!("the target of {}", named.path), expected, observed))
+        let observed = Fact::Target(Some(target_of(map, &named.path)?));
+        Topic::MapTarget { path: named.path.clone() }.differs(Fact::Target(Some(expected)), observed)
     })
 }
 
@@ -81,9 +86,7 @@ fn over_budget(
         }
     }
     used.into_iter().find_map(|(device, used)| {
-        let budget = budgets.get(&device).copied().unwrap_or(0);
-        (used > budget)
-            .then(|| Mismatch::new(device, format!("at most {budget} bytes"), format!("{used} bytes")))
+        Topic::MapLoad { device }.exceeds(budgets.get(&device).copied().unwrap_or(0), used)
     })
 }
 
@@ -91,5 +94,6 @@ fn split<'a>(map: &DeviceMap, names: impl Iterator<Item = &'a Named<'a>>) -> Opt
     let mut targets = names.filter_map(|named| Some((&named.path, target_of(map, &named.path)?)));
     let (first, together) = targets.next()?;
     let (name, apart) = targets.find(|(_, target)| *target != together)?;
-    Some(Mismatch::new(format!("the target of {name}"), format!("{together}, with {first}"), apart))
+    let expected = Fact::Together { target: together, path: first.clone() };
+    Some(Topic::MapTarget { path: name.clone() }.mismatch(expected, Fact::Target(Some(apart))))
 }

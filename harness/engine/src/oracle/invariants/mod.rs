@@ -22,38 +22,17 @@ mod ties_hold;
 use std::collections::BTreeMap;
 
 use offcheck_protocol::{Answer, Clause, Invariant, Memory, Operation, Outcome, Snapshot, Status, Value};
-use serde::{Deserialize, Serialize};
 
 pub use atomic_commit::judge_reopened;
 pub use bounded_memory::judge_end;
 pub use recovers::clause_for as recovery_clause;
 pub use state_diff::StateDiff;
 
+use super::evidence::{Fact, Mismatch, Topic};
 use crate::{
     case::{Capabilities, Stance},
     oracle::exact::{Expectation, Net, StepPlan, World},
 };
-
-/// Where what was seen differs from what was expected.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Mismatch {
-    pub subject: String,
-    pub expected: String,
-    pub observed: String,
-}
-
-impl Mismatch {
-    pub fn new(subject: impl ToString, expected: impl ToString, observed: impl ToString) -> Self {
-        Self { subject: subject.to_string(), expected: expected.to_string(), observed: observed.to_string() }
-    }
-
-    fn of_values(subject: impl ToString, expected: &Value, observed: &Value) -> Option<Self> {
-        (expected != observed).then(|| {
-            let (expected, observed) = crate::support::values::contrast(expected, observed);
-            Self::new(subject, expected, observed)
-        })
-    }
-}
 
 /// Everything seen between two steps.
 #[derive(Clone, Debug, Default)]
@@ -141,8 +120,11 @@ impl StepRecord<'_> {
 
     /// The error that the step raised, as a mismatch with a step that works.
     fn error(&self) -> Option<Mismatch> {
-        let Status::Raised { error, message, .. } = &self.outcome.status else { return None };
-        Some(Mismatch::new(self.operation, "no error", format!("{error}: {message}")))
+        self.step().differs(Fact::Error(None), Fact::error_of(&self.outcome.status))
+    }
+
+    fn step(&self) -> Topic {
+        Topic::Step { operation: self.operation }
     }
 }
 

@@ -2,8 +2,11 @@
 
 use offcheck_protocol::{Answer, Clause, Device, FunctionCall};
 
-use super::{Mismatch, StepRecord, Verdicts};
-use crate::oracle::exact::Hooks;
+use super::{StepRecord, Verdicts};
+use crate::oracle::{
+    evidence::{Fact, Mismatch, Topic},
+    exact::Hooks,
+};
 
 pub fn judge(record: &StepRecord<'_>, verdicts: &mut Verdicts) {
     let (diff, net) = (&record.diff, record.net());
@@ -20,7 +23,8 @@ pub fn judge(record: &StepRecord<'_>, verdicts: &mut Verdicts) {
         };
         if let Some(node) = net.nodes.get(call.module).filter(placed) {
             let mismatch = || {
-                Mismatch::new(format!("the input of {}", net.name_of(call.module)), node.runs_on, call.device)
+                let input = Topic::Input { path: net.path_of(call.module) };
+                input.mismatch(Fact::Device(node.runs_on), Fact::Device(call.device))
             };
             verdicts.check(Clause::PlacementExecution, (call.device != node.runs_on).then(mismatch));
         }
@@ -33,31 +37,19 @@ pub fn judge(record: &StepRecord<'_>, verdicts: &mut Verdicts) {
             .iter()
             .for_each(|call| verdicts.check(Clause::PlacementFunctions, misaligned(call)));
     }
-    let answers = match (&record.plan.answer, record.answer()) {
-        (Some(Answer::Device(expected)), Some(Answer::Device(observed))) => {
-            (expected.to_string(), observed.to_string())
-        }
-        (Some(Answer::Flag(expected)), Some(Answer::Flag(observed))) => {
-            (expected.to_string(), observed.to_string())
-        }
+    let (expected, observed) = match (&record.plan.answer, record.answer()) {
+        (Some(Answer::Device(a)), Some(Answer::Device(b))) => (Fact::Device(*a), Fact::Device(*b)),
+        (Some(Answer::Flag(a)), Some(Answer::Flag(b))) => (Fact::Flag(*a), Fact::Flag(*b)),
         _ => return,
     };
-    verdicts.check(
-        Clause::PlacementAnswers,
-        (answers.0 != answers.1).then(|| Mismatch::new("the answer", answers.0, answers.1)),
-    );
+    verdicts.check(Clause::PlacementAnswers, Topic::Answer.differs(expected, observed));
 }
 
 fn misaligned(call: &FunctionCall) -> Option<Mismatch> {
-    let list = |devices: &[Device]| devices.iter().map(Device::to_string).collect::<Vec<_>>().join(" and ");
     let target = call.given.iter().copied().find(|device| *device != Device::Cpu).unwrap_or(Device::Cpu);
     if call.received.iter().any(|device| *device != target) {
-        return Some(Mismatch::new(
-            format!("a function given {}", list(&call.given)),
-            format!("all on {target}"),
-            list(&call.received),
-        ));
+        let function = Topic::Function { given: call.given.clone() };
+        return Some(function.mismatch(Fact::Device(target), Fact::Devices(call.received.clone())));
     }
-    (call.after != call.given)
-        .then(|| Mismatch::new("the tensors of a function's caller", list(&call.given), list(&call.after)))
+    Topic::Caller.differs(Fact::Devices(call.given.clone()), Fact::Devices(call.after.clone()))
 }

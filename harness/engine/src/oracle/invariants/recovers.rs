@@ -1,9 +1,12 @@
 //! After an injected fault, the state is as before and the next step works.
 
-use offcheck_protocol::{Clause, Operation};
+use offcheck_protocol::{Clause, Device, Operation};
 
-use super::{Ending, Mismatch, StepRecord, Verdicts};
-use crate::oracle::exact::OpenScope;
+use super::{Ending, StepRecord, Verdicts};
+use crate::oracle::{
+    evidence::{Topic, When},
+    exact::OpenScope,
+};
 
 /// The clause that promises recovery from a fault in this operation.
 pub fn clause_for(operation: Operation) -> Clause {
@@ -25,17 +28,13 @@ pub fn judge(record: &StepRecord<'_>, verdicts: &mut Verdicts) {
     }
     verdicts.check(clause_for(record.operation), record.trace());
     let (earlier, now) = (record.earlier, record.now);
-    let grown = |subject: String, before: u64, after: u64| {
-        (after > before).then(|| {
-            Mismatch::new(subject, format!("at most {before} bytes, as before"), format!("{after} bytes"))
-        })
-    };
-    verdicts.check(Clause::RecoversMemory, grown("the offload folders".into(), earlier.disk, now.disk));
+    verdicts.check(Clause::RecoversMemory, Topic::OffloadFolders.exceeds(earlier.disk, now.disk));
     if let (Some(earlier), Some(now), false) =
         (&earlier.memory, &now.memory, record.net().scopes.contains(&OpenScope::Keep))
     {
-        for (index, (earlier, now)) in earlier.devices.iter().zip(&now.devices).enumerate() {
-            verdicts.check(Clause::RecoversMemory, grown(format!("cuda:{index}"), earlier.live, now.live));
+        for (index, (earlier, now)) in (0..=u8::MAX).zip(earlier.devices.iter().zip(&now.devices)) {
+            let live = Topic::Memory { device: Device::Cuda(index), when: When::Live };
+            verdicts.check(Clause::RecoversMemory, live.exceeds(earlier.live, now.live));
         }
     }
 }

@@ -2,19 +2,18 @@
 
 use offcheck_protocol::{Clause, Operation, Refusal};
 
-use super::{Ending, Mismatch, StepRecord, Verdicts, state_diff::layout_change};
-use crate::oracle::exact::Expectation;
+use super::{Ending, StepRecord, Verdicts, state_diff::layout_change};
+use crate::oracle::{evidence::Fact, exact::Expectation};
 
 pub fn judge(record: &StepRecord<'_>, verdicts: &mut Verdicts) {
     if record.operation != Operation::Rollback {
         return;
     }
-    if matches!(&record.plan.expectation, Expectation::Refuse(reasons) if reasons != &[Refusal::ReadOnly]) {
-        let unrefused = record.ending == Ending::Unrefused;
-        verdicts.check(
-            Clause::RollbackStale,
-            unrefused.then(|| Mismatch::new("a stale rollback", "a refusal", "no error")),
-        );
+    if let Expectation::Refuse(reasons) = &record.plan.expectation
+        && reasons != &[Refusal::ReadOnly]
+    {
+        let mismatch = || record.step().mismatch(Fact::Refusal(reasons.clone()), Fact::Error(None));
+        verdicts.check(Clause::RollbackStale, (record.ending == Ending::Unrefused).then(mismatch));
     }
     if !record.accountable() {
         return;

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use offcheck_protocol::{Answer, Clause, Operation, Value};
 
-use super::{Mismatch, StepRecord, Verdicts};
-use crate::oracle::exact::Net;
+use super::{StepRecord, Verdicts};
+use crate::oracle::evidence::{Fact, Mismatch, Name, Topic};
 
 pub fn judge(record: &StepRecord<'_>, verdicts: &mut Verdicts) {
     if let (Some(Answer::State(expected)), Some(Answer::State(observed))) =
@@ -14,9 +14,9 @@ pub fn judge(record: &StepRecord<'_>, verdicts: &mut Verdicts) {
         verdicts.check(Clause::TripState, wrong_state(expected, observed));
     }
     match &record.now.saved {
-        Some(Ok(saved)) => judge_saved(record.net(), saved, verdicts),
+        Some(Ok(saved)) => judge_saved(record, saved, verdicts),
         Some(Err(error)) => {
-            verdicts.check(Clause::TripSaved, Some(Mismatch::new("the checkpoint", "it opens", error)))
+            verdicts.check(Clause::TripSaved, Some(Topic::Checkpoint.unreadable(Some(error))))
         }
         None => {}
     }
@@ -26,9 +26,7 @@ pub fn judge(record: &StepRecord<'_>, verdicts: &mut Verdicts) {
         verdicts.check(Clause::TripLoaded, mismatch.or_else(|| diff.ties.parameters.mismatch.clone()));
     }
     if let Some(tampered) = &record.now.tampered {
-        let mismatch = tampered
-            .as_ref()
-            .map(|file| Mismatch::new(file, "the file as it was written", "changed or gone"));
+        let mismatch = tampered.as_ref().map(|file| Topic::CheckpointFile { file: file.clone() }.missing());
         verdicts.check(Clause::TripUntouched, mismatch);
     }
 }
@@ -37,33 +35,35 @@ fn wrong_state(
     expected: &BTreeMap<String, Option<Value>>,
     observed: &BTreeMap<String, Option<Value>>,
 ) -> Option<Mismatch> {
-    expected.keys().chain(observed.keys()).find_map(|name| match (expected.get(name), observed.get(name)) {
-        (Some(Some(expected)), Some(Some(observed))) => Mismatch::of_values(name, expected, observed),
-        (None, _) => Some(Mismatch::new(name, "no such key", "a key")),
-        (_, None) => Some(Mismatch::new(name, "a value", "no such key")),
-        _ => Some(Mismatch::new(name, "a value", "a meta tensor")),
+    expected.keys().chain(observed.keys()).find_map(|name| {
+        let key = Topic::StateKey { path: name.clone() };
+        match (expected.get(name), observed.get(name)) {
+            (Some(Some(expected)), Some(Some(observed))) => key.contrast(expected, observed),
+            (None, _) => Some(key.unwanted()),
+            (_, None) => Some(key.missing()),
+            _ => Some(key.mismatch(Fact::Present(true), Fact::Slot(None))),
+        }
     })
 }
 
-fn judge_saved(net: &Net, saved: &BTreeMap<String, Value>, verdicts: &mut Verdicts) {
-    let mut unclaimed = saved.clone();
+fn judge_saved(record: &StepRecord<'_>, saved: &BTreeMap<String, Value>, verdicts: &mut Verdicts) {
+    let (net, mut unclaimed) = (record.net(), saved.clone());
+    let key = |path: &String| Topic::SavedKey { path: path.clone() };
     for (cell, names) in net.persistent() {
         let stored: Vec<_> = names.iter().filter_map(|named| unclaimed.remove_entry(&named.path)).collect();
-        let missing =
-            stored.is_empty().then(|| Mismatch::new(&names[0].path, "in the checkpoint", "missing"));
-        let wrong = stored.iter().find_map(|(name, value)| {
-            Mismatch::of_values(format!("the saved {name}"), &net.cells[cell].value, value)
-        });
+        let missing = stored.is_empty().then(|| key(&names[0].path).missing());
+        let wrong = stored.iter().find_map(|(name, value)| key(name).contrast(&net.cells[cell].value, value));
         verdicts.check(Clause::TripSaved, missing.or(wrong));
         // An empty tensor has no storage by which a library could see that it is tied.
         if names.len() > 1 && net.cells[cell].bytes() > 0 {
             let twice = stored.get(1).map(|(second, _)| {
-                Mismatch::new(second, format!("saved once, with {}", stored[0].0), "saved again")
+                let first = Name { model: record.plan.model, path: stored[0].0.clone() };
+                key(second).mismatch(Fact::Storage(Some(first)), Fact::Storage(None))
             });
             verdicts.check(Clause::TripTiesOnce, twice);
         }
     }
     if let Some(extra) = unclaimed.keys().next() {
-        verdicts.check(Clause::TripSaved, Some(Mismatch::new(extra, "not in the checkpoint", "a key")));
+        verdicts.check(Clause::TripSaved, Some(key(extra).unwanted()));
     }
 }

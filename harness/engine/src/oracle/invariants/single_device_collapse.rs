@@ -4,8 +4,11 @@ use std::collections::BTreeSet;
 
 use offcheck_protocol::{Action, Answer, Clause, Device, DeviceMap, Target};
 
-use super::{Mismatch, StepRecord, Verdicts, clean_removal::leftover_hook};
-use crate::oracle::exact::{Rest, only_device};
+use super::{StepRecord, Verdicts, clean_removal::leftover_hook};
+use crate::oracle::{
+    evidence::{Fact, Mismatch, Topic},
+    exact::{Rest, only_device},
+};
 
 pub fn judge(record: &StepRecord<'_>, verdicts: &mut Verdicts) {
     let net = record.net();
@@ -42,6 +45,5 @@ pub fn judge(record: &StepRecord<'_>, verdicts: &mut Verdicts) {
 
 fn uncollapsed(map: &DeviceMap, device: Device) -> Option<Mismatch> {
     let collapsed = DeviceMap::from([(String::new(), Target::Device(device))]);
-    let show = |map: &DeviceMap| serde_json::to_string(map).unwrap_or_default();
-    (*map != collapsed).then(|| Mismatch::new("the map", show(&collapsed), show(map)))
+    Topic::Map.differs(Fact::Map(collapsed), Fact::Map(map.clone()))
 }

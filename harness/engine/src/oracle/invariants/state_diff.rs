@@ -2,14 +2,12 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use offcheck_protocol::{
-    Device, Role, Seen, Snapshot, Tier, {self as wire},
-};
+use offcheck_protocol::{self as wire, Role, Seen, Snapshot, Tier};
 
-use super::{Mismatch, Observation};
-use crate::{
-    oracle::exact::{CellId, Named, Net, OpenScope, Rest, World},
-    support::values::type_of,
+use super::Observation;
+use crate::oracle::{
+    evidence::{Fact, Layout, Mismatch, Name, Topic},
+    exact::{CellId, Named, Net, OpenScope, Rest, World},
 };
 
 /// The result of comparing one aspect of many tensors.
@@ -84,7 +82,9 @@ impl StateDiff {
             for (named, seen) in
                 names.iter().filter_map(|named| Some((named, snapshot.tensors.get(&named.path)?)))
             {
-                let subject = || subject(model, &named.path);
+                let subject = || tensor(model, &named.path);
+                let storage_of =
+                    |model, path: &String| Fact::Storage(Some(Name { model, path: path.clone() }));
                 diff.compare_contents(model, net, named, seen, observation.values);
                 if !net.loosely_placed {
                     diff.compare_place(net, named, seen, &subject);
@@ -99,25 +99,13 @@ impl StateDiff {
                     && !named.slot.rest.is_offloaded()
                     && !net.loosely_placed
                 {
-                    let mismatch = || {
-                        Mismatch::new(
-                            subject(),
-                            format!("the storage of {}", first.path),
-                            "a storage of its own",
-                        )
-                    };
+                    let mismatch = || subject().mismatch(storage_of(model, &first.path), Fact::Storage(None));
                     diff.ties.of(named.slot.role).expect(shared == storage, mismatch);
                 }
                 let owner = owners
                     .entry((device, storage))
                     .or_insert_with(|| (model, named.cell, named.path.clone()));
-                let mismatch = || {
-                    Mismatch::new(
-                        subject(),
-                        "a storage of its own",
-                        format!("that of {}", self::subject(owner.0, &owner.2)),
-                    )
-                };
+                let mismatch = || subject().mismatch(Fact::Storage(None), storage_of(owner.0, &owner.2));
                 if (owner.0, owner.1) != (model, named.cell) {
                     diff.separate.expect(false, mismatch);
                 }
@@ -133,30 +121,35 @@ impl StateDiff {
     fn compare_names(&mut self, model: usize, names: &[Named<'_>], snapshot: &Snapshot) {
         for named in names {
             let role = snapshot.tensors.get(&named.path).map(|seen| seen.role);
-            let observed = || role.map_or("no such tensor".to_owned(), |role| format!("a {role}"));
             let mismatch =
-                || Mismatch::new(subject(model, &named.path), format!("a {}", named.slot.role), observed());
+                || tensor(model, &named.path).mismatch(Fact::Role(Some(named.slot.role)), Fact::Role(role));
             self.names.expect(role == Some(named.slot.role), mismatch);
         }
         if snapshot.tensors.len() > names.len() {
             let expected: std::collections::HashSet<_> = names.iter().map(|named| &named.path).collect();
             for (extra, seen) in snapshot.tensors.iter().filter(|(name, _)| !expected.contains(name)) {
                 self.names.expect(false, || {
-                    Mismatch::new(subject(model, extra), "no such tensor", format!("a {}", seen.role))
+                    tensor(model, extra).mismatch(Fact::Role(None), Fact::Role(Some(seen.role)))
                 });
             }
         }
     }
 
     fn compare_contents(&mut self, model: usize, net: &Net, named: &Named<'_>, seen: &Seen, values: bool) {
-        let (cell, subject) = (&net.cells[named.cell], || subject(model, &named.path));
+        let (cell, name) = (&net.cells[named.cell], || Name { model, path: named.path.clone() });
+        let subject = || Topic::Tensor(name());
         let wire::Value { dtype, shape, .. } = &cell.value;
         self.metadata.expect((seen.dtype, &seen.shape) == (*dtype, shape), || {
-            Mismatch::new(subject(), type_of(*dtype, shape), type_of(seen.dtype, &seen.shape))
+            subject().mismatch(
+                Fact::type_of(&cell.value),
+                Fact::Type { dtype: seen.dtype, shape: seen.shape.clone() },
+            )
         });
         if named.slot.role == Role::Parameter {
-            let flag = |flag| format!("requires_grad={flag}");
-            let mismatch = || Mismatch::new(subject(), flag(cell.requires_grad), flag(seen.requires_grad));
+            let mismatch = || {
+                subject()
+                    .mismatch(Fact::RequiresGrad(cell.requires_grad), Fact::RequiresGrad(seen.requires_grad))
+            };
             self.requires_grad.expect(seen.requires_grad == cell.requires_grad, mismatch);
         }
         // Whether such a tensor can be had at all is for the forward to show.
@@ -164,40 +157,24 @@ impl StateDiff {
             return;
         }
         if seen.value.as_ref() != Some(&cell.value) {
-            let unreadable = || {
-                Mismatch::new(
-                    subject(),
-                    "a value",
-                    seen.error.as_deref().unwrap_or("a meta tensor with no value behind it"),
-                )
-            };
-            let mismatch =
-                seen.value.as_ref().and_then(|value| Mismatch::of_values(subject(), &cell.value, value));
-            let observed = seen.value.clone();
-            self.values.push(WrongValue {
-                model,
-                cell: named.cell,
-                observed,
-                mismatch: mismatch.unwrap_or_else(unreadable),
-            });
+            let wrong = seen.value.as_ref().and_then(|value| subject().contrast(&cell.value, value));
+            let mismatch = wrong.unwrap_or_else(|| subject().unreadable(seen.error.as_ref()));
+            self.values.push(WrongValue { model, cell: named.cell, observed: seen.value.clone(), mismatch });
         }
         if let (Some(loaded), false) = (&seen.loaded, net.scopes.is_empty()) {
             self.loaded.made = true;
-            let mismatch =
-                || Mismatch::of_values(format!("the loaded copy of {}", subject()), &cell.value, loaded);
+            let mismatch = || Topic::LoadedCopy(name()).contrast(&cell.value, loaded);
             self.loaded.mismatch = self.loaded.mismatch.take().or_else(mismatch);
         }
     }
 
-    fn compare_place(&mut self, net: &Net, named: &Named<'_>, seen: &Seen, subject: &dyn Fn() -> String) {
+    fn compare_place(&mut self, net: &Net, named: &Named<'_>, seen: &Seen, subject: &dyn Fn() -> Topic) {
         let (role, expected) = (named.slot.role, named.slot.rest);
-        let in_slot = || {
-            seen.device.map_or("a meta placeholder".to_owned(), |device| format!("a real tensor on {device}"))
-        };
+        let in_slot = |expected| subject().mismatch(Fact::Slot(expected), Fact::Slot(seen.device));
         if !net.cells[named.cell].lost {
             let observed = rest_of(seen);
             self.rest.of(role).expect(observed == Some(expected), || {
-                Mismatch::new(subject(), expected, describe(observed))
+                subject().mismatch(Fact::Rest(Some(expected)), Fact::Rest(observed))
             });
         }
         if !expected.is_offloaded() {
@@ -205,19 +182,15 @@ impl StateDiff {
         }
         if net.scopes.contains(&OpenScope::Load(named.node)) {
             let device = net.nodes[named.node].runs_on;
-            self.in_scope.expect(seen.device == Some(device), || {
-                Mismatch::new(subject(), format!("loaded on {device}"), in_slot())
-            });
+            self.in_scope.expect(seen.device == Some(device), || in_slot(Some(device)));
         } else if !net.may_be_loaded(named.node, named.cell) {
-            self.meta
-                .of(role)
-                .expect(seen.device.is_none(), || Mismatch::new(subject(), "a meta placeholder", in_slot()));
+            self.meta.of(role).expect(seen.device.is_none(), || in_slot(None));
         }
     }
 }
 
-fn subject(model: usize, path: &str) -> String {
-    if model == 0 { path.to_owned() } else { format!("{path} of model {model}") }
+fn tensor(model: usize, path: &str) -> Topic {
+    Topic::Tensor(Name { model, path: path.to_owned() })
 }
 
 pub fn rest_of(seen: &Seen) -> Option<Rest> {
@@ -229,15 +202,13 @@ pub fn rest_of(seen: &Seen) -> Option<Rest> {
     }
 }
 
-pub fn describe(rest: Option<Rest>) -> String {
-    rest.map_or("meta, with no value behind it".to_owned(), |rest| rest.to_string())
-}
-
 /// The first difference in layout between two observations. It compares a backend with itself,
 /// so it is fair to one that lays tensors out in a way of its own.
 pub fn layout_change(world: &World<'_>, earlier: &Observation, now: &Observation) -> Option<Mismatch> {
     if earlier.models.len() != now.models.len() {
-        return Some(Mismatch::new("the number of models", earlier.models.len(), now.models.len()));
+        return Some(
+            Topic::Models.mismatch(Fact::Count(earlier.models.len()), Fact::Count(now.models.len())),
+        );
     }
     let mut models = world.nets.iter().zip(earlier.models.iter().zip(&now.models)).enumerate();
     models.find_map(|(model, (net, (earlier, now)))| {
@@ -246,45 +217,16 @@ pub fn layout_change(world: &World<'_>, earlier: &Observation, now: &Observation
         let name =
             expected.keys().chain(observed.keys()).find(|name| expected.get(*name) != observed.get(*name));
         if let Some(name) = name {
-            let show =
-                |place: Option<&Placed<'_>>| place.map_or("no such tensor".to_owned(), Placed::to_string);
-            return Some(Mismatch::new(
-                subject(model, name),
-                show(expected.get(name)),
-                show(observed.get(name)),
-            ));
+            let [expected, observed] = [&expected, &observed].map(|all| Fact::Layout(all.get(name).cloned()));
+            return Some(tensor(model, name).mismatch(expected, observed));
         }
-        let hooked = |snapshot: &Snapshot| format!("{:?}", snapshot.hooked.keys().collect::<Vec<_>>());
-        (!earlier.hooked.keys().eq(now.hooked.keys()))
-            .then(|| Mismatch::new("the hooked modules", hooked(earlier), hooked(now)))
+        let hooked = |snapshot: &Snapshot| Fact::Paths(snapshot.hooked.keys().cloned().collect());
+        Topic::HookedModules.differs(hooked(earlier), hooked(now))
     })
 }
 
-#[derive(PartialEq)]
-struct Placed<'a> {
-    kind: (wire::DType, &'a [usize], bool),
-    rest: Option<Rest>,
-    loaded_on: Option<Device>,
-    tied_to: Option<&'a str>,
-}
-
-impl std::fmt::Display for Placed<'_> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let (dtype, shape, requires_grad) = self.kind;
-        write!(
-            f,
-            "{}{}, {}",
-            if requires_grad { "trainable " } else { "" },
-            type_of(dtype, shape),
-            describe(self.rest)
-        )?;
-        self.loaded_on.iter().try_for_each(|device| write!(f, ", loaded on {device}"))?;
-        self.tied_to.iter().try_for_each(|other| write!(f, ", tied to {other}"))
-    }
-}
-
 /// Unless it is `settled`, a model may load more at any time.
-fn layout(snapshot: &Snapshot, settled: bool) -> BTreeMap<&str, Placed<'_>> {
+fn layout(snapshot: &Snapshot, settled: bool) -> BTreeMap<&str, Layout> {
     let mut first_names = HashMap::new();
     let mut placed = BTreeMap::new();
     for (name, seen) in &snapshot.tensors {
@@ -293,12 +235,11 @@ fn layout(snapshot: &Snapshot, settled: bool) -> BTreeMap<&str, Placed<'_>> {
             .storage
             .filter(|_| resident)
             .map(|storage| *first_names.entry((seen.device, storage)).or_insert(name.as_str()));
-        let kind = (seen.dtype, seen.shape.as_slice(), seen.requires_grad);
         let loaded_on = seen.device.filter(|_| settled && !resident);
-        placed.insert(
-            name.as_str(),
-            Placed { kind, rest: rest_of(seen), loaded_on, tied_to: first.filter(|first| first != name) },
-        );
+        let tied_to = first.filter(|first| first != name).map(str::to_owned);
+        let (dtype, shape, requires_grad, rest) =
+            (seen.dtype, seen.shape.clone(), seen.requires_grad, rest_of(seen));
+        placed.insert(name.as_str(), Layout { dtype, shape, requires_grad, rest, loaded_on, tied_to });
     }
     placed
 }

@@ -13,7 +13,7 @@ use scene::Scene;
 use strum::VariantArray;
 
 use super::judge_reopened;
-use crate::{case::Capabilities, source::generate};
+use crate::{case::Capabilities, report::wording::words, source::generate};
 
 /// Three layers, of which `a` and `b` are tied, a pair of tied buffers, and a block.
 const TREE: &str = r#"
@@ -271,7 +271,8 @@ fn a_reopened_store_is_all_old_or_all_new() {
             .collect::<std::collections::BTreeMap<_, _>>()
     };
     let judge = |store| {
-        judge_reopened(&scene.before.nets[0], &scene.taken.nets[0], &store).map(|mismatch| mismatch.subject)
+        judge_reopened(&scene.before.nets[0], &scene.taken.nets[0], &store)
+            .map(|mismatch| words(CommitDurable, &mismatch)[0].clone())
     };
     let (old, new) = (store(&scene.earlier), store(&scene.now));
     assert_eq!((judge(Ok(old.clone())), judge(Ok(new.clone()))), (None, None));

@@ -11,10 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     case::{Case, FaultKind, Tags},
-    oracle::{
-        exact::Net,
-        invariants::{Mismatch, is_general},
-    },
+    oracle::{evidence::Mismatch, exact::Net, invariants::is_general},
     support::error::Result,
     worker::Worker,
 };

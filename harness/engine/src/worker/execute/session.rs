@@ -14,11 +14,12 @@ use super::{
 use crate::{
     case::{Case, FaultKind, Stance, Step, Tags},
     oracle::{
+        evidence::{Breakdown, Fact, Mismatch, Topic},
         exact::{Expectation, Net, StepPlan, World, map_features, placement_features},
-        invariants::{self, Ending, Mismatch, Observation, StateDiff, StepRecord, Verdicts},
+        invariants::{self, Ending, Observation, StateDiff, StepRecord, Verdicts},
     },
     support::error::Error,
-    worker::{Breakdown, Tally, Worker},
+    worker::{Tally, Worker},
 };
 
 /// Why a case went no further.
@@ -63,7 +64,7 @@ pub fn run(worker: &mut Worker, case: &Case) -> Result<Trial, Error> {
         return Err(session.worker.broken(&format!("step {} failed: {stop}", session.index + 1)));
     }
     let mut verdicts = Verdicts::default();
-    verdicts.check(clause, Some(Mismatch::new("the worker", "a reply", stop)));
+    verdicts.check(clause, Some(Topic::Worker.mismatch(Fact::Present(true), Fact::Breakdown(stop))));
     let _ = session.record(verdicts, None);
     Ok(session.trial)
 }
@@ -313,14 +314,7 @@ impl<'a> Session<'a> {
             invariants::judge_reopened(&self.world.nets[0], &next.nets[0], &store),
         );
         let (before, left) = (self.observation.disk, files::bytes_below(&self.world.stores()));
-        let leak = || {
-            Mismatch::new(
-                "the reopened store",
-                format!("at most {before} bytes, as before"),
-                format!("{left} bytes"),
-            )
-        };
-        verdicts.check(Clause::RecoversMemory, (left > before).then(leak));
+        verdicts.check(Clause::RecoversMemory, Topic::Store.exceeds(before, left));
         self.record(verdicts, None).err().unwrap_or(Stop::Judged)
     }
 
@@ -401,9 +395,9 @@ impl<'a> Session<'a> {
     fn failure(&self, mut breaches: Vec<(Clause, Mismatch)>, outcome: Option<&Outcome>) -> Failure {
         // The folder differs from run to run, and means nothing once the case is over.
         let folder = self.files.folder.display().to_string();
-        breaches
-            .iter_mut()
-            .for_each(|(_, mismatch)| mismatch.observed = mismatch.observed.replace(&folder, "<folder>"));
+        for text in breaches.iter_mut().filter_map(|(_, mismatch)| mismatch.observed.free_text()) {
+            *text = text.replace(&folder, "<folder>");
+        }
         let raised = outcome.filter(|outcome| !outcome.fired).and_then(|outcome| match &outcome.status {
             Status::Raised { error, origin, .. } => {
                 Some(Raised { error: error.clone(), origin: origin.clone() })

@@ -3,8 +3,8 @@
 use std::{collections::BTreeMap, path::Path};
 
 use offcheck_protocol::{
-    Action, Answer, Call, Container, Device, Memory, Operation, Outcome, Refusal, Seen, Snapshot, Status,
-    Target, Tier, Usage, Value, {self as wire},
+    self as wire, Action, Answer, Call, Container, Device, Memory, Operation, Outcome, Refusal, Seen,
+    Snapshot, Status, Target, Tier, Usage, Value,
 };
 
 use crate::{
