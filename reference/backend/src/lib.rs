@@ -66,7 +66,7 @@ impl Backend for ReferenceBackend {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             torch: option_env!("LIBTORCH_VERSION").map(str::to_owned),
             accelerators: self.machine.accelerators,
-            operations: Operation::VARIANTS.to_vec(),
+            operations: Operation::VARIANTS[..=act::LAST_OPERATION as usize].to_vec(),
             accepts: Feature::VARIANTS.iter().copied().filter(|feature| feature.is_opt_in()).collect(),
             claims: Invariant::VARIANTS.iter().map(Invariant::to_string).collect(),
             forks: devices != Devices::Cuda,

@@ -149,6 +149,12 @@ impl TensorSpec {
     }
 }
 
+impl Default for TensorSpec {
+    fn default() -> Self {
+        Self::new("")
+    }
+}
+
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt, str::FromStr};
 
-use offcheck_protocol::{Feature, Operation};
+use offcheck_protocol::{Feature, Operation, Property};
 use serde::{Deserialize, Serialize};
 use strum::VariantArray;
 
@@ -20,36 +20,14 @@ impl Tag {
     /// Whether a small case would only have this if its bug needed it. Nearly any has one or
     /// another of the rest, whatever its bug.
     pub fn is_unusual(self) -> bool {
-        use Feature::*;
-        use Operation::{Dispatch, Forward, Offload};
         match self {
-            Self::Feature(feature) => {
-                !self.is_placement()
-                    && !matches!(
-                        feature,
-                        ExtraTensor
-                            | LeafHook
-                            | PrefixedStore
-                            | BlockKey
-                            | LeafKey
-                            | SingleFile
-                            | OffloadedTie
-                            | DiskTie
-                            | DeviceTie
-                            | MetaTie
-                            | OneDevice
-                            | AllDisk
-                            | Trainable
-                    )
-            }
-            Self::Operation(operation) => !matches!(operation, Dispatch | Offload | Forward),
+            Self::Feature(feature) => !feature.is_usual(),
+            Self::Operation(operation) => !operation.is(Property::Usual),
         }
     }
 
-    /// Whether it says where a model was put, which tells causes apart when nothing unusual does.
     pub fn is_placement(self) -> bool {
-        use Feature::*;
-        matches!(self, Self::Feature(Accelerator | SeveralDevices | HostOffload | Disk | RootKey))
+        matches!(self, Self::Feature(feature) if feature.is_placement())
     }
 
     pub fn all() -> impl Iterator<Item = Self> {

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::PathBuf};
 
-use offcheck_protocol::{Action, Answer, DType, Device, Feature, Refusal, Role, Value, WIDTH};
+use offcheck_protocol::{Action, Answer, DType, Device, DeviceMap, Feature, Refusal, Role, Value, WIDTH};
 
 use super::{
     CellId, Invalid, Named, Net, StepPlan, World,
@@ -10,10 +10,7 @@ use super::{
     ensure,
     placement::{Hooking, main_device},
 };
-use crate::{
-    case::{Op, StoredTies},
-    support::values,
-};
+use crate::{case::StoredTies, support::values};
 
 /// Small enough that a layer's weight and the next do not share a shard.
 const SHARD_BYTES: u64 = 300;
@@ -43,16 +40,16 @@ impl Net {
 }
 
 impl World<'_> {
-    pub(super) fn read_state(&self, model: usize) -> StepPlan {
+    pub(super) fn read_state(&self, model: usize) -> Result<StepPlan, Invalid> {
         let net = &self.nets[model];
         let names = net.persistent().flat_map(|(_, names)| names);
         let state = names.map(|named| (named.path, Some(net.cells[named.cell].value.clone()))).collect();
-        StepPlan::new(Action::ReadState)
+        Ok(StepPlan::new(Action::ReadState)
             .answering(Answer::State(state))
-            .refused_if([(net.any_lost(), Refusal::NoBacking)])
+            .refused_if([(net.any_lost(), Refusal::NoBacking)]))
     }
 
-    pub(super) fn save(&mut self, model: usize, sharded: bool) -> StepPlan {
+    pub(super) fn save(&mut self, model: usize, &sharded: &bool) -> Result<StepPlan, Invalid> {
         let (net, folder) = (&self.nets[model], self.checkpoint_folder());
         let values: BTreeMap<_, _> =
             net.persistent().map(|(cell, _)| (cell, net.cells[cell].value.clone())).collect();
@@ -63,16 +60,25 @@ impl World<'_> {
             folder: folder.clone(),
             values,
         });
-        StepPlan::new(Action::Save { folder, shard_bytes: sharded.then_some(SHARD_BYTES) })
+        Ok(StepPlan::new(Action::Save { folder, shard_bytes: sharded.then_some(SHARD_BYTES) })
             .refused_if([(net.any_lost(), Refusal::NoBacking)])
-            .with(true, if sharded { Feature::Sharded } else { Feature::SingleFile })
+            .with(true, if sharded { Feature::Sharded } else { Feature::SingleFile }))
     }
 
-    pub(super) fn load(&mut self, model: usize, op: &Op) -> Result<StepPlan, Invalid> {
-        let Op::Load { map: given, buffers, preload, dtype, saved, stored, sharded, ties, extra_key } = op
-        else {
-            unreachable!("only a load step comes here")
-        };
+    #[expect(clippy::too_many_arguments, reason = "one for each key of the step")]
+    pub(super) fn load(
+        &mut self,
+        model: usize,
+        given: &Option<DeviceMap>,
+        buffers: &bool,
+        preload: &[String],
+        dtype: &Option<DType>,
+        saved: &bool,
+        stored: &Option<DType>,
+        sharded: &bool,
+        ties: &StoredTies,
+        extra_key: &bool,
+    ) -> Result<StepPlan, Invalid> {
         let (map, how) =
             (self.choose_map(model, given.as_ref())?, Hooking { force: false, buffers: *buffers, preload });
         let net = &self.nets[model];

@@ -16,22 +16,21 @@ impl World<'_> {
     pub(super) fn dispatch(
         &mut self,
         model: usize,
-        given: Option<&DeviceMap>,
-        how: &Hooking<'_>,
+        given: &Option<DeviceMap>,
+        &force: &bool,
+        &buffers: &bool,
+        preload: &[String],
     ) -> Result<StepPlan, Invalid> {
-        let map = self.choose_map(model, given)?;
+        let how = &Hooking { force, buffers, preload };
+        let map = self.choose_map(model, given.as_ref())?;
         let net = &self.nets[model];
-        let action = Action::Dispatch {
-            map: map.clone(),
-            main: main_device(&map),
-            force: how.force,
-            layout: self.layout(how),
-        };
+        let action =
+            Action::Dispatch { map: map.clone(), main: main_device(&map), force, layout: self.layout(how) };
         let faults = net.map_faults(&map);
         let mut plan = StepPlan::new(action)
             .refused_if([(!faults.is_empty(), Refusal::InvalidMap), (net.any_lost(), Refusal::NoBacking)])
             .with(!matches!(net.hooks, Hooks::None(_)), Feature::Redispatch)
-            .with(how.force, Feature::ForcedHooks)
+            .with(force, Feature::ForcedHooks)
             .with(net.live().any(|(_, node)| !node.hooks.is_empty()), Feature::HookThenOffload);
         if plan.is_refused() {
             plan.tags.extend(&map_features(net, &map));
@@ -87,10 +86,12 @@ impl World<'_> {
         &mut self,
         model: usize,
         module: &str,
-        to: Tier,
-        device: Device,
-        how: &Hooking<'_>,
+        &to: &Tier,
+        &device: &Device,
+        &buffers: &bool,
+        preload: &[String],
     ) -> Result<StepPlan, Invalid> {
+        let how = &Hooking { force: true, buffers, preload };
         ensure!(matches!(device, Device::Cpu | Device::Cuda(0 | 1)), "cases use the accelerators 0 and 1");
         let layout = self.layout(how);
         self.close_transactions(model);
@@ -141,9 +142,9 @@ impl World<'_> {
         self.adopt_map(model, DeviceMap::from([(String::new(), Target::Disk)]));
     }
 
-    pub(super) fn infer_map(&mut self, model: usize) -> StepPlan {
+    pub(super) fn infer_map(&mut self, model: usize) -> Result<StepPlan, Invalid> {
         self.expect_own_map(model);
-        StepPlan::new(Action::InferMap)
+        Ok(StepPlan::new(Action::InferMap))
     }
 
     pub(super) fn plan(
@@ -151,7 +152,7 @@ impl World<'_> {
         model: usize,
         budgets: &BTreeMap<Device, u64>,
         no_split: &[String],
-        dtype: Option<DType>,
+        &dtype: &Option<DType>,
     ) -> Result<StepPlan, Invalid> {
         let net = &self.nets[model];
         ensure!(matches!(net.hooks, Hooks::None(_)), "only a plain model can be planned for");
@@ -222,21 +223,22 @@ impl World<'_> {
             .answering(Answer::Flag(node.has_offloaded())))
     }
 
-    /// A scope that loads `module`, or without one, that keeps everything loaded.
-    pub(super) fn open_scope(&mut self, model: usize, module: Option<&String>) -> Result<StepPlan, Invalid> {
-        let (scope, action) = match module {
-            Some(module) => (
-                OpenScope::Load(self.module_with_tensors(model, module)?),
-                Action::LoadModule { module: module.clone() },
-            ),
-            None => (OpenScope::Keep, Action::KeepLoaded),
-        };
+    pub(super) fn load_module(&mut self, model: usize, module: &str) -> Result<StepPlan, Invalid> {
+        let scope = OpenScope::Load(self.module_with_tensors(model, module)?);
+        self.open_scope(model, scope, Action::LoadModule { module: module.to_owned() })
+    }
+
+    pub(super) fn keep_loaded(&mut self, model: usize) -> Result<StepPlan, Invalid> {
+        self.open_scope(model, OpenScope::Keep, Action::KeepLoaded)
+    }
+
+    fn open_scope(&mut self, model: usize, scope: OpenScope, action: Action) -> Result<StepPlan, Invalid> {
         let scopes = &mut self.nets[model].scopes;
         scopes.push(scope);
         Ok(StepPlan::new(action).with(scopes.len() > 1, Feature::NestedScope))
     }
 
-    pub(super) fn exit_scope(&mut self, model: usize, error: bool) -> Result<StepPlan, Invalid> {
+    pub(super) fn exit_scope(&mut self, model: usize, &error: &bool) -> Result<StepPlan, Invalid> {
         ensure!(self.nets[model].scopes.pop().is_some(), "no scope is open");
         Ok(StepPlan::new(Action::ExitScope { error }).with(error, Feature::ErrorInScope))
     }

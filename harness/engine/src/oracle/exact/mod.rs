@@ -1,7 +1,8 @@
 //! The exact oracle: what each step means, and what should be true after it.
 //!
-//! To add a step, give it an [`Op`] and an action in the protocol, a method here that returns its
-//! [`StepPlan`], and a proposal in the generator. The invariants over state then cover it.
+//! Each entry in the protocol's table of operations names a method of [`World`]. That method gets the
+//! model's number and a reference to each key of the step, changes the world as the step should, and
+//! returns its [`StepPlan`]. The invariants over state then cover the step.
 
 mod build;
 mod checkpoint;
@@ -17,7 +18,7 @@ mod surgery;
 
 use std::path::{Path, PathBuf};
 
-use offcheck_protocol::{Action, Answer, DeviceMap, Feature, Operation, Refusal};
+use offcheck_protocol::{Action, Answer, DeviceMap, Feature, Operation, Property, Refusal, with_operations};
 
 pub use build::{Located, Place, build};
 pub use checkpoint::Checkpoint;
@@ -120,6 +121,18 @@ impl StepPlan {
     }
 }
 
+macro_rules! take {
+    ($(
+        $(#[$doc:meta])+ $name:ident $method:ident $properties:tt
+        $(step { $($key:ident: $type:ty $(= $default:ident)? => $about:literal,)* })? $(action $action:tt)?
+    )*) => {
+        /// Calls the method that the table names for this step.
+        fn take(&mut self, model: usize, op: &Op) -> Result<StepPlan, Invalid> {
+            match op { $(Op::$name { $($($key,)*)? } => self.$method(model $($(, $key)*)?),)* }
+        }
+    };
+}
+
 impl<'a> World<'a> {
     pub fn new(case: &'a Case, folder: &'a Path) -> Located<Self> {
         Ok(Self {
@@ -182,76 +195,18 @@ impl<'a> World<'a> {
         self.own_map = Some((model, self.nets[model].edition, map));
     }
 
-    fn take(&mut self, model: usize, op: &Op) -> Result<StepPlan, Invalid> {
-        use placement::Hooking;
-        match op {
-            Op::Dispatch { map, force, buffers, preload } => {
-                self.dispatch(model, map.as_ref(), &Hooking { force: *force, buffers: *buffers, preload })
-            }
-            Op::Offload { module, to, device, buffers, preload } => self.offload(
-                model,
-                module,
-                *to,
-                *device,
-                &Hooking { force: true, buffers: *buffers, preload },
-            ),
-            Op::Remove {} => self.remove(model),
-            Op::Convert {} => self.convert(model),
-            Op::Forward {} => self.forward(model),
-            Op::InferMap {} => Ok(self.infer_map(model)),
-            Op::Plan { budgets, no_split, dtype } => self.plan(model, budgets, no_split, *dtype),
-            Op::CheckMap { map } => self.check_map(model, map),
-            Op::UsableDevice { module } => self.usable_device(model, module),
-            Op::IsOffloaded { module } => self.is_offloaded(model, module),
-            Op::LoadModule { module } => self.open_scope(model, Some(module)),
-            Op::KeepLoaded {} => self.open_scope(model, None),
-            Op::ExitScope { error } => self.exit_scope(model, *error),
-            Op::Checkout { tensor, txn } => self.checkout(model, tensor, *txn),
-            Op::Edit { tensor, txn } => self.edit(model, tensor, *txn),
-            Op::Commit { tensor, txn, edited, dtype, shape } => {
-                self.commit(model, tensor, *txn, *edited, *dtype, shape.as_deref())
-            }
-            Op::Rollback { tensor, txn } => self.rollback(model, tensor, *txn),
-            Op::Update { tensor } => self.update(model, tensor),
-            Op::Validate {} => Ok(self.validate(model)),
-            Op::Protect {} => self.protect(model),
-            Op::Lose { tensor } => self.lose(model, tensor),
-            Op::Replace { tensor } => self.replace(model, tensor),
-            Op::AddTensor { tensor } => self.add_tensor(model, tensor),
-            Op::DeleteTensor { tensor } => self.clear_slot(model, tensor, true),
-            Op::SetNone { tensor } => self.clear_slot(model, tensor, false),
-            Op::AddModule { module, kind } => self.add_module(model, module, *kind),
-            Op::DeleteModule { module } => self.delete_module(model, module),
-            Op::AddHook { module, before } => self.add_hook(model, module, *before),
-            Op::RemoveHook { module } => self.remove_hook(model, module),
-            Op::Wrap { module, style } => self.wrap(model, module, *style),
-            Op::Unwrap {} => self.unwrap(model),
-            Op::Copy {} | Op::Build {} => self.second_model(matches!(op, Op::Copy {})),
-            Op::Load { .. } => self.load(model, op),
-            Op::ReadState {} => Ok(self.read_state(model)),
-            Op::Save { sharded } => Ok(self.save(model, *sharded)),
-        }
-    }
+    with_operations!(take);
 
     /// A model in an unusual state takes only the steps whose meaning there is clear.
     fn check_state(&self, step: &Step) -> Result<(), Invalid> {
-        use Operation::*;
+        use Property::*;
         let (net, op) = (&self.nets[step.model], step.op.operation());
-        let surgery = matches!(op, Checkout | Edit | Commit | Rollback | Update | Validate);
-        let asks = matches!(op, Forward | UsableDevice | IsOffloaded);
-        let scope = matches!(op, LoadModule | KeepLoaded | ExitScope);
-        ensure!(net.scopes.is_empty() || surgery || asks || scope, "`{op}` cannot happen inside a scope");
+        ensure!(net.scopes.is_empty() || op.is(InScope), "`{op}` cannot happen inside a scope");
+        ensure!(!net.read_only || op.is(WhileReadOnly), "`{op}` is not defined on a read-only store");
+        ensure!(!net.any_lost() || op.is(WhileLost), "`{op}` is not defined while a value is lost");
+        ensure!(!net.converted || op.is(WhileConverted), "convert the model back before `{op}`");
         ensure!(
-            !net.read_only || surgery || asks || scope || matches!(op, Remove | ReadState | InferMap),
-            "`{op}` is not defined on a read-only store"
-        );
-        ensure!(
-            !net.any_lost() || surgery || asks || matches!(op, Remove | Dispatch | ReadState | Save),
-            "`{op}` is not defined while a value is lost"
-        );
-        ensure!(!net.converted || matches!(op, Forward | Convert), "convert the model back before `{op}`");
-        ensure!(
-            !net.loosely_placed || op == Forward,
+            !net.loosely_placed || op == Operation::Forward,
             "only `forward` is defined under a planned map with tensor keys"
         );
         // Some libraries keep their scopes in process-wide state.
@@ -285,18 +240,17 @@ impl<'a> World<'a> {
     }
 
     fn check_fault(&self, step: &Step, plan: &mut StepPlan) -> Result<(), Invalid> {
-        use Operation::*;
         let Some(fault) = step.fault else {
             ensure!(step.at.is_none(), "`at` needs a `fault`");
             return Ok(());
         };
         let op = step.op.operation();
         ensure!(plan.expectation == Expectation::Accept, "a fault needs a step that would otherwise work");
+        ensure!(!op.is(Property::NoFault), "`{op}` is not a step that can take a fault");
         ensure!(
-            !matches!(op, Build | Wrap | Edit | Protect | Lose | ExitScope),
-            "`{op}` is not a step that can take a fault"
+            fault != FaultKind::Forward || op == Operation::Forward,
+            "only `forward` has a forward fault"
         );
-        ensure!(fault != FaultKind::Forward || op == Forward, "only `forward` has a forward fault");
         if fault == FaultKind::Kill {
             let net = &self.nets[0];
             let on_disk = |cell| {

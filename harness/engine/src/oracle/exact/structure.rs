@@ -80,13 +80,15 @@ impl World<'_> {
         })
     }
 
-    /// Deletes a name, or sets it to `None`.
-    pub(super) fn clear_slot(
-        &mut self,
-        model: usize,
-        tensor: &str,
-        delete: bool,
-    ) -> Result<StepPlan, Invalid> {
+    pub(super) fn delete_tensor(&mut self, model: usize, tensor: &str) -> Result<StepPlan, Invalid> {
+        self.clear_slot(model, tensor, true)
+    }
+
+    pub(super) fn set_none(&mut self, model: usize, tensor: &str) -> Result<StepPlan, Invalid> {
+        self.clear_slot(model, tensor, false)
+    }
+
+    fn clear_slot(&mut self, model: usize, tensor: &str, delete: bool) -> Result<StepPlan, Invalid> {
         self.reshape(model, |net| {
             let (id, slot, _) = net.tensor(tensor)?;
             let node = &mut net.nodes[id];
@@ -98,7 +100,12 @@ impl World<'_> {
     }
 
     /// Adds a layer, inside new blocks as far as its parents are missing.
-    pub(super) fn add_module(&mut self, model: usize, module: &str, kind: Kind) -> Result<StepPlan, Invalid> {
+    pub(super) fn add_module(
+        &mut self,
+        model: usize,
+        module: &str,
+        &kind: &Kind,
+    ) -> Result<StepPlan, Invalid> {
         ensure!(
             is_layer(kind),
             "`add-module` adds a linear, embedding or conv1d, with whatever parents it lacks"
@@ -133,7 +140,12 @@ impl World<'_> {
         })
     }
 
-    pub(super) fn add_hook(&mut self, model: usize, module: &str, before: bool) -> Result<StepPlan, Invalid> {
+    pub(super) fn add_hook(
+        &mut self,
+        model: usize,
+        module: &str,
+        &before: &bool,
+    ) -> Result<StepPlan, Invalid> {
         let (id, hook) = (self.nets[model].module(module)?, self.clock);
         let node = &mut self.nets[model].nodes[id];
         ensure!(node.computes(), "only a layer or block takes a hook of the user's");
@@ -155,7 +167,7 @@ impl World<'_> {
         &mut self,
         model: usize,
         module: &str,
-        style: WrapperStyle,
+        &style: &WrapperStyle,
     ) -> Result<StepPlan, Invalid> {
         self.close_transactions(model);
         self.reshape(model, |net| {
@@ -202,15 +214,18 @@ impl World<'_> {
         })
     }
 
-    /// Makes model 1: a copy of model 0, or the tree of the case with other values.
-    pub(super) fn second_model(&mut self, copy: bool) -> Result<StepPlan, Invalid> {
+    pub(super) fn copy(&mut self, _: usize) -> Result<StepPlan, Invalid> {
+        self.second_model(self.nets[0].clone(), Action::Copy { from: 0 })
+    }
+
+    pub(super) fn build(&mut self, _: usize) -> Result<StepPlan, Invalid> {
+        let net = build(self.case, 1).map_err(|(_, invalid)| invalid)?;
+        let action = Action::Build { tree: net.to_wire(net.root, false), device: self.case.device };
+        self.second_model(net, action)
+    }
+
+    fn second_model(&mut self, net: Net, action: Action) -> Result<StepPlan, Invalid> {
         ensure!(self.nets.len() == 1, "a case has at most two models");
-        let net =
-            if copy { self.nets[0].clone() } else { build(self.case, 1).map_err(|(_, invalid)| invalid)? };
-        let action = match copy {
-            true => Action::Copy { from: 0 },
-            false => Action::Build { tree: net.to_wire(net.root, false), device: self.case.device },
-        };
         self.nets.push(net);
         Ok(StepPlan::new(action).with(true, Feature::TwoModels))
     }

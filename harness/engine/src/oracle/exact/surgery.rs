@@ -92,7 +92,7 @@ impl World<'_> {
         &mut self,
         model: usize,
         tensor: &str,
-        number: usize,
+        &number: &usize,
     ) -> Result<StepPlan, Invalid> {
         let net = &self.nets[model];
         let (node, slot, cell) = net.tensor(tensor)?;
@@ -117,7 +117,7 @@ impl World<'_> {
         Ok(plan)
     }
 
-    pub(super) fn edit(&mut self, model: usize, tensor: &str, number: usize) -> Result<StepPlan, Invalid> {
+    pub(super) fn edit(&mut self, model: usize, tensor: &str, &number: &usize) -> Result<StepPlan, Invalid> {
         let txn = self.find_transaction(model, tensor, number)?;
         let value = self.fresh(&self.nets[model].cells[self.txns[txn].cell], tensor);
         self.txns[txn].held = value.clone();
@@ -128,11 +128,12 @@ impl World<'_> {
         &mut self,
         model: usize,
         tensor: &str,
-        number: usize,
-        edited: bool,
-        dtype: Option<DType>,
-        shape: Option<&[usize]>,
+        &number: &usize,
+        &edited: &bool,
+        &dtype: &Option<DType>,
+        shape: &Option<Vec<usize>>,
     ) -> Result<StepPlan, Invalid> {
+        let shape = shape.as_deref();
         let index = self.find_transaction(model, tensor, number)?;
         let txn = &self.txns[index];
         ensure!(txn.stage == Stage::Open, "a transaction commits once: check `{tensor}` out again");
@@ -167,7 +168,7 @@ impl World<'_> {
         &mut self,
         model: usize,
         tensor: &str,
-        number: usize,
+        &number: &usize,
     ) -> Result<StepPlan, Invalid> {
         let index = self.find_transaction(model, tensor, number)?;
         let txn = &self.txns[index];
@@ -203,14 +204,14 @@ impl World<'_> {
         Ok(self.write(model, id, value, plan))
     }
 
-    pub(super) fn validate(&self, model: usize) -> StepPlan {
+    pub(super) fn validate(&self, model: usize) -> Result<StepPlan, Invalid> {
         let net = &self.nets[model];
         let offloaded =
             net.slots().any(|(_, slot, _)| slot.role == Role::Parameter && slot.rest.is_offloaded());
-        StepPlan::new(Action::Validate).refused_if([
+        Ok(StepPlan::new(Action::Validate).refused_if([
             (net.any_lost(), Refusal::NoBacking),
             (net.read_only && offloaded, Refusal::ReadOnly),
-        ])
+        ]))
     }
 
     pub(super) fn protect(&mut self, model: usize) -> Result<StepPlan, Invalid> {

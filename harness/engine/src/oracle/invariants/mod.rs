@@ -21,7 +21,7 @@ mod ties_hold;
 
 use std::collections::BTreeMap;
 
-use offcheck_protocol::{Answer, Clause, Invariant, Memory, Operation, Outcome, Snapshot, Status, Value};
+use offcheck_protocol::{Answer, Clause, Memory, Operation, Outcome, Snapshot, Status, Value};
 
 pub use atomic_commit::judge_reopened;
 pub use bounded_memory::judge_end;
@@ -142,40 +142,14 @@ impl Verdicts {
     /// whether there was one. After it the backend and the oracle have parted, so the case must end.
     pub fn excuse(&mut self, capabilities: &Capabilities) -> bool {
         let unpromised = |(clause, verdict): (&Clause, &Option<Mismatch>)| {
-            verdict.is_some() && derails(*clause) && capabilities.stance(*clause) != Stance::Claimed
+            verdict.is_some() && clause.derails() && capabilities.stance(*clause) != Stance::Claimed
         };
         let excused = self.0.iter().any(unpromised);
         if excused {
-            self.0.retain(|clause, _| derails(*clause) || !is_general(*clause));
+            self.0.retain(|clause, _| clause.derails() || !clause.is_general());
         }
         excused
     }
-}
-
-/// Whether a library may define this differently, and then hold another state than the oracle.
-fn derails(clause: Clause) -> bool {
-    use Clause::*;
-    use Invariant::*;
-    let whole = matches!(clause.invariant(), AcceptsValid | CleanRemoval | Recovers | RollbackRestores);
-    whole
-        || matches!(
-            clause,
-            ClosedRefused
-                | ClosedUnchanged
-                | CommitIsolated
-                | CommitNoTrace
-                | CommitInScope
-                | TiesBuffers
-                | MapCovers
-                | MapTies
-                | MapRuns
-        )
-}
-
-/// Whether it is about the state after any step, and so says less about a cause than the others.
-pub fn is_general(clause: Clause) -> bool {
-    use Invariant::*;
-    matches!(clause.invariant(), StaysMeta | SameOutput | SameState | TiesHold | Placement | BoundedMemory)
 }
 
 pub fn judge(record: &StepRecord<'_>) -> Verdicts {

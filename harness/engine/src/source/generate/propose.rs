@@ -87,36 +87,27 @@ impl<'a> Proposer<'a> {
             Unwrap if !net.live().any(|(_, node)| node.is_wrapper()) => {
                 return Some([self.propose(Wrap)?, vec![Op::Unwrap {}]].concat());
             }
-            Remove => Op::Remove {},
-            Forward => Op::Forward {},
             CheckMap => Op::CheckMap { map: maps::any_map(net, swarm, 70, self.dice) },
-            Validate => Op::Validate {},
             UsableDevice => Op::UsableDevice { module: self.module(Node::has_tensors)? },
             IsOffloaded => Op::IsOffloaded { module: self.module(Node::has_tensors)? },
-            Update => Op::Update { tensor: self.tensor(false)? },
             AddTensor => {
                 let owner = self.module(|node| !node.is_wrapper())?;
                 Op::AddTensor { tensor: any_tensor(self.new_name(&owner), swarm, self.dice) }
             }
-            DeleteTensor => Op::DeleteTensor { tensor: self.tensor(false)? },
-            SetNone => Op::SetNone { tensor: self.tensor(false)? },
             AddModule => {
                 let parent = self.module(|node| !node.is_layer())?;
                 let module = self.new_name(&parent) + self.dice.one_of(["", ".inner"]);
                 Op::AddModule { module, kind: layer_kind(swarm, self.dice) }
             }
-            DeleteModule => Op::DeleteModule { module: self.module(|_| true)? },
             LoadModule => Op::LoadModule {
                 module: self.module(Node::has_offloaded).or_else(|| self.module(Node::has_tensors))?,
             },
-            KeepLoaded => Op::KeepLoaded {},
             ExitScope => Op::ExitScope { error: self.tries(Feature::ErrorInScope, 60) },
             AddHook => Op::AddHook {
                 module: self.module(Node::computes)?,
                 before: self.tries(Feature::HookBefore, 60),
             },
             RemoveHook => Op::RemoveHook { module: self.module(|node| !node.hooks.is_empty())? },
-            ReadState => Op::ReadState {},
             Wrap => {
                 let module =
                     if self.dice.percent(40) { String::new() } else { self.module(Node::is_callable)? };
@@ -129,12 +120,20 @@ impl<'a> Proposer<'a> {
                     ]),
                 }
             }
-            Unwrap => Op::Unwrap {},
-            Copy => Op::Copy {},
-            Build => Op::Build {},
-            _ => return None,
+            _ => self.propose_plain(operation)?,
         };
         Some(vec![op])
+    }
+
+    /// A step on any tensor or module, with its other keys at their defaults.
+    fn propose_plain(&mut self, operation: Operation) -> Option<Op> {
+        let mut op = Op::blank(operation);
+        if let Some(tensor) = op.text_mut(&["tensor"]) {
+            *tensor = self.tensor(false)?;
+        } else if let Some(module) = op.text_mut(&["module"]) {
+            *module = self.module(|_| true)?;
+        }
+        Some(op)
     }
 
     fn propose_placement(&mut self, operation: Operation) -> Option<Vec<Op>> {

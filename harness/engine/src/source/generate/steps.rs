@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use offcheck_protocol::{Clause, Operation, Role, Tier};
+use strum::VariantArray;
 
 use super::{Swarm, propose::Proposer};
 use crate::{
@@ -18,6 +19,8 @@ use crate::{
 const TRIES: usize = 8;
 /// A case with a fault runs once for each of its points, so few cases get one.
 const FAULTY_CASES: usize = 8;
+/// How likely an operation is that has no weight of its own.
+const DEFAULT_WEIGHT: usize = 3;
 
 struct Sequence<'a> {
     world: World<'a>,
@@ -107,7 +110,7 @@ impl<'a> Sequence<'a> {
             // A shared folder tests nothing until a second model uses it.
             (20 * lonely * offloaded, Build),
         ];
-        let swarmed = [
+        let mut swarmed = vec![
             (6, Remove),
             (2, Convert),
             (4, InferMap),
@@ -141,6 +144,11 @@ impl<'a> Sequence<'a> {
             (2, Copy),
             (2, Build),
         ];
+        for operation in Operation::VARIANTS {
+            if !always.iter().chain(&swarmed).any(|(_, listed)| listed == operation) {
+                swarmed.push((DEFAULT_WEIGHT, *operation));
+            }
+        }
         // A backend with few operations needs all of them in every case.
         let few =
             swarmed.iter().filter(|(_, operation)| self.swarm.capabilities.allows(*operation)).count() <= 4;

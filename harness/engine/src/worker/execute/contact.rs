@@ -1,8 +1,6 @@
 //! What a library can take credit for.
 
-use offcheck_protocol::{Clause, Invariant, Operation};
-
-use crate::oracle::invariants::is_general;
+use offcheck_protocol::{Clause, Invariant, Operation, Property};
 
 /// The most that the library has had to do with the models of a case so far.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -15,12 +13,9 @@ pub enum Contact {
 
 impl Contact {
     pub fn of(operation: Operation) -> Self {
-        use Operation::*;
         match operation {
-            Forward | Build | Wrap => Self::None,
-            InferMap | Plan | CheckMap | Validate | UsableDevice | IsOffloaded | ReadState | Save => {
-                Self::Asked
-            }
+            _ if operation.is(Property::Untouched) => Self::None,
+            _ if operation.is(Property::OnlyAsks) => Self::Asked,
             _ => Self::Changed,
         }
     }
@@ -33,7 +28,7 @@ impl Contact {
             _ if clause.invariant() == Invariant::Recovers => true,
             Self::None => false,
             Self::Asked => {
-                !is_general(clause)
+                !clause.is_general()
                     || clause.invariant() == Invariant::SameState
                     || clause == Clause::PlacementAnswers
             }

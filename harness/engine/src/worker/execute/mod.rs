@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     case::{Case, FaultKind, Tags},
-    oracle::{evidence::Mismatch, exact::Net, invariants::is_general},
+    oracle::{evidence::Mismatch, exact::Net},
     support::error::Result,
     worker::Worker,
 };
@@ -54,7 +54,7 @@ impl Failure {
         // Wrong values and memory follow from nearly every other breach.
         let follows =
             |clause: Clause| clause == Clause::StateValues || clause.invariant() == Invariant::BoundedMemory;
-        breaches.sort_by_key(|(clause, _)| (is_general(*clause), follows(*clause), *clause));
+        breaches.sort_by_key(|(clause, _)| (clause.is_general(), follows(*clause), *clause));
         Self { case: case.clone(), step, breaches, raised: None, stderr: String::new(), net, tags }
     }
 

@@ -1,7 +1,5 @@
 //! One pass over a case: each step is sent, looked at and judged before the next.
 
-use std::mem::discriminant;
-
 use offcheck_protocol::{
     Action, Answer, Clause, Fault, Feature, Operation, Outcome, Reply, Request, Status, Value,
 };
@@ -212,7 +210,7 @@ impl<'a> Session<'a> {
             return Err(self.decline(reason.clone()));
         }
         let ending = Ending::of(plan, &outcome);
-        self.check_answer(plan, &outcome, ending)?;
+        self.check_answer(step.op.operation(), &outcome, ending)?;
         let mut now = match ending {
             // The state is undefined after these, and looking at it could only fail in new ways.
             Ending::Raised | Ending::Unrefused => Observation::default(),
@@ -319,19 +317,16 @@ impl<'a> Session<'a> {
     }
 
     /// An answer of the wrong kind is the adapter's fault, and must not pass for a right one.
-    fn check_answer(&mut self, plan: &StepPlan, outcome: &Outcome, ending: Ending) -> Flow<()> {
+    fn check_answer(&mut self, operation: Operation, outcome: &Outcome, ending: Ending) -> Flow<()> {
         let whole = |value: &Value| {
             value.shape.iter().try_fold(value.dtype.size(), |n, size| n.checked_mul(*size))
                 == Some(value.bytes.len())
         };
-        let fits = match (&plan.action, &plan.answer, &outcome.answer) {
+        let fits = match (operation.answer(), &outcome.answer) {
             _ if ending != Ending::Taken => true,
-            (Action::Forward { .. }, _, answer) => {
-                matches!(answer, Some(Answer::Output { value, .. }) if whole(value))
-            }
-            (Action::InferMap | Action::Plan { .. }, _, answer) => matches!(answer, Some(Answer::Map(_))),
-            (_, Some(expected), answer) => answer.as_ref().map(discriminant) == Some(discriminant(expected)),
-            (_, None, _) => true,
+            (Some(_), Some(Answer::Output { value, .. })) if !whole(value) => false,
+            (Some(tag), answer) => answer.as_ref().map(<&str>::from) == Some(tag),
+            (None, _) => true,
         };
         if fits { Ok(()) } else { Err(self.unexpected("acted, with the answer that the action has")) }
     }
