@@ -1,6 +1,9 @@
 //! `offcheck import`.
 
-use std::{path::PathBuf, process::Stdio};
+use std::{
+    path::PathBuf,
+    process::{Command, Stdio},
+};
 
 use super::console::say;
 use crate::{
@@ -12,7 +15,7 @@ use crate::{
         files::write_whole,
         interrupt,
     },
-    worker::{BUILT_IN, Launch},
+    worker::{find_python, python_environment},
 };
 
 #[derive(clap::Args)]
@@ -50,15 +53,11 @@ pub fn command(arguments: &Import) -> Result<Exit> {
 impl Import {
     /// Has Python build the model and describe it.
     fn describe(&self) -> Result<Case> {
-        // Every built-in adapter starts the same Python, with our package on its path.
-        let mut python = Launch::resolve(BUILT_IN[0], self.python.as_deref())?.bare_command();
-        python.args(["-P", "-m", "offcheck.importing", &self.source]).args(&self.map);
-        let program = PathBuf::from(python.get_program());
-        let output = python
-            .stdin(Stdio::null())
-            .stderr(Stdio::inherit())
-            .output()
-            .map_err(Error::io("run", &program))?;
+        let python = self.python.clone().unwrap_or_else(find_python);
+        let mut command = Command::new(&python);
+        command.envs(python_environment(None)?).stdin(Stdio::null()).stderr(Stdio::inherit());
+        command.args(["-P", "-m", "offcheck.importing", &self.source]).args(&self.map);
+        let output = command.output().map_err(Error::io("run", &python))?;
         interrupt::check()?;
         match serde_json::from_slice(&output.stdout) {
             Ok(Answer::Case(case)) => Ok(*case),

@@ -49,7 +49,7 @@ enum Command {
     Reduce(reduce::Reduce),
     /// Replay the corpus, search until every claim is well exercised, and write a certificate
     Certify(certify::Certify),
-    /// Find the releases of accelerate, compressed-tensors or diffusers that broke or fixed a case
+    /// Find the releases of a built-in library that broke or fixed a case
     Bisect(bisect::Bisect),
     /// Put backends, releases or earlier reports side by side
     Compare(compare::Compare),

@@ -69,7 +69,7 @@ impl KnownFile {
 
     /// The file that comes with offcheck for this library, if there is one.
     pub fn shipped(declaration: &Declaration) -> Result<Option<PathBuf>> {
-        let built_in = crate::worker::BUILT_IN.contains(&declaration.name.as_str());
+        let built_in = assets::built_in_libraries().contains(&declaration.name);
         built_in.then(|| assets::path(&format!("known/{}.toml", declaration.name))).transpose()
     }
 

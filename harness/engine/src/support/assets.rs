@@ -45,14 +45,47 @@ fn unpacked() -> Result<PathBuf> {
     })
 }
 
+fn checkout() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap_or(Path::new(""))
+}
+
 /// A file or folder of the project, by its path in the checkout. A build without the `bundled`
 /// feature uses the checkout itself, so that edits there need no rebuild.
 pub fn path(relative: &str) -> Result<PathBuf> {
-    let checkout = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap_or(Path::new(""));
-    Ok(if cfg!(feature = "bundled") { unpacked()?.join(relative) } else { checkout.join(relative) })
+    Ok(if cfg!(feature = "bundled") { unpacked()?.join(relative) } else { checkout().join(relative) })
+}
+
+/// The libraries that have a built-in adapter: one for each package in `offcheck.adapters`.
+pub fn built_in_libraries() -> Vec<String> {
+    const ADAPTERS: &str = "harness/python/offcheck/adapters/";
+    let mut folders: Vec<String> = if cfg!(feature = "bundled") {
+        let folder = |file: &str| Some(file.strip_prefix(ADAPTERS)?.strip_suffix("/__init__.py")?.to_owned());
+        FILES.iter().filter_map(|(file, _)| folder(file)).filter(|name| !name.contains('/')).collect()
+    } else {
+        // If the build script listed these, each edit or first import of an adapter would cause a rebuild.
+        let entries = fs::read_dir(checkout().join(ADAPTERS)).into_iter().flatten().flatten();
+        let packages = entries.filter(|entry| entry.path().join("__init__.py").is_file());
+        packages.map(|entry| entry.file_name().display().to_string()).collect()
+    };
+    folders.sort();
+    folders.iter().map(|name| name.replace('_', "-")).collect()
 }
 
 /// The library that injects disk faults into a worker.
 pub fn disk_fault_library() -> Result<PathBuf> {
     Ok(unpacked()?.join("libdiskfault.so"))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_built_in_libraries_are_those_that_have_known_failures() {
+        let files =
+            std::fs::read_dir(super::path("known").unwrap()).unwrap().map(|entry| entry.unwrap().file_name());
+        let mut names: Vec<_> =
+            files.filter_map(|file| Some(file.to_str()?.strip_suffix(".toml")?.to_owned())).collect();
+        names.sort();
+        assert!(!names.is_empty());
+        assert_eq!(super::built_in_libraries(), names);
+    }
 }

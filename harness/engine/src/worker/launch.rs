@@ -13,7 +13,6 @@ use crate::support::{
     suggest::suggest,
 };
 
-pub const BUILT_IN: [&str; 3] = ["accelerate", "compressed-tensors", "diffusers"];
 const REFERENCE_WORKER: &str = "offcheck-reference-worker";
 
 /// How to start a backend's worker.
@@ -49,29 +48,24 @@ impl Launch {
             return Ok(program(find_reference()?, Vec::new()));
         }
         let python = python.map_or_else(find_python, Path::to_owned);
-        let mut search_path = vec![assets::path("harness/python")?];
-        let adapter = match name.split_once("==") {
-            _ if name.ends_with(".py") && Path::new(name).is_file() => name.to_owned(),
+        let (adapter, release) = match name.split_once("==") {
+            _ if name.ends_with(".py") && Path::new(name).is_file() => (name.to_owned(), None),
             _ if name.ends_with(".py") => {
                 return Err(Error::Usage(format!("there is no adapter file {name}")));
             }
-            None => built_in(name)?,
+            None => (built_in(name)?, None),
             Some((library, version)) => {
                 let library = built_in(library)?;
-                search_path.push(install_release(&python, &library, version.trim())?);
-                library
+                (library.clone(), Some(install_release(&python, &library, version.trim())?))
             }
         };
-        search_path.extend(
-            env::var_os("PYTHONPATH").iter().flat_map(env::split_paths).filter(|path| path != Path::new("")),
-        );
-        let search_path = env::join_paths(search_path)
-            .map_err(|error| Error::Usage(format!("cannot build PYTHONPATH: {error}")))?;
-        // -P keeps the current folder from shadowing the library, and a fixed hash seed makes the
-        // order of sets repeat.
+        // -P keeps the current folder from shadowing the library.
         let arguments = ["-P", "-m", "offcheck.worker", &adapter].map(OsString::from).to_vec();
-        let environment = vec![("PYTHONPATH", search_path), ("PYTHONHASHSEED", "0".into())];
-        Ok(Self { python: Some(python.clone()), environment, ..program(python, arguments) })
+        Ok(Self {
+            python: Some(python.clone()),
+            environment: python_environment(release)?,
+            ..program(python, arguments)
+        })
     }
 
     pub fn command(&self) -> Command {
@@ -88,15 +82,35 @@ impl Launch {
     }
 }
 
+/// Puts our package on Python's path, and then a `release`. A fixed hash seed makes the order of sets repeat.
+pub fn python_environment(release: Option<PathBuf>) -> Result<Vec<(&'static str, OsString)>> {
+    let inherited = env::var_os("PYTHONPATH").unwrap_or_default();
+    let inherited = env::split_paths(&inherited).filter(|path| path != Path::new(""));
+    let search_path =
+        env::join_paths([assets::path("harness/python")?].into_iter().chain(release).chain(inherited))
+            .map_err(|error| Error::Usage(format!("cannot build PYTHONPATH: {error}")))?;
+    Ok(vec![("PYTHONPATH", search_path), ("PYTHONHASHSEED", "0".into())])
+}
+
+/// The ways to name a backend.
+pub fn backend_forms() -> String {
+    let libraries = assets::built_in_libraries().join(", ");
+    format!(
+        "reference, {libraries}, one of those libraries as NAME==VERSION, a path to an adapter.py, or cmd:PROGRAM ARGS"
+    )
+}
+
 fn built_in(name: &str) -> Result<String> {
-    let tidy = name.trim().to_ascii_lowercase().replace('_', "-");
-    if BUILT_IN.contains(&tidy.as_str()) {
+    let (tidy, libraries) =
+        (name.trim().to_ascii_lowercase().replace('_', "-"), assets::built_in_libraries());
+    if libraries.contains(&tidy) {
         return Ok(tidy);
     }
+    let hint = suggest(&tidy, libraries.into_iter().chain(["reference".into()]));
     Err(Error::Usage(format!(
-        "there is no backend `{name}`{}\nA backend is reference, {}, one of those three as NAME==VERSION, a path to an adapter.py, or cmd:PROGRAM.",
-        suggest(&tidy, BUILT_IN.into_iter().chain(["reference"])),
-        BUILT_IN.join(", "),
+        "there is no backend `{name}`{hint}
+A backend is {}.",
+        backend_forms()
     )))
 }
 

@@ -8,15 +8,15 @@ use clap::{
 };
 use offcheck_protocol::Devices;
 
-use super::{Launch, Limits};
+use super::{Launch, Limits, launch::backend_forms};
 use crate::support::error::Error;
 
 /// A backend, and how to start it.
 #[derive(Clone, Debug, Args)]
 #[non_exhaustive]
 pub struct Subject {
-    /// reference, accelerate, compressed-tensors, diffusers, one of those three as NAME==VERSION, a
-    /// path to an adapter.py, or cmd:PROGRAM ARGS
+    /// Its name, as on the command line.
+    #[arg(help = backend_forms())]
     pub backend: String,
     /// cpu alone, two simulated CUDA devices, or the machine's real GPUs
     #[arg(long, default_value = "sim", ignore_case = true,

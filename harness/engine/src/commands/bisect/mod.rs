@@ -14,10 +14,11 @@ use crate::{
     case::{About, Case},
     report::text::plain,
     support::{
+        assets::built_in_libraries,
         error::{Error, Exit, Result},
         interrupt, version,
     },
-    worker::{BUILT_IN, Launch, Subject},
+    worker::{Launch, Subject},
 };
 
 #[derive(clap::Args)]
@@ -87,7 +88,7 @@ impl Bisect {
         let python = launch.and_then(|launch| launch.python).ok_or_else(|| {
             Error::Usage(format!(
                 "`{backend}` has no releases to choose from: name one of {}",
-                BUILT_IN.join(", ")
+                built_in_libraries().join(", ")
             ))
         })?;
         let mut releases =
