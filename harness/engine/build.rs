@@ -6,6 +6,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use walkdir::WalkDir;
+
 /// With the `bundled` feature: what the command needs where there is no checkout.
 const BUNDLED: [&str; 3] = ["harness/python/offcheck", "corpora", "known"];
 
@@ -26,7 +28,13 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         let checkout = Path::new(&env::var("CARGO_MANIFEST_DIR")?).join("../..");
         for folder in BUNDLED {
             println!("cargo::rerun-if-changed={}", checkout.join(folder).display());
-            collect(&checkout, folder, &mut files)?;
+            let entries = WalkDir::new(checkout.join(folder)).follow_links(true).into_iter();
+            for entry in entries.filter_entry(|entry| entry.file_name() != "__pycache__") {
+                let path = entry?.into_path();
+                if path.is_file() {
+                    files.push((path.strip_prefix(&checkout)?.display().to_string(), path));
+                }
+            }
         }
     }
     files.sort();
@@ -37,16 +45,4 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     }
     code += &format!("];\nconst DIGEST: &str = \"{:016x}\";\n", digest.finish());
     Ok(fs::write(out.join("assets.rs"), code)?)
-}
-
-fn collect(checkout: &Path, name: &str, files: &mut Vec<(String, PathBuf)>) -> std::io::Result<()> {
-    let path = checkout.join(name);
-    if path.is_file() {
-        files.push((name.to_owned(), path));
-    } else if !name.ends_with("__pycache__") {
-        for entry in fs::read_dir(path)? {
-            collect(checkout, &format!("{name}/{}", entry?.file_name().display()), files)?;
-        }
-    }
-    Ok(())
 }

@@ -5,6 +5,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use walkdir::{DirEntry, WalkDir};
+
 use crate::{
     case::Case,
     support::{
@@ -13,39 +15,28 @@ use crate::{
     },
 };
 
-/// The given files, and the `.toml` files below the given folders in order of their names.
-fn case_files(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
-    fn below(folder: &Path, found: &mut Vec<PathBuf>) -> std::io::Result<()> {
-        let mut entries = fs::read_dir(folder)?.collect::<std::io::Result<Vec<_>>>()?;
-        entries.sort_by_key(fs::DirEntry::file_name);
-        for entry in entries {
-            if entry.file_type()?.is_dir() {
-                below(&entry.path(), found)?;
-            } else if entry.path().extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml"))
-            {
-                found.push(entry.path());
-            }
-        }
-        Ok(())
-    }
+/// Reads the given files, and the `.toml` files below the given folders in order of their names.
+pub fn read_all(paths: &[PathBuf]) -> Result<Vec<(PathBuf, Case)>> {
     let mut files = Vec::new();
     for path in paths {
-        let before = files.len();
-        if path.is_dir() {
-            below(path, &mut files).map_err(|error| Error::Usage(format!("{}: {error}", path.display())))?;
-        } else {
-            files.push(path.clone());
-        }
-        if files.len() == before {
-            return Err(Error::Usage(format!("{} holds no .toml case", path.display())));
-        }
+        files.extend(if path.is_dir() { cases_below(path)? } else { vec![path.clone()] });
     }
-    Ok(files)
+    files.into_iter().map(|file| Ok(Case::read(&file).map(|case| (file, case))?)).collect()
 }
 
-/// Reads the given files, and those below the given folders.
-pub fn read_all(paths: &[PathBuf]) -> Result<Vec<(PathBuf, Case)>> {
-    case_files(paths)?.into_iter().map(|file| Ok(Case::read(&file).map(|case| (file, case))?)).collect()
+fn cases_below(folder: &Path) -> Result<Vec<PathBuf>> {
+    let entries =
+        WalkDir::new(folder).sort_by_file_name().into_iter().collect::<std::result::Result<Vec<_>, _>>();
+    let entries = entries.map_err(|error| Error::Usage(error.to_string()))?;
+    let is_case = |path: &PathBuf| {
+        !path.is_dir() && path.extension().is_some_and(|end| end.eq_ignore_ascii_case("toml"))
+    };
+    let files: Vec<_> = entries.into_iter().map(DirEntry::into_path).filter(is_case).collect();
+    if files.is_empty() {
+        Err(Error::Usage(format!("{} holds no .toml case", folder.display())))
+    } else {
+        Ok(files)
+    }
 }
 
 /// The cases that come with offcheck.

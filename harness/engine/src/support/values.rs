@@ -1,5 +1,6 @@
 //! Tensor contents: small integers that are exact in every dtype, and cargo of arbitrary bits.
 
+use float8::F8E4M3;
 use half::{bf16, f16};
 use offcheck_protocol::{DType, Value};
 
@@ -45,7 +46,7 @@ pub fn encode(dtype: DType, shape: &[usize], integers: impl IntoIterator<Item = 
             DType::F32 => bytes.extend((n as f32).to_le_bytes()),
             DType::F16 => bytes.extend(f16::from_f32(n as f32).to_le_bytes()),
             DType::Bf16 => bytes.extend(bf16::from_f32(n as f32).to_le_bytes()),
-            DType::Fp8 => bytes.push(to_fp8(n)),
+            DType::Fp8 => bytes.push(F8E4M3::from_f32(n as f32).to_bits()),
             DType::Int64 => bytes.extend(n.to_le_bytes()),
             DType::Int8 | DType::Bool => bytes.push(n as u8),
         }
@@ -61,7 +62,7 @@ pub fn decode(value: &Value) -> impl Iterator<Item = f64> + '_ {
             DType::F32 => f32::from_bits(bits as u32).into(),
             DType::F16 => f16::from_bits(bits as u16).into(),
             DType::Bf16 => bf16::from_bits(bits as u16).into(),
-            DType::Fp8 => from_fp8(bits as u8),
+            DType::Fp8 => F8E4M3::from_bits(bits as u8).to_f64(),
             DType::Int64 => bits as i64 as f64,
             DType::Int8 | DType::Bool => (bits as i8).into(),
         }
@@ -74,22 +75,6 @@ pub fn cast(value: &Value, dtype: DType) -> Value {
         return value.clone();
     }
     encode(dtype, &value.shape, decode(value).map(|n| n as i64))
-}
-
-/// One sign bit, four of exponent with a bias of 7, and three of mantissa.
-fn to_fp8(n: i64) -> u8 {
-    let Some(exponent) = n.unsigned_abs().checked_ilog2() else { return 0 };
-    let mantissa = (n.unsigned_abs() << 3 >> exponent) as u8 & 7;
-    u8::from(n < 0) << 7 | (exponent as u8 + 7) << 3 | mantissa
-}
-
-fn from_fp8(bits: u8) -> f64 {
-    let magnitude = match (i32::from(bits >> 3 & 15), f64::from(bits & 7)) {
-        (15, 7.0) => f64::NAN,
-        (0, mantissa) => mantissa / 512.0,
-        (exponent, mantissa) => (1.0 + mantissa / 8.0) * 2f64.powi(exponent - 7),
-    };
-    if bits >> 7 == 1 { -magnitude } else { magnitude }
 }
 
 /// Such as `f32[8, 8]`.
@@ -113,6 +98,16 @@ mod tests {
     #[test]
     fn fp8_has_the_bits_of_e4m3() {
         assert_eq!(*encode(DType::Fp8, &[4], [0, 1, -2, 6]).bytes, [0x00, 0x38, 0xc0, 0x4c]);
+        for bits in 0..=u8::MAX {
+            let magnitude = match (i32::from(bits >> 3 & 15), f64::from(bits & 7)) {
+                (15, 7.0) => f64::NAN,
+                (0, mantissa) => mantissa / 512.0,
+                (exponent, mantissa) => (1.0 + mantissa / 8.0) * 2f64.powi(exponent - 7),
+            };
+            let value = Value { dtype: DType::Fp8, shape: vec![], bytes: vec![bits].into() };
+            let expected = if bits >> 7 == 1 { -magnitude } else { magnitude };
+            assert_eq!(decode(&value).next().unwrap().to_string(), expected.to_string(), "{bits:#x}");
+        }
     }
 
     #[test]

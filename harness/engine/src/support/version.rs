@@ -1,46 +1,35 @@
-//! Python versions, as far as ranges of releases need them.
+//! Python versions and their ranges, as PEP 440 defines them.
 
-use std::cmp::Ordering;
+use pep440_rs::{Operator, Version, VersionSpecifier};
 
-/// Orders by the release numbers, then puts a pre-release such as `0.10.2a1` before its release.
-pub fn compare(a: &str, b: &str) -> Ordering {
-    let ((a, a_suffix), (b, b_suffix)) = (parts(a), parts(b));
-    let is_final = |suffix: &str| suffix.is_empty() || suffix.starts_with('+') || suffix.starts_with("post");
-    a.cmp(&b).then(match (is_final(a_suffix), is_final(b_suffix)) {
-        (false, false) => (a_suffix.len(), a_suffix).cmp(&(b_suffix.len(), b_suffix)),
-        (a, b) => a.cmp(&b),
-    })
+/// The place of any version among the releases. A local build or a post-release counts as its release,
+/// and a suffix that PEP 440 does not know as a step on the way to it.
+pub fn rank(text: &str) -> Version {
+    let numbers = text.split(|c: char| !c.is_ascii_digit() && c != '.').next().unwrap_or_default();
+    let odd = || Version::new(numbers.split('.').map(|number| number.parse().unwrap_or(0))).with_dev(Some(0));
+    let public = text.split('+').next().unwrap_or_default();
+    public.parse().unwrap_or_else(|_| odd()).with_post(None)
 }
 
-fn parts(version: &str) -> (Vec<u64>, &str) {
-    let (numbers, suffix) =
-        version.split_at(version.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(version.len()));
-    let mut numbers: Vec<u64> = numbers.split('.').filter_map(|number| number.parse().ok()).collect();
-    while numbers.pop_if(|last| *last == 0).is_some() {}
-    (numbers, suffix)
+/// Whether it is fit to name a release to pip, and a folder.
+pub fn is_plain(text: &str) -> bool {
+    text.starts_with(|c: char| c.is_ascii_digit())
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '.')
 }
 
-/// Whether a version is in a range such as `>=1.15, <1.17` or `*`.
+/// Whether a version is in a range such as `>=1.15, <1.17` or `*`. Beyond PEP 440, `<1.17` takes in
+/// `1.17.0.dev0`, which may well lack the fix that 1.17 has.
 pub fn in_range(version: &str, range: &str) -> Result<bool, String> {
-    type Test = fn(Ordering) -> bool;
-    const TESTS: [(&str, Test); 6] = [
-        (">=", Ordering::is_ge),
-        ("<=", Ordering::is_le),
-        ("==", Ordering::is_eq),
-        ("!=", Ordering::is_ne),
-        (">", Ordering::is_gt),
-        ("<", Ordering::is_lt),
-    ];
+    let wrong =
+        |_| format!("`{range}` is not a range of versions: write one such as \">=1.15, <1.17\" or \"*\"");
+    let version = rank(version);
     range.split(',').map(str::trim).filter(|bound| *bound != "*").try_fold(true, |inside, bound| {
-        let parsed = TESTS.iter().find_map(|(sign, test)| Some((test, bound.strip_prefix(sign)?.trim())));
-        match parsed.filter(|(_, limit)| {
-            limit.starts_with(|c: char| c.is_ascii_digit()) && !limit.contains([' ', '*'])
-        }) {
-            Some((test, limit)) => Ok(inside && test(compare(version, limit))),
-            None => Err(format!(
-                "`{range}` is not a range of versions: write one such as \">=1.15, <1.17\" or \"*\""
-            )),
-        }
+        let (sign, limit) = bound.split_at(bound.find(|c: char| c.is_ascii_digit()).unwrap_or(0));
+        let text =
+            if limit.contains([' ', '*']) { bound.to_owned() } else { format!("{sign}{}", rank(limit)) };
+        let bound: VersionSpecifier = text.parse().map_err(wrong)?;
+        let below = *bound.operator() == Operator::LessThan && version < *bound.version();
+        Ok(inside && (below || bound.contains(&version)))
     })
 }
 
@@ -58,10 +47,11 @@ mod tests {
             "0.14.0",
             "0.14.0.1",
             "1.17.0.dev0",
+            "1.17.0rc1",
             "1.17",
         ];
-        assert!(ordered.windows(2).all(|pair| compare(pair[0], pair[1]).is_lt()));
-        assert!(compare("2.15.0+cpu", "2.15").is_eq());
+        assert!(ordered.windows(2).all(|pair| rank(pair[0]) < rank(pair[1])));
+        assert_eq!(rank("2.15.0+cpu"), rank("2.15"));
     }
 
     #[test]
@@ -69,8 +59,22 @@ mod tests {
         let inside = |version| in_range(version, ">=1.15, <1.17").unwrap();
         assert_eq!(["1.14.9", "1.15.0", "1.16.2", "1.17.0"].map(inside), [false, true, true, false]);
         assert_eq!(in_range("3", "*"), Ok(true));
-        for wrong in ["1.15", "", "~=1.2", ">=1 <2", "==1.*"] {
-            assert!(in_range("1", wrong).is_err(), "{wrong}");
+        for wrong in ["1.15", "", ">=", ">=new", "=>1", ">=1 <2", ">=1.*", ">=1,"] {
+            assert!(in_range("1", wrong).unwrap_err().contains("is not a range of versions"), "{wrong}");
         }
+    }
+
+    #[rstest::rstest]
+    #[case("1.17.0.dev0", "<1.17", ">=1.17")]
+    #[case("1.17.0rc1", ">1.16", "==1.17")]
+    #[case("2.15.0+cpu", "==2.15", ">2.15")]
+    #[case("2.15.0+cpu", ">=2.15.0+cpu", "<2.15.0+cpu")]
+    #[case("1.0.post1", "<= 1.0", "!=1.0")]
+    #[case("1.2.3-custom", ">=1.2.3-custom, <1.2.3", "<=1.2.2")]
+    #[case("unknown", "*", ">=0.1")]
+    #[case("1.4.2", "~=1.2", "~=1.2.0")]
+    #[case("1.4.2", "==1.*", "!=1.4.*")]
+    fn any_version_has_its_place(#[case] version: &str, #[case] inside: &str, #[case] outside: &str) {
+        assert_eq!([inside, outside].map(|range| in_range(version, range)), [Ok(true), Ok(false)]);
     }
 }

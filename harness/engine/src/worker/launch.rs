@@ -4,13 +4,15 @@ use std::{
     env,
     ffi::OsString,
     path::{Path, PathBuf},
-    process::{Command, Stdio},
+    process::{Command, Output, Stdio},
 };
 
 use crate::support::{
     assets,
     error::{Error, Result},
+    interrupt,
     suggest::suggest,
+    version::is_plain,
 };
 
 const REFERENCE_WORKER: &str = "offcheck-reference-worker";
@@ -145,23 +147,18 @@ fn find_reference() -> Result<PathBuf> {
 
 /// Installs one release into the cache, without its dependencies: those are the user's own.
 fn install_release(python: &Path, library: &str, version: &str) -> Result<PathBuf> {
-    let plausible = version.starts_with(|c: char| c.is_ascii_digit())
-        && version.chars().all(|c| c.is_ascii_alphanumeric() || c == '.');
-    if !plausible {
+    if !is_plain(version) {
         return Err(Error::Usage(format!("`{version}` is not a version: write {library}==1.2.3")));
     }
     assets::cached(&format!("{library}-{version}"), |folder| {
         eprintln!("Installing {library} {version} into the cache");
-        let mut pip = Command::new(python);
-        pip.args(["-m", "pip", "install", "--quiet", "--no-deps", "--target"])
-            .arg(folder)
-            .arg(format!("{library}=={version}"));
+        let release = format!("{library}=={version}");
+        let mut arguments = vec!["install", "--quiet", "--no-deps", &release];
         // These import pkg_resources, which later releases of setuptools lack.
         if library == "accelerate" && (16..=20).any(|minor| version.starts_with(&format!("0.{minor}."))) {
-            pip.arg("setuptools==80.9.0");
+            arguments.push("setuptools==80.9.0");
         }
-        let output = pip.stdin(Stdio::null()).output().map_err(Error::io("run", python))?;
-        crate::support::interrupt::check()?;
+        let output = pip(python, |pip| pip.args(arguments).arg("--target").arg(folder))?;
         let said = String::from_utf8_lossy(&output.stderr);
         let message = format!("cannot install {library} {version}. pip said:\n{}", said.trim());
         match output.status.success() {
@@ -170,4 +167,10 @@ fn install_release(python: &Path, library: &str, version: &str) -> Result<PathBu
             false => Err(Error::Backend(message)),
         }
     })
+}
+
+/// Runs the user's pip, with the arguments that `arguments` adds.
+pub fn pip(python: &Path, arguments: impl FnOnce(&mut Command) -> &mut Command) -> Result<Output> {
+    let output = arguments(Command::new(python).args(["-m", "pip"]).stdin(Stdio::null())).output();
+    interrupt::check().and(output.map_err(Error::io("run", python)))
 }

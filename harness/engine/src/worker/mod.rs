@@ -16,7 +16,7 @@ use offcheck_protocol::{Declaration, Devices, PROTOCOL, Reply, Request};
 use tempfile::TempDir;
 
 pub use disk_fault::{DiskFaults, Tally};
-pub use launch::{Launch, find_python, python_environment};
+pub use launch::{Launch, find_python, pip, python_environment};
 pub use process::{Process, Silence};
 pub use subject::Subject;
 

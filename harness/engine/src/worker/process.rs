@@ -3,9 +3,15 @@
 use std::{
     fs,
     io::{self, ErrorKind, Read, Write},
-    os::{fd::AsRawFd, unix::process::CommandExt},
+    os::{fd::AsFd, unix::process::CommandExt},
     process::{Child, ChildStderr, ChildStdin, ChildStdout, Command, Stdio},
     time::{Duration, Instant},
+};
+
+use rustix::{
+    event::{PollFd, PollFlags, poll},
+    io::ioctl_fionbio,
+    process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid},
 };
 
 use crate::support::interrupt;
@@ -52,10 +58,7 @@ impl Process {
         else {
             unreachable!("all three are piped")
         };
-        for fd in [input.as_raw_fd(), output.as_raw_fd(), errors.as_raw_fd()] {
-            // SAFETY: the descriptor is open, and only its flags change.
-            unsafe { libc::fcntl(fd, libc::F_SETFL, libc::O_NONBLOCK) };
-        }
+        [input.as_fd(), output.as_fd(), errors.as_fd()].iter().try_for_each(|fd| ioctl_fionbio(fd, true))?;
         Ok(Self {
             child,
             input,
@@ -103,18 +106,17 @@ impl Process {
 
     /// Returns false once the output has ended.
     fn wait_and_read(&mut self, writing: bool) -> bool {
-        let watch = |fd, events| libc::pollfd { fd, events, revents: 0 };
-        let mut fds = [
-            watch(self.output.as_raw_fd(), libc::POLLIN),
-            watch(self.errors.as_ref().map_or(-1, AsRawFd::as_raw_fd), libc::POLLIN),
-            watch(if writing { self.input.as_raw_fd() } else { -1 }, libc::POLLOUT),
-        ];
-        // SAFETY: the array outlives the call, and its length is the one given.
-        unsafe { libc::poll(fds.as_mut_ptr(), fds.len() as libc::nfds_t, TICK.as_millis() as i32) };
-        if fds[1].revents != 0 {
+        let mut fds = vec![PollFd::new(&self.output, PollFlags::IN)];
+        fds.extend(self.errors.iter().map(|errors| PollFd::new(errors, PollFlags::IN)));
+        fds.extend(writing.then(|| PollFd::new(&self.input, PollFlags::OUT)));
+        // If a signal cuts the wait short, nothing is ready.
+        let _ = poll(&mut fds, TICK.try_into().ok().as_ref());
+        let ready = |index: usize| !fds[index].revents().is_empty();
+        let (output, errors) = (ready(0), self.errors.is_some() && ready(1));
+        if errors {
             self.read_stderr();
         }
-        fds[0].revents == 0 || read_some(&mut self.output, &mut self.unread)
+        !output || read_some(&mut self.output, &mut self.unread)
     }
 
     fn read_stderr(&mut self) {
@@ -139,19 +141,15 @@ impl Process {
         }
     }
 
-    /// Leaves the process unreaped, so that its id cannot pass to a stranger before we kill its group.
+    /// Whether it has exited. This leaves it unreaped, so that its id cannot pass to a stranger before we
+    /// kill its group.
+    fn peek(&self) -> rustix::io::Result<bool> {
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        waitid(WaitId::Pid(Pid::from_child(&self.child)), options).map(|status| status.is_some())
+    }
+
     fn has_exited(&self) -> bool {
-        // SAFETY: all zeroes is a valid siginfo_t, which waitid fills in or leaves.
-        unsafe {
-            let mut info: libc::siginfo_t = std::mem::zeroed();
-            libc::waitid(
-                libc::P_PID,
-                self.child.id(),
-                &mut info,
-                libc::WEXITED | libc::WNOHANG | libc::WNOWAIT,
-            ) != 0
-                || info.si_pid() != 0
-        }
+        self.peek().unwrap_or(true)
     }
 
     /// Ends the process and its forks, and says how it ended.
@@ -171,19 +169,9 @@ impl Process {
     }
 
     fn kill(&mut self) {
-        // SAFETY: as in `has_exited`. Success means that the leader is our child and not yet reaped,
-        // so the group is still the one that we made.
-        unsafe {
-            let mut info: libc::siginfo_t = std::mem::zeroed();
-            if libc::waitid(
-                libc::P_PID,
-                self.child.id(),
-                &mut info,
-                libc::WEXITED | libc::WNOHANG | libc::WNOWAIT,
-            ) == 0
-            {
-                libc::killpg(self.child.id() as libc::pid_t, libc::SIGKILL);
-            }
+        // Success means that the leader is our child and not yet reaped, so the group is still ours.
+        if self.peek().is_ok() {
+            let _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
         }
     }
 

@@ -2,10 +2,7 @@
 
 mod verdicts;
 
-use std::{
-    path::{Path, PathBuf},
-    process::{Command, Stdio},
-};
+use std::path::{Path, PathBuf};
 
 use verdicts::Verdict;
 
@@ -17,8 +14,9 @@ use crate::{
         assets::built_in_libraries,
         error::{Error, Exit, Result},
         interrupt, version,
+        version::rank,
     },
-    worker::{Launch, Subject},
+    worker::{Launch, Subject, pip},
 };
 
 #[derive(clap::Args)]
@@ -40,9 +38,7 @@ pub struct Bisect {
 
 fn release(text: &str) -> std::result::Result<String, &'static str> {
     let text = text.trim().trim_start_matches('v');
-    let plausible = text.starts_with(|c: char| c.is_ascii_digit())
-        && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '.');
-    plausible.then(|| text.to_owned()).ok_or("expected a version such as 1.2.3")
+    version::is_plain(text).then(|| text.to_owned()).ok_or("expected a version such as 1.2.3")
 }
 
 pub fn command(arguments: &Bisect) -> Result<Exit> {
@@ -65,7 +61,7 @@ pub fn command(arguments: &Bisect) -> Result<Exit> {
     let mut hints = [&about.bad, &about.good]
         .into_iter()
         .flatten()
-        .filter_map(|hint| releases.iter().position(|release| version::compare(release, hint).is_eq()));
+        .filter_map(|hint| releases.iter().position(|release| rank(release) == rank(hint)));
     while let Some(index) = hints.next().or_else(|| verdicts::next(&verdicts)) {
         let (verdict, reason) = arguments.try_release(&releases[index], &about)?;
         say(format!("  {:12}{verdict:12}{}", releases[index], plain(&reason)).trim_end());
@@ -94,11 +90,11 @@ impl Bisect {
         let mut releases =
             if self.releases.is_empty() { published(&python, backend)? } else { self.releases.clone() };
         releases.retain(|release| {
-            self.from.iter().all(|from| version::compare(release, from).is_ge())
-                && self.to.iter().all(|to| version::compare(release, to).is_le())
+            self.from.iter().all(|from| rank(release) >= rank(from))
+                && self.to.iter().all(|to| rank(release) <= rank(to))
         });
-        releases.sort_by(|a, b| version::compare(a, b));
-        releases.dedup_by(|a, b| version::compare(a, b).is_eq());
+        releases.sort_by_key(|release| rank(release));
+        releases.dedup_by_key(|release| rank(release));
         if releases.is_empty() {
             return Err(Error::Usage(format!("no release of {backend} lies between --from and --to")));
         }
@@ -123,10 +119,7 @@ impl Bisect {
 
 /// Asks the user's pip, which knows their index and what their Python can install.
 fn published(python: &Path, library: &str) -> Result<Vec<String>> {
-    let mut pip = Command::new(python);
-    pip.args(["-m", "pip", "index", "versions", library.trim()]).stdin(Stdio::null());
-    let output = pip.output().map_err(Error::io("run", python))?;
-    interrupt::check()?;
+    let output = pip(python, |pip| pip.args(["index", "versions", library.trim()]))?;
     let listing = String::from_utf8_lossy(&output.stdout);
     let versions =
         listing.lines().find_map(|line| line.strip_prefix("Available versions:")).ok_or_else(|| {

@@ -72,6 +72,10 @@ impl Search {
     pub fn new(backend: &str) -> Self {
         defaults(backend)
     }
+
+    fn cases_asked(&self) -> Option<u64> {
+        self.cases.or(self.time.is_none().then_some(search::DEFAULT_CASES))
+    }
 }
 
 #[derive(Args)]
@@ -89,10 +93,7 @@ pub fn command(Run { mut search, update_known }: Run) -> Result<Exit> {
     }
     say(format_args!("seed {}", search.seed.get_or_insert_with(search::random_seed)));
     let shards = search.shard.map_or(1, |shard| u64::from(shard.count));
-    let cases = search
-        .cases
-        .or(search.time.is_none().then_some(search::DEFAULT_CASES))
-        .map(|cases| cases.div_ceil(shards));
+    let cases = search.cases_asked().map(|cases| cases.div_ceil(shards));
     let report = search::run_watched(&search, &Extras::default(), &Console::new(cases, search.time))?;
     let exit = conclude(&report);
     update_known.map_or(Ok(exit), |file| update(&file, report))

@@ -72,7 +72,7 @@ pub fn run_watched(search: &Search, extras: &Extras<'_>, watcher: &dyn Watcher) 
 
     let mut ledger = Ledger::new(&search.subject, &workers[0], out);
     (ledger.base.seed, ledger.base.shard) = (Some(seed), search.shard);
-    ledger.base.cases_asked = search.cases.or(search.time.is_none().then_some(DEFAULT_CASES));
+    ledger.base.cases_asked = search.cases_asked();
     ledger.base.from_digest = tree.as_ref().map(|tree| format!("{:016x}", tree.fingerprint()));
     watcher.started(&ledger.save()?);
     let known = read_known(search, &workers[0])?;
@@ -188,8 +188,8 @@ impl Campaign<'_> {
     fn index(&self, turn: u64, ledger: &Ledger) -> Option<u64> {
         let Search { cases, time, shard, fail_fast, .. } = self.search;
         let index = shard.map_or(turn, |shard| turn * u64::from(shard.count) + u64::from(shard.index) - 1);
-        let unbounded = time.is_some() || self.extras.enough.is_some();
-        let over = cases.or((!unbounded).then_some(DEFAULT_CASES)).is_some_and(|cases| index >= cases)
+        let most = if self.extras.enough.is_some() { *cases } else { self.search.cases_asked() };
+        let over = most.is_some_and(|cases| index >= cases)
             || time.is_some_and(|time| self.started.elapsed() >= time)
             || (*fail_fast && ledger.causes.iter().chain(&ledger.drafts).any(|cause| cause.known.is_none()))
             || self.extras.enough.is_some_and(|enough| enough(&ledger.base));

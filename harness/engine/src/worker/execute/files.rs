@@ -8,6 +8,7 @@ use std::{
 
 use offcheck_protocol::{DType, Value};
 use safetensors::{Dtype, SafeTensors, tensor::TensorView};
+use walkdir::{DirEntry, WalkDir};
 
 use crate::{
     oracle::exact::Checkpoint,
@@ -110,7 +111,11 @@ pub fn read_saved(folder: &Path) -> std::result::Result<BTreeMap<String, Value>,
         weight_map: BTreeMap<String, String>,
     }
     let Ok(index) = fs::read(folder.join(INDEX)) else {
-        return if files_below(folder).is_empty() { Ok(BTreeMap::new()) } else { read_shard(folder, SINGLE) };
+        return if files_below(folder).next().is_none() {
+            Ok(BTreeMap::new())
+        } else {
+            read_shard(folder, SINGLE)
+        };
     };
     let Index { weight_map } = serde_json::from_slice(&index).map_err(|error| format!("{INDEX}: {error}"))?;
     let mut saved = BTreeMap::new();
@@ -142,25 +147,17 @@ fn read_shard(folder: &Path, file: &str) -> std::result::Result<BTreeMap<String,
 /// The bytes of the files below a folder. A file with two names counts once.
 pub fn bytes_below(folder: &Path) -> u64 {
     use std::os::unix::fs::MetadataExt;
-    let sizes = entries_below(folder).into_iter().filter_map(|entry| entry.metadata().ok());
+    let sizes = files_below(folder).filter_map(|file| file.symlink_metadata().ok());
     sizes.map(|file| (file.ino(), file.len())).collect::<BTreeMap<_, _>>().values().sum()
 }
 
-fn files_below(folder: &Path) -> Vec<PathBuf> {
-    entries_below(folder).iter().map(fs::DirEntry::path).collect()
-}
-
-fn entries_below(folder: &Path) -> Vec<fs::DirEntry> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let expand = |entry: fs::DirEntry| match entry.file_type() {
-        Ok(kind) if kind.is_dir() => entries_below(&entry.path()),
-        _ => vec![entry],
-    };
-    entries.flat_map(expand).collect()
+fn files_below(folder: &Path) -> impl Iterator<Item = PathBuf> {
+    let entries = WalkDir::new(folder).min_depth(1).into_iter().flatten();
+    entries.filter(|entry| !entry.file_type().is_dir()).map(DirEntry::into_path)
 }
 
 /// The folders directly in `parent` that hold any file.
 pub fn folders_in_use(parent: &Path) -> Vec<PathBuf> {
     let folders = fs::read_dir(parent).into_iter().flatten().flatten().map(|entry| entry.path());
-    folders.filter(|folder| !files_below(folder).is_empty()).collect()
+    folders.filter(|folder| files_below(folder).next().is_some()).collect()
 }
