@@ -132,20 +132,98 @@ fn each_script_shows_its_planted_bug_and_clears_the_real_library() {
 }
 
 #[test]
-fn a_subclass_gets_scripts_only_for_what_is_the_librarys() {
+fn a_subclass_gets_scripts_but_not_for_its_patches_to_the_library() {
     let (cases, out) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
     let adapter = cases.path().join("adapter.py");
     let text = "
+from accelerate.utils import modeling
 from offcheck.adapters.accelerate import Accelerate
+
+modeling.infer_auto_device_map.__wrapped__.__code__ = (lambda *_, **__: {'': 0}).__code__
 
 class Mine(Accelerate):
     def check_map(self, model, device_map):
         super().check_map(model, device_map)
 ";
     fs::write(&adapter, text).unwrap();
-    let bugs: Vec<_> = BUGS.iter().copied().filter(|bug| ["lenient", "sticky"].contains(&bug.0)).collect();
+    let mut bugs: Vec<_> = BUGS.iter().copied().filter(|bug| bug.0 == "lenient").collect();
+    bugs.push(("patched", "linear", "map-valid.budgets", PLAN));
     write_cases(cases.path(), &bugs);
     let report = replay(adapter.to_str().unwrap(), cases.path(), out.path());
-    assert!(script_of(&report, "sticky").is_some());
-    assert_eq!(script_of(&report, "lenient"), None);
+    let script = fs::read_to_string(out.path().join(script_of(&report, "lenient").unwrap())).unwrap();
+    assert!(script.contains("check_device_map(model, {'b': 'cpu'})"), "{script}");
+    assert_eq!(script_of(&report, "patched"), None);
+}
+
+/// The exit status of a script that runs on the CPU, with nothing of offcheck's at hand.
+fn status_of(script: &Path) -> Option<i32> {
+    let code = fs::read_to_string(script).unwrap();
+    assert!(!code.rsplit("\"\"\"\n\nimport").next().unwrap().contains("offcheck"), "{code}");
+    python().env_remove("PYTHONPATH").arg(script).output().unwrap().status.code()
+}
+
+#[test]
+fn the_template_with_a_bug_in_its_toy_gets_a_script() {
+    let folder = tempfile::tempdir().unwrap();
+    let (adapter, out) = (folder.path().join("adapter.py"), folder.path().join("out"));
+    let offcheck = || Command::new(env!("CARGO_BIN_EXE_offcheck"));
+    assert!(offcheck().arg("new-adapter").arg(&adapter).output().unwrap().status.success());
+    let (right, wrong) = ("nn.Parameter(p.cpu(), ", "nn.Parameter(p.cpu().flip(0), ");
+    fs::write(&adapter, fs::read_to_string(&adapter).unwrap().replace(right, wrong)).unwrap();
+    let options = "--devices cpu --seed 1 --jobs 1 --fail-fast --out".split(' ');
+    let run = offcheck().arg("run").arg(&adapter).args(options).arg(&out).output().unwrap();
+    assert_eq!(run.status.code(), Some(1));
+
+    let script = out.join(Report::read(&out).unwrap().findings[0].script.as_ref().unwrap());
+    assert_eq!(status_of(&script), Some(1));
+    fs::write(&script, fs::read_to_string(&script).unwrap().replace(wrong, right)).unwrap();
+    assert_eq!(status_of(&script), Some(0));
+}
+
+#[test]
+fn a_script_imports_the_library_beside_the_adapter_and_so_sees_its_fix() {
+    let (folder, out) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let (adapter, library) = (folder.path().join("adapter.py"), folder.path().join("edits.py"));
+    let text = "
+import edits
+from offcheck import Adapter
+
+class Mine(Adapter):
+    name = 'edits'
+    claims = ['rollback-restores.bytes']
+
+    def checkout(self, model, tensor):
+        return edits.begin(model.get_parameter(tensor))
+
+    def commit(self, model, transaction, value):
+        transaction.commit(value)
+
+    def rollback(self, model, transaction):
+        transaction.undo()
+";
+    let buggy = "
+class Edit:
+    def commit(self, value):
+        self.old = self.weight.data
+        self.weight.data.copy_(value)
+
+    def undo(self):
+        self.weight.data.copy_(self.old)
+
+def begin(weight):
+    edit = Edit()
+    edit.weight = weight
+    return edit, weight.detach().clone()
+";
+    fs::write(&adapter, text).unwrap();
+    fs::write(&library, buggy).unwrap();
+    let steps =
+        ["checkout", "commit", "rollback"].map(|op| format!(r#"{{ op = "{op}", tensor = "b.bias" }}"#));
+    write_cases(folder.path(), &[("undo", "linear", "", &steps.join(", "))]);
+    let report = replay(adapter.to_str().unwrap(), folder.path(), out.path());
+
+    let script = out.path().join(script_of(&report, "undo").unwrap());
+    assert_eq!(status_of(&script), Some(1));
+    fs::write(&library, buggy.replace("= self.weight.data", "= self.weight.data.clone()")).unwrap();
+    assert_eq!(status_of(&script), Some(0));
 }

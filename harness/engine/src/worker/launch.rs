@@ -70,6 +70,11 @@ impl Launch {
         })
     }
 
+    /// For a Python backend, the adapter's file or built-in name.
+    pub fn adapter(&self) -> Option<&str> {
+        self.python.as_ref().and(self.arguments.last())?.to_str()
+    }
+
     pub fn command(&self) -> Command {
         let mut command = self.bare_command();
         command.args(&self.arguments);

@@ -9,8 +9,14 @@ from torch import nn
 from offcheck import Declined, UserHook
 
 
-def _as_pre_hook(hook: UserHook, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return hook(args, kwargs)
+class _PreHook:
+    handle: Any
+
+    def __init__(self, hook: UserHook) -> None:
+        self.hook = hook
+
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.hook(args, kwargs)
 
 
 def _as_forward(hook: UserHook, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -19,7 +25,7 @@ def _as_forward(hook: UserHook, forward: Callable[..., Any], *args: Any, **kwarg
 
 
 def _number(function: object) -> int | None:
-    if isinstance(function, partial) and function.func in (_as_pre_hook, _as_forward):
+    if isinstance(function, partial) and function.func is _as_forward:
         return int(function.args[0].number)
     return None
 
@@ -31,13 +37,14 @@ def add(module: nn.Module, hook: UserHook, before: bool) -> None:
     if hook.number % 2 and "forward" not in vars(module) and not module._forward_pre_hooks:
         module.forward = partial(_as_forward, hook, module.forward)
     else:
-        module.register_forward_pre_hook(partial(_as_pre_hook, hook), prepend=before, with_kwargs=True)
+        pre_hook = _PreHook(hook)
+        pre_hook.handle = module.register_forward_pre_hook(pre_hook, prepend=before, with_kwargs=True)
 
 
 def remove(module: nn.Module, number: int) -> None:
-    for key, function in module._forward_pre_hooks.items():
-        if _number(function) == number:
-            del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
+    for function in module._forward_pre_hooks.values():
+        if isinstance(function, _PreHook) and function.hook.number == number:
+            function.handle.remove()
             return
     if _number(module.forward) != number:
         raise Declined("a replaced `forward` cannot be put back once the library has wrapped it")

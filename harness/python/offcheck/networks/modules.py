@@ -20,6 +20,7 @@ from offcheck.networks.values import encode_device
 WIDTH = 8
 MODULUS = 13
 PROGRAM = "_offcheck_program"
+MISPLACED = "but the module's input is on"
 
 
 @dataclass
@@ -105,7 +106,7 @@ def _own(module: nn.Module, name: str, x: Tensor) -> Tensor | None:
         return None
     # Given a meta weight, some kernels raise and others return uninitialised memory.
     if tensor.device != x.device:
-        raise RuntimeError(f"`{name}` is on {tensor.device}, but the module's input is on {x.device}")
+        raise RuntimeError(f"`{name}` is on {tensor.device}, {MISPLACED} {x.device}")
     return tensor
 
 

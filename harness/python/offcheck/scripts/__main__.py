@@ -4,12 +4,16 @@ import json
 import os
 import sys
 
-from offcheck.scripts.offer import offer_all
+from offcheck.worker.startup import import_torch
 
 if __name__ == "__main__":
     with os.fdopen(os.dup(1), "w", buffering=1) as replies:
         # What a library prints stays off the replies.
         os.dup2(2, 1)
-        offer_all(json.loads(sys.stdin.readline()), lambda line: print(json.dumps(line), file=replies))
+        request = json.loads(sys.stdin.readline())
+        import_torch(request["devices"])
+        from offcheck.scripts.offer import offer_all
+
+        offer_all(request, lambda line: print(json.dumps(line), file=replies))
     # Taking torch apart is slow.
     os._exit(0)

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
+from offcheck.networks.modules import MISPLACED
 from offcheck.scripts.syntax import join
 from offcheck.wire import Json
 
@@ -22,8 +24,8 @@ class Step:
     """Whether it uses the map that the library made, in place of the one in `action`."""
     tree: Json
     """The model before the step."""
-    plain: dict[str, str]
-    """The modules that offload nothing, with their devices."""
+    writes: bool
+    """Whether it changes the value of a tensor."""
     shards: list[dict[str, str]]
     """For a load: the names and dtypes in each file. Empty if the library saved the checkpoint."""
 
@@ -34,13 +36,39 @@ class Step:
 
 @dataclass(frozen=True)
 class Breach:
-    """A broken clause, in the words of the report."""
+    """A broken clause, with its evidence: see docs/schemas/evidence.json."""
 
     clause: str
     promise: str
-    subject: str
-    expected: str
-    observed: str
+    subject: Json
+    expected: Any
+    observed: Any
+
+    @property
+    def is_an_error(self) -> bool:
+        return bool(self.expected == {"error": None})
+
+    @property
+    def has_misplaced_weight(self) -> bool:
+        """offcheck's own layers raise for that. torch's may compute with such a weight, and give nonsense."""
+        return self.is_an_error and MISPLACED in self.observed["error"]["message"]
+
+    @property
+    def is_unrefused(self) -> bool:
+        return bool(self.observed == {"error": None})
+
+    @property
+    def is_fatal(self) -> bool:
+        return self.clause in ("accepts-valid.no-crash", "accepts-valid.no-hang")
+
+    @property
+    def is_about_memory(self) -> bool:
+        """In a way that a script can measure. It cannot count the host's bytes, or inject a fault."""
+        return self.clause.startswith("bounded-memory") and self.subject.get("device") != "cpu"
+
+    @property
+    def is_about_slots(self) -> bool:
+        return self.clause == "same-state.metadata"
 
 
 @dataclass(frozen=True)
@@ -51,6 +79,8 @@ class Brief:
     reuse: str
     steps: list[Step]
     """Up to and including the one that failed."""
+    offloaded: list[list[str]]
+    """For each model, the tensors that should be offloaded after those."""
     at_end: bool
     """Whether it failed only after the last step, when the models were dropped."""
     breaches: list[Breach]
@@ -60,9 +90,10 @@ class Brief:
     @staticmethod
     def parse(fields: Json) -> "Brief":
         steps = [Step(**step) for step in fields["steps"]]
-        return Brief(
-            **{**fields, "steps": steps, "breaches": [Breach(**each) for each in fields["breaches"]]}
-        )
+        breaches = [
+            Breach(each["clause"], each["promise"], **each["evidence"]) for each in fields["breaches"]
+        ]
+        return Brief(**{**fields, "steps": steps, "breaches": breaches})
 
     def has(self, op: str) -> bool:
         return any(step.op == op for step in self.steps)

@@ -17,7 +17,7 @@ _PACKED = {
     "tensor": "{}",
     "tuple": "({},)",
     "list": "[{}]",
-    "dict": '{{"x": {}}}',
+    "dict": "{{'x': {}}}",
     "namedtuple": "Packed({})",
     "defaultdict": "collections.defaultdict(list, x={})",
 }
@@ -88,7 +88,7 @@ class Classes:
             if all(use in work for work in versions):
                 lines.append(statement)
             else:
-                lines += [f"if has(self, {syntax.literal(use[0])}):", *indent([statement])]
+                lines += [f"if has(self, {use[0]!r}):", *indent([statement])]
         result = _LAYER_FORWARDS.get(module["kind"], "x")
         if result == "x" and lines and lines[-1].startswith("x = "):
             result = lines.pop().removeprefix("x = ")
@@ -96,7 +96,7 @@ class Classes:
         if not module["program"]["reentrant"]:
             return [*lines, f"return {packed(result)}"]
         again = f"self({'x=' * module['program']['keyword']}{packed('x')})"
-        toggle = 'self.again = not getattr(self, "again", False)'
+        toggle = "self.again = not getattr(self, 'again', False)"
         return [*lines, f"x = {result}", toggle, f"return {again} if self.again else {packed('x')}"]
 
     def _work(self, tree: Json, module: Json) -> _Work:

@@ -1,71 +1,70 @@
-"""The imports and small functions that a script gets if it names them."""
+"""What a script may name. `definitions` copies from here those that it does."""
 
-import re
+import copy
+import gc
+import json
+from collections import namedtuple
+from contextlib import suppress
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
 
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map
 
-def by_name(source: str) -> dict[str, str]:
-    """Splits definitions, which two empty lines separate, and gives each under the name it defines."""
-    blocks = source.strip().split("\n\n\n")
-    return {re.findall(r"^(?:def |class )?(\w+)", block)[0]: block for block in blocks}
-
-
-STANDARD_MODULES = (
-    "collections",
-    "contextlib",
-    "copy",
-    "faulthandler",
-    "functools",
-    "gc",
-    "json",
-    "os",
-    "sys",
-    "tempfile",
-    "traceback",
-)
-
-IMPORTS = {
-    "nn": "torch",
-    "tree_leaves": "torch.utils._pytree",
-    "tree_map": "torch.utils._pytree",
-    "load_file": "safetensors.torch",
-    "save_file": "safetensors.torch",
-}
-
-HELPERS = by_name('''
-Packed = collections.namedtuple("Packed", "x")
+Packed = namedtuple("Packed", "x")
+# These four stand in for the classes of the same name that an adapter imports.
+Layout = namedtuple("Layout", "buffers preload folder")
+Stored = namedtuple("Stored", "tier read loaded", defaults=[None])
 
 
-def unpack(x):
+class Declined(Exception):
+    pass
+
+
+class Refused(Exception):
+    pass
+
+
+class Shift:
+    """A hook of the user's, which adds to the input."""
+
+    def __init__(self, number: int, amount: int) -> None:
+        self.number, self.amount = number, amount
+
+    def __call__(self, args: Any, kwargs: Any) -> Any:
+        return tree_map(lambda x: x + self.amount, (args, kwargs))
+
+
+def unpack(x: Any) -> Any:
     return tree_leaves(x)[0]
 
 
-def residual(x, y):
+def residual(x: Tensor, y: Tensor) -> Tensor:
     return x.to(y.device) + y
 
 
-def has(module, path):
+def has(module: object, path: str) -> bool:
     for name in path.split("."):
         module = getattr(module, name, None)
     return module is not None
 
 
-def shifted(amount, args, kwargs):
-    return tree_map(lambda x: x + amount, (args, kwargs))
-
-
-def data_parallel(module):
+def data_parallel(module: nn.Module) -> nn.Module:
     """As on a machine without GPUs, where it only calls its module."""
-    wrapper = nn.DataParallel(nn.Identity(), device_ids=[0])
+    wrapper: Any = nn.DataParallel(nn.Identity(), device_ids=[0])
     wrapper.module, wrapper.device_ids = module, []
-    return wrapper
+    return wrapper  # type: ignore[no-any-return]
 
 
-def compiled(module):
-    torch.compiler.set_stance("force_eager")  # only the wrapper matters here
+def compiled(module: nn.Module) -> Any:
+    """Only the wrapper matters here, so nothing is compiled."""
+    torch.compiler.set_stance("force_eager")
     return torch.compile(module, backend="eager")
 
 
-def unwrapped(module):
+def unwrapped(module: nn.Module) -> nn.Module:
     while isinstance(module, nn.DataParallel) or "_orig_mod" in module._modules:
         (module,) = module.children()
     for name, child in module._modules.items():
@@ -73,57 +72,110 @@ def unwrapped(module):
     return module
 
 
-def skeleton(model):
+def placed(model: nn.Module, returned: nn.Module | None) -> nn.Module:
+    return model if returned is None else returned
+
+
+def skeleton(model: nn.Module) -> nn.Module:
     """A copy whose parameters are meta, and still tied."""
     meta = {id(p): nn.Parameter(p.to("meta"), p.requires_grad) for p in model.parameters()}
     return copy.deepcopy(model, meta)
 
 
-def same(a, b):
-    if a is None or b is None or a.is_meta or (a.dtype, a.shape) != (b.dtype, b.shape):
+def write_checkpoint(model: nn.Module, folder: str, shards: list[list[str]]) -> None:
+    """One file for each list of names. A name that the model lacks gets any value."""
+    from safetensors.torch import save_file
+
+    state, index = model.state_dict(), dict[str, str]()
+    for number, names in enumerate(shards):
+        tensors = {name: state.get(name, torch.ones(8)).contiguous().clone() for name in names}
+        save_file(tensors, f"{folder}/{number}.safetensors", {"format": "pt"})
+        index |= dict.fromkeys(names, f"{number}.safetensors")
+    if len(shards) > 1:
+        Path(folder, "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
+
+
+def checkpoint_in(folder: str) -> Path:
+    return [*Path(folder).glob("*.index.json"), *Path(folder).glob("*.safetensors")][0]
+
+
+def saved_in(folder: str) -> dict[str, Tensor]:
+    from safetensors.torch import load_file
+
+    return {name: t for file in Path(folder).glob("*.safetensors") for name, t in load_file(file).items()}
+
+
+def contents(folder: str | Path) -> dict[Path, bytes]:
+    return {file: file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
+
+
+def same(a: Tensor | None, b: Tensor) -> bool:
+    if a is None or a.is_meta or (a.dtype, a.shape) != (b.dtype, b.shape):
         return False
     return torch.equal(a.cpu().double(), b.cpu().double())
 
 
-def role_of(module, name):
+def slot_of(adapter: Any, model: nn.Module, name: str) -> Any:
+    """What is registered under a name, without loading it."""
+    with adapter.inspecting(model):
+        return attrgetter(name)(model)
+
+
+def value_of(adapter: Any, model: nn.Module, name: str) -> Any:
+    """The value of a tensor, wherever it rests."""
+    with adapter.inspecting(model), suppress(KeyError):
+        stored = adapter.stored(model, name)
+        return stored.read() if stored else attrgetter(name)(model)
+
+
+def rests_on(adapter: Any, model: nn.Module, name: str) -> Any:
+    with adapter.inspecting(model):
+        stored = adapter.stored(model, name)
+        return stored.tier if stored else str(attrgetter(name)(model).device)
+
+
+def role_of(module: nn.Module, name: str) -> str | None:
     if module._parameters.get(name) is not None:
-        return "a parameter"
+        return "parameter"
     if module._buffers.get(name) is None:
-        return "no such tensor"
-    return "a non-persistent" if name in module._non_persistent_buffers_set else "a buffer"
+        return None
+    return "non-persistent" if name in module._non_persistent_buffers_set else "buffer"
 
 
-def additions(module):
+def additions(module: nn.Module) -> list[str]:
     """The hooks and wrappers on a module."""
-    own = lambda name, value: getattr(value, "__func__", None) is getattr(type(module), name, ...)
-    found = [name for name, value in vars(module).items() if callable(value) and not own(name, value)]
-    found += [name for name, value in vars(module).items() if name.endswith("_hooks") and value]
-    return found + [name for name in ("_parameters", "_buffers") if not isinstance(vars(module)[name], dict)]
+    found = [name for name in ("_parameters", "_buffers") if not isinstance(vars(module)[name], dict)]
+    for name, value in vars(module).items():
+        is_own_method = getattr(value, "__func__", None) is getattr(type(module), name, ...)
+        if (callable(value) and not is_own_method) or (name.endswith("_hooks") and value):
+            found.append(name)
+    return found
 
 
-def target_of(device_map, name):
+def target_of(device_map: dict[str, Any], name: str) -> str | None:
     while name and name not in device_map:
         name = name.rpartition(".")[0]
     target = device_map.get(name)
     return f"cuda:{target}" if isinstance(target, int) else target and str(target)
 
 
-def input_device(device_map):
+def with_indices(device_map: dict[str, Any]) -> dict[str, int | str]:
+    """The map, with a number for each GPU."""
+    targets = {name: str(target).removeprefix("cuda:") for name, target in device_map.items()}
+    return {name: int(target) if target.isdigit() else target for name, target in targets.items()}
+
+
+def main_device(device_map: dict[str, Any]) -> torch.device:
+    return torch.device(min((each for each in device_map.values() if isinstance(each, int)), default="cpu"))
+
+
+def input_device(device_map: dict[str, Any]) -> Any:
     """A model on one device has no hook that would move its input."""
-    targets = {target_of(device_map, name) for name in device_map}
+    targets = set(device_map.values())
     return targets.pop() if len(targets) == 1 and targets != {"disk"} else "cpu"
 
 
-def files_in(folder):
-    return [os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names]
-
-
-def contents(folder):
-    return {file: open(file, "rb").read() for file in files_in(folder)}
-
-
-def allocated(device, when="current"):
+def allocated(device: str, when: str = "current") -> Any:
     """Bytes as requested, and not as the allocator rounds them."""
     gc.collect()
     return torch.cuda.memory_stats(device).get(f"requested_bytes.all.{when}", 0)
-''')

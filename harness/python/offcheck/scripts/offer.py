@@ -3,49 +3,47 @@
 import json
 import os
 import re
+import signal
 import sys
+import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
+from itertools import product
 from typing import Literal
 
+import torch
+
 from offcheck import simcuda
-from offcheck.scripts import libraries
-from offcheck.scripts.brief import Brief, Unscriptable
-from offcheck.scripts.libraries.base import Library
+from offcheck.adapter import Adapter
+from offcheck.scripts.brief import Breach, Brief, Unscriptable
 from offcheck.scripts.run import Ending, in_fork, run
-from offcheck.scripts.write import Script, write
+from offcheck.scripts.write import Script
 from offcheck.wire import Json
-from offcheck.worker.declaration import METHODS
-from offcheck.worker.loading import BUILT_IN, BUILT_IN_PACKAGE, load_adapter
-from offcheck.worker.startup import ENVIRONMENT
+from offcheck.worker.loading import BUILT_IN, load_adapter, packages_of
 
 Where = Literal["cpu", "real", "simulated"]
 # What a new interpreter may take to import torch and the library.
 _START_SECONDS = 120
+# What recording may add to the time of the steps.
+_RECORDING_SECONDS = 10
 # Enough for a traceback.
 _OUTPUT_TAIL = 4000
 
 
 @dataclass(frozen=True)
 class _Job:
-    library: str
+    backend: str
     seconds: float
     reply: Callable[[Json], None]
 
 
 def offer_all(request: Json, reply: Callable[[Json], None]) -> None:
-    os.environ.update(ENVIRONMENT)
-    if request["devices"] == "cpu":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    import torch
-
-    # A user's adapter may patch the library, which must not help a script to show anything.
-    library, changed = in_fork(partial(_built_in_part, request["backend"]))
     gpus = in_fork(torch.cuda.device_count)
-    briefs = {number: Brief.parse(fields) for number, fields in enumerate(request["findings"]) if fields}
-    left = {n: brief for n, brief in briefs.items() if library and not any(map(brief.has, changed))}
-    job = _Job(library, request["seconds"], reply)
+    left = {number: Brief.parse(fields) for number, fields in enumerate(request["findings"]) if fields}
+    job = _Job(request["adapter"], request["seconds"], reply)
 
     def attempt(where: Where, chosen: Callable[[Brief], bool]) -> None:
         if batch := {number: brief for number, brief in left.items() if chosen(brief)}:
@@ -60,21 +58,6 @@ def offer_all(request: Json, reply: Callable[[Json], None]) -> None:
     reply({"done": {}})
 
 
-def _built_in_part(backend: str) -> tuple[str | None, list[str]]:
-    """The built-in adapter behind a backend, and the operations that a subclass adds or overrides."""
-    if not backend.endswith(".py"):
-        return backend.partition("==")[0].strip().lower().replace("_", "-"), []
-    adapter = type(load_adapter(backend))
-    base = next((cls for cls in adapter.__mro__ if cls.__module__.startswith(BUILT_IN_PACKAGE)), None)
-    if base is None:
-        return None, []
-    name = next(name for name in BUILT_IN if name == base.name)
-    methods = {**METHODS, "forward": "before_forward"}
-    return name, [
-        op for op, method in methods.items() if getattr(adapter, method) is not getattr(base, method)
-    ]
-
-
 def _accelerators(brief: Brief) -> int:
     text = json.dumps([brief.device, *(step.action for step in brief.steps)])
     return max((int(index) + 1 for index in re.findall(r'"cuda:(\d)"', text)), default=0)
@@ -86,25 +69,64 @@ def _try_batch(job: _Job, batch: dict[int, Brief], where: Where) -> list[int]:
         simcuda.install(2)
     elif where == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    library = libraries.load(job.library)
-    return [number for number, brief in batch.items() if _try_finding(job, number, brief, library, where)]
+    # A fork cannot use a real GPU once its parent has, which importing a library may do.
+    if where != "real":
+        _import_library(job.backend)
+    return [number for number, brief in batch.items() if _try_finding(job, number, brief, where)]
 
 
-def _try_finding(job: _Job, number: int, brief: Brief, library: Library, where: Where) -> bool:
-    """Tries a script for one broken clause after another, until one shows."""
-    for breach in brief.breaches:
+def _import_library(backend: str) -> None:
+    """A user's adapter may patch the library, which must not help a script. So it loads only in forks."""
+
+    def modules() -> list[str]:
+        adapter = load_adapter(backend)
+        return [name for name in sys.modules if name.partition(".")[0] in packages_of(adapter)]
+
+    if backend in BUILT_IN:
+        load_adapter(backend)
+        return
+    for name in in_fork(modules):
+        with suppress(Exception):
+            import_module(name)
+
+
+def _try_finding(job: _Job, number: int, brief: Brief, where: Where) -> bool:
+    """Tries the scripts of one broken clause after another, until one shows."""
+    for breach, style in product(brief.breaches, (Script.recorded, Script.copied)):
         try:
-            script = write(brief, breach, library, job.seconds)
-        except Unscriptable:
+            text, why_not = in_fork(partial(_write, job, brief, breach, where, style))
+        except ChildProcessError:
+            text, why_not = None, "the library crashed or hung while its calls were recorded"
+        if text is None:
+            job.reply({"skipped": f"No {style.__name__} script for {breach.clause}: {why_not}"})
             continue
-        text = _header(script, brief, library, where) + script.code
         status, output = _run(text, brief, where, job.seconds)
-        shows = status == 1 and script.sign in output
+        shows = status == 1 and _sign(brief, breach) in output
         attempt = {"finding": number, "script": text, "status": status, "output": output[-_OUTPUT_TAIL:]}
         job.reply({"tried": {**attempt, "shows": shows}})
         if shows:
             return True
     return False
+
+
+def _write(
+    job: _Job, brief: Brief, breach: Breach, where: Where, style: Callable[[Script], str]
+) -> tuple[str | None, str]:
+    """The text, or why there is none."""
+    adapter = load_adapter(job.backend)
+    signal.setitimer(signal.ITIMER_REAL, job.seconds + _RECORDING_SECONDS)
+    try:
+        return _header(adapter, brief, breach, where) + style(Script(brief, breach, adapter, job.seconds)), ""
+    except Exception as error:
+        return None, str(error) if isinstance(error, Unscriptable) else traceback.format_exc()
+
+
+def _sign(brief: Brief, breach: Breach) -> str:
+    """What a script must print. An error of the right type from another function is another bug."""
+    origin = brief.raised and brief.raised["origin"]
+    if breach.is_an_error and origin and not breach.has_misplaced_weight:
+        return f", in {origin.rpartition('.')[2]}\n"
+    return "Timeout" if breach.clause == "accepts-valid.no-hang" else "BUG: "
 
 
 def _run(text: str, brief: Brief, where: Where, seconds: float) -> Ending:
@@ -118,21 +140,21 @@ def _run(text: str, brief: Brief, where: Where, seconds: float) -> Ending:
     )
 
 
-def _header(script: Script, brief: Brief, library: Library, where: Where) -> str:
-    torch_version = sys.modules["torch"].__version__
+def _header(adapter: Adapter, brief: Brief, breach: Breach, where: Where) -> str:
     lines = [
-        f"{library.name} {library.version} breaks {script.breach.clause}:",
-        script.breach.promise.replace('"""', '" " "'),
+        f"{adapter.name or type(adapter).__name__} {adapter.version} breaks {breach.clause}:",
+        breach.promise,
         "",
         "Exits with 1 if the bug shows, 0 if it does not, and 2 if anything else fails.",
     ]
     gpus = "two GPUs" if _accelerators(brief) > 1 else "a GPU"
     reuse = " --reuse immediate" if brief.reuse == "immediate" else ""
     if where == "cpu":
-        lines.append(f"Seen with torch {torch_version}. It needs no GPU.")
+        lines.append(f"Seen with torch {torch.__version__}. It needs no GPU.")
     else:
-        lines.append(f"Seen with torch {torch_version}, on {where} CUDA devices.")
+        lines.append(f"Seen with torch {torch.__version__}, on {where} CUDA devices.")
         lines.append(f"It uses {gpus}. To simulate that, run: python -m offcheck.simcuda{reuse} THIS_FILE")
     if reuse:
         lines.append("It may show only when a freed address is used again, which that option makes certain.")
-    return '"""' + "\n".join(lines) + '\n"""\n\n'
+    text = "\n".join(lines).replace("\\", "\\\\").replace('"""', '\\"\\"\\"')
+    return f'"""{text}\n"""\n\n'

@@ -1,22 +1,20 @@
-"""The statements of each step: what the user does, the library's call, and the same on the reference."""
+"""The statements of each step: what the user does, the call of the adapter, and the same on the reference."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
+from offcheck.networks.values import decode_map, decode_target
 from offcheck.scripts import syntax, tree
 from offcheck.scripts.brief import Brief, Step, Unscriptable, tensors
 from offcheck.scripts.classes import Classes
-from offcheck.scripts.libraries.base import Call, Library
-from offcheck.scripts.syntax import assign, call, literal, module_at, tensor_at
+from offcheck.scripts.syntax import assign, call, module_at, tensor_at
+from offcheck.worker.actions import fields_of
+from offcheck.worker.vocabulary import OPERATIONS
 
 MODELS = ("model", "other")
 REFERENCES = ("reference", "other_reference")
-_ANSWERS = {
-    "plan": "device_map",
-    "infer_map": "device_map",
-    "usable_device": "answer",
-    "is_offloaded": "answer",
-    "read_state": "state",
-}
+_ANSWERS = {None: "", "map": "device_map", "state": "state"}
 
 
 class Mirror(str):
@@ -27,37 +25,57 @@ class Expectation(Mirror):
     """The forward of the reference. Only the last can be needed."""
 
 
+@dataclass(eq=False)
+class Call:
+    """A call of one of the adapter's methods."""
+
+    method: str
+    arguments: list[str]
+    into: str = ""
+    """The variables that take its result."""
+    optional: bool = False
+    """Whether they keep their value if the result is `None`."""
+    opens: str = ""
+    """The variable of the scope that its result is entered in."""
+
+    def __str__(self) -> str:
+        text = call(f"adapter.{self.method}", *self.arguments)
+        if self.opens:
+            return f"{self.opens}.enter_context({text})"
+        text = call("placed", self.into, text) if self.optional else text
+        return f"{self.into} = {text}" if self.into else text
+
+
 @dataclass
 class Written:
     """One step."""
 
-    calls: list[str]
+    action: Call | list[str]
     """The part in which the library runs."""
     before: list[str] = field(default_factory=list)
+    refused: bool = False
 
 
 class Steps:
-    """Writes steps in order. An operation that is more than the library's call has a method here."""
+    """Writes steps in order. An operation that is more than one call of the adapter has a method here."""
 
-    def __init__(self, brief: Brief, library: Library, classes: Classes) -> None:
-        self._brief, self._library, self.classes = brief, library, classes
+    def __init__(self, brief: Brief, classes: Classes) -> None:
+        self._brief, self.classes = brief, classes
         self.folders: dict[str, str] = {}
         """The variable for each folder of the case."""
         self.scopes: list[str] = []
         self._by_own_map = [False, False]
+        self._checked_out: dict[int, str] = {}
 
     def write(self, step: Step) -> Written:
-        method = step.op.replace("-", "_")
         if step.op in ("dispatch", "load", "remove") and not step.refused:
             self._by_own_map[step.model] = step.own_map
-        layout = step.action.get("layout")
-        folder = self.folder(layout["folder"], "offload_dir") if layout else ""
-        it = Call(step, MODELS[step.model], self.classes, folder)
-        if method in _ANSWERS:
-            return Written([f"{_ANSWERS[method]} = {self._library.write(method, it)[0]}"])
-        if not hasattr(self, f"_{method}"):
-            return Written(self._library.write(method, it))
-        written: Written = getattr(self, f"_{method}")(it, REFERENCES[step.model])
+        method = getattr(self, f"_{step.op.replace('-', '_')}", self._call)
+        written: Written = method(step)
+        if step.refused:
+            written.before = [line for line in written.before if not isinstance(line, Mirror)]
+        written.before += ["device_map = with_indices(device_map)"] * step.own_map
+        written.refused = step.refused
         return written
 
     def folder(self, path: str, stem: str) -> str:
@@ -70,152 +88,146 @@ class Steps:
         mirror = Mirror(f"{REFERENCES[number]} = copy.deepcopy({model})  # never offloaded")
         return [*building, mirror, *tree.move(self._brief.tree, model, self._brief.device)]
 
-    def _edit(self, it: Call, *before: str) -> Written:
-        return Written(self._library.write(it.step.op.replace("-", "_"), it), list(before))
+    def _call(self, step: Step, *before: str, **given: str) -> Written:
+        """An argument that is not `given` is spelt from the action's field of that name."""
+        spellings: dict[str, Callable[[Any], str]] = {
+            "map": lambda targets: "device_map" if step.own_map else repr(decode_map(targets)),
+            "main": lambda main: "main_device(device_map)" if step.own_map else syntax.device(main),
+            "device": syntax.device,
+            "dtype": lambda name: syntax.dtype(name) if name else "None",
+            "budgets": lambda budgets: repr({decode_target(name): size for name, size in budgets.items()}),
+            "no_split": lambda classes: repr(self.classes.named(classes)),
+            "folder": lambda path: call("Path", self.folder(path, "saved_dir")),
+            "layout": lambda layout: call(
+                "Layout",
+                repr(layout["buffers"]),
+                repr(self.classes.named(layout["preload"])),
+                call("Path", self.folder(layout["folder"], "offload_dir")),
+            ),
+        }
+        method, model, operation = step.op.replace("-", "_"), MODELS[step.model], OPERATIONS[step.op]
+        arguments = [
+            given.get(name) or spellings.get(name, repr)(step.action.get(name)) for name in fields_of(method)
+        ]
+        into = given.get("into") or (model if operation.places else _ANSWERS.get(operation.answer, "answer"))
+        opens = given.get("opens", "")
+        return Written(Call(method, [model, *arguments], into, operation.places, opens), list(before))
 
-    def _build(self, it: Call, reference: str) -> Written:
-        return Written([], self.start(1, [f"{it.model} = build()"]))
+    def _build(self, step: Step) -> Written:
+        return Written([], self.start(step.model, [f"{MODELS[step.model]} = build()"]))
 
-    def _copy(self, it: Call, reference: str) -> Written:
-        mirror = Mirror(f"{reference} = copy.deepcopy({REFERENCES[0]})")
-        return Written([f"{it.model} = copy.deepcopy({MODELS[0]})"], [mirror])
+    def _copy(self, step: Step) -> Written:
+        mirror = Mirror(f"{REFERENCES[step.model]} = copy.deepcopy({REFERENCES[0]})")
+        return Written(Call("copy", [MODELS[0]], MODELS[step.model]), [mirror])
 
-    def _forward(self, it: Call, reference: str) -> Written:
-        root, device = it.step.tree["modules"][0], it.action["device"]
-        x = "x" if device == "cpu" else f"x.to({literal(device)})"
-        if self._by_own_map[it.step.model]:
+    def _forward(self, step: Step) -> Written:
+        root, device, model = step.tree["modules"][0], step.action["device"], MODELS[step.model]
+        x = "x" if device == "cpu" else f"x.to({device!r})"
+        if self._by_own_map[step.model]:
             x = "x.to(input_device(device_map))"
         before = [
-            f"x = {syntax.random_tensor(it.action['input'])}",
-            Expectation(f"expected = {self.classes.invoke(reference, root, 'x')}"),
+            f"x = {syntax.random_tensor(step.action['input'])}",
+            Expectation(f"expected = {self.classes.invoke(REFERENCES[step.model], root, 'x')}"),
         ]
-        if it.step.fault == "forward":
-            failing = self.classes.invoke(it.model, root, f"{x}[:, :3]")
-            before += [
-                "with contextlib.suppress(RuntimeError), torch.no_grad():",
-                f"    {failing}  # too narrow",
-            ]
+        if step.fault == "forward":
+            failing = self.classes.invoke(model, root, f"{x}[:, :3]")
+            before += ["with suppress(RuntimeError), torch.no_grad():", f"    {failing}  # too narrow"]
         return Written(
-            ["with torch.no_grad():", f"    output = {self.classes.invoke(it.model, root, x)}"], before
+            ["with torch.no_grad():", f"    output = {self.classes.invoke(model, root, x)}"], before
         )
 
-    def _update(self, it: Call, reference: str) -> Written:
-        mirror = Mirror(f"{tensor_at(reference, it.action['tensor'])}.data.copy_(new)")
-        return self._edit(it, f"new = {syntax.random_tensor(it.action['value'])}", mirror)
+    def _update(self, step: Step) -> Written:
+        mirror = Mirror(f"{tensor_at(REFERENCES[step.model], step.action['tensor'])}.data.copy_(new)")
+        return self._call(step, f"new = {syntax.random_tensor(step.action['value'])}", mirror, value="new")
 
-    def _replace(self, it: Call, reference: str) -> Written:
-        return self._add_tensor(it, reference)
+    def _checkout(self, step: Step) -> Written:
+        number = step.action["txn"]
+        self._checked_out[number] = tensor_at(REFERENCES[step.model], step.action["tensor"])
+        return self._call(step, into=f"transaction_{number}, value_{number}")
 
-    def _add_tensor(self, it: Call, reference: str) -> Written:
-        path, role = it.action["tensor"], it.action.get("role", "parameter")
-        mirror = Mirror(syntax.register(reference, path, role, "copy.deepcopy(new)"))
-        device = it.step.plain.get(syntax.split(path)[0], "cpu")
-        moved = [] if device == "cpu" else [f"new.data = new.data.to({literal(device)})"]
-        return self._edit(it, f"new = {syntax.new_tensor(it.action['new'], role)}", mirror, *moved)
+    def _edit(self, step: Step) -> Written:
+        new = syntax.random_tensor(step.action["value"])
+        return Written([], [f"value_{step.action['txn']}.detach().copy_({new})"])
 
-    def _delete_tensor(self, it: Call, reference: str) -> Written:
-        return self._edit(it, Mirror(syntax.delete(reference, it.action["tensor"])))
+    def _commit(self, step: Step) -> Written:
+        number, value = step.action["txn"], step.action["value"]
+        new, tensor = "new" if value else f"value_{number}", self._checked_out[number]
+        before = [f"new = {syntax.random_tensor(value)}"] if value else []
+        before += [Mirror(f"old_{number} = {tensor}.data.clone()"), Mirror(f"{tensor}.data.copy_({new})")]
+        return self._call(step, *before, transaction=f"transaction_{number}", value=new)
 
-    def _set_none(self, it: Call, reference: str) -> Written:
-        return self._edit(it, Mirror(assign(reference, it.action["tensor"], "None")))
+    def _rollback(self, step: Step) -> Written:
+        number = step.action["txn"]
+        mirror = [Mirror(f"{self._checked_out[number]}.data.copy_(old_{number})")] * step.writes
+        return self._call(step, *mirror, transaction=f"transaction_{number}")
 
-    def _add_module(self, it: Call, reference: str) -> Written:
-        path, new = it.action["module"], it.action["tree"]
-        moved = tree.move(new, "new", it.step.plain.get(syntax.split(path)[0], "cpu"))
-        mirror = Mirror(assign(reference, path, "copy.deepcopy(new)"))
-        return self._edit(it, *tree.build(new, "new", self.classes), mirror, *moved)
+    def _add_tensor(self, step: Step) -> Written:
+        role = step.action.get("role", "parameter")
+        mirror = syntax.register(REFERENCES[step.model], step.action["tensor"], role, "copy.deepcopy(new)")
+        before = f"new = {syntax.new_tensor(step.action['new'], role)}", Mirror(mirror)
+        return self._call(step, *before, new="new", persistent=repr(role != "non-persistent"))
 
-    def _delete_module(self, it: Call, reference: str) -> Written:
-        return self._edit(it, Mirror(syntax.delete(reference, it.action["module"])))
+    _replace = _add_tensor
 
-    def _add_hook(self, it: Call, reference: str) -> Written:
-        hook = f"lambda _, *inputs: shifted({it.action['shift']}, *inputs), with_kwargs=True"
-        module = module_at(reference, it.action["module"])
-        return self._edit(
-            it, Mirror(f"hook_{it.action['hook']} = {module}.register_forward_pre_hook({hook})")
-        )
+    def _delete_tensor(self, step: Step) -> Written:
+        path = step.action.get("tensor") or step.action["module"]
+        return self._call(step, Mirror(syntax.delete(REFERENCES[step.model], path)))
 
-    def _remove_hook(self, it: Call, reference: str) -> Written:
-        return self._edit(it, Mirror(f"hook_{it.action['hook']}.remove()"))
+    _delete_module = _delete_tensor
 
-    def _wrap(self, it: Call, reference: str) -> Written:
+    def _set_none(self, step: Step) -> Written:
+        return self._call(step, Mirror(assign(REFERENCES[step.model], step.action["tensor"], "None")))
+
+    def _add_module(self, step: Step) -> Written:
+        mirror = Mirror(assign(REFERENCES[step.model], step.action["module"], "copy.deepcopy(new)"))
+        return self._call(step, *tree.build(step.action["tree"], "new", self.classes), mirror, new="new")
+
+    def _add_hook(self, step: Step) -> Written:
+        hook, module = f"hook_{step.action['hook']}", module_at(REFERENCES[step.model], step.action["module"])
+        mirror = f"{module}.register_forward_pre_hook(lambda _, *inputs: {hook}(*inputs), with_kwargs=True)"
+        before = f"{hook} = Shift({step.action['hook']}, {step.action['shift']})"
+        return self._call(step, before, Mirror(f"reference_{hook} = {mirror}"), hook=hook)
+
+    def _remove_hook(self, step: Step) -> Written:
+        number = step.action["hook"]
+        return self._call(step, Mirror(f"reference_hook_{number}.remove()"), number=str(number))
+
+    def _wrap(self, step: Step) -> Written:
         def wrap(root: str) -> str:
-            path = it.action["module"]
-            wrapped = call(tree.WRAPPERS[it.action["style"]], module_at(root, path))
+            path = step.action["module"]
+            wrapped = call(tree.WRAPPERS[step.action["style"]], module_at(root, path))
             return assign(root, path, wrapped) if path else f"{root} = {wrapped}"
 
-        return Written([], [Mirror(wrap(reference)), wrap(it.model)])
+        return Written([], [Mirror(wrap(REFERENCES[step.model])), wrap(MODELS[step.model])])
 
-    def _unwrap(self, it: Call, reference: str) -> Written:
-        return self._edit(it, Mirror(f"{reference} = unwrapped({reference})"))
+    def _unwrap(self, step: Step) -> Written:
+        return self._call(step, Mirror(f"{REFERENCES[step.model]} = unwrapped({REFERENCES[step.model]})"))
 
-    def _load_module(self, it: Call, reference: str) -> Written:
-        scope = f"scope_{len(self.scopes) + 1}" if self.scopes else "scope"
-        self.scopes.append(scope)
-        (context,) = self._edit(it).calls
-        return Written([f"{scope}.enter_context({context})"], [f"{scope} = contextlib.ExitStack()"])
+    def _load_module(self, step: Step) -> Written:
+        self.scopes.append(scope := f"scope_{len(self.scopes) + 1}" if self.scopes else "scope")
+        return self._call(step, f"{scope} = contextlib.ExitStack()", opens=scope)
 
     _keep_loaded = _load_module
 
-    def _exit_scope(self, it: Call, reference: str) -> Written:
+    def _exit_scope(self, step: Step) -> Written:
         scope = self.scopes.pop()
-        if not it.action["error"]:
-            return Written([f"{scope}.close()"])
-        return Written([f"with contextlib.suppress(ZeroDivisionError), {scope}:", "    1 / 0"])
+        by_error = [f"with suppress(ZeroDivisionError), {scope}:", "    1 / 0"]
+        return Written(by_error if step.action["error"] else [f"{scope}.close()"])
 
-    def _save(self, it: Call, reference: str) -> Written:
-        return self._edit(Call(it.step, it.model, it.classes, self.folder(it.action["folder"], "saved_dir")))
-
-    def _load(self, it: Call, reference: str) -> Written:
-        if any(step.op == "add-hook" for step in self._brief.steps[: self._brief.steps.index(it.step)]):
+    def _load(self, step: Step) -> Written:
+        if any(each.op == "add-hook" for each in self._brief.steps[: self._brief.steps.index(step)]):
             raise Unscriptable("a load drops the user's hooks")
-        buffers = [name for name, slot in tensors(it.step.tree).items() if slot["role"] == "buffer"]
-        before = [f"{it.model} = skeleton({reference})"]
-        before += [f"{tensor_at(it.model, name)}.zero_()" for name in buffers]
-        folder = self.folder(it.action["checkpoint"], "checkpoint_dir")
-        before += self._checkpoint(it, reference, folder) if it.step.shards else [f"checkpoint = {folder}"]
-        if it.action["dtype"]:
-            before.append(Mirror(f"{reference}.to({syntax.dtype(it.action['dtype'])})"))
-        return self._edit(it, *before)
-
-    def _checkpoint(self, it: Call, reference: str, folder: str) -> list[str]:
-        """Saves the reference under the names, in the dtypes and in the files that the case has."""
-        slots, lines = tensors(it.step.tree), []
-        own = {
-            name: it.step.tree["tensors"][slot["tensor"]]["value"]["dtype"] for name, slot in slots.items()
-        }
-        cast = {
-            kind for shard in it.step.shards for name, kind in shard.items() if own.get(name, kind) != kind
-        }
-        if cast and not it.action["dtype"]:
+        model, reference, slots = MODELS[step.model], REFERENCES[step.model], tensors(step.tree)
+        before = [f"{model} = skeleton({reference})"]
+        before += [f"{tensor_at(model, name)}.zero_()" for name in slots if slots[name]["role"] == "buffer"]
+        own = {name: step.tree["tensors"][slot["tensor"]]["value"]["dtype"] for name, slot in slots.items()}
+        casts = {kind for shard in step.shards for name, kind in shard.items() if own.get(name, kind) != kind}
+        if casts and not step.action["dtype"]:
             raise Unscriptable("a checkpoint of another dtype, loaded without a cast")
-        lines += [f"{reference}.to({syntax.dtype(kind)})" for kind in cast]
-        lines.append(
-            f"weights = {{name: t.contiguous().clone() for name, t in {reference}.state_dict().items()}}"
-        )
-        save, suffix = (
-            ("save_file", ".safetensors") if self._library.reads_safetensors else ("torch.save", ".bin")
-        )
-        names = [name for shard in it.step.shards for name in shard]
-        lines += [f"weights[{literal(name)}] = torch.randn(8)" for name in names if name not in slots]
-        if len(it.step.shards) == 1:
-            left_out = [name for name, slot in slots.items() if slot["role"] != "non-persistent"]
-            lines += [f"del weights[{literal(name)}]" for name in left_out if name not in names]
-            return [
-                *lines,
-                f'checkpoint = {folder} + "/model{suffix}"',
-                f"{save}(weights, checkpoint{_FORMAT[save]})",
-            ]
-        files = {f"{number}{suffix}": list(shard) for number, shard in enumerate(it.step.shards, 1)}
-        return [
-            *lines,
-            f"shards = {literal(files)}",
-            "for file, names in shards.items():",
-            f'    {save}({{name: weights[name] for name in names}}, f"{{{folder}}}/{{file}}"{_FORMAT[save]})',
-            f'checkpoint = {folder} + "/model{suffix}.index.json"',
-            'with open(checkpoint, "w") as index:',
-            '    json.dump({"weight_map": {name: file for file in shards for name in shards[file]}}, index)',
-        ]
-
-
-_FORMAT = {"save_file": ', {"format": "pt"}', "torch.save": ""}
+        before += [f"{reference}.to({syntax.dtype(kind)})" for kind in casts]
+        folder = self.folder(step.action["checkpoint"], "checkpoint_dir")
+        if step.shards:
+            before.append(call("write_checkpoint", reference, folder, repr(list(map(list, step.shards)))))
+        if step.action["dtype"]:
+            before.append(Mirror(f"{reference}.to({syntax.dtype(step.action['dtype'])})"))
+        return self._call(step, *before, f"checkpoint = checkpoint_in({folder})", checkpoint="checkpoint")

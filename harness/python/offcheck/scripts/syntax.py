@@ -1,12 +1,11 @@
 """Python expressions for names, devices and tensors, as a person would write them."""
 
-import json
 import keyword
-import re
+import symtable
+from collections.abc import Iterator
 
+from offcheck.networks.values import DTYPES
 from offcheck.wire import Json
-
-_DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "f64": "float64", "fp8": "float8_e4m3fn"}
 
 
 def join(path: str, name: str) -> str:
@@ -16,11 +15,6 @@ def join(path: str, name: str) -> str:
 def split(path: str) -> tuple[str, str]:
     parent, _, name = path.rpartition(".")
     return parent, name
-
-
-def literal(value: object) -> str:
-    """A string, a number, or lists and dicts of those."""
-    return json.dumps(value, ensure_ascii=False)
 
 
 def _is_attribute(name: str) -> bool:
@@ -33,19 +27,19 @@ def module_at(root: str, path: str) -> str:
         return root
     if all(map(_is_attribute, path.split("."))):
         return f"{root}.{path}"
-    return f"{root}.get_submodule({literal(path)})"
+    return f"{root}.get_submodule({path!r})"
 
 
 def tensor_at(root: str, path: str) -> str:
     parent, name = split(path)
     owner = module_at(root, parent)
-    return f"{owner}.{name}" if _is_attribute(name) else f"getattr({owner}, {literal(name)})"
+    return f"{owner}.{name}" if _is_attribute(name) else f"getattr({owner}, {name!r})"
 
 
 def owner_and_name(root: str, path: str) -> str:
     """The first two arguments of `setattr`, and of most helpers that edit a module."""
     parent, name = split(path)
-    return f"{module_at(root, parent)}, {literal(name)}"
+    return f"{module_at(root, parent)}, {name!r}"
 
 
 def assign(root: str, path: str, value: str) -> str:
@@ -65,9 +59,9 @@ def register(root: str, path: str, role: str, value: str) -> str:
     owner = module_at(root, parent)
     if role != "parameter":
         persistent = ", persistent=False" if role == "non-persistent" else ""
-        return f"{owner}.register_buffer({literal(name)}, {value}{persistent})"
+        return f"{owner}.register_buffer({name!r}, {value}{persistent})"
     if value == "None" or not _is_attribute(name):
-        return f"{owner}.register_parameter({literal(name)}, {value})"
+        return f"{owner}.register_parameter({name!r}, {value})"
     return assign(root, path, value)
 
 
@@ -78,30 +72,21 @@ def call(function: str, *arguments: str, **options: str | None) -> str:
 
 
 def dtype(name: str) -> str:
-    return f"torch.{_DTYPES.get(name, name)}"
+    return str(DTYPES[name])
 
 
 def dtype_option(name: str) -> str | None:
     return None if name == "f32" else dtype(name)
 
 
-def is_float(name: str) -> bool:
-    return name in _DTYPES
-
-
 def device(name: str) -> str:
-    return f"torch.device({literal(name)})"
-
-
-def target(name: str) -> int | str:
-    """A device or the disk, as accelerate's maps spell it."""
-    return int(name.removeprefix("cuda:")) if name.startswith("cuda:") else name
+    return f"torch.device({name!r})"
 
 
 def random_tensor(value: Json) -> str:
     """A tensor with the dtype and shape of the protocol's `Value`."""
     shape, kind = tuple(value["shape"]), value["dtype"]
-    if not is_float(kind):
+    if not DTYPES[kind].is_floating_point:
         return call("torch.randint", "2" if kind == "bool" else "100", str(shape), dtype=dtype(kind))
     sizes = ", ".join(map(str, shape)) or "()"
     if kind == "fp8":
@@ -126,7 +111,18 @@ def indent(lines: list[str]) -> list[str]:
     return [f"    {line}" if line else line for line in lines]
 
 
-def free_names(text: str) -> set[str]:
-    """The names in code that are no attribute of something, and in no string or comment."""
-    code = re.sub(r'""".*?"""|"(?:[^"\\\n]|\\.)*"|#[^\n]*', "", text, flags=re.DOTALL)
-    return set(re.findall(r"(?<![\w.])[A-Za-z_]\w*(?![\w=])", code))
+def _symbols(table: symtable.SymbolTable) -> Iterator[symtable.Symbol]:
+    yield from (symbol for symbol in table.get_symbols() if symbol.is_global())
+    for child in table.get_children():
+        yield from _symbols(child)
+
+
+def used_names(*lines: str) -> set[str]:
+    """The global names that the code reads."""
+    symbols = _symbols(symtable.symtable("\n".join(lines), "script", "exec"))
+    return {symbol.get_name() for symbol in symbols if symbol.is_referenced()}
+
+
+def assigned_names(code: str) -> set[str]:
+    symbols = symtable.symtable(code, "script", "exec").get_symbols()
+    return {symbol.get_name() for symbol in symbols if symbol.is_assigned()}

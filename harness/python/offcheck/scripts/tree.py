@@ -26,7 +26,7 @@ def move(tree: Json, variable: str, device: str) -> list[str]:
     """Statements that take the tree to a device with its ties: `to` gives each buffer a copy of its own."""
     if device == "cpu":
         return []
-    lines, first = [f"{variable}.to({syntax.literal(device)})"], dict[int, tuple[str, Json]]()
+    lines, first = [f"{variable}.to({device!r})"], dict[int, tuple[str, Json]]()
     for name, slot in tensors(tree).items():
         other, its_slot = first.setdefault(slot["tensor"], (name, slot))
         if its_slot is not slot and slot["role"] != "parameter":
@@ -48,7 +48,7 @@ class _Builder:
         if not path:
             self.lines.append(f"{self._root} = {value}")
         elif value == "None" or not name.isidentifier():
-            self.lines.append(f"{module_at(self._root, parent)}.add_module({syntax.literal(name)}, {value})")
+            self.lines.append(f"{module_at(self._root, parent)}.add_module({name!r}, {value})")
         else:
             self.lines.append(assign(self._root, path, value))
         for at, module in created:

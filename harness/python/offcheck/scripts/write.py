@@ -2,146 +2,141 @@
 
 import builtins
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
 
-from offcheck.scripts import checks, tree
+from offcheck.adapter import Adapter
+from offcheck.scripts import tree
 from offcheck.scripts.brief import Breach, Brief, Unscriptable, modules
 from offcheck.scripts.checks import Check
 from offcheck.scripts.classes import Classes
-from offcheck.scripts.helpers import HELPERS, IMPORTS, STANDARD_MODULES
-from offcheck.scripts.libraries.base import Library
-from offcheck.scripts.steps import REFERENCES, Expectation, Mirror, Steps
-from offcheck.scripts.syntax import dtype, free_names, indent, literal
+from offcheck.scripts.definitions import Definitions
+from offcheck.scripts.recording.session import Session
+from offcheck.scripts.steps import REFERENCES, Call, Expectation, Mirror, Steps
+from offcheck.scripts.syntax import assigned_names, dtype, indent, used_names
 
-_RAISES = ("accepts-valid.no-error", "map-valid.runs", "recovers.next-step")
-# offcheck's own layers raise this. torch's may compute with such a weight, and give nonsense.
-_MISPLACED_WEIGHT = "but the module's input is on"
 _OTHER_ERRORS = """\
 # Python exits with 1 after any error, and here 1 is only for the bug.
 sys.excepthook = lambda *error: (sys.__excepthook__(*error), sys.exit(2))"""
 _CRASH = """\
 if os.fork():  # the child does the work, and this process sees how it ends
     status = os.waitstatus_to_exitcode(os.wait()[1])
-    sys.exit(status if status >= 0 else f"BUG: the process died of signal {-status}")"""
+    sys.exit(status if status >= 0 else f'BUG: the process died of signal {-status}')"""
 
 
-@dataclass(frozen=True)
 class Script:
-    breach: Breach
-    code: str
-    """All but the header."""
-    sign: str
-    """What its output must contain, if it is to count as having shown the finding."""
+    """Raises `Unscriptable` where there can be none."""
 
+    def __init__(self, brief: Brief, breach: Breach, adapter: Adapter, seconds: float) -> None:
+        """A step that takes over `seconds` hangs."""
+        self._brief, self._breach, self._adapter, self._seconds = brief, breach, adapter, seconds
+        watched = breach.subject["path"] if breach.subject["kind"] == "input" else None
+        classes = Classes(
+            brief, None if watched is None else dict(modules(brief.steps[-1].tree))[watched]["id"]
+        )
+        steps, building, functions = Steps(brief, classes), tree.build(brief.tree, "model", classes), []
+        if brief.has("build"):
+            functions.append("\n".join(["def build():", *indent([*building, "return model"])]))
+            building = ["model = build()"]
+        self._steps = [steps.write(step) for step in brief.steps]
+        inspects = type(adapter).inspecting is not Adapter.inspecting
+        self._check = Check(brief, breach, steps, inspects)
+        self._verdict = self._judge(self._check)
+        folders = [f"{name} = tempfile.mkdtemp()" for name in steps.folders.values()]
+        self._start = ["torch.manual_seed(0)", *folders, *self._baseline(), *steps.start(0, building), ""]
+        self._blocks = [*classes.definitions(), *functions]
+        self._definitions = Definitions(adapter, assigned_names("\n".join([*self._blocks, *self._lines({})])))
 
-def write(brief: Brief, breach: Breach, library: Library, seconds: float) -> Script:
-    """Raises `Unscriptable` if there can be none. A step that takes over `seconds` hangs."""
-    classes = Classes(brief, _watched(brief, breach))
-    steps = Steps(brief, library, classes)
-    building, definitions = tree.build(brief.tree, "model", classes), []
-    if brief.has("build"):
-        definitions.append("\n".join(["def build():", *indent([*building, "return model"])]))
-        building = ["model = build()"]
-    lines = ["torch.manual_seed(0)", *_baseline(brief, breach), *steps.start(0, building), ""]
-    for step in brief.steps:
-        written = steps.write(step)
-        lines += written.before
-        if breach.clause == "round-trip.untouched" and step.op == "load":
-            lines.append("original = contents(os.path.dirname(checkpoint))")
-        if step is brief.steps[-1] and not brief.at_end:
-            lines += _last_step(brief, breach, written.calls, seconds)
-        elif step.refused:
-            lines += ["with contextlib.suppress(Exception):  # this step is invalid", *indent(written.calls)]
-        else:
-            lines += written.calls
-    lines += [
-        "",
-        *_verdict(brief, breach, Check(brief, breach, library, steps)),
-        'print("The bug does not show.")',
-    ]
-    lines = _without_unused(lines, guarded=breach.clause in _RAISES and brief.steps[-1].op == "forward")
-    used = free_names("\n".join(lines))
-    folders = [f"{name} = tempfile.mkdtemp()" for name in steps.folders.values() if name in used]
-    main = re.sub(r"\n{3,}", "\n\n", "\n".join([lines[0], *folders, *lines[1:]]))
-    code = _assemble([*classes.definitions(), *definitions, main], library, breach)
-    return Script(breach, code, _sign(brief, breach))
+    def copied(self) -> str:
+        """The script that calls a copy of the adapter."""
+        return self._assemble({})
 
+    def recorded(self) -> str:
+        """The script that makes the adapter's calls itself. This runs them, and changes the adapter."""
+        session = Session(self._adapter, self._definitions, "\n".join([*self._blocks, *self._start]))
+        for step in self._steps:
+            last = step is self._steps[-1]
+            session.take(step, last, fatal=last and self._breach.is_fatal)
+        if (reads := self._check.shortcut) and session.reads_alike(*reads):
+            self._verdict = [line.replace(*reads) for line in self._verdict]
+        # A check may read the adapter's own state, which the steps must then keep up to date.
+        self._assemble(session.statements(()))
+        return self._assemble(session.statements(self._definitions.members))
 
-def _watched(brief: Brief, breach: Breach) -> int | None:
-    if not breach.subject.startswith("the input of "):
-        return None
-    path = checks.module_path(breach.subject.removeprefix("the input of "))
-    return int(dict(modules(brief.steps[-1].tree))[path]["id"])
+    def _lines(self, recorded: Mapping[Call, list[str]]) -> list[str]:
+        lines = list(self._start)
+        for step in self._steps:
+            action = step.action
+            calls = recorded.get(action, [str(action)]) if isinstance(action, Call) else action
+            lines += step.before
+            if self._breach.subject["kind"] == "checkpoint-file" and "checkpoint" in used_names(*calls):
+                lines.append("original = contents(checkpoint.parent)")
+            if step is self._steps[-1] and not self._brief.at_end:
+                if isinstance(action, Call) and not calls:
+                    raise Unscriptable("the adapter makes no call in the step that fails")
+                lines += self._last_step(calls)
+            elif step.refused and calls:
+                lines += ["with suppress(Exception):  # this step is invalid", *indent(calls)]
+            else:
+                lines += calls
+        return [*lines, "", *self._verdict, "print('The bug does not show.')"]
 
+    def _baseline(self) -> list[str]:
+        if self._breach.subject["kind"] != "memory":
+            return []
+        device = self._breach.subject["device"]
+        options = f"device={device!r}, dtype={dtype(self._brief.dtype)}"
+        return [
+            "torch.backends.cudnn.enabled = False  # its workspaces, and cuBLAS's, are not the library's",
+            f"nn.Linear(8, 8, {options})(torch.ones(2, 8, {options}))",
+            f"baseline = allocated({device!r})",
+        ]
 
-def _baseline(brief: Brief, breach: Breach) -> list[str]:
-    if (device := checks.measured_device(breach)) is None:
-        return []
-    options = f"device={literal(device)}, dtype={dtype(brief.dtype)}"
-    return [
-        "torch.backends.cudnn.enabled = False  # its workspaces, and those of cuBLAS, are not the library's",
-        f"nn.Linear(8, 8, {options})(torch.ones(2, 8, {options}))",
-        f"baseline = allocated({literal(device)})",
-    ]
-
-
-def _last_step(brief: Brief, breach: Breach, calls: list[str], seconds: float) -> list[str]:
-    if breach.clause in _RAISES:
-        if brief.raised is None:
-            raise Unscriptable("the error came from an injected fault")
-        error = brief.raised["error"]
-        caught = [f"except {error}:"]
-        if not hasattr(builtins, error):
-            caught = [
-                "except Exception as error:",
-                f"    if type(error).__name__ != {literal(error)}:",
-                "        raise",
+    def _last_step(self, calls: list[str]) -> list[str]:
+        if self._breach.is_an_error:
+            if self._brief.raised is None:
+                raise Unscriptable("the error came from an injected fault")
+            error = self._brief.raised["error"]
+            caught = [f"except {error}:"]
+            if not hasattr(builtins, error):
+                caught = ["except Exception as error:", f"    if type(error).__name__ != {error!r}:"]
+                caught.append("        raise")
+            report = ["traceback.print_exc()", f"sys.exit({f'BUG: a valid step raised {error}'!r})"]
+            return ["try:", *indent(calls), *caught, *indent(report)]
+        if self._breach.is_unrefused:
+            refused = ["except Exception as error:", "    print('Refused:', error)"]
+            taken = ["else:", "    sys.exit('BUG: an invalid step was not refused')"]
+            return ["try:", *indent(calls), *refused, *taken]
+        if self._breach.clause == "accepts-valid.no-hang":
+            return [
+                f"faulthandler.dump_traceback_later({self._seconds:g}, exit=True)  # exits with 1",
+                *calls,
             ]
-        report = ["traceback.print_exc()", f'sys.exit("BUG: a valid step raised {error}")']
-        return ["try:", *indent(calls), *caught, *indent(report)]
-    if breach.clause == "fails-closed.refused":
-        taken = 'sys.exit("BUG: an invalid step was not refused")'
-        return [
-            "try:",
-            *indent(calls),
-            "except Exception as error:",
-            '    print("Refused:", error)',
-            "else:",
-            f"    {taken}",
-        ]
-    if breach.clause == "accepts-valid.no-hang":
-        return [f"faulthandler.dump_traceback_later({seconds:g}, exit=True)  # exits with 1", *calls]
-    if breach.subject.startswith("the peak on "):
-        return [
-            "gc.collect()",
-            f"torch.cuda.reset_peak_memory_stats({literal(checks.measured_device(breach))})",
-            *calls,
-        ]
-    return calls
+        if self._breach.subject.get("when") == "peak":
+            reset = f"torch.cuda.reset_peak_memory_stats({self._breach.subject['device']!r})"
+            return ["gc.collect()", reset, *calls]
+        return calls
 
+    def _judge(self, check: Check) -> list[str]:
+        if self._breach.has_misplaced_weight:
+            return check.output()
+        in_the_step = self._breach.is_an_error or self._breach.is_unrefused or self._breach.is_fatal
+        return [] if in_the_step else check.write()
 
-def _verdict(brief: Brief, breach: Breach, check: Check) -> list[str]:
-    if breach.clause in _RAISES and _MISPLACED_WEIGHT in breach.observed:
-        return check.output()
-    if breach.clause in (*_RAISES, "fails-closed.refused") or breach.clause.startswith("accepts-valid"):
-        return []
-    return check.write()
-
-
-def _sign(brief: Brief, breach: Breach) -> str:
-    """An error of the right type from another function is another bug."""
-    origin = brief.raised and brief.raised["origin"]
-    if breach.clause in _RAISES and origin and _MISPLACED_WEIGHT not in breach.observed:
-        return f", in {origin.rpartition('.')[2]}\n"
-    return "Timeout" if breach.clause == "accepts-valid.no-hang" else "BUG: "
+    def _assemble(self, recorded: Mapping[Call, list[str]]) -> str:
+        guarded = self._breach.is_an_error and self._brief.steps[-1].op == "forward"
+        main = re.sub(r"\n{3,}", "\n\n", "\n".join(_without_unused(self._lines(recorded), guarded)))
+        first = [_OTHER_ERRORS, *[_CRASH] * (self._breach.clause == "accepts-valid.no-crash")]
+        standard, others, copies = self._definitions.needed_by("\n".join([*first, *self._blocks, main]))
+        head = "\n\n".join(["\n".join(standard), *first, "\n".join(others)])
+        return "\n\n\n".join([head, *copies, *self._blocks, main]) + "\n"
 
 
 def _without_unused(lines: list[str], guarded: bool) -> list[str]:
-    """Drops the reference if nothing looks at it, and every output that nothing looks at.
+    """Drops the reference if nothing looks at it, and every output and folder that nothing uses.
 
     A `guarded` last forward runs on the reference first, so that an invalid one cannot pass for a bug.
     """
-    needed = free_names("\n".join(line for line in lines if not isinstance(line, Mirror)))
+    needed = used_names(*(line for line in lines if not isinstance(line, Mirror)))
     compared = "expected" in needed
     mirrored = compared or guarded or bool(needed.intersection(REFERENCES))
     last = max((index for index, line in enumerate(lines) if isinstance(line, Expectation)), default=0)
@@ -149,36 +144,9 @@ def _without_unused(lines: list[str], guarded: bool) -> list[str]:
     for index, line in enumerate(lines):
         if isinstance(line, Expectation) and not (index == last and (compared or guarded)):
             continue
+        if line.endswith(" = tempfile.mkdtemp()") and line.split()[0] not in needed:
+            continue
         if mirrored or not isinstance(line, Mirror):
             named = compared and index >= last
             kept.append(line if named else re.sub(r"^( *)(output|expected) = ", r"\1", line))
     return kept
-
-
-def _assemble(blocks: list[str], library: Library, breach: Breach) -> str:
-    """Puts before the blocks the helpers and imports that they name."""
-    helpers, chosen = {**HELPERS, **library.helpers}, set[str]()
-    first = [_OTHER_ERRORS, *([_CRASH] if breach.clause == "accepts-valid.no-crash" else [])]
-    used = free_names("\n".join([*first, *blocks]))
-    while more := (used & helpers.keys()) - chosen:
-        chosen |= more
-        used |= free_names("\n".join(helpers[name] for name in more))
-    imports, sources = {**IMPORTS, **library.imports}, dict[str, list[str]]()
-    for name in sorted(used & imports.keys()):
-        sources.setdefault(imports[name], []).append(name)
-    head = [
-        "\n".join(f"import {name}" for name in STANDARD_MODULES if name in used),
-        *first,
-        "\n".join(
-            [
-                "import torch",
-                *(f"from {module} import {', '.join(sources[module])}" for module in sorted(sources)),
-            ]
-        ),
-    ]
-    return (
-        "\n\n\n".join(
-            ["\n\n".join(head), *(text for name, text in helpers.items() if name in chosen), *blocks]
-        )
-        + "\n"
-    )

@@ -1,9 +1,10 @@
 """The protocol's actions, each prepared apart from the call that is measured and judged."""
 
+import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from offcheck.wire import Broken, Json
 from offcheck.worker import answers
 from offcheck.worker.answers import expect
 from offcheck.worker.case import Case, Model, Transaction
+from offcheck.worker.vocabulary import OPERATIONS
 
 
 @dataclass
@@ -54,33 +56,19 @@ _ARGUMENTS: dict[str, Callable[[Any], object]] = {
     "new": lambda spec: create(spec, CPU, parameter=True),
     "budgets": lambda budgets: {decode_target(device): size for device, size in budgets.items()},
 }
-# The actions that are one call of the adapter's method, with these fields in this order.
-_PLACING = {
-    "dispatch": ("map", "main", "force", "layout"),
-    "offload": ("module", "to", "device", "layout"),
-    "load": ("checkpoint", "map", "main", "dtype", "layout"),
-    "remove": (),
-    "convert": (),
-    "unwrap": (),
+_ANSWERS: dict[str, Callable[[Adapter, str, Any], Json]] = {
+    "map": answers.device_map,
+    "device": answers.device,
+    "flag": answers.flag,
+    "state": answers.state,
 }
-_SILENT = {
-    "check_map": ("map",),
-    "validate": (),
-    "protect": (),
-    "lose": ("tensor",),
-    "update": ("tensor", "value"),
-    "replace": ("tensor", "new"),
-    "delete_tensor": ("tensor",),
-    "set_none": ("tensor",),
-    "save": ("folder", "shard_bytes"),
-}
-_ASKING: dict[str, tuple[tuple[str, ...], Callable[[Adapter, str, Any], Json]]] = {
-    "infer_map": ((), answers.device_map),
-    "plan": (("budgets", "no_split", "dtype"), answers.device_map),
-    "usable_device": (("module",), answers.device),
-    "is_offloaded": (("module",), answers.flag),
-    "read_state": ((), answers.state),
-}
+
+
+@cache
+def fields_of(method: str) -> list[str]:
+    """The fields of an action that a method of `Adapter` takes after the model, in its order."""
+    names = list(inspect.signature(getattr(Adapter, method)).parameters)[2:]
+    return ["map" if name == "device_map" else name for name in names]
 
 
 class Action:
@@ -98,15 +86,13 @@ class Action:
         return self.case.model(self.number)
 
     def prepare(self) -> Prepared:
-        if self.method in _PLACING:
-            return Prepared(self._with_fields(*_PLACING[self.method]), self._take_root)
-        if self.method in _SILENT:
-            return Prepared(self._with_fields(*_SILENT[self.method]))
-        if self.method in _ASKING:
-            names, answer = _ASKING[self.method]
-            return Prepared(self._with_fields(*names), partial(answer, self.adapter, self.method))
-        prepared: Prepared = getattr(self, self.method)()
-        return prepared
+        if hasattr(Action, self.method):
+            prepared: Prepared = getattr(self, self.method)()
+            return prepared
+        operation, run = OPERATIONS[self.fields["op"]], self._with_fields(*fields_of(self.method))
+        if operation.answer:
+            return Prepared(run, partial(_ANSWERS[operation.answer], self.adapter, self.method))
+        return Prepared(run, self._take_root) if operation.places else Prepared(run)
 
     def _with(self, *arguments: object) -> Callable[[], object]:
         return partial(getattr(self.adapter, self.method), self.model.root, *arguments)

@@ -10,7 +10,7 @@ from types import FrameType
 from offcheck.adapter import Adapter
 from offcheck.contract import Declined, Refusal, Refused
 from offcheck.wire import Broken, Json, printable
-from offcheck.worker.loading import BUILT_IN_PACKAGE
+from offcheck.worker.loading import BUILT_IN_PACKAGE, packages_of
 
 # In the adapter's own frame these are slips of its author. RuntimeError, ValueError and OSError are not:
 # torch and the disk raise them there, and an adapter that adds surgery may refuse with them.
@@ -24,7 +24,7 @@ class Blame:
     def __init__(self, adapter: Adapter, machine_errors: tuple[type[BaseException], ...]) -> None:
         self._adapter = adapter
         self._machine_errors = machine_errors
-        self._packages = list(adapter.packages) or [adapter.name.replace("-", "_")]
+        self._packages = packages_of(adapter)
         classes = type(adapter).__mro__
         self._adapter_modules = {cls.__module__ for cls in classes[: classes.index(Adapter)]}
 

@@ -11,7 +11,7 @@ from offcheck.adapter import Adapter
 from offcheck.contract import Refusal
 from offcheck.wire import PROTOCOL, Broken, Json
 from offcheck.worker.loading import BUILT_IN_PACKAGE
-from offcheck.worker.vocabulary import CLAIMS, OPT_IN_FEATURES, STANDARD_FEATURES
+from offcheck.worker.vocabulary import CLAIMS, OPERATIONS, OPT_IN_FEATURES, STANDARD_FEATURES
 
 if TYPE_CHECKING:
     from offcheck.worker.machine import Machine
@@ -22,8 +22,6 @@ METHODS = {
     for name, value in vars(Adapter).items()
     if inspect.isfunction(value) and name not in _HELPERS and not name.startswith("_")
 }
-# What the worker does itself, once the adapter offers something that it goes with.
-_IMPLIED = {"checkout": "edit", "unwrap": "wrap", "load-module": "exit-scope", "keep-loaded": "exit-scope"}
 
 
 def declare(adapter: Adapter, machine: Machine) -> Json:
@@ -50,7 +48,9 @@ def declare(adapter: Adapter, machine: Machine) -> Json:
         "version": str(adapter.version),
         "torch": str(torch.__version__),
         "accelerators": machine.accelerators,
-        "operations": sorted({"build", "forward", *offered, *(_IMPLIED.get(op, op) for op in offered)}),
+        "operations": sorted(
+            {"build", "forward", *offered, *(OPERATIONS[op].brings or op for op in offered)}
+        ),
         "added": sorted(added),
         "accepts": [name for name in accepts if name != "out-of-memory" or machine.fails_allocations],
         "rejects": _names(adapter, "rejects", STANDARD_FEATURES, "a standard feature"),
@@ -103,8 +103,8 @@ def _check_operations(adapter: Adapter, offered: set[str]) -> None:
     if not offered:
         methods = ", ".join(METHODS.values())
         raise Broken(f"{_place(adapter)}: the adapter offers no operation: define one of {methods}")
-    for operation, needed in (("commit", "checkout"), ("rollback", "commit"), ("remove-hook", "add-hook")):
-        if operation in offered and needed not in offered:
+    for operation in sorted(offered):
+        if (needed := OPERATIONS[operation].requires) and needed not in offered:
             place = _place(adapter, f"def {METHODS[operation]}(")
             raise Broken(f"{place}: `{METHODS[operation]}` cannot be used alone: define `{METHODS[needed]}`")
     for method in (*METHODS.values(), *_HELPERS):

@@ -33,6 +33,11 @@ def load_adapter(name: str) -> Adapter:
         raise Broken(_explain(name, error)) from None
 
 
+def packages_of(adapter: Adapter) -> list[str]:
+    """The library's top-level packages."""
+    return list(adapter.packages) or [adapter.name.replace("-", "_")]
+
+
 def _import_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(USER_MODULE, path)
     if spec is None or spec.loader is None:

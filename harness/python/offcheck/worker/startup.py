@@ -16,7 +16,7 @@ from offcheck.worker.loading import load_adapter
 if TYPE_CHECKING:
     from offcheck.worker.backend import Backend
 
-ENVIRONMENT = {
+_ENVIRONMENT = {
     # Thread pools do not survive a fork, and these tensors are too small to gain from one.
     "OMP_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
@@ -38,7 +38,7 @@ def start(adapter_name: str, hello: Json) -> tuple[Backend, Json]:
         )
     # Collections from here on happen at fixed points, so that addresses and peaks repeat.
     gc.disable()
-    _import_torch(hello["devices"])
+    import_torch(hello["devices"])
 
     from offcheck.worker.machine import set_up
 
@@ -58,8 +58,8 @@ def start(adapter_name: str, hello: Json) -> tuple[Backend, Json]:
     return Backend(adapter, machine, declaration["operations"]), declaration
 
 
-def _import_torch(devices: str) -> None:
-    os.environ.update(ENVIRONMENT)
+def import_torch(devices: str) -> None:
+    os.environ.update(_ENVIRONMENT)
     if devices == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     warnings.simplefilter("ignore")

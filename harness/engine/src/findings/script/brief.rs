@@ -2,12 +2,11 @@
 
 use std::{collections::BTreeMap, path::Path};
 
-use offcheck_protocol::Device;
 use serde_json::{Value as Json, json};
 
 use crate::{
     case::{Op, Step},
-    oracle::exact::{Hooks, Net, StepPlan, World},
+    oracle::exact::{Net, StepPlan, World},
     worker::execute::Failure,
 };
 
@@ -25,12 +24,17 @@ pub fn brief(failure: &Failure) -> Option<Json> {
     let breaches = failure.breaches.iter().map(
         |(clause, mismatch)| json!({ "clause": clause, "promise": clause.promise(), "evidence": mismatch }),
     );
+    let offloaded = world.nets.iter().map(|net| {
+        let names = net.names().into_iter().filter(|named| named.slot.rest.is_offloaded());
+        names.map(|named| named.path).collect::<Vec<_>>()
+    });
     Some(json!({
         "tree": tree,
         "dtype": case.dtype,
         "device": case.device,
         "reuse": case.reuse,
         "steps": steps,
+        "offloaded": offloaded.collect::<Vec<_>>(),
         "at_end": failure.step == case.steps.len(),
         "breaches": breaches.collect::<Vec<_>>(),
         "raised": failure.raised,
@@ -47,16 +51,7 @@ fn describe(step: &Step, plan: &StepPlan, before: &Net) -> Json {
         "fault": step.fault,
         "own_map": matches!(step.op, Op::Dispatch { map: None, .. } | Op::Load { map: None, .. }),
         "tree": before.to_wire(before.root, false),
-        "plain": plain_modules(before),
+        "writes": plan.written.is_some(),
         "shards": dtypes.collect::<Vec<BTreeMap<_, _>>>(),
     })
-}
-
-/// The modules that offload nothing, each with the device that a user would put a new tensor on.
-fn plain_modules(net: &Net) -> BTreeMap<String, Device> {
-    let is_plain = |id: usize| {
-        net.hooks != Hooks::Whole && net.nodes[id].policy.is_some_and(|policy| policy.tier.is_none())
-    };
-    let plain = net.modules().into_iter().filter(|(_, id)| is_plain(*id));
-    plain.map(|(at, id)| (at, net.nodes[id].runs_on)).collect()
 }

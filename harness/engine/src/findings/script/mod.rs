@@ -1,7 +1,7 @@
 //! The plain script that shows a finding without offcheck.
 //!
-//! The Python package `offcheck.scripts` writes and runs the scripts, since only it can see which
-//! calls a release has.
+//! The Python package `offcheck.scripts` writes and runs the scripts, since only it can record the
+//! calls that an adapter makes.
 
 mod brief;
 #[cfg(test)]
@@ -26,6 +26,8 @@ const EXPLAIN: &str = "OFFCHECK_EXPLAIN_SCRIPTS";
 #[serde(rename_all = "lowercase")]
 enum Line {
     Tried(Attempt),
+    /// Why a script could not be written.
+    Skipped(String),
     Done {},
 }
 
@@ -57,8 +59,7 @@ pub fn write_and_check(worker: &Worker, causes: &[&Cause]) -> Result<Vec<Option<
     let failures: Vec<_> = causes.iter().map(|cause| &cause.failure).collect();
     let ending = try_scripts(worker, &failures, |attempt| match attempt.shows {
         true => scripts[attempt.finding] = Some(attempt.script),
-        false if env::var_os(EXPLAIN).is_some() => eprintln!("{attempt}"),
-        false => {}
+        false => explain(&attempt),
     });
     match ending {
         Err(Error::Interrupted) => return Err(Error::Interrupted),
@@ -68,9 +69,15 @@ pub fn write_and_check(worker: &Worker, causes: &[&Cause]) -> Result<Vec<Option<
     Ok(scripts)
 }
 
+fn explain(why: &dyn std::fmt::Display) {
+    if env::var_os(EXPLAIN).is_some() {
+        eprintln!("{why}");
+    }
+}
+
 fn try_scripts(worker: &Worker, failures: &[&Failure], mut take: impl FnMut(Attempt)) -> Result<()> {
     let request = json!({
-        "backend": worker.launch.name,
+        "adapter": worker.launch.adapter(),
         "devices": worker.devices,
         "seconds": worker.limits.step.as_secs_f64(),
         "findings": failures.iter().copied().map(brief::brief).collect::<Vec<_>>(),
@@ -95,6 +102,7 @@ fn try_scripts(worker: &Worker, failures: &[&Failure], mut take: impl FnMut(Atte
         };
         match serde_json::from_slice(&line) {
             Ok(Line::Tried(attempt)) => take(attempt),
+            Ok(Line::Skipped(why)) => explain(&why),
             Ok(Line::Done {}) => return Ok(()),
             // Python's start-up files may print before the writer can stop them.
             Err(_) => {}

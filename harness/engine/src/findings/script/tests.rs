@@ -60,7 +60,9 @@ fn scripts_of_passing_cases_exit_with_0(backend: &str) {
     let mut tried = BTreeSet::new();
     try_scripts(&worker, &failures.iter().collect::<Vec<_>>(), |attempt| {
         assert!(attempt.status == 0 && !attempt.shows, "{}\n{attempt}", failures[attempt.finding].case);
-        tried.insert(attempt.finding);
+        if !attempt.script.contains("adapter") {
+            tried.insert(attempt.finding);
+        }
     })
     .unwrap();
     let scripted = |operation: Operation| tried.iter().any(|index| has(&failures[*index].case, operation));
@@ -69,7 +71,7 @@ fn scripts_of_passing_cases_exit_with_0(backend: &str) {
         **operation != Operation::Build || worker.capabilities.allows(offcheck_protocol::Feature::TwoModels)
     });
     let missed: Vec<_> = wanted.filter(|operation| !scripted(**operation)).collect();
-    assert!(missed.is_empty(), "no script has {missed:?}");
+    assert!(missed.is_empty(), "no recorded script has {missed:?}");
 }
 
 #[test]

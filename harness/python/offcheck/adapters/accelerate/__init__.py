@@ -9,6 +9,7 @@ import accelerate
 import torch
 from accelerate import big_modeling, hooks, utils
 from accelerate.utils import modeling
+from packaging.version import Version
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch._dynamo.eval_frame import OptimizedModule
@@ -27,7 +28,7 @@ _REMOVES_RECURSIVELY = takes(hooks.remove_hook_from_module, "recurse")
 _UNWRAPS_COMPILED = takes(utils.extract_model_from_parallel, "keep_torch_compile")
 _UNWRAPS_INNER = takes(utils.extract_model_from_parallel, "recursive")
 # Earlier releases came out before torch had an 8-bit float.
-_KNOWS_FP8 = tuple(map(int, accelerate.__version__.split(".")[:2])) >= (0, 24)
+_KNOWS_FP8 = Version(accelerate.__version__).release >= (0, 24)
 
 
 class Accelerate(Adapter):
@@ -146,9 +147,7 @@ class Accelerate(Adapter):
         _decline_unmapped_buffers(model, device_map, main)
         if has_tied_buffers(model) and _lacks_a_buffer(checkpoint, model):
             raise Declined("only parameters are documented to be tied again after a load")
-        # There is no `main_device` here: it is the map's first accelerator.
-        device_map = dict(sorted(device_map.items(), key=lambda entry: entry[1] != main.index))
-        options = _options(model, layout)
+        device_map, options = _with_main_first(device_map, main), _options(model, layout)
         with nullcontext(checkpoint) if _READS_SAFETENSORS else as_pickles(checkpoint) as path:
             big_modeling.load_checkpoint_and_dispatch(
                 model, str(path), device_map, offload_folder=str(layout.folder), dtype=dtype, **options
@@ -257,6 +256,11 @@ def _options(model: nn.Module, layout: Layout) -> dict[str, Any]:
         raise Declined("nothing is documented for tied buffers, of which a hook sees only one name")
     preload = {"preload_module_classes": layout.preload} if layout.preload else {}
     return {"offload_buffers": layout.buffers, **preload}
+
+
+def _with_main_first(device_map: DeviceMap, main: torch.device) -> DeviceMap:
+    """A load has no `main_device`: offloaded modules run on the map's first accelerator."""
+    return dict(sorted(device_map.items(), key=lambda entry: entry[1] != main.index))
 
 
 def _lacks_a_buffer(checkpoint: Path, model: nn.Module) -> bool:

@@ -14,7 +14,7 @@ def as_pickles(checkpoint: Path) -> Iterator[Path]:
     """The same names, values and shards, in a temporary folder."""
     from safetensors.torch import load_file
 
-    with TemporaryDirectory(prefix="offcheck-") as name:
+    with TemporaryDirectory() as name:
         folder = Path(name)
         if checkpoint.suffix != ".json":
             torch.save(load_file(checkpoint), folder / "model.bin")
