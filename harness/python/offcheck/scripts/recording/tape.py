@@ -83,12 +83,14 @@ class Tape:
 
     @contextmanager
     def entering(self, context: AbstractContextManager[object]) -> Iterator[object]:
-        if not self._open or isinstance(context, nullcontext) or self._is_traced(context):
+        source = self.spell.results.get(id(context))
+        # An empty context from the library may be its bug, and a mended library returns another.
+        kept = source is not None and source.kept
+        if not self._open or (isinstance(context, nullcontext) and not kept) or self._is_traced(context):
             with context as value:
                 yield value
             return
-        source = self.spell.results.get(id(context))
-        event = self.note(self.spell(context), kept=source is not None and source.kept)
+        event = self.note(self.spell(context), kept=kept)
         event.form = "open"
         value = self._run(event, context.__enter__, remember=True)
         self._open.append(event)
