@@ -1,29 +1,37 @@
-//! The reference with a mutant between it and the wire.
+//! The reference with mutants between it and the wire.
 
 use std::{collections::BTreeMap, path::Path};
 
 use offcheck_protocol::{
     Action, AddressReuse, Backend, BackendError, Declaration, Devices, Fault, Memory, Outcome, Snapshot,
-    Status, Value,
+    Value,
 };
 use offcheck_reference_backend::ReferenceBackend;
 
 use crate::{
     Mutant,
-    turn::{Notes, Turn},
+    turn::{self, Act, Notes},
 };
 
-/// A backend that has one mutant's bug.
+/// A backend that has the bugs of some mutants.
 pub struct Mutated {
-    mutant: &'static Mutant,
+    name: String,
     reference: ReferenceBackend,
-    notes: Notes,
+    bugs: Vec<(Act, Notes)>,
 }
 
 impl Mutated {
-    /// The reference, with this bug.
-    pub fn new(mutant: &'static Mutant) -> Self {
-        Self { mutant, reference: ReferenceBackend::default(), notes: Notes::default() }
+    /// The reference, with these bugs.
+    pub fn new(mutants: &[&Mutant]) -> Self {
+        Self {
+            name: mutants.iter().map(|mutant| mutant.name).collect::<Vec<_>>().join("+"),
+            reference: ReferenceBackend::default(),
+            bugs: mutants.iter().map(|mutant| (mutant.act, Notes::default())).collect(),
+        }
+    }
+
+    fn forget(&mut self) {
+        self.bugs.iter_mut().for_each(|(_, notes)| *notes = Notes::default());
     }
 
     /// The reference counted memory before the mutant was done, so it is asked again.
@@ -40,22 +48,18 @@ impl Mutated {
 
 impl Backend for Mutated {
     fn hello(&mut self, devices: Devices) -> Result<Declaration, BackendError> {
-        Ok(Declaration { name: self.mutant.name.to_owned(), ..self.reference.hello(devices)? })
+        Ok(Declaration { name: self.name.clone(), ..self.reference.hello(devices)? })
     }
 
     fn begin(&mut self, reuse: AddressReuse) -> Result<(), BackendError> {
-        self.notes = Notes::default();
+        self.forget();
         self.reference.begin(reuse)
     }
 
     fn act(&mut self, model: usize, action: &Action, fault: Option<Fault>) -> Result<Outcome, BackendError> {
         let _no_grad = tch::no_grad_guard();
-        let mut outcome =
-            Turn::new(&mut self.reference, &mut self.notes, model, action, fault).play(self.mutant.act)?;
+        let mut outcome = turn::play(&mut self.reference, &mut self.bugs, model, action, fault)?;
         outcome.memory = self.recount(outcome.memory.take())?;
-        if outcome.status == Status::Done {
-            self.notes.history.push((model, action.clone()));
-        }
         Ok(outcome)
     }
 
@@ -64,7 +68,7 @@ impl Backend for Mutated {
     }
 
     fn end(&mut self) -> Result<Option<Memory>, BackendError> {
-        self.notes = Notes::default();
+        self.forget();
         self.reference.end()
     }
 

@@ -11,6 +11,9 @@ use tch::Tensor;
 
 use crate::entry::{self, Entry};
 
+/// What a mutant does with an action.
+pub type Act = fn(&mut Turn) -> Result<()>;
+
 /// What a mutant remembers during a case.
 #[derive(Default)]
 pub struct Notes {
@@ -34,32 +37,33 @@ pub struct Turn<'a> {
     pub notes: &'a mut Notes,
     pub reference: &'a mut ReferenceBackend,
     pub outcome: Outcome,
+    /// The other bugs of the backend, which see what this one runs.
+    inner: &'a mut [(Act, Notes)],
     fault: Option<Fault>,
     handled: bool,
     broken: Option<BackendError>,
 }
 
-impl<'a> Turn<'a> {
-    pub fn new(
-        reference: &'a mut ReferenceBackend,
-        notes: &'a mut Notes,
-        number: usize,
-        action: &'a Action,
-        fault: Option<Fault>,
-    ) -> Self {
-        Self {
-            action,
-            number,
-            notes,
-            reference,
-            outcome: Outcome::default(),
-            fault,
-            handled: false,
-            broken: None,
-        }
+/// Takes an action through each bug in turn, and then to the reference.
+pub fn play(
+    reference: &mut ReferenceBackend,
+    bugs: &mut [(Act, Notes)],
+    number: usize,
+    action: &Action,
+    fault: Option<Fault>,
+) -> Result<Outcome, BackendError> {
+    let [(act, notes), inner @ ..] = bugs else { return reference.act(number, action, fault) };
+    let outcome = Outcome::default();
+    let turn = Turn { action, number, notes, reference, outcome, inner, fault, handled: false, broken: None };
+    let outcome = turn.play(*act)?;
+    if outcome.status == Status::Done {
+        notes.history.push((number, action.clone()));
     }
+    Ok(outcome)
+}
 
-    pub fn play(mut self, mutant: fn(&mut Turn) -> Result<()>) -> Result<Outcome, BackendError> {
+impl Turn<'_> {
+    fn play(mut self, mutant: Act) -> Result<Outcome, BackendError> {
         if let Err(error) = mutant(&mut self) {
             let message = error.to_string().lines().next().unwrap_or_default().to_owned();
             self.outcome.status =
@@ -77,7 +81,7 @@ impl<'a> Turn<'a> {
 
     pub fn run_instead(&mut self, action: &Action) -> bool {
         self.handled = true;
-        match self.reference.act(self.number, action, self.fault.take()) {
+        match play(self.reference, self.inner, self.number, action, self.fault.take()) {
             Ok(outcome) => self.outcome = outcome,
             Err(error) => self.broken = Some(error),
         }

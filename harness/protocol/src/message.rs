@@ -50,6 +50,12 @@ pub enum Request {
     },
     /// Go on in a fresh fork. Only sent if the worker `forks`. Answered by `ready`.
     Refresh {},
+    /// Start or stop noting which lines of the library run. Only sent to offcheck's own Python worker.
+    /// Answered by `traced`.
+    Trace {
+        /// Whether to note them from here on.
+        on: bool,
+    },
 }
 
 /// A line from a worker.
@@ -72,6 +78,8 @@ pub enum Reply {
     },
     /// The values in the store, under every name that it has for them, or why it does not open.
     Reopened(Result<BTreeMap<String, Value>, String>),
+    /// The lines that ran since tracing started, each once, in the order in which they first ran.
+    Traced(Vec<Line>),
     /// The fork that had this request died. A fresh one serves the next.
     Died {
         /// Its exit status or signal.
@@ -82,6 +90,20 @@ pub enum Reply {
         /// What is wrong, and what to do about it.
         message: String,
     },
+}
+
+/// A line of the source of the library under test.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Line {
+    /// Its file, from the folder that holds the package, such as `accelerate/hooks.py`.
+    pub file: String,
+    /// The qualified name of its function, such as `AlignDevicesHook.init_hook`.
+    pub function: String,
+    /// Its number, counting from 1.
+    pub line: u32,
+    /// Its text, without the indentation.
+    pub text: String,
 }
 
 /// What an allocator does with a freed address.

@@ -73,3 +73,17 @@ def test_a_store_that_does_not_open_says_why(toy, tmp_path):
     assert toy.ask("reopen", folder=str(tmp_path))["reopened"]["Err"].startswith("FileNotFoundError")
     (tmp_path / "store").write_text("[1.5]")
     assert toy.ask("reopen", folder=str(tmp_path)) == {"reopened": {"Ok": {"a.weight": value([1.5])}}}
+
+
+def test_lines_are_noted_only_while_asked_for(toy, mischief):
+    mischief("typed")
+    assert toy.ask("trace", on=True) == {"traced": []}
+    mischief("library")
+    lines = toy.ask("trace", on=False)["traced"]
+    places = [(line["file"], line["function"]) for line in lines]
+    assert ("torch/nn/modules/module.py", "Module.load_state_dict") in places
+    assert ("toy_adapter.py", "throw") not in places
+    assert lines[places.index(("toy_adapter.py", "Toy.usable_device"))]["text"] == "return MISCHIEF[module]()"
+    assert not any("offcheck" in file for file, _ in places)
+    mischief("typed")
+    assert toy.ask("trace", on=False) == {"traced": []}

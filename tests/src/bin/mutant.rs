@@ -6,7 +6,7 @@ use offcheck_protocol::serve;
 use offcheck_reference_backend::ReferenceBackend;
 use offcheck_tests::{Mutant, Mutated};
 
-const USAGE: &str = "usage: offcheck-mutant NAME | reference | --list
+const USAGE: &str = "usage: offcheck-mutant NAME[+NAME...] | reference | --list
 --list prints each mutant's name, clause, devices, `real` or `doctored`, and bug, with tabs between.";
 
 fn main() -> ExitCode {
@@ -20,10 +20,12 @@ fn main() -> ExitCode {
             ExitCode::SUCCESS
         }
         ["reference"] => serve(ReferenceBackend::default()),
-        [name] if !name.starts_with('-') => match Mutant::named(name) {
-            Some(mutant) => serve(Mutated::new(mutant)),
-            None => refuse(&format!("there is no mutant `{name}`: see --list")),
-        },
+        [name] if !name.starts_with('-') => {
+            match name.split('+').map(Mutant::named).collect::<Option<Vec<_>>>() {
+                Some(mutants) => serve(Mutated::new(&mutants)),
+                None => refuse(&format!("there is no mutant `{name}`: see --list")),
+            }
+        }
         _ => refuse(USAGE),
     }
 }

@@ -11,9 +11,8 @@ mod structure;
 mod transactions;
 
 use offcheck_protocol::{Clause, Devices};
-use offcheck_reference::Result;
 
-use crate::turn::Turn;
+use crate::turn::Act;
 
 /// One bug.
 pub struct Mutant {
@@ -30,8 +29,6 @@ pub struct Mutant {
     pub doctored: bool,
     pub(crate) act: Act,
 }
-
-type Act = fn(&mut Turn) -> Result<()>;
 
 impl Mutant {
     /// Every mutant.

@@ -12,6 +12,7 @@ from offcheck.worker import answers
 from offcheck.worker.actions import Action
 from offcheck.worker.blame import Blame
 from offcheck.worker.case import Case
+from offcheck.worker.lines import Tracer
 from offcheck.worker.look import snapshot
 from offcheck.worker.machine import Counters, Machine
 
@@ -24,6 +25,7 @@ class Backend:
         self._blame = Blame(adapter, machine.own_errors)
         self._case = Case()
         self._dirty = False
+        self.tracer = Tracer(adapter)
 
     def begin(self, reuse: str) -> None:
         self._clear()

@@ -10,6 +10,7 @@ from types import FrameType
 from offcheck.adapter import Adapter
 from offcheck.contract import Declined, Refusal, Refused
 from offcheck.wire import Broken, Json, printable
+from offcheck.worker.lines import function_of
 from offcheck.worker.loading import BUILT_IN_PACKAGE, packages_of
 
 # In the adapter's own frame these are slips of its author. RuntimeError, ValueError and OSError are not:
@@ -82,9 +83,7 @@ class Blame:
         for frame in reversed(_frames(error)):
             module = _module_of(frame)
             if module.partition(".")[0] in self._packages:
-                # Without comprehensions, which have frames only before Python 3.12.
-                function = re.sub(r"\.<\w+>", "", frame.f_code.co_qualname)
-                return f"{module}.{function}".removeprefix(f"{self._packages[0]}.")
+                return f"{module}.{function_of(frame.f_code)}".removeprefix(f"{self._packages[0]}.")
         return None
 
 

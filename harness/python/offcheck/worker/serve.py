@@ -106,6 +106,8 @@ def _reply(backend: Backend, request: str, fields: Json) -> Json:
             return {"ended": {"memory": backend.end()}}
         case "reopen":
             return {"reopened": backend.reopen(fields["folder"])}
+        case "trace":
+            return {"traced": backend.tracer.switch(fields["on"])}
         case "hello":
             raise Broken("hello was already said")
     raise Broken(f"{request!r} is not a request that this worker knows")

@@ -2,12 +2,15 @@
 
 mod contact;
 mod files;
+mod lines;
 mod session;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use offcheck_protocol::{Clause, Invariant, Operation};
 use serde::{Deserialize, Serialize};
+
+pub use lines::{Lines, lines, traced};
 
 use crate::{
     case::{Case, FaultKind, Tags},

@@ -1,0 +1,47 @@
+//! Which lines of the library a case runs.
+
+use offcheck_protocol::{Line, Reply, Request};
+
+use super::Trial;
+use crate::{
+    case::Case,
+    support::error::{Error, Result},
+    worker::Worker,
+};
+
+/// Each line once, in the order in which they first ran.
+pub type Lines = Vec<Line>;
+
+/// Runs a case, in a fresh process where that is cheap, and returns the library's lines that it ran.
+///
+/// Only our own Python worker can say, and not of a case that ends its process.
+pub fn lines(worker: &mut Worker, case: &Case) -> Result<Option<Lines>> {
+    Ok(traced(worker, case)?.map(|(_, lines)| lines))
+}
+
+/// As [`lines`], with what came of the case.
+pub fn traced(worker: &mut Worker, case: &Case) -> Result<Option<(Trial, Lines)>> {
+    if worker.launch.python.is_none() {
+        return Ok(None);
+    }
+    if worker.declaration.forks {
+        worker.refresh()?;
+    }
+    let mut work = || {
+        switch(worker, true)?;
+        let trial = super::run(worker, case)?;
+        Ok(Some((trial, switch(worker, false)?)).filter(|(_, lines)| !lines.is_empty()))
+    };
+    match work() {
+        // The worker has been stopped, and its tracing with it. Lines only ever add to a verdict.
+        Err(Error::Backend(_)) => Ok(None),
+        result => result,
+    }
+}
+
+fn switch(worker: &mut Worker, on: bool) -> Result<Lines> {
+    match worker.ask(&Request::Trace { on })? {
+        Ok(Reply::Traced(lines)) => Ok(lines),
+        _ => Err(worker.broken("it owes the reply `traced`")),
+    }
+}
