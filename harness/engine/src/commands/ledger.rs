@@ -8,7 +8,7 @@ use strum::VariantArray;
 use crate::{
     case::{Capabilities, Case, Stance, Tag, Tags},
     findings::{Cause, script},
-    report::{FORMAT, Finding, Library, OutFolder, Replayed, Report, Status, Tally, findings_of},
+    report::{FORMAT, Finding, Fixed, Library, OutFolder, Replayed, Report, Status, Tally, findings_of},
     support::error::{Error, Result},
     worker::{
         Subject, Worker,
@@ -27,6 +27,8 @@ pub struct Ledger {
     pub drafts: Vec<Cause>,
     /// One example for each advisory clause.
     advisories: BTreeMap<Clause, Cause>,
+    /// One example for each symptom that the baseline has too.
+    old: BTreeMap<String, Cause>,
     pub out: OutFolder,
     pub started: Instant,
     pub stopped: Option<Instant>,
@@ -91,6 +93,8 @@ impl Ledger {
             findings: Vec::new(),
             advisories: Vec::new(),
             stale: Vec::new(),
+            baseline: None,
+            unchecked_excuses: Vec::new(),
             errors: Vec::new(),
             replays: Vec::new(),
             folder: out.0.clone(),
@@ -100,6 +104,7 @@ impl Ledger {
             causes: Vec::new(),
             drafts: Vec::new(),
             advisories: BTreeMap::new(),
+            old: BTreeMap::new(),
             out,
             started: Instant::now(),
             stopped: None,
@@ -170,8 +175,6 @@ impl Ledger {
 
     /// Keeps the smallest example of each advisory clause. They fail no run, so none is reduced.
     pub fn note_advisory(&mut self, advisory: &Failure) -> Result<()> {
-        let size =
-            |failure: &Failure| (failure.step, failure.case.modules.len() + failure.case.tensors.len());
         for (clause, mismatch) in &advisory.breaches {
             let old = self.advisories.remove(clause);
             let count = old.as_ref().map_or(0, |old| old.count) + 1;
@@ -190,6 +193,31 @@ impl Ledger {
                 }
             };
             self.advisories.insert(*clause, Cause { count, ..example });
+        }
+        Ok(())
+    }
+
+    /// Keeps the smallest example of each symptom that the baseline has too.
+    pub fn note_old(&mut self, failure: &Failure) -> Result<()> {
+        let cause = Cause { old: true, ..Cause::new(failure.clone()) };
+        let earlier = self.old.remove(&cause.id());
+        let count = earlier.as_ref().map_or(0, |earlier| earlier.count) + 1;
+        let example = match earlier.filter(|earlier| size(&earlier.failure) <= size(failure)) {
+            Some(earlier) => earlier,
+            None => self.store(&cause).map(|()| cause)?,
+        };
+        self.old.insert(example.id(), Cause { count, ..example });
+        Ok(())
+    }
+
+    /// Notes a case that fails only on the baseline. A generated one may add nothing to those before it.
+    pub fn note_fixed(&mut self, fixed: Fixed, case: &Case) -> Result<()> {
+        let Some(baseline) = &mut self.base.baseline else { return Ok(()) };
+        let generated = fixed.id == fixed.clause.to_string();
+        if !(generated && baseline.fixed.iter().any(|other| other.clause == fixed.clause)) {
+            self.out.write(&fixed.case, &case.to_string())?;
+            baseline.fixed.push(fixed);
+            baseline.fixed.sort_by(|a, b| a.id.cmp(&b.id));
         }
         Ok(())
     }
@@ -214,8 +242,10 @@ impl Ledger {
             cases_digest: format!("{:016x}", self.digest),
             ..self.base.clone()
         };
-        let mut causes: Vec<_> = self.causes.iter().chain(&self.drafts).collect();
-        causes.sort_by_key(|cause| (cause.known.is_some(), cause.failure.breaches[0].0, cause.id()));
+        let mut causes: Vec<_> = self.causes.iter().chain(&self.drafts).chain(self.old.values()).collect();
+        causes.sort_by_key(|cause| {
+            (cause.known.is_some() || cause.old, cause.failure.breaches[0].0, cause.id())
+        });
         report.findings = causes.into_iter().flat_map(|cause| self.findings(cause)).collect();
         for (clause, cause) in &self.advisories {
             report
@@ -261,6 +291,10 @@ impl Ledger {
         let report = self.report();
         self.out.save(&report).map(|()| report)
     }
+}
+
+fn size(failure: &Failure) -> (usize, usize) {
+    (failure.step, failure.case.modules.len() + failure.case.tensors.len())
 }
 
 fn exercise(tally: Option<&mut Tally>) {

@@ -13,7 +13,7 @@ use super::run::{
     Search,
     search::{self, Extras},
 };
-use crate::{report::Report, source::stored, support::error::Exit};
+use crate::{report::Report, source::stored, support::error::Exit, worker::base::cargo::build_test};
 
 /// The argument with which the test binary starts itself as the worker.
 const WORKER: &str = "--offcheck-worker";
@@ -40,7 +40,8 @@ const CASES: u64 = 500;
 /// ```
 ///
 /// `cuda` is listed as ignored on a machine without a GPU. The seed is 0 and a test runs 500 cases,
-/// unless `OFFCHECK_SEED` or `OFFCHECK_CASES` says otherwise.
+/// unless `OFFCHECK_SEED` or `OFFCHECK_CASES` says otherwise. With `OFFCHECK_BASELINE` set to `git:REF` or to
+/// a folder with an older copy of the crate, a test fails only on what that code passes.
 #[macro_export]
 macro_rules! conformance {
     ($backend:expr $(, search = $adjust:expr)? $(,)?) => {
@@ -120,8 +121,7 @@ impl Test {
 
     fn options(&self) -> Result<Search, Failed> {
         let program = env::current_exe()?;
-        let mut search =
-            Search::new(&format!("cmd:{} {WORKER}", shlex::try_quote(&program.to_string_lossy())?));
+        let mut search = Search::new(&worker_in(&program)?);
         search.subject.devices = self.devices;
         // The test runner already keeps the cores busy.
         (search.seed, search.cases, search.jobs, search.out) =
@@ -129,8 +129,26 @@ impl Test {
         (self.adjust)(&mut search);
         search.seed = number("OFFCHECK_SEED")?.or(search.seed);
         search.cases = number("OFFCHECK_CASES")?.or(search.cases);
+        let base = env::var("OFFCHECK_BASELINE").ok().filter(|base| !base.is_empty()).or(search.baseline);
+        search.baseline = base.map(|base| older_worker(base, &program)).transpose()?;
         Ok(search)
     }
+}
+
+fn worker_in(program: &Path) -> Result<String, Failed> {
+    Ok(format!("cmd:{} {WORKER}", shlex::try_quote(&program.to_string_lossy())?))
+}
+
+/// The worker of this same test, as it is in the baseline.
+fn older_worker(base: String, program: &Path) -> Result<String, Failed> {
+    if base.starts_with("cmd:") {
+        return Ok(base);
+    }
+    let folder =
+        env::var_os("CARGO_MANIFEST_DIR").ok_or("a baseline is built only under cargo or nextest")?;
+    let file = program.file_name().unwrap_or_default().to_string_lossy();
+    let test = file.rsplit_once('-').map_or(&*file, |(test, _hash)| test);
+    worker_in(&build_test(&base, Path::new(&folder), test)?)
 }
 
 fn number(variable: &str) -> Result<Option<u64>, String> {

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::known::Entry;
+use super::{changed::ChangedLine, known::Entry};
 use crate::{
     case::{Case, Tag},
     worker::execute::Failure,
@@ -40,6 +40,11 @@ pub struct Cause {
     pub needs: Vec<Tag>,
     pub known: Option<Entry>,
     pub advisory: bool,
+    /// Whether the baseline fails in the same way.
+    pub old: bool,
+    /// The baseline or release that passes its case, and the lines of that case which differ there.
+    pub passes_on: Option<String>,
+    pub changed: Vec<ChangedLine>,
     /// The cases that failed for this reason.
     pub count: u64,
     pub reduced: bool,
@@ -63,6 +68,9 @@ impl Cause {
             needs,
             known: None,
             advisory: false,
+            old: false,
+            passes_on: None,
+            changed: Vec::new(),
             count: 1,
             reduced: false,
             reduce_seconds: 0.0,
@@ -77,6 +85,10 @@ impl Cause {
     pub fn id(&self) -> String {
         match &self.known {
             Some(entry) => entry.id.clone(),
+            None if self.old => {
+                let error = self.failure.raised.iter().map(|raised| format!("-{}", raised.error));
+                format!("baseline-{}{}", self.failure.breaches[0].0, error.collect::<String>())
+            }
             None if self.advisory => self.failure.breaches[0].0.to_string(),
             None => format!("{}-{:06x}", self.failure.breaches[0].0, self.failure.case.fingerprint() >> 40),
         }
@@ -87,6 +99,7 @@ impl Cause {
         let name = self.id().replace(|c: char| !c.is_ascii_alphanumeric() && c != '.', "-");
         let folder = match self.known {
             Some(_) => "known",
+            None if self.old => "known",
             None if self.advisory => "advisories",
             None => "findings",
         };

@@ -1,7 +1,9 @@
 //! From failures to findings: which share a cause, which are known, and the smallest case and the
 //! script that show each.
 
+pub mod baseline;
 mod cause;
+pub mod changed;
 pub mod known;
 pub mod reduce;
 pub mod script;

@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// Fresh processes in which a failure must show every time to count as reliable.
-const CONFIRMATIONS: usize = 3;
+pub const CONFIRMATIONS: usize = 3;
 /// After this long, the smallest case so far will do.
 const REDUCTION_TIME: Duration = Duration::from_secs(30);
 /// A step that overran its deadline gets this many times as long before it counts as a hang.
@@ -95,7 +95,7 @@ fn fails_without(worker: &mut Worker, failure: &Failure, cause: &Cause) -> Resul
 }
 
 /// Without the steps that never ran, and with its fault free to move to another point.
-fn up_to_failure(failure: &Failure) -> Case {
+pub fn up_to_failure(failure: &Failure) -> Case {
     let mut case = failure.case.clone();
     case.steps.truncate(failure.step + 1);
     case.steps.iter_mut().for_each(|step| step.at = None);
@@ -103,7 +103,7 @@ fn up_to_failure(failure: &Failure) -> Case {
 }
 
 /// An adapter that trips over a case of our making has not failed it.
-fn attempt(worker: &mut Worker, case: &Case) -> Result<Option<Failure>> {
+pub fn attempt(worker: &mut Worker, case: &Case) -> Result<Option<Failure>> {
     match execute::run(worker, case) {
         Ok(trial) => Ok(trial.failure),
         Err(Error::Backend(_)) => Ok(None),

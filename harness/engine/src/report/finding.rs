@@ -13,7 +13,7 @@ use super::{
     wording::words,
 };
 use crate::{
-    findings::{Cause, Shows, reduce::module_count},
+    findings::{Cause, Shows, changed::ChangedLine, reduce::module_count},
     oracle::evidence::Mismatch,
     worker::{Subject, execute::Failure},
 };
@@ -36,6 +36,9 @@ pub struct Finding {
     pub evidence: Option<Mismatch>,
     pub error: Option<String>,
     pub origin: Option<String>,
+    pub passes_on: Option<String>,
+    #[serde(default)]
+    pub changed: Vec<ChangedLine>,
     pub steps: Vec<String>,
     pub step: usize,
     pub modules: usize,
@@ -60,7 +63,7 @@ pub fn findings_of(cause: &Cause, subject: &Subject, out: &Path) -> Vec<Finding>
             invariant: clause.invariant(),
             clause: *clause,
             message: format!("{what}: expected {expected}, observed {observed}"),
-            known: cause.known.is_some(),
+            known: cause.known.is_some() || cause.old,
             case: cause.file(),
             cause: cause.id(),
             reason: cause.known.as_ref().map(|entry| entry.reason.clone()),
@@ -71,6 +74,8 @@ pub fn findings_of(cause: &Cause, subject: &Subject, out: &Path) -> Vec<Finding>
             evidence: Some(mismatch.clone()),
             error: raised.as_ref().map(|raised| raised.error.clone()),
             origin: raised.as_ref().and_then(|raised| raised.origin.clone()),
+            passes_on: cause.passes_on.clone(),
+            changed: cause.changed.clone(),
             steps: case.steps.iter().map(ToString::to_string).collect(),
             step: step + 1,
             modules: module_count(case),

@@ -99,11 +99,14 @@ impl Display for Summary<'_> {
         let new: Vec<_> = by_cause(&report.findings).filter(|group| !group[0].known).collect();
         new.iter().take(MOST_DETAILED).try_for_each(|group| detail(f, group))?;
         let brief = |finding: &Finding| format!("`{}`: {}", finding.clause, code(&finding.message));
+        let fixed = report.baseline.iter().flat_map(|baseline| &baseline.fixed);
+        let fixed = fixed.map(|fixed| format!("{}: {}", code(&fixed.id), code(&fixed.message)));
         let stale = report.stale.iter().map(|id| format!("{}: {}", code(id), text::STALE));
         write!(
             f,
-            "{}{}{}{}",
+            "{}{}{}{}{}",
             section("More new findings", new.iter().skip(MOST_DETAILED).map(|group| brief(&group[0]))),
+            section("Fixed since the baseline", fixed),
             section("Stale known failures", stale),
             known_failures(report),
             section("Advisories: not promised, so they fail nothing", report.advisories.iter().map(brief)),

@@ -1,6 +1,7 @@
 //! What a run found: `report.json`, and the forms in which people read it.
 #![expect(missing_docs, reason = "docs/reports.md describes every field, for files and for code alike")]
 
+mod baseline;
 pub(crate) mod comparison;
 mod drawing;
 mod finding;
@@ -18,6 +19,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 use offcheck_protocol::{Clause, Devices, Feature, Invariant, Operation};
 use serde::{Deserialize, Serialize};
 
+pub use baseline::{Baseline, Fixed};
 pub use drawing::Row;
 pub use finding::Finding;
 pub(crate) use finding::{by_cause, findings_of};
@@ -25,7 +27,10 @@ pub(crate) use folder::{CERTIFICATE, OutFolder, READABLE_CERTIFICATE};
 pub(crate) use standing::Standing;
 
 use crate::{case::FaultKind, source::Shard, support::error::Exit};
-pub use crate::{findings::Shows, oracle::evidence::Mismatch};
+pub use crate::{
+    findings::{Shows, changed::ChangedLine},
+    oracle::evidence::Mismatch,
+};
 
 /// The version of the report format that this release writes.
 pub const FORMAT: u32 = 1;
@@ -57,6 +62,9 @@ pub struct Report {
     pub findings: Vec<Finding>,
     pub advisories: Vec<Finding>,
     pub stale: Vec<String>,
+    pub baseline: Option<Baseline>,
+    #[serde(default)]
+    pub unchecked_excuses: Vec<String>,
     pub errors: Vec<String>,
     pub replays: Vec<Replayed>,
     /// The folder that the paths in it are relative to.

@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Formatter};
 
 use offcheck_protocol::Devices;
 
-use super::{Finding, Library, Report, Row, Status, by_cause};
+use super::{Baseline, ChangedLine, Finding, Library, Report, Row, Status, by_cause};
 use crate::support::error::Exit;
 
 /// The longest that a line from a backend is shown. The report has all of it.
@@ -62,6 +62,9 @@ pub fn caveats(library: &Library) -> Vec<String> {
     vec![observer.to_owned(), adapter]
 }
 
+const UNCHECKED: &str =
+    "The excuses of known failures went unchecked, and may hide a regression that --baseline would show. Why";
+
 /// What went unjudged, each with a word on why that may be the backend's own text.
 pub fn omissions(report: &Report) -> Vec<(String, &str)> {
     let declined = report.declined.iter().max_by_key(|(_, count)| **count).map(|(reason, _)| {
@@ -85,7 +88,8 @@ pub fn omissions(report: &Report) -> Vec<(String, &str)> {
             *reason,
         )
     });
-    declined.into_iter().chain(skipped).collect()
+    let unchecked = report.unchecked_excuses.iter().map(|why| (UNCHECKED.to_owned(), why.as_str()));
+    declined.into_iter().chain(skipped).chain(unchecked).collect()
 }
 
 /// Such as "2000 cases in 12.1 s, seed 7, shard 1/4".
@@ -125,11 +129,27 @@ impl Display for Cause<'_> {
         self.0[1..]
             .iter()
             .try_for_each(|other| writeln!(f, "    also {}: {}", other.clause, plain(&other.message)))?;
+        write!(f, "{}", Change(first))?;
         first.shows.caveat().iter().try_for_each(|caveat| writeln!(f, "    {caveat}"))?;
         if !first.stderr.is_empty() {
             write!(f, "    The worker's standard error ends:\n{}", indented(&first.stderr, "      "))?;
         }
         write!(f, "\n    replay: {}", indented(&first.replay, ""))
+    }
+}
+
+/// For a regression: what passes its case, and the changed lines that the case runs.
+struct Change<'a>(&'a Finding);
+
+impl Display for Change<'_> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let Some(baseline) = &self.0.passes_on else { return Ok(()) };
+        let lead = if self.0.changed.is_empty() { "" } else { " It runs these changed lines:" };
+        writeln!(f, "    This case passes on {}.{lead}", plain(baseline))?;
+        self.0.changed.iter().try_for_each(|ChangedLine { removed, line }| {
+            let place = plain(&format!("{}:{}, in {}", line.file, line.line, line.function));
+            writeln!(f, "      {place}\n        {} {}", if *removed { '-' } else { '+' }, plain(&line.text))
+        })
     }
 }
 
@@ -194,13 +214,21 @@ impl Summary<'_> {
         let Report { findings, advisories, stale, errors, folder, .. } = self.0;
         let cases = |finding: &Finding| count(finding.count as usize, "case");
         for cause in by_cause(findings).map(|group| &group[0]) {
-            let label = if cause.known { "known" } else { "NEW" };
+            let label = match (cause.known, &cause.reason) {
+                (true, None) => "old",
+                (true, Some(_)) => "known",
+                (false, _) => "NEW",
+            };
             let about = plain(cause.reason.as_ref().unwrap_or(&cause.message));
             writeln!(f, "  {label:9}{} ({}): {about}", plain(&cause.cause), cases(cause))?;
             if let Some(script) = &cause.script {
                 writeln!(f, "           script: {}", folder.join(script).display())?;
             }
         }
+        let fixed = self.0.baseline.as_ref().map_or(&[][..], |baseline| &baseline.fixed);
+        fixed
+            .iter()
+            .try_for_each(|it| writeln!(f, "  fixed    {}: {}", plain(&it.id), plain(&it.message)))?;
         for advisory in advisories {
             writeln!(
                 f,
@@ -216,7 +244,7 @@ impl Summary<'_> {
             let times = if alike.len() > 1 { format!(", {} times", alike.len()) } else { String::new() };
             write!(f, "  ERROR{times}\n{}", indented(&alike[0], "    "))?;
         }
-        if findings.len() + advisories.len() + stale.len() + errors.len() > 0 {
+        if findings.len() + fixed.len() + advisories.len() + stale.len() + errors.len() > 0 {
             writeln!(f)?;
         }
         Ok(())
@@ -245,7 +273,11 @@ pub fn verdict(report: &Report) -> String {
         (_, 0) => "no new findings".to_owned(),
         (_, new) => count(new, "new finding"),
     }];
-    parts.extend((causes(true) > 0).then(|| count(causes(true), "known failure")));
+    let old = by_cause(&report.findings).filter(|group| group[0].known && group[0].reason.is_none()).count();
+    parts.extend((causes(true) > old).then(|| count(causes(true) - old, "known failure")));
+    if let Some(Baseline { name, fixed, .. }) = &report.baseline {
+        parts.push(format!("{old} old and {} fixed since {}", fixed.len(), plain(name)));
+    }
     parts.extend((!report.stale.is_empty()).then(|| format!("{} stale", report.stale.len())));
     parts.extend((!report.complete).then(|| "incomplete".to_owned()));
     parts.join(", ")

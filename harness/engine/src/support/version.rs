@@ -17,6 +17,14 @@ pub fn is_plain(text: &str) -> bool {
         && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '.')
 }
 
+/// The first release of a range, if it names one.
+pub fn lowest(range: &str) -> Option<&str> {
+    let bounds = range.split(',').map(str::trim);
+    let mut starts =
+        bounds.filter_map(|bound| [">=", "==", "~="].iter().find_map(|sign| bound.strip_prefix(sign)));
+    starts.next().map(str::trim).filter(|version| is_plain(version))
+}
+
 /// Whether a version is in a range such as `>=1.15, <1.17` or `*`. Beyond PEP 440, `<1.17` takes in
 /// `1.17.0.dev0`, which may well lack the fix that 1.17 has.
 pub fn in_range(version: &str, range: &str) -> Result<bool, String> {

@@ -75,6 +75,20 @@ impl Launch {
         self.python.as_ref().and(self.arguments.last())?.to_str()
     }
 
+    /// This Python backend under another name, with whatever `folders` hold imported from there.
+    pub fn redirected(&self, name: &str, adapter: &Path, folders: &[PathBuf]) -> Result<Self> {
+        let mut launch = Self { name: name.to_owned(), ..self.clone() };
+        let folders = env::join_paths(folders)
+            .map_err(|error| Error::Usage(format!("cannot import from the baseline {name}: {error}")))?;
+        // Without the second, Python would write its caches into the baseline's folder.
+        launch
+            .environment
+            .extend([("OFFCHECK_IMPORT_FROM", folders), ("PYTHONDONTWRITEBYTECODE", "1".into())]);
+        launch.arguments.pop();
+        launch.arguments.push(adapter.into());
+        Ok(launch)
+    }
+
     pub fn command(&self) -> Command {
         let mut command = self.bare_command();
         command.args(&self.arguments);
@@ -151,7 +165,10 @@ fn find_reference() -> Result<PathBuf> {
 }
 
 /// Installs one release into the cache, without its dependencies: those are the user's own.
-fn install_release(python: &Path, library: &str, version: &str) -> Result<PathBuf> {
+pub fn install_release(python: &Path, library: &str, version: &str) -> Result<PathBuf> {
+    if !library.starts_with(|c: char| c.is_ascii_alphanumeric()) || library.contains(['/', ' ', '@']) {
+        return Err(Error::Usage(format!("`{library}` is not the name of a package")));
+    }
     if !is_plain(version) {
         return Err(Error::Usage(format!("`{version}` is not a version: write {library}==1.2.3")));
     }

@@ -1,5 +1,6 @@
 //! A backend's worker: starting it, talking to it, and starting it again.
 
+pub mod base;
 mod disk_fault;
 pub mod execute;
 mod launch;
@@ -44,6 +45,7 @@ pub struct Worker {
     pub declaration: Declaration,
     pub capabilities: Capabilities,
     pub disk_faults: DiskFaults,
+    pub lens: Option<execute::Lens>,
     /// Declared before `scratch`, so that it has ended by the time that is removed.
     process: Option<Process>,
     scratch: TempDir,
@@ -65,6 +67,7 @@ impl Worker {
             declaration: Declaration::default(),
             capabilities: Capabilities::everything(0),
             disk_faults: DiskFaults::new(scratch.path(), &scratch.path().join("case-"))?,
+            lens: None,
             process: None,
             scratch,
             used: false,

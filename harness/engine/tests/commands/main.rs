@@ -1,5 +1,6 @@
 //! The commands, run as a user runs them, on canned reports and on a small Python adapter.
 
+mod baseline;
 mod bisect;
 mod certify;
 mod compare;

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from offcheck.wire import PROTOCOL, Broken, Json
 from offcheck.worker.declaration import declare
 from offcheck.worker.loading import load_adapter
+from offcheck.worker.redirect import redirect_imports
 
 if TYPE_CHECKING:
     from offcheck.worker.backend import Backend
@@ -44,6 +45,7 @@ def start(adapter_name: str, hello: Json) -> tuple[Backend, Json]:
 
     # Simulated devices must exist before anything asks torch whether there is a GPU.
     machine = set_up(hello["devices"])
+    redirect_imports()
     adapter = load_adapter(adapter_name)
     declaration = declare(adapter, machine)
 

@@ -5,6 +5,7 @@ use std::{
     sync::{Mutex, MutexGuard, PoisonError},
 };
 
+use super::baselines::Baselines;
 use crate::{
     case::{Case, Tags},
     commands::{console::Watcher, ledger::Ledger},
@@ -35,12 +36,20 @@ pub struct Job<'a> {
     ledger: &'a Mutex<Ledger>,
     watcher: &'a dyn Watcher,
     /// What has run in the worker's process.
-    history: Vec<Case>,
+    pub(super) history: Vec<Case>,
+    pub(super) baselines: &'a Baselines,
+    /// Whether known failures may excuse the failure at hand.
+    pub(super) excuses: bool,
 }
 
 impl<'a> Job<'a> {
-    pub fn new(worker: Worker, ledger: &'a Mutex<Ledger>, watcher: &'a dyn Watcher) -> Self {
-        Self { worker, ledger, watcher, history: Vec::new() }
+    pub fn new(
+        worker: Worker,
+        ledger: &'a Mutex<Ledger>,
+        watcher: &'a dyn Watcher,
+        baselines: &'a Baselines,
+    ) -> Self {
+        Self { worker, ledger, watcher, history: Vec::new(), baselines, excuses: true }
     }
 
     pub fn ledger(&self) -> MutexGuard<'a, Ledger> {
@@ -90,14 +99,12 @@ impl<'a> Job<'a> {
             self.watcher.counted(&ledger.base);
             trial.advisory.iter().try_for_each(|advisory| ledger.note_advisory(advisory))?;
         }
-        if let Some(failure) = &trial.failure {
-            self.investigate(failure.clone())?;
-        }
+        self.weigh(&trial)?;
         self.history.push(case.clone());
         Ok(trial)
     }
 
-    fn investigate(&mut self, failure: Failure) -> Result<()> {
+    pub(super) fn investigate(&mut self, failure: Failure) -> Result<()> {
         let failure = triage::at_its_source(&mut self.worker, failure)?;
         let Some(failure) = self.unexplained(failure)? else { return Ok(()) };
         let history = std::mem::take(&mut self.history);
@@ -152,7 +159,7 @@ impl<'a> Job<'a> {
             .causes
             .iter()
             .enumerate()
-            .filter(|(_, cause)| cause.describes(&failure))
+            .filter(|(_, cause)| cause.describes(&failure) && (self.excuses || cause.known.is_none()))
             .map(|(index, cause)| (index, cause.clone()))
             .unzip();
         let trusted = |cause: &Cause| {

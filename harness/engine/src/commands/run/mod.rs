@@ -1,7 +1,9 @@
 //! `offcheck run`.
 
+mod baselines;
 mod job;
 pub mod search;
+mod weigh;
 
 use std::{
     path::{Path, PathBuf},
@@ -47,6 +49,10 @@ pub struct Search {
     /// Where the report and the findings go [default: a folder in offcheck-out]
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
+    /// Fail only on what this older code passes: NAME==VERSION, a folder that holds the package, git:REF or
+    /// cmd:PROGRAM. No known failures are loaded, unless --known asks
+    #[arg(long, value_name = "BASE")]
+    pub baseline: Option<String>,
     /// Excuse nothing, and steer away from nothing
     #[arg(long)]
     pub no_known: bool,
@@ -83,7 +89,7 @@ pub struct Run {
     #[command(flatten)]
     search: Search,
     /// Run with these known failures, then add the new findings to the file and drop its stale entries
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["known", "no_known"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["known", "no_known", "baseline"])]
     update_known: Option<PathBuf>,
 }
 

@@ -2,6 +2,7 @@
 
 use std::{
     hash::{BuildHasher, RandomState},
+    panic::resume_unwind,
     sync::{
         Mutex, PoisonError,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
@@ -10,7 +11,11 @@ use std::{
     time::Instant,
 };
 
-use super::{Search, job::Job};
+use super::{
+    Search,
+    baselines::{self, Baselines},
+    job::Job,
+};
 use crate::{
     case::{Case, Stance},
     commands::{
@@ -20,16 +25,20 @@ use crate::{
     },
     findings::{
         Cause,
+        baseline::Baseline,
         known::{Known, KnownFile},
     },
     oracle::exact,
-    report::{OutFolder, Report},
-    source::Source,
+    report::{self, OutFolder, Report},
+    source::{Source, stored},
     support::{error::Result, interrupt},
     worker::{Worker, execute},
 };
 
 pub const DEFAULT_CASES: u64 = 2000;
+/// The first generated cases run on the baseline even if they pass, since the corpora have few cases for
+/// a user's own library.
+const CASES_FOR_FIXES: u64 = 60;
 /// Each worker has a torch of its own, so more would cost more in memory than they gain.
 const MOST_DEFAULT_JOBS: usize = 8;
 
@@ -64,35 +73,57 @@ pub fn run_watched(search: &Search, extras: &Extras<'_>, watcher: &dyn Watcher) 
     let shard = search.shard.map_or(String::new(), |shard| format!("-shard-{}", shard.index));
     let out = OutFolder::create(search.out.as_deref(), &search.subject.backend, &format!("{seed}{shard}"))?;
     let cores = thread::available_parallelism().map_or(1, usize::from);
-    let mut workers = start_workers(
-        &search.subject,
-        &launch,
-        search.jobs.map_or(cores.min(MOST_DEFAULT_JOBS), usize::from),
-    )?;
+    let jobs = search.jobs.map_or(cores.min(MOST_DEFAULT_JOBS), usize::from);
+    let (workers, chosen) = thread::scope(|threads| {
+        let chosen = threads.spawn(|| baselines::start_chosen(search, &launch, jobs));
+        (
+            start_workers(&search.subject, &launch, jobs),
+            chosen.join().unwrap_or_else(|panic| resume_unwind(panic)),
+        )
+    });
+    let mut workers = workers?;
+    let chosen = chosen?.map(|(source, older)| Baseline::new(source, older, &workers[0].capabilities));
 
     let mut ledger = Ledger::new(&search.subject, &workers[0], out);
     (ledger.base.seed, ledger.base.shard) = (Some(seed), search.shard);
     ledger.base.cases_asked = search.cases_asked();
     ledger.base.from_digest = tree.as_ref().map(|tree| format!("{:016x}", tree.fingerprint()));
+    ledger.base.baseline = chosen.as_ref().map(|chosen| report::Baseline {
+        name: chosen.name.clone(),
+        version: chosen.version.clone(),
+        fixed: Vec::new(),
+    });
     watcher.started(&ledger.save()?);
     let known = read_known(search, &workers[0])?;
     check_witnesses(&mut workers[0], known, &mut ledger)?;
     let steering =
         ledger.causes.iter().filter(|cause| cause.known.is_some()).map(|cause| cause.needs.clone()).collect();
     let source = Source::new(seed, workers[0].capabilities.clone(), tree, steering)?;
+    let surveyed = if chosen.is_some() { stored::corpus()? } else { Vec::new() };
+    let (first, step) = search.shard.map_or((0, 1), |shard| (shard.index - 1, shard.count));
+    let surveyed = surveyed.into_iter().skip(first as usize).step_by(step as usize).collect();
+    let baselines = match chosen {
+        Some(chosen) => Baselines::chosen(chosen),
+        None => {
+            let (baselines, notes) = Baselines::for_known(search, &workers[0], &ledger.causes)?;
+            ledger.base.unchecked_excuses = notes;
+            baselines
+        }
+    };
 
     ledger.started = Instant::now();
     let campaign = Campaign {
         search,
         extras,
         source,
+        surveyed: Mutex::new(surveyed),
         started: ledger.started,
         next: AtomicU64::new(0),
         stop: AtomicBool::new(false),
     };
     let ledger = Mutex::new(ledger);
     let work = |worker| {
-        let mut job = Job::new(worker, &ledger, watcher);
+        let mut job = Job::new(worker, &ledger, watcher, &baselines);
         campaign.work(&mut job).map(|()| job.worker)
     };
     let workers = side_by_side(workers, work);
@@ -106,6 +137,7 @@ pub fn run_watched(search: &Search, extras: &Extras<'_>, watcher: &dyn Watcher) 
 fn read_known(search: &Search, worker: &Worker) -> Result<Vec<Known>> {
     let file = match &search.known {
         _ if search.no_known => None,
+        None if search.baseline.is_some() => None,
         None => KnownFile::shipped(&worker.declaration)?,
         own => own.clone(),
     };
@@ -158,6 +190,8 @@ struct Campaign<'a> {
     search: &'a Search,
     extras: &'a Extras<'a>,
     source: Source,
+    /// The stored cases that have yet to run on both the baseline and the code under test.
+    surveyed: Mutex<Vec<(std::path::PathBuf, Case)>>,
     started: Instant,
     /// Counts through the corpus, and then through this shard's cases.
     next: AtomicU64,
@@ -169,13 +203,19 @@ impl Campaign<'_> {
         let mut work = || {
             while !self.stop.load(Relaxed) {
                 interrupt::check()?;
+                // One for each generated case, so that a short `--time` is not spent on these alone.
+                let surveyed = self.survey_one(job)?;
                 let turn = self.next.fetch_add(1, Relaxed);
                 match turn.checked_sub(self.extras.corpus.len() as u64) {
                     None => job.examine_stored(&self.extras.corpus[turn as usize])?,
                     Some(turn) => {
-                        let Some(index) = self.index(turn, &job.ledger()) else { break };
+                        let index = self.index(turn, &job.ledger());
+                        let Some(index) = index else { if surveyed { continue } else { break } };
                         let (case, tags) = self.source.case(index);
-                        job.examine(case, &tags)?;
+                        let trial = job.examine(case.clone(), &tags)?;
+                        if let Some(trial) = trial.filter(|_| index < CASES_FOR_FIXES) {
+                            job.look_for_fix(&case, &trial, None)?;
+                        }
                     }
                 }
             }
@@ -184,14 +224,26 @@ impl Campaign<'_> {
         work().inspect_err(|_| self.stop.store(true, Relaxed))
     }
 
+    /// Returns whether there was a stored case left to run, and time for it.
+    fn survey_one(&self, job: &mut Job<'_>) -> Result<bool> {
+        let stored = self.surveyed.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        let stored = stored.filter(|_| !self.is_cut_off(&job.ledger()));
+        stored.map_or(Ok(false), |(file, case)| job.survey(&case, &file).map(|()| true))
+    }
+
+    fn is_cut_off(&self, ledger: &Ledger) -> bool {
+        let has_new = || ledger.causes.iter().chain(&ledger.drafts).any(|cause| cause.known.is_none());
+        self.search.time.is_some_and(|time| self.started.elapsed() >= time)
+            || (self.search.fail_fast && has_new())
+    }
+
     /// The number of the case for this turn, unless the search is over.
     fn index(&self, turn: u64, ledger: &Ledger) -> Option<u64> {
-        let Search { cases, time, shard, fail_fast, .. } = self.search;
+        let Search { cases, shard, .. } = self.search;
         let index = shard.map_or(turn, |shard| turn * u64::from(shard.count) + u64::from(shard.index) - 1);
         let most = if self.extras.enough.is_some() { *cases } else { self.search.cases_asked() };
         let over = most.is_some_and(|cases| index >= cases)
-            || time.is_some_and(|time| self.started.elapsed() >= time)
-            || (*fail_fast && ledger.causes.iter().chain(&ledger.drafts).any(|cause| cause.known.is_none()))
+            || self.is_cut_off(ledger)
             || self.extras.enough.is_some_and(|enough| enough(&ledger.base));
         (!over).then_some(index)
     }

@@ -16,16 +16,16 @@ pub type Lines = Vec<Line>;
 ///
 /// Only our own Python worker can say, and not of a case that ends its process.
 pub fn lines(worker: &mut Worker, case: &Case) -> Result<Option<Lines>> {
+    if worker.launch.python.is_some() && worker.declaration.forks {
+        worker.refresh()?;
+    }
     Ok(traced(worker, case)?.map(|(_, lines)| lines))
 }
 
-/// As [`lines`], with what came of the case.
+/// As [`lines`], but in the process at hand, and with what came of the case.
 pub fn traced(worker: &mut Worker, case: &Case) -> Result<Option<(Trial, Lines)>> {
     if worker.launch.python.is_none() {
         return Ok(None);
-    }
-    if worker.declaration.forks {
-        worker.refresh()?;
     }
     let mut work = || {
         switch(worker, true)?;

@@ -2,6 +2,7 @@
 
 mod contact;
 mod files;
+#[allow(dead_code, reason = "findings do not show lines yet")]
 mod lines;
 mod session;
 
@@ -10,6 +11,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use offcheck_protocol::{Clause, Invariant, Operation};
 use serde::{Deserialize, Serialize};
 
+#[allow(unused_imports, reason = "findings do not show lines yet")]
 pub use lines::{Lines, lines, traced};
 
 use crate::{
@@ -95,6 +97,10 @@ pub struct Trial {
     points: Vec<(usize, u64)>,
 }
 
+/// Alters what each case on a worker appears to have broken, so that confirming and reducing follow only
+/// the failures of interest.
+pub type Lens = std::sync::Arc<dyn Fn(&mut Trial) -> Result<()> + Send + Sync>;
+
 /// Runs a valid case. If a step has a fault with no `at`, runs it once to count that step's points,
 /// and then again for each point until one fails.
 pub fn run(worker: &mut Worker, case: &Case) -> Result<Trial> {
@@ -116,5 +122,6 @@ pub fn run(worker: &mut Worker, case: &Case) -> Result<Trial> {
             (trial.failure, trial.advisory) = (faulted.failure, trial.advisory.or(faulted.advisory));
         }
     }
+    worker.lens.iter().try_for_each(|lens| lens(&mut trial))?;
     Ok(trial)
 }

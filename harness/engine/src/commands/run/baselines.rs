@@ -1,0 +1,108 @@
+//! Starting the older code that a search compares with: the user's baseline, or the releases that its
+//! known failures were made on.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use super::Search;
+use crate::{
+    commands::start::start_workers,
+    findings::{Cause, baseline::Baseline},
+    support::{
+        assets::built_in_libraries,
+        error::{Error, Result},
+        version,
+    },
+    worker::{
+        Launch, Worker,
+        base::{self, Origin},
+        execute::Failure,
+    },
+};
+
+/// Only failing cases run on a baseline, so one of its workers can serve several jobs.
+const JOBS_PER_WORKER: usize = 3;
+
+#[derive(Default)]
+pub struct Baselines {
+    /// From `--baseline`.
+    pub chosen: Option<Arc<Baseline>>,
+    /// By the id of a known failure, its release, where that is not the code under test.
+    releases: BTreeMap<String, Arc<Baseline>>,
+}
+
+/// The source and the workers of `--baseline`, if it is given.
+pub fn start_chosen(
+    search: &Search,
+    launch: &Launch,
+    jobs: usize,
+) -> Result<Option<(base::Source, Vec<Worker>)>> {
+    let Some(name) = &search.baseline else { return Ok(None) };
+    let source = base::resolve(name, launch, search.subject.devices)?;
+    let workers = start_workers(&search.subject, &source.launch, jobs.div_ceil(JOBS_PER_WORKER));
+    let unusable = |error| match error {
+        Error::Backend(problem) => Error::Backend(format!("the baseline does not start: {problem}")),
+        other => other,
+    };
+    Ok(Some((source, workers.map_err(unusable)?)))
+}
+
+impl Baselines {
+    pub fn chosen(baseline: Arc<Baseline>) -> Self {
+        Self { chosen: Some(baseline), ..Self::default() }
+    }
+
+    /// Returns a note on each release that is needed and cannot be had.
+    pub fn for_known(search: &Search, tested: &Worker, causes: &[Cause]) -> Result<(Self, Vec<String>)> {
+        let mut entries = BTreeMap::<_, Vec<_>>::new();
+        for entry in causes.iter().filter_map(|cause| cause.known.as_ref()) {
+            entries.entry(version::lowest(&entry.versions)).or_default().push(entry.id.clone());
+        }
+        let (mut baselines, mut notes) = (Self::default(), Vec::new());
+        for (version, ids) in entries {
+            match start_release(search, tested, version) {
+                Ok(None) => {}
+                Ok(Some(release)) => {
+                    baselines.releases.extend(ids.into_iter().map(|id| (id, release.clone())))
+                }
+                Err(Error::Interrupted) => return Err(Error::Interrupted),
+                Err(why) => notes.push(why.to_string()),
+            }
+        }
+        Ok((baselines, notes))
+    }
+
+    /// The releases of the known failures that look like this one. None if any of those needs no check.
+    pub fn releases_for(&self, failure: &Failure, causes: &[Cause]) -> Vec<Arc<Baseline>> {
+        let entries =
+            causes.iter().filter_map(|cause| cause.known.as_ref()).filter(|it| it.describes(failure));
+        let releases: Option<Vec<_>> = entries.map(|entry| self.releases.get(&entry.id).cloned()).collect();
+        let mut releases = releases.unwrap_or_default();
+        releases.sort_by_key(Arc::as_ptr);
+        releases.dedup_by_key(|release| Arc::as_ptr(release));
+        releases
+    }
+}
+
+/// None if the code under test is that release.
+fn start_release(search: &Search, tested: &Worker, version: Option<&str>) -> Result<Option<Arc<Baseline>>> {
+    let (launch, library) = (&tested.launch, &tested.declaration.name);
+    let version = version.ok_or_else(|| Error::Usage("their `versions` name no first release".into()))?;
+    let release = format!("{library}=={version}");
+    let Some((python, adapter)) = launch.python.as_ref().zip(launch.adapter()) else {
+        return Err(Error::Usage(format!(
+            "only a Python library can be compared with its release, {release}"
+        )));
+    };
+    let origin = Origin::of(launch, &library.replace('.', "_"), tested.devices)?;
+    if origin.is_release(version) {
+        return Ok(None);
+    }
+    // A package of the same name as a user's library may be a stranger's, so that is never fetched unasked.
+    if origin.installed(version).is_none() && !built_in_libraries().contains(library) {
+        return Err(Error::Usage(format!("{release} is not installed")));
+    }
+    let folders = vec![base::release_folder(python, &origin, library, version)?];
+    let source = base::Source::new(launch, &release, adapter.as_ref(), folders, &origin)?;
+    let workers = start_workers(&search.subject, &source.launch, 1)?;
+    Ok(Some(Baseline::new(source, workers, &tested.capabilities)))
+}

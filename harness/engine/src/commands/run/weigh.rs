@@ -1,0 +1,159 @@
+//! A job's dealings with baselines: which failures are old, which are regressions, and what was fixed.
+
+use std::{path::Path, sync::Arc};
+
+use super::job::Job;
+use crate::{
+    case::Case,
+    findings::{
+        baseline::{Answer, Baseline},
+        changed::changed_lines,
+        triage,
+    },
+    oracle::exact,
+    report::Fixed,
+    support::error::{Error, Result},
+    worker::execute::{self, Failure, Lens, Trial},
+};
+
+impl Job<'_> {
+    /// Deals with what a case broke.
+    pub(super) fn weigh(&mut self, trial: &Trial) -> Result<()> {
+        let Some(baseline) = self.baselines.chosen.clone() else {
+            return trial.failure.iter().try_for_each(|failure| self.check_excuse(failure.clone()));
+        };
+        if let Some(failure) = &trial.failure {
+            self.through(lens(&[], false), |job| job.compare(&baseline, failure.clone(), false))?;
+        }
+        // What the library does not promise is still a regression if it used to hold.
+        if let Some(advisory) = &trial.advisory {
+            self.through(lens(&[], true), |job| job.compare(&baseline, advisory.clone(), true))?;
+        }
+        Ok(())
+    }
+
+    fn compare(&mut self, baseline: &Arc<Baseline>, mut failure: Failure, advisory: bool) -> Result<()> {
+        let mut answer = baseline.ask(&failure)?;
+        if answer != Answer::FailsAlike && !self.has_finding_like(&failure) {
+            if answer == Answer::Differs {
+                (answer, failure) = baseline.settle(&mut self.worker, failure)?;
+            }
+            if answer != Answer::FailsAlike
+                && baseline.has_by_chance(&mut self.worker, &failure, &self.history)?
+            {
+                answer = Answer::FailsAlike;
+            }
+        }
+        match answer {
+            Answer::Passes => self.pursue(std::slice::from_ref(baseline), failure, advisory),
+            _ if advisory => Ok(()),
+            Answer::FailsAlike => self.ledger().note_old(&failure),
+            Answer::Differs => {
+                let baseline = baseline.clone();
+                let unlike = move |failure: &Failure| Ok(baseline.ask(failure)? != Answer::FailsAlike);
+                self.through(keeping(unlike, false), |job| job.investigate(failure))
+            }
+        }
+    }
+
+    /// A known failure is a claim about its release, and excuses no case that the release passes.
+    fn check_excuse(&mut self, failure: Failure) -> Result<()> {
+        let releases = self.baselines.releases_for(&failure, &self.ledger().causes);
+        let mut regression = !releases.is_empty() && all_pass(&releases, &failure)?;
+        for release in &releases {
+            let doubt = regression && !self.has_finding_like(&failure);
+            regression &= !(doubt && release.has_by_chance(&mut self.worker, &failure, &self.history)?);
+        }
+        if !regression {
+            return self.investigate(failure);
+        }
+        self.excuses = false;
+        let ending = self.pursue(&releases, failure, false);
+        self.excuses = true;
+        ending
+    }
+
+    /// Investigates a regression along cases that the baselines pass, so that it cannot turn into an old bug.
+    fn pursue(&mut self, baselines: &[Arc<Baseline>], failure: Failure, advisory: bool) -> Result<()> {
+        let before = self.ledger().causes.len();
+        self.through(lens(baselines, advisory), |job| job.investigate(failure))?;
+        let found = self.ledger().causes.len();
+        for index in before..found {
+            let cause = self.ledger().causes[index].clone();
+            // Another job may have found it, against no baseline.
+            if cause.passes_on.is_none() && baselines[0].ask(&cause.failure)? == Answer::Passes {
+                let changed = changed_lines(&mut self.worker, &baselines[0], &cause.failure.case)?;
+                let cause = &mut self.ledger().causes[index];
+                (cause.passes_on, cause.changed) = (Some(baselines[0].name.clone()), changed);
+            }
+        }
+        Ok(())
+    }
+
+    fn has_finding_like(&self, failure: &Failure) -> bool {
+        self.ledger().causes.iter().any(|cause| cause.known.is_none() && cause.describes(failure))
+    }
+
+    fn through(&mut self, lens: Lens, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let outer = self.worker.lens.replace(lens);
+        let ending = work(self);
+        self.worker.lens = outer;
+        ending
+    }
+
+    /// Runs a stored case, which the search does not count, to see whether the change broke or fixed it.
+    pub(super) fn survey(&mut self, case: &Case, file: &Path) -> Result<()> {
+        if self.worker.capabilities.objection(&exact::survey(case).unwrap_or_default()).is_some() {
+            return Ok(());
+        }
+        let bare = Case { about: Default::default(), ..case.clone() };
+        let trial = match execute::run(&mut self.worker, &bare) {
+            Err(Error::Backend(_)) => return Ok(()),
+            trial => trial?,
+        };
+        self.weigh(&trial)?;
+        self.history.push(bare);
+        self.look_for_fix(case, &trial, Some(file))
+    }
+
+    /// Notes a case that has just passed, if it fails on the baseline every time.
+    pub(super) fn look_for_fix(&mut self, case: &Case, trial: &Trial, file: Option<&Path>) -> Result<()> {
+        let passed = trial.failure.is_none() && trial.declined.is_none();
+        let runs_it = |baseline: &Arc<Baseline>| baseline.offers(&exact::survey(case).unwrap_or_default());
+        let Some(baseline) = self.baselines.chosen.clone().filter(|it| passed && runs_it(it)) else {
+            return Ok(());
+        };
+        let Some(old) = triage::attempt(&mut *baseline.worker()?, case)? else { return Ok(()) };
+        for _ in 0..triage::CONFIRMATIONS {
+            let still_fails = triage::recurs(&mut *baseline.worker()?, &[], &old)?.is_some();
+            if !still_fails || triage::attempt(&mut self.worker, case)?.is_some() {
+                return Ok(());
+            }
+        }
+        let id = file.and_then(Path::file_stem).map(|stem| stem.display().to_string());
+        self.ledger().note_fixed(Fixed::new(id, case.about.title.clone(), &old), &old.case)
+    }
+}
+
+fn all_pass(baselines: &[Arc<Baseline>], failure: &Failure) -> Result<bool> {
+    baselines.iter().try_fold(true, |all, baseline| Ok(all && baseline.ask(failure)? == Answer::Passes))
+}
+
+fn lens(baselines: &[Arc<Baseline>], advisory: bool) -> Lens {
+    let baselines = baselines.to_vec();
+    keeping(move |failure| all_pass(&baselines, failure), advisory)
+}
+
+/// Shows only the failures that are `wanted`, and with `advisory` takes the advisory for the failure.
+fn keeping(wanted: impl Fn(&Failure) -> Result<bool> + Send + Sync + 'static, advisory: bool) -> Lens {
+    Arc::new(move |trial: &mut Trial| {
+        let failure = if advisory { trial.advisory.take() } else { trial.failure.take() };
+        match failure {
+            Some(failure) if !wanted(&failure)? => {
+                (trial.failure, trial.declined) = (None, Some("the baseline fails too".into()));
+            }
+            failure => trial.failure = failure,
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,162 @@
+//! Asking older code whether a failure is new: it is old only if the same case fails there in the same way.
+
+use std::sync::{
+    Arc, Mutex, MutexGuard, PoisonError,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
+
+use offcheck_protocol::Clause;
+
+use super::{reduce, triage};
+use crate::{
+    case::{Capabilities, Case, Tags},
+    oracle::{evidence::Mismatch, exact},
+    support::error::{Error, Result},
+    worker::{
+        Worker,
+        base::Source,
+        execute::{self, Failure, Trial},
+    },
+};
+
+/// Cases in one process of the baseline, which bounds what its failures leave behind.
+const BATCH: usize = 250;
+/// How often the baseline must pass before a failure counts as a regression: if it shows every time,
+/// and if it does not. An old bug that shows by chance must not be laid at the change's door.
+const TRIES: (usize, usize) = (10, 100);
+
+/// What the baseline does with the case of a failure.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Answer {
+    FailsAlike,
+    /// It takes the steps up to that failure, and breaks nothing.
+    Passes,
+    /// It fails in another way, or cannot run the case.
+    Differs,
+}
+
+pub struct Baseline {
+    /// As the user named it.
+    pub name: String,
+    pub source: Source,
+    pub version: String,
+    /// What it can run. Its workers judge by the claims of the code under test.
+    own: Capabilities,
+    workers: Vec<Mutex<Worker>>,
+    runs: AtomicUsize,
+}
+
+impl Baseline {
+    /// There is at least one worker.
+    pub fn new(source: Source, mut workers: Vec<Worker>, tested: &Capabilities) -> Arc<Self> {
+        let (name, version) = (workers[0].launch.name.clone(), workers[0].declaration.version.clone());
+        let own = workers[0].capabilities.clone();
+        workers.iter_mut().for_each(|worker| worker.capabilities = tested.clone());
+        let workers = workers.into_iter().map(Mutex::new).collect();
+        Arc::new(Self { name, source, version, own, workers, runs: AtomicUsize::new(0) })
+    }
+
+    pub fn worker(&self) -> Result<MutexGuard<'_, Worker>> {
+        let run = self.runs.fetch_add(1, Relaxed);
+        let (round, turn) = (run / self.workers.len(), run % self.workers.len());
+        let mut worker = self.workers[turn].lock().unwrap_or_else(PoisonError::into_inner);
+        if round % BATCH == BATCH - 1 && worker.declaration.forks {
+            worker.refresh()?;
+        }
+        Ok(worker)
+    }
+
+    pub fn offers(&self, tags: &Tags) -> bool {
+        self.own.objection(tags).is_none()
+    }
+
+    pub fn ask(&self, failure: &Failure) -> Result<Answer> {
+        self.ask_on(&mut *self.worker()?, failure)
+    }
+
+    fn ask_on(&self, worker: &mut Worker, failure: &Failure) -> Result<Answer> {
+        if !self.offers(&exact::survey(&failure.case).unwrap_or_default()) {
+            return Ok(Answer::Differs);
+        }
+        let mut answer = |case: &Case| match execute::run(worker, case) {
+            Ok(trial) => Ok(compare(failure, &trial)),
+            Err(Error::Backend(_)) => Ok(Answer::Differs),
+            Err(error) => Err(error),
+        };
+        let mut pinned = failure.case.clone();
+        pinned.steps.truncate(failure.step + 1);
+        let (first, free) = (answer(&pinned)?, triage::up_to_failure(failure));
+        if first == Answer::FailsAlike || free == pinned {
+            return Ok(first);
+        }
+        // With one allocation more or less, the same fault has another number.
+        Ok(Some(answer(&free)?).filter(|swept| *swept != Answer::Passes).unwrap_or(first))
+    }
+
+    /// Whether a failure whose case the baseline has just passed shows there too, given more chances.
+    /// `history` is what ran before it in its process.
+    pub fn has_by_chance(&self, tested: &mut Worker, failure: &Failure, history: &[Case]) -> Result<bool> {
+        let mut steady = true;
+        for _ in 0..if failure.breaks(Clause::ValidNoHang) { 0 } else { triage::CONFIRMATIONS } {
+            steady &= triage::recurs(tested, &[], failure)?.is_some();
+        }
+        let mut worker = self.worker()?;
+        worker.refresh()?;
+        for case in history.iter().filter(|_| !steady) {
+            triage::attempt(&mut worker, case)?;
+        }
+        for _ in 0..if steady { TRIES.0 } else { TRIES.1 } {
+            if self.ask_on(&mut worker, failure)? == Answer::FailsAlike {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// For a case that fails differently on the two sides: reduces it until the baseline passes or fails
+    /// alike. Curing one bug lets cases run on into another, and that must not look like a regression.
+    pub fn settle(&self, tested: &mut Worker, failure: Failure) -> Result<(Answer, Failure)> {
+        let (capabilities, mut settled) = (tested.capabilities.clone(), None);
+        let ending = reduce::reduce(&triage::up_to_failure(&failure), &capabilities, |case| {
+            let again = triage::attempt(tested, case)?;
+            let Some(again) = again.filter(|again| again.resembles(&failure, failure.breaches[0].0)) else {
+                return Ok(false);
+            };
+            match self.ask(&again)? {
+                Answer::Differs => Ok(true),
+                answer => {
+                    settled = Some((answer, again));
+                    Err(None)
+                }
+            }
+        });
+        match ending {
+            Err(Some(error)) => Err(error),
+            _ => Ok(settled.unwrap_or((Answer::Differs, failure))),
+        }
+    }
+}
+
+/// The raising function and the observed values play no part: a rename changes the one, and
+/// uninitialised memory the other.
+fn compare(ours: &Failure, theirs: &Trial) -> Answer {
+    let error = |failure: &Failure| failure.raised.as_ref().map(|raised| raised.error.clone());
+    let alike = |other: &Failure| {
+        let has = |(clause, mismatch): &(Clause, Mismatch)| {
+            other.breaches.iter().any(|(its, evidence)| its == clause && evidence.subject == mismatch.subject)
+        };
+        other.step == ours.step && error(other) == error(ours) && ours.breaches.iter().all(has)
+    };
+    let so_far = |other: &&Failure| other.step <= ours.step;
+    // An earlier advisory may have ended the case, and is the only one that a trial keeps.
+    let in_the_way =
+        |other: &&Failure| other.step < ours.step || other.clauses().any(|each| ours.breaks(each));
+    let stopped = theirs.failure.iter().chain(theirs.advisory.iter().filter(in_the_way)).find(so_far);
+    if theirs.failure.iter().chain(&theirs.advisory).any(alike) {
+        Answer::FailsAlike
+    } else if stopped.is_some() || theirs.declined.is_some() {
+        Answer::Differs
+    } else {
+        Answer::Passes
+    }
+}

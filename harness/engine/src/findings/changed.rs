@@ -1,0 +1,56 @@
+//! The lines that differ from a baseline's, among those that a case runs.
+
+use std::{
+    collections::{BTreeSet, HashSet},
+    fs,
+    path::PathBuf,
+};
+
+use offcheck_protocol::Line;
+use serde::{Deserialize, Serialize};
+use similar::{ChangeTag, TextDiff};
+
+use super::baseline::Baseline;
+use crate::{
+    case::Case,
+    support::error::Result,
+    worker::{Worker, execute},
+};
+
+/// A rewrite of the whole library says nothing about one finding.
+const MOST_LINES: usize = 12;
+
+/// A line of the library that a finding's case runs, and that the change added or removed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ChangedLine {
+    /// If so, the line and its number are the baseline's.
+    pub removed: bool,
+    /// The line.
+    #[serde(flatten)]
+    pub line: Line,
+}
+
+pub fn changed_lines(tested: &mut Worker, baseline: &Baseline, case: &Case) -> Result<Vec<ChangedLine>> {
+    let now = execute::lines(tested, case)?.unwrap_or_default();
+    let before = execute::lines(&mut *baseline.worker()?, case)?.unwrap_or_default();
+    let mut edited = HashSet::new();
+    for file in now.iter().chain(&before).map(|line| line.file.as_str()).collect::<BTreeSet<_>>() {
+        let read =
+            |folders: &[PathBuf]| folders.iter().find_map(|each| fs::read_to_string(each.join(file)).ok());
+        let (old, new) = (read(&baseline.source.folders), read(&baseline.source.tested));
+        let (old, new) = (old.unwrap_or_default(), new.unwrap_or_default());
+        // A checkout may have other line endings than a release.
+        let (old, new): (Vec<_>, Vec<_>) = (old.lines().collect(), new.lines().collect());
+        for change in TextDiff::from_slices(&old, &new).iter_all_changes() {
+            match change.tag() {
+                ChangeTag::Delete => edited.extend(change.old_index().map(|index| (true, file, index + 1))),
+                ChangeTag::Insert => edited.extend(change.new_index().map(|index| (false, file, index + 1))),
+                ChangeTag::Equal => {}
+            }
+        }
+    }
+    let ran = now.iter().map(|line| (false, line)).chain(before.iter().map(|line| (true, line)));
+    let changed = ran.filter(|(removed, line)| edited.contains(&(*removed, &line.file, line.line as usize)));
+    Ok(changed.take(MOST_LINES).map(|(removed, line)| ChangedLine { removed, line: line.clone() }).collect())
+}

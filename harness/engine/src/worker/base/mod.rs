@@ -1,0 +1,139 @@
+//! From the name of a baseline to the command that starts its worker.
+
+pub mod cargo;
+mod git;
+mod origin;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use offcheck_protocol::Devices;
+pub use origin::Origin;
+
+use super::{Launch, launch::install_release, pip};
+use crate::support::{
+    assets,
+    error::{Error, Result},
+    version::is_plain,
+};
+
+/// A baseline's code.
+pub struct Source {
+    pub launch: Launch,
+    /// The folders that hold its packages, and those of the code under test.
+    pub folders: Vec<PathBuf>,
+    pub tested: Vec<PathBuf>,
+}
+
+impl Source {
+    pub fn new(
+        launch: &Launch,
+        name: &str,
+        adapter: &Path,
+        folders: Vec<PathBuf>,
+        origin: &Origin,
+    ) -> Result<Self> {
+        let tested = origin.code.iter().filter_map(|code| code.parent()).map(Path::to_owned).collect();
+        Ok(Self { launch: launch.redirected(name, adapter, &folders)?, folders, tested })
+    }
+}
+
+/// The backend of `launch`, as it is in `base`.
+pub fn resolve(base: &str, launch: &Launch, devices: Devices) -> Result<Source> {
+    if base.starts_with("cmd:") {
+        return Ok(Source { launch: Launch::resolve(base, None)?, folders: Vec::new(), tested: Vec::new() });
+    }
+    let (Some(python), Some(adapter)) = (&launch.python, launch.adapter()) else {
+        let advice = "build the older program, and name it with --baseline cmd:PROGRAM";
+        return Err(Error::Usage(format!("offcheck cannot build {} from source: {advice}", launch.name)));
+    };
+    let release = match base.split_once("==") {
+        _ if base.starts_with("git:") || Path::new(base).exists() => None,
+        Some((library, version)) => Some((library.trim(), version.trim())),
+        None if is_plain(base) && !adapter.ends_with(".py") => Some((adapter, base)),
+        None => {
+            let forms =
+                "a release such as NAME==1.2.3, a folder that holds the package, git:REF or cmd:PROGRAM";
+            return Err(Error::Usage(format!("there is no baseline `{base}`. A baseline is {forms}.")));
+        }
+    };
+    let origin = Origin::of(launch, adapter, devices)?;
+    let folders = match (release, base.strip_prefix("git:")) {
+        (Some((library, version)), _) => vec![release_folder(python, &origin, library, version)?],
+        (_, Some(reference)) => folders_at(reference, python, &origin)?,
+        _ => folders_in(Path::new(base), &origin)?,
+    };
+    // If the baseline lacked it, the code under test would run on both sides, and nothing would be new.
+    let older = |code: &Path| {
+        let name = code.file_name()?;
+        let holds = |place: &PathBuf| place.is_file() || place.join("__init__.py").is_file();
+        folders.iter().map(|folder| folder.join(name)).find(holds)
+    };
+    let missing = |code: &Path| {
+        let name = code.file_name().unwrap_or_default().display();
+        Error::Usage(format!("the baseline {base} does not hold `{name}`, the code under test"))
+    };
+    let mut adapter = PathBuf::from(adapter);
+    match origin.code.first() {
+        None => return Err(Error::Backend(format!("{} cannot import {}", python.display(), launch.name))),
+        Some(package) if origin.is_package => drop(older(package).ok_or_else(|| missing(package))?),
+        Some(_) if origin.code.iter().all(|code| older(code).is_none()) => return Err(missing(&adapter)),
+        Some(_) => adapter = older(&adapter).unwrap_or(adapter),
+    }
+    Source::new(launch, base, &adapter, folders, &origin)
+}
+
+/// The folder of a release that is at hand, or else installs it.
+pub fn release_folder(python: &Path, origin: &Origin, library: &str, version: &str) -> Result<PathBuf> {
+    let at_hand = origin
+        .installed(version)
+        .filter(|_| origin.code.iter().any(|code| code.ends_with(library.to_lowercase().replace('-', "_"))));
+    at_hand.map_or_else(|| install_release(python, library, version), |folder| Ok(folder.to_owned()))
+}
+
+/// Users name the folder above the package, its project, or the package itself.
+fn folders_in(base: &Path, origin: &Origin) -> Result<Vec<PathBuf>> {
+    let base = base.canonicalize().map_err(Error::io("read", base))?;
+    let is_itself = base.is_file() || origin.code.iter().any(|code| code.file_name() == base.file_name());
+    let above = base.parent().filter(|_| is_itself && (base.is_file() || base.join("__init__.py").is_file()));
+    let folders = above.map_or_else(|| vec![base.clone(), base.join("src")], |above| vec![above.to_owned()]);
+    if origin.code.iter().all(|code| folders.iter().any(|folder| code.parent() == Some(folder))) {
+        let problem =
+            "is the code under test, so no failure could be new. Name a copy from before the change";
+        return Err(Error::Usage(format!("the baseline {} {problem}", base.display())));
+    }
+    Ok(folders)
+}
+
+fn folders_at(reference: &str, python: &Path, origin: &Origin) -> Result<Vec<PathBuf>> {
+    let Some(first) = origin.built_from.as_ref().or(origin.code.first()) else { return Ok(Vec::new()) };
+    let commit = git::Commit::copy(first, reference)?;
+    let place = commit.place_of(first).unwrap_or_default();
+    let mut above = place.ancestors().take_while(|folder| folder.starts_with(&commit.tree));
+    let unbuilt = origin.code.iter().filter_map(|code| commit.place_of(code.parent()?));
+    let Some(project) = above.find(|folder| origin.is_package && is_project(folder)) else {
+        return Ok(unbuilt.collect());
+    };
+    let name = project.strip_prefix(&commit.tree).unwrap_or(project).to_string_lossy().replace('/', "-");
+    let built = assets::cached(&format!("built-{}-{name}", commit.id), |folder| {
+        eprintln!("Building git:{reference} into the cache");
+        let install = ["install", "--quiet", "--no-deps", "--target"];
+        let output = pip(python, |pip| pip.args(install).arg(folder).arg(project))?;
+        let said = String::from_utf8_lossy(&output.stderr);
+        let failed = || Error::Backend(format!("cannot build git:{reference}. pip said:\n{}", said.trim()));
+        output.status.success().then_some(()).ok_or_else(failed)
+    })?;
+    // The code under test may be a part of the project that pip leaves out.
+    Ok([built].into_iter().chain(unbuilt).collect())
+}
+
+/// Whether pip can build it. A `pyproject.toml` may hold no more than the settings of tools.
+fn is_project(folder: &Path) -> bool {
+    let text = fs::read_to_string(folder.join("pyproject.toml")).unwrap_or_default();
+    let table: toml::Table = text.parse().unwrap_or_default();
+    folder.join("setup.py").is_file() || table.contains_key("project") || table.contains_key("build-system")
+}

@@ -1,0 +1,147 @@
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::support::{Desk, assert_has};
+
+const TEMPLATE: &str = include_str!("../../../python/offcheck/templates/adapter.py");
+const WORKER: &str = include_str!("../release_3193c86/worker.py");
+const SEARCH: &str = "--devices cpu --jobs 1 --seed 7 --cases 150 --no-scripts --out out";
+/// It puts its checkout first on the path, as adapters often do.
+const ADAPTER: &str = "
+import pathlib, sys
+sys.path.insert(0, str(pathlib.Path(__file__).parent / 'src'))
+import mylib
+
+class Mine(mylib.MyAdapter):
+    name = 'mylib'
+";
+/// Builds a wheel with one generated file, and needs nothing from a registry.
+const BUILD_BACKEND: &str = "
+import zipfile
+
+def build_wheel(folder, *_, **__):
+    with zipfile.ZipFile(f'{folder}/mylib-1-py3-none-any.whl', 'w') as wheel:
+        wheel.write('src/mylib/__init__.py', 'mylib/__init__.py')
+        wheel.writestr('mylib/generated.py', '')
+        wheel.writestr('mylib-1.dist-info/METADATA', 'Metadata-Version: 2.1\\nName: mylib\\nVersion: 1\\n')
+        wheel.writestr('mylib-1.dist-info/WHEEL', 'Wheel-Version: 1.0\\nRoot-Is-Purelib: true\\n')
+        wheel.writestr('mylib-1.dist-info/RECORD', '')
+    return 'mylib-1-py3-none-any.whl'
+";
+
+/// The template's toy, which spoils the weights of these kinds of layer. All break the same clause.
+fn library(kinds: &[&str]) -> String {
+    let line = |kind| {
+        format!("    if isinstance(module, nn.{kind}):\n        return p.flatten().flip(0).view(p.shape)\n")
+    };
+    let spoil =
+        format!("\n\ndef spoil(module, p):\n{}    return p\n", kinds.iter().map(line).collect::<String>());
+    TEMPLATE.replace("nn.Parameter(p.cpu(), ", "nn.Parameter(spoil(module, p.cpu()), ") + &spoil
+}
+
+fn git(desk: &Desk, line: &str) -> String {
+    let mut git = Command::new("git");
+    git.current_dir(desk.path("")).args(["-c", "user.name=test", "-c", "user.email=test@example.org"]);
+    let output = git.args(line.split(' ')).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+fn commit(desk: &Desk) {
+    desk.write(".gitignore", "out\ncache\n__pycache__\ngenerated.py\n");
+    ["init --quiet", "add .", "commit --quiet --message=old"].iter().for_each(|line| drop(git(desk, line)));
+}
+
+fn findings(desk: &Desk, known: bool) -> Vec<Value> {
+    let all = desk.json("out/report.json")["findings"].as_array().unwrap().clone();
+    all.into_iter().filter(|finding| finding["known"] == known).collect()
+}
+
+#[test]
+fn a_regression_beside_an_old_bug_is_new_and_its_function_is_named() {
+    let desk = Desk::new();
+    let with_import = |kinds: &[&str]| library(kinds) + "\nimport mylib.generated\n";
+    desk.write("adapter.py", ADAPTER);
+    desk.write("backend.py", BUILD_BACKEND);
+    desk.write(
+        "pyproject.toml",
+        "[build-system]\nrequires = []\nbuild-backend = 'backend'\nbackend-path = ['.']",
+    );
+    desk.write("src/mylib/__init__.py", &with_import(&["Embedding"]));
+    desk.write("src/mylib/generated.py", "");
+    commit(&desk);
+    desk.write("src/mylib/__init__.py", &with_import(&["Embedding", "Conv1d"]));
+    let state =
+        || git(&desk, "status --porcelain") + &git(&desk, "for-each-ref") + &git(&desk, "worktree list");
+    let before = state();
+
+    let said = desk.offcheck(&format!("run adapter.py --baseline git:HEAD {SEARCH}"), 1);
+    assert_has(&said, &["This case passes on git:HEAD", "in spoil", "+ if isinstance(module, nn.Conv1d):"]);
+    assert!(!findings(&desk, true).is_empty());
+    for finding in findings(&desk, false) {
+        let case = desk.read(&format!("out/{}", finding["case"].as_str().unwrap()));
+        assert!(case.contains("conv1d") && !case.contains("embedding"), "{case}");
+    }
+    assert_eq!(state(), before);
+}
+
+#[test]
+fn a_fix_in_the_adapters_own_file_passes_and_is_reported() {
+    let desk = Desk::new();
+    desk.write("before/adapter.py", &library(&["Embedding", "Conv1d"]));
+    desk.write("adapter.py", &library(&["Conv1d"]).replace("spoil", "renamed"));
+    let said = desk.offcheck(&format!("run adapter.py --baseline before {SEARCH}"), 0);
+    assert_has(&said, &["  old      baseline-same-state.values", "  fixed    "]);
+    let fixed = &desk.json("out/report.json")["baseline"]["fixed"][0];
+    assert_has(&desk.read(&format!("out/{}", fixed["case"].as_str().unwrap())), &["embedding"]);
+    assert!(!desk.path("before/__pycache__").exists());
+}
+
+#[test]
+fn an_advisory_fails_the_run_only_if_it_held_on_the_baseline() {
+    let desk = Desk::new();
+    desk.write(
+        "worker.py",
+        &WORKER.replace(r#""claims": ["same-state","#, r#""advisories": ["same-state"], "claims": ["#),
+    );
+    let (good, bad) = ("'cmd:python3 worker.py'", "'cmd:env FROZEN_BUG=1 python3 worker.py'");
+    desk.offcheck(&format!("run {bad} --baseline {bad} {SEARCH}"), 0);
+    assert_has(
+        &desk.offcheck(&format!("run {bad} --baseline {good} {SEARCH}"), 1),
+        &["FAILED same-state.values"],
+    );
+}
+
+#[test]
+fn a_baseline_that_cannot_be_had_is_an_error() {
+    let desk = Desk::new();
+    desk.write("lib/accelerate/__init__.py", "");
+    desk.write("empty/other.py", "");
+    commit(&desk);
+    git(&desk, "commit --quiet --allow-empty --message=new");
+    git(&desk, &format!("clone --quiet --depth=1 file://{} shallow", desk.path("").display()));
+    for (path, base, message) in [
+        ("lib", "nowhere", "there is no baseline `nowhere`"),
+        ("lib", "empty", "does not hold `accelerate`"),
+        ("lib", "lib", "is the code under test"),
+        ("lib", "git:no-such-branch", "has no commit `no-such-branch`"),
+        ("shallow/lib", "git:HEAD~1", "git fetch --unshallow"),
+        ("empty", "git:HEAD", "git does not track"),
+    ] {
+        let line = format!("PYTHONPATH={path} run accelerate --baseline {base} {SEARCH}");
+        assert_has(&desk.offcheck(&line, 2), &[message]);
+    }
+}
+
+#[test]
+fn excuses_that_cannot_be_checked_are_said_to_be() {
+    let desk = Desk::new();
+    desk.write("worker.py", WORKER);
+    let run = format!("FROZEN_BUG=1 run 'cmd:python3 worker.py' {SEARCH}");
+    desk.offcheck(&format!("{run} --update-known known.toml"), 0);
+    assert_has(
+        &desk.offcheck(&format!("{run} --known known.toml"), 0),
+        &["went unchecked", "frozen-worker==1"],
+    );
+}

@@ -1,0 +1,57 @@
+//! One-line regressions in copies of the installed libraries, each put beside a known failure.
+
+use std::{env, fs, process::Command};
+
+use offcheck::Report;
+use serde::Deserialize;
+
+const COPY: &str = "
+import importlib.util, shutil, sys
+shutil.copytree(importlib.util.find_spec(sys.argv[1]).submodule_search_locations[0], sys.argv[2])
+";
+
+#[derive(Deserialize)]
+pub struct Plant {
+    pub id: String,
+    library: String,
+    file: String,
+    function: String,
+    old: String,
+    new: String,
+}
+
+pub fn all() -> Vec<Plant> {
+    serde_json::from_str(include_str!("plants.json")).unwrap()
+}
+
+impl Plant {
+    /// Requires that a search fails and names the planted function: against the installed release as its
+    /// baseline, or else with the known failures that come with offcheck.
+    pub fn assert_caught(&self, baseline: bool, options: &[&str]) {
+        let (folder, package) = (tempfile::tempdir().unwrap(), self.library.replace('-', "_"));
+        let python = |code: &str| {
+            let mut python =
+                Command::new(env::var_os("OFFCHECK_PYTHON").expect("cargo's configuration sets it"));
+            let output =
+                python.args(["-c", code, &package]).arg(folder.path().join(&package)).output().unwrap();
+            assert!(output.status.success(), "{output:?}");
+            String::from_utf8(output.stdout).unwrap()
+        };
+        python(COPY);
+        let file = folder.path().join(&package).join(&self.file);
+        let text = fs::read_to_string(&file).unwrap();
+        assert_eq!(text.matches(&self.old).count(), 1);
+        fs::write(&file, text.replace(&self.old, &self.new)).unwrap();
+
+        let release =
+            python("import importlib.metadata, sys; print(importlib.metadata.version(sys.argv[1]))");
+        let (out, mut run) = (folder.path().join("out"), Command::new(env!("CARGO_BIN_EXE_offcheck")));
+        run.args(["run", &self.library, "--fail-fast", "--no-scripts"]).args(options).arg("--out").arg(&out);
+        run.args(baseline.then(|| format!("--baseline={}", release.trim()))).env("PYTHONPATH", folder.path());
+        let output = run.output().unwrap();
+        assert_eq!(output.status.code(), Some(1), "{output:?}");
+        let report = Report::read(&out).unwrap();
+        let mut changed = report.new_findings().flat_map(|finding| &finding.changed);
+        assert!(changed.any(|changed| changed.line.function == self.function), "{report}");
+    }
+}
