@@ -90,6 +90,7 @@ impl Ledger {
                 .collect(),
             faults: BTreeMap::new(),
             declined: BTreeMap::new(),
+            declined_cases: Some(0),
             findings: Vec::new(),
             advisories: Vec::new(),
             stale: Vec::new(),
@@ -140,6 +141,7 @@ impl Ledger {
                 *base.features.entry(feature).or_default() += 1;
             }
         }
+        *base.declined_cases.get_or_insert(0) += u64::from(trial.declined.is_some());
         if let Some(reason) = trial
             .declined
             .as_ref()

@@ -91,6 +91,9 @@ fn ask(worker: &mut Worker, purpose: &str, request: Request) -> Result<Reply> {
             status: Status::Raised { error, message, .. },
             ..
         })) => Err(worker.broken(&format!("it cannot {purpose}: {error}: {message}"))),
+        Ok(Reply::Acted(offcheck_protocol::Outcome { status: Status::Declined { reason }, .. })) => {
+            Err(worker.broken(&format!("it declines to {purpose}, which every backend must do: {reason}")))
+        }
         Ok(reply) => Ok(reply),
         Err(breakdown) => Err(worker.broken(&format!("it cannot {purpose}: {breakdown}"))),
     }

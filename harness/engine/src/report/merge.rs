@@ -138,6 +138,7 @@ fn add_tallies(sum: &mut Report, report: &Report) -> Result<()> {
     counts(&mut sum.features, &report.features);
     counts(&mut sum.faults, &report.faults);
     counts(&mut sum.declined, &report.declined);
+    sum.declined_cases = sum.declined_cases.zip(report.declined_cases).map(|(ours, more)| ours + more);
     sum.stale = sum.stale.iter().chain(&report.stale).cloned().collect::<BTreeSet<_>>().into_iter().collect();
     sum.replays.extend(report.replays.iter().cloned());
     Ok(())

@@ -35,6 +35,9 @@ pub use crate::{
 /// The version of the report format that this release writes.
 pub const FORMAT: u32 = 1;
 
+/// With a larger share of its cases declined, a run says too little about the library to pass.
+const MOST_DECLINED_PERCENT: u64 = 75;
+
 /// The contents of `report.json`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -59,6 +62,7 @@ pub struct Report {
     pub features: BTreeMap<Feature, u64>,
     pub faults: BTreeMap<FaultKind, u64>,
     pub declined: BTreeMap<String, u64>,
+    pub declined_cases: Option<u64>,
     pub findings: Vec<Finding>,
     pub advisories: Vec<Finding>,
     pub stale: Vec<String>,
@@ -131,10 +135,19 @@ impl Report {
         };
         if self.new_findings().next().is_some() || !self.stale.is_empty() {
             Exit::Violated
-        } else if self.complete && self.errors.is_empty() && self.clauses.iter().any(telling) {
+        } else if self.complete
+            && self.errors.is_empty()
+            && !self.is_mostly_declined()
+            && self.clauses.iter().any(telling)
+        {
             Exit::Clean
         } else {
             Exit::Error
         }
+    }
+
+    pub(crate) fn is_mostly_declined(&self) -> bool {
+        let declined = self.declined_cases.unwrap_or(0);
+        declined.saturating_mul(100) > self.cases.saturating_mul(MOST_DECLINED_PERCENT)
     }
 }

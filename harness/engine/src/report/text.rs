@@ -68,7 +68,7 @@ const UNCHECKED: &str =
 /// What went unjudged, each with a word on why that may be the backend's own text.
 pub fn omissions(report: &Report) -> Vec<(String, &str)> {
     let declined = report.declined.iter().max_by_key(|(_, count)| **count).map(|(reason, _)| {
-        let times: u64 = report.declined.values().sum();
+        let times = report.declined_cases.unwrap_or_else(|| report.declined.values().sum());
         (
             format!(
                 "The adapter declined a step of {times} of {}, most often with",
@@ -267,6 +267,9 @@ pub fn verdict(report: &Report) -> String {
     let mut parts = vec![match (report.exit(), causes(false)) {
         (Exit::Error, _) if !report.errors.is_empty() => {
             format!("no verdict, after {}", count(report.errors.len(), "error"))
+        }
+        (Exit::Error, _) if report.is_mostly_declined() => {
+            "no verdict, as the adapter declined most cases".to_owned()
         }
         (Exit::Error, _) if report.complete => "no verdict, as nothing was exercised".to_owned(),
         (Exit::Error, _) => "no verdict".to_owned(),

@@ -158,7 +158,7 @@ fn what_went_unjudged_shows_wherever_the_verdict_does() {
     report["declined"] = json!({ "rare": 1, "no promise": 8 });
     report["replays"] = json!([{ "file": "a.toml", "skipped": "no disk", "held": [], "broken": [] }]);
     let (desk, said) = render(&report, 0);
-    for text in [said, desk.read("out/summary.md")] {
+    for text in [said, desk.read("out/summary.md"), desk.read("out/report.html")] {
         assert_has(&text, &["9 of 10 cases", "no promise", "Skipped 1 of 1 stored case", "no disk"]);
     }
     assert!(

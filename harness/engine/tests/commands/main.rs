@@ -10,3 +10,4 @@ mod merge;
 mod new_adapter;
 mod support;
 mod update_known;
+mod vacuous;

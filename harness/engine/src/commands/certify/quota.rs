@@ -35,7 +35,9 @@ impl Quota {
     pub fn is_settled(self, report: &Report) -> bool {
         let hopeless = |exercised: u64| exercised == 0 && report.cases >= PATIENCE;
         let shortfall = self.shortfall(report);
-        if !shortfall.is_empty() {
+        if report.cases >= PATIENCE && report.is_mostly_declined() {
+            return true;
+        } else if !shortfall.is_empty() {
             return shortfall.iter().any(|(_, exercised)| hopeless(*exercised));
         }
         let within_reach = |clause: Clause| {

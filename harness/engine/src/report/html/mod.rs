@@ -31,6 +31,7 @@ pub fn render(report: &Report) -> String {
         verdict => text::verdict(report),
         effort => text::effort(report),
         caveats => text::caveats(&report.library),
+        omissions => Serde(text::omissions(report)),
         stale_advice => text::STALE,
         invariants => report.invariants.keys().map(|each| invariant(report, *each)).collect::<Vec<_>>(),
         new => causes(&report.findings, false),
