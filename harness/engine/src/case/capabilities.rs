@@ -93,6 +93,10 @@ impl Capabilities {
         })
     }
 
+    pub(crate) fn advisories(&self) -> impl Iterator<Item = Clause> {
+        self.stances.iter().filter(|(_, stance)| **stance == Stance::Advisory).map(|(clause, _)| *clause)
+    }
+
     pub(crate) fn stance(&self, clause: Clause) -> Stance {
         self.stances.get(&clause).copied().unwrap_or(Stance::NotClaimed)
     }

@@ -55,6 +55,7 @@ impl Ledger {
             accelerators: capabilities.accelerators,
             operations: declared.operations.clone(),
             added_by_adapter: declared.added.clone(),
+            advisories: Some(capabilities.advisories().collect()),
             self_observed: worker.launch.python.is_none(),
         };
         let base = Report {

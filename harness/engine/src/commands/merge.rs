@@ -24,5 +24,5 @@ pub fn command(Merge { reports, out }: &Merge) -> Result<Exit> {
     say(format_args!("{}\n", text::setting(&merged.library, merged.devices)));
     by_cause(&merged.findings).filter(|group| !group[0].known).for_each(|group| say(text::Cause(group)));
     let exit = conclude(&merged);
-    Ok(if merged.complete { exit } else { Exit::Error })
+    Ok(if merged.complete || merged.errors.is_empty() { exit } else { Exit::Error })
 }

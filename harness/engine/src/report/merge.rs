@@ -6,10 +6,10 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
-use super::{Finding, OutFolder, Report, Tally, by_cause};
+use super::{Finding, OutFolder, Report, Status, Tally, by_cause, text};
 use crate::{
     source::Shard,
-    support::error::{Error, Result},
+    support::error::{Error, Exit, Result},
 };
 
 /// Joins reports and writes the result, with the files that it names. Nothing is written until all
@@ -18,10 +18,11 @@ pub fn merge(mut reports: Vec<Report>, out: Option<&Path>) -> Result<Report> {
     reports.sort_by_key(|report| report.shard);
     let shards = reports.iter().map(|report| shard_of(report, &reports[0])).collect::<Result<Vec<_>>>()?;
     check_distinct(&reports, out)?;
+    reports.iter().try_for_each(|report| check_same_declaration(report, &reports[0]))?;
     check_same_known(&reports)?;
     let mut merged = Report { shard: None, errors: problems(&reports, &shards), ..reports[0].clone() };
-    merged.complete =
-        reports.len() == shards[0].count as usize && reports.iter().all(|report| report.complete);
+    merged.complete = reports.len() == shards[0].count as usize
+        && reports.iter().all(|report| unfit(report).is_none() && cut_short(report).is_none());
     reports[1..].iter().try_for_each(|report| add_tallies(&mut merged, report))?;
 
     let mut files = BTreeMap::new();
@@ -58,7 +59,7 @@ fn shard_of(report: &Report, first: &Report) -> Result<Shard> {
             ("--from", report.from_digest.clone().unwrap_or("none".into())),
             ("backend", report.library.name.clone()),
             ("version", report.library.version.clone()),
-            ("devices", super::text::hardware(&report.library, report.devices)),
+            ("devices", text::hardware(&report.library, report.devices)),
             ("torch", report.library.torch.clone().unwrap_or_default()),
             ("offcheck", report.offcheck.clone()),
             ("backend", report.backend.clone()),
@@ -71,6 +72,33 @@ fn shard_of(report: &Report, first: &Report) -> Result<Shard> {
         )),
         None => Ok(shard),
     }
+}
+
+/// What a backend declares decides its cases and what fails them, and may differ from machine to machine.
+fn check_same_declaration(report: &Report, first: &Report) -> Result<()> {
+    fn names(items: impl IntoIterator<Item = impl ToString>) -> Option<BTreeSet<String>> {
+        Some(items.into_iter().map(|item| item.to_string()).collect())
+    }
+    let declared = |Report { clauses, library, features, .. }: &Report| {
+        let claimed = clauses.iter().filter(|(_, tally)| tally.status != Status::NotClaimed);
+        [
+            ("claims", names(claimed.map(|(clause, _)| clause))),
+            ("has the advisory", library.advisories.as_ref().and_then(names)),
+            ("offers", names(&library.operations)),
+            ("has its adapter add", names(&library.added_by_adapter)),
+            ("accepts", names(features.keys())),
+            ("makes", names(library.self_observed.then_some("its own observations"))),
+        ]
+    };
+    let other = first.folder.display();
+    for ((verb, ours), (_, theirs)) in declared(report).into_iter().zip(declared(first)) {
+        let Some((ours, theirs)) = ours.zip(theirs) else { continue };
+        if let Some(name) = ours.symmetric_difference(&theirs).next() {
+            let whose = if ours.contains(name) { "its backend" } else { "the backend there" };
+            return Err(refuse(report, &format!("not of one run with {other}: only {whose} {verb} {name}")));
+        }
+    }
+    Ok(())
 }
 
 fn check_distinct(reports: &[Report], out: Option<&Path>) -> Result<()> {
@@ -86,12 +114,21 @@ fn check_distinct(reports: &[Report], out: Option<&Path>) -> Result<()> {
 
 /// Known failures steer the cases, so shards that had different ones did not divide one run.
 fn check_same_known(reports: &[Report]) -> Result<()> {
-    let known = |report: &Report| -> BTreeSet<String> {
-        let confirmed = report.findings.iter().filter(|finding| finding.known).map(|finding| &finding.cause);
-        confirmed.chain(&report.stale).cloned().collect()
+    let known = |report: &Report| -> BTreeMap<String, Option<Vec<String>>> {
+        let confirmed = report.findings.iter().filter(|finding| finding.known);
+        let confirmed = confirmed.map(|finding| (finding.cause.clone(), Some(finding.needs.clone())));
+        confirmed.chain(report.stale.iter().map(|id| (id.clone(), None))).collect()
+    };
+    // Of a stale entry a report has only the id.
+    let differ = |ours: BTreeMap<_, Option<_>>, theirs: BTreeMap<_, _>| {
+        !ours.keys().eq(theirs.keys())
+            || ours
+                .into_values()
+                .zip(theirs.into_values())
+                .any(|(a, b)| a.zip(b).is_some_and(|(a, b)| a != b))
     };
     let complete: Vec<_> = reports.iter().filter(|report| report.complete).collect();
-    match complete.windows(2).find(|pair| known(pair[0]) != known(pair[1])) {
+    match complete.windows(2).find(|pair| differ(known(pair[0]), known(pair[1]))) {
         Some(pair) => Err(refuse(
             pair[1],
             &format!("it ran with other known failures than {}", pair[0].folder.display()),
@@ -108,10 +145,29 @@ fn problems(reports: &[Report], shards: &[Shard]) -> Vec<String> {
     let mut problems: Vec<_> =
         missing.take(MOST_NAMED).map(|index| format!("shard {index}/{count} is missing")).collect();
     for (report, Shard { index, .. }) in reports.iter().zip(shards) {
-        problems.extend((!report.complete).then(|| format!("shard {index}/{count} is incomplete")));
+        problems.extend(unfit(report).map(|why| format!("shard {index}/{count} {why}")));
         problems.extend(report.errors.iter().map(|error| format!("shard {index}/{count}: {error}")));
     }
     problems
+}
+
+/// Why a shard does not stand for its share of the run. The other shards cannot make up for that.
+fn unfit(report: &Report) -> Option<String> {
+    match report.exit() {
+        _ if !report.complete => Some("is incomplete".into()),
+        Exit::Error => Some(format!("has {}", text::verdict(report))),
+        // As with `--fail-fast`, what it left out could not change the verdict.
+        Exit::Violated => None,
+        _ => cut_short(report)
+            .map(|share| format!("is incomplete: it ran {} of its {share} cases", report.cases)),
+    }
+}
+
+/// The number of cases that fell to a shard, if it ran fewer.
+fn cut_short(report: &Report) -> Option<u64> {
+    let Shard { index, count } = report.shard?;
+    let share = report.cases_asked?.saturating_sub(u64::from(index) - 1).div_ceil(count.into());
+    (report.cases < share).then_some(share)
 }
 
 fn add_tallies(sum: &mut Report, report: &Report) -> Result<()> {

@@ -86,6 +86,7 @@ pub struct Library {
     pub accelerators: u8,
     pub operations: Vec<Operation>,
     pub added_by_adapter: Vec<Operation>,
+    pub advisories: Option<Vec<Clause>>,
     pub self_observed: bool,
 }
 

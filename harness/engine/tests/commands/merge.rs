@@ -2,6 +2,8 @@ use serde_json::{Value, json};
 
 use crate::support::{Desk, add_finding, assert_has, report, set_status};
 
+type Change = fn(&mut Value);
+
 #[test]
 fn tallies_add_up_and_duplicates_keep_their_smallest_case() {
     let (desk, mut one, mut two) = (Desk::new(), report(1, 2), report(2, 2));
@@ -58,9 +60,70 @@ fn a_missing_or_incomplete_shard_gives_no_verdict() {
 }
 
 #[test]
+fn a_good_shard_does_not_make_up_for_one_that_did_not_do_its_share() {
+    let idle: Change = |report| {
+        let clauses = report["clauses"].as_object_mut().unwrap();
+        clauses.values_mut().for_each(|tally| *tally = json!({ "status": "not-exercised", "exercised": 0 }));
+    };
+    let failed_fast: Change = |report| {
+        report["cases"] = 3.into();
+        add_finding(report, "new", "same-state.names", false);
+    };
+    let changes: [(Change, i32, &str); 6] = [
+        (|_| {}, 0, "no new findings."),
+        (|report| report["cases"] = 9.into(), 3, "shard 2/2 is incomplete: it ran 9 of its 10 cases"),
+        (
+            |report| report["declined_cases"] = 10.into(),
+            3,
+            "shard 2/2 has no verdict, as the adapter declined",
+        ),
+        (idle, 3, "shard 2/2 has no verdict, as nothing was exercised"),
+        (|report| report["errors"] = json!(["it broke"]), 3, "shard 2/2: it broke"),
+        (failed_fast, 1, "1 new finding, incomplete"),
+    ];
+    let (desk, mut one, mut two) = (Desk::new(), report(1, 2), report(2, 2));
+    (one["cases_asked"], one["cases"], two["cases_asked"]) = (21.into(), 11.into(), 21.into());
+    desk.store("one", &one);
+    for (change, status, problem) in changes {
+        let mut two = two.clone();
+        change(&mut two);
+        desk.store("two", &two);
+        assert_has(&desk.offcheck("merge one two --out all", status), &[problem]);
+        assert_eq!(desk.json("all/report.json")["complete"], status == 0, "{problem}");
+    }
+}
+
+#[test]
+fn shards_of_real_runs_merge_only_if_they_claim_the_same_and_ran_to_their_end() {
+    let desk = Desk::new();
+    let shard = |variables: &str, index: u8, more: &str| {
+        let options = format!("--devices cpu --jobs 1 --seed 1 --cases 61 --shard {index}/2 {more}");
+        desk.offcheck(&format!("{variables} run toy.py {options} --out s{index}"), 0);
+    };
+    shard("", 1, "");
+    shard("", 2, "");
+    desk.offcheck("merge s1 s2 --out all", 0);
+    shard("TOY_CLAIMS=map-valid.covers", 2, "");
+    assert_has(&desk.offcheck("merge s1 s2 --out all", 2), &["only its backend claims map-valid.covers"]);
+    let slow = "import time\n\n\nclass Toy(Adapter):\n    def reset(self):\n        time.sleep(0.3)\n";
+    desk.write("toy.py", &desk.read("toy.py").replace("class Toy(Adapter):", slow));
+    shard("", 2, "--time 2");
+    assert_has(&desk.offcheck("merge s1 s2 --out all", 3), &["of its 30 cases", "incomplete"]);
+}
+
+#[test]
 fn reports_that_are_not_of_one_run_are_refused_and_nothing_is_written() {
-    type Change = fn(&mut Value);
-    let changes: [(Change, &str); 11] = [
+    let changes: [(Change, &str); 18] = [
+        (|report| set_status(report, "map-valid.covers", "not-claimed"), "there claims map-valid.covers"),
+        (
+            |report| report["library"]["advisories"] = json!(["map-valid.ties"]),
+            "its backend has the advisory",
+        ),
+        (|report| report["library"]["operations"] = json!(["dispatch"]), "there offers rollback"),
+        (|report| report["library"]["added_by_adapter"] = json!([]), "adapter add rollback"),
+        (|report| report["library"]["self_observed"] = false.into(), "its own observations"),
+        (|report| report["features"]["disk"] = 0.into(), "its backend accepts disk"),
+        (|report| report["findings"][0]["needs"] = json!(["buffer"]), "other known failures"),
         (|report| report["cases_asked"] = 100.into(), "--cases 100, not none"),
         (|report| report["from_digest"] = "ab".into(), "--from ab, not none"),
         (|report| report["seed"] = 8.into(), "seed 8, not 7"),
@@ -70,13 +133,19 @@ fn reports_that_are_not_of_one_run_are_refused_and_nothing_is_written() {
         (|report| report["shard"]["count"] = 3.into(), "number of shards"),
         (|report| report["shard"]["index"] = 1.into(), "the same shard"),
         (|report| report["shard"] = Value::Null, "--shard"),
-        (|report| _ = add_finding(report, "old", "same-state.names", true), "other known failures"),
+        (|report| _ = add_finding(report, "older", "same-state.names", true), "other known failures"),
         (
             |report| add_finding(report, "x", "same-state.names", false)["case"] = "../x.toml".into(),
             "outside",
         ),
     ];
     let desk = Desk::new();
+    let report = |index, count| {
+        let mut report = report(index, count);
+        report["library"]["advisories"] = json!([]);
+        add_finding(&mut report, "old", "same-state.values", true);
+        report
+    };
     desk.store("one", &report(1, 2));
     for (change, problem) in changes {
         let mut two = report(2, 2);
