@@ -147,7 +147,7 @@ clauses! {
     }
     RoundTrip {
         TripState "round-trip.state":
-            "The state read from a model has every parameter and persistent buffer, with its value."
+            "The state read from a model has every parameter and persistent buffer, with its value, under each name."
         TripSaved "round-trip.saved":
             "A saved checkpoint has every parameter and persistent buffer, with its value, and nothing else."
         TripTiesOnce "round-trip.ties-once": "A saved checkpoint has each tie once."
@@ -156,13 +156,13 @@ clauses! {
     }
     CleanRemoval [Derails] {
         RemovalPlain "clean-removal.plain":
-            "Removal leaves every tensor resident with its value, and no hook or wrapper of the library's."
+            "Removal leaves every tensor resident on the CPU with its value, and no hook or wrapper of the library's."
         RemovalTies "clean-removal.ties": "Removal leaves tied parameters tied."
         RemovalHooks "clean-removal.hooks": "Removal leaves the user's own hooks in place."
     }
     BoundedMemory [General] {
         MemoryTieOnce "bounded-memory.tie-once":
-            "Placing a model puts a tied parameter on a device once, at every moment."
+            "A parameter with several names is on a device once: between steps, and at every moment of placing."
         MemoryLoadedTieOnce "bounded-memory.loaded-tie-once":
             "An offloaded tie is loaded on a device once at a time."
         MemoryPeak "bounded-memory.peak":

@@ -36,6 +36,7 @@ enum Mark {
     OptIn,
     Usual,
     Placement,
+    Avoidable,
 }
 
 impl Feature {
@@ -48,6 +49,13 @@ impl Feature {
     #[doc(hidden)]
     pub fn is_usual(self) -> bool {
         self.marks().contains(&Mark::Usual) || self.is_placement()
+    }
+
+    /// Whether rejecting it only keeps it out of generated cases. A stored case that has it still runs,
+    /// so that the backend can say what it does not promise there.
+    #[doc(hidden)]
+    pub fn is_avoidable(self) -> bool {
+        self.marks().contains(&Mark::Avoidable)
     }
 
     /// Whether it says where a model was put, which tells causes apart when nothing unusual does.
@@ -195,6 +203,22 @@ features! {
         ForwardFault [OptIn]: "An error from a module's forward."
         WriteFault [OptIn]: "A full disk or a short write."
         Kill [OptIn]: "The process is killed during a write, and its store is reopened."
+    }
+    "Trees" {
+        WorkOnCompiled [Usual, Avoidable]:
+            "A compiled wrapper in the tree as built, or at a step other than `forward`, `wrap`, `unwrap` or `copy`."
+    }
+    "Forwards" {
+        ForwardWhileConverted [Usual, Avoidable]: "A forward between a `convert` and the one that converts back."
+    }
+    "Hook layouts" {
+        OffloadedTop [Usual]: "An `offload` of a module that has tensors of its own, or loads its whole subtree."
+    }
+    "Placement and device maps" {
+        DiskReadBack [Usual, Avoidable]: "A `read-state`, `save` or `remove` while something is offloaded to disk."
+        TightBudget [Usual, Avoidable]:
+            "A `plan` whose first budget is too small for some module that has tensors or a no-split class, with all below it."
+        LaterMain [OptIn]: "A map whose main device is not its lowest accelerator."
     }
 }
 

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Action, Devices, Fault, Feature, Memory, Operation, Outcome, Snapshot, Value};
+use crate::{Action, Clause, Devices, Fault, Feature, Memory, Operation, Outcome, Snapshot, Value};
 
 /// The version of the protocol that this crate speaks.
 pub const PROTOCOL: u32 = 1;
@@ -27,7 +27,7 @@ pub enum Request {
         /// What to do with freed addresses, where the worker controls that.
         reuse: AddressReuse,
     },
-    /// Do one action. Answered by `acted`.
+    /// Do one action. Answered by `acted` or `unpromised`.
     Act {
         /// The number of the model: 0 or 1.
         model: usize,
@@ -89,6 +89,17 @@ pub enum Reply {
     Error {
         /// What is wrong, and what to do about it.
         message: String,
+    },
+    /// As `acted`, for an action that the library does not promise to get right. From this action to the
+    /// end of the case, what breaks is only an advisory.
+    Unpromised {
+        /// Why.
+        reason: String,
+        /// The clauses that are not promised. If there are none, no clause is.
+        #[serde(default)]
+        clauses: Vec<Clause>,
+        /// What came of the action.
+        outcome: Outcome,
     },
 }
 

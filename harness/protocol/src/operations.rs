@@ -37,10 +37,10 @@ macro_rules! with_operations {
     /// too, unless the map has no accelerator. The longest key that matches a name wins.
     ///
     /// A module runs on the first accelerator among the targets of its own tensors, or else on the main
-    /// device: the map's lowest accelerator, or the CPU if it has none. A module without tensors goes by
-    /// its own target. Buffers that stay resident in an offloaded module rest where it runs, as do
-    /// non-persistent ones that the map leaves out. A map with a single target other than `disk` only
-    /// moves the model, unless `force` is set.
+    /// device: the step's `main`, or else the map's lowest accelerator, or the CPU if it has none. A module
+    /// without tensors goes by its own target. Buffers that stay resident in an offloaded module rest where
+    /// it runs, as do non-persistent ones that the map leaves out. A map with a single target other than
+    /// `disk` only moves the model, unless `force` is set.
     Dispatch dispatch [Placing, Places, Usual, WhileLost]
         step {
             map: Option<DeviceMap> => "The map. Without it, the last one that was planned or inferred.",

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from offcheck.contract import DeviceMap, Layout, Refusal, Stored, Target, Tier, UserHook
+from offcheck.contract import UNPROMISED, DeviceMap, Layout, Refusal, Stored, Target, Tier, UserHook
 
 if TYPE_CHECKING:
     import torch
@@ -67,7 +67,14 @@ class Adapter:
         return nullcontext()
 
     def before_forward(self, model: Module) -> None:
-        """Raises `Declined` if the library promises nothing about a forward in this state."""
+        """Runs before each forward, which it can decline or mark as `unpromised`."""
+
+    def unpromised(self, reason: str, *clauses: str) -> None:
+        """Call this in a step that the library does not promise: what breaks is then an advisory.
+
+        That lasts to the end of the case. It is for the named clauses or invariants, or else for all.
+        """
+        UNPROMISED.append((reason, clauses))
 
     def reset(self) -> None:
         """Forgets whatever a finished case left in the library's process-wide state."""

@@ -64,8 +64,12 @@ class UserHook(Protocol):
     ) -> tuple[tuple[Any, ...], dict[str, Any]]: ...
 
 
+UNPROMISED: list[tuple[str, tuple[str, ...]]] = []
+"""The calls of `Adapter.unpromised` in the current action, by any adapter that it goes through."""
+
+
 class Declined(Exception):
-    """Raise this, with the reason, where the library promises nothing. The case ends unjudged."""
+    """Raise this, with the reason, where the library has no way to take a step. The case ends unjudged."""
 
 
 class Refused(Exception):

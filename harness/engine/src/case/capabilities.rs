@@ -78,7 +78,13 @@ impl Capabilities {
 
     /// The first of these tags that cases may not have.
     pub(crate) fn objection(&self, tags: &Tags) -> Option<Tag> {
-        tags.iter().find(|tag| !self.allows(*tag))
+        let avoidable = |tag: &Tag| matches!(tag, Tag::Feature(feature) if feature.is_avoidable());
+        tags.iter().find(|tag| !self.allows(*tag) && !avoidable(tag))
+    }
+
+    /// Whether a generated case may have all of these tags.
+    pub(crate) fn invites(&self, tags: &Tags) -> bool {
+        tags.iter().all(|tag| self.allows(tag))
     }
 
     /// Why a backend cannot run a case.

@@ -21,13 +21,16 @@ pub struct Step {
     pub probe: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub bad_map: bool,
+    // Left out of JSON too, from which a case gets its fingerprint.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub main: Option<Device>,
     pub fault: Option<FaultKind>,
     pub at: Option<u64>,
 }
 
 impl From<Op> for Step {
     fn from(op: Op) -> Self {
-        Self { op, model: 0, probe: true, bad_map: false, fault: None, at: None }
+        Self { op, model: 0, probe: true, bad_map: false, main: None, fault: None, at: None }
     }
 }
 

@@ -25,10 +25,10 @@ pub struct Ledger {
     pub causes: Vec<Cause>,
     /// Confirmed, and being reduced.
     pub drafts: Vec<Cause>,
-    /// One example for each advisory clause.
-    advisories: BTreeMap<Clause, Cause>,
     /// One example for each symptom that the baseline has too.
     old: BTreeMap<String, Cause>,
+    /// One example for each advisory clause, and for each reason why a claimed one was not promised.
+    advisories: BTreeMap<(Clause, Option<String>), Cause>,
     pub out: OutFolder,
     pub started: Instant,
     pub stopped: Option<Instant>,
@@ -92,6 +92,7 @@ impl Ledger {
             faults: BTreeMap::new(),
             declined: BTreeMap::new(),
             declined_cases: Some(0),
+            unpromised: BTreeMap::new(),
             findings: Vec::new(),
             advisories: Vec::new(),
             stale: Vec::new(),
@@ -137,6 +138,11 @@ impl Ledger {
             .iter()
             .for_each(|(operation, count)| *base.operations.entry(*operation).or_default() += count);
         trial.faults.iter().for_each(|(kind, count)| *base.faults.entry(*kind).or_default() += count);
+        if let Some(reason) = &trial.unpromised
+            && (base.unpromised.len() < MOST_REASONS || base.unpromised.contains_key(reason))
+        {
+            *base.unpromised.entry(reason.clone()).or_default() += 1;
+        }
         for tag in tags.iter() {
             if let Tag::Feature(feature) = tag {
                 *base.features.entry(feature).or_default() += 1;
@@ -178,8 +184,15 @@ impl Ledger {
 
     /// Keeps the smallest example of each advisory clause. They fail no run, so none is reduced.
     pub fn note_advisory(&mut self, advisory: &Failure) -> Result<()> {
-        for (clause, mismatch) in &advisory.breaches {
-            let old = self.advisories.remove(clause);
+        let reason = advisory.unpromised.clone();
+        // What else an unpromised step breaks only follows from the first.
+        let telling = if advisory.unpromised.is_some() { 1 } else { usize::MAX };
+        for (clause, mismatch) in advisory.breaches.iter().take(telling) {
+            let key = (*clause, reason.clone());
+            let old = self.advisories.remove(&key);
+            if old.is_none() && reason.is_some() && self.advisories.len() >= 2 * MOST_REASONS {
+                continue;
+            }
             let count = old.as_ref().map_or(0, |old| old.count) + 1;
             let example = match old {
                 Some(old) if size(&old.failure) <= size(advisory) => old,
@@ -195,7 +208,7 @@ impl Ledger {
                     example
                 }
             };
-            self.advisories.insert(*clause, Cause { count, ..example });
+            self.advisories.insert(key, Cause { count, ..example });
         }
         Ok(())
     }
@@ -250,7 +263,7 @@ impl Ledger {
             (cause.known.is_some() || cause.old, cause.failure.breaches[0].0, cause.id())
         });
         report.findings = causes.into_iter().flat_map(|cause| self.findings(cause)).collect();
-        for (clause, cause) in &self.advisories {
+        for ((clause, _), cause) in &self.advisories {
             report
                 .advisories
                 .extend(self.findings(cause).into_iter().filter(|finding| finding.clause == *clause));

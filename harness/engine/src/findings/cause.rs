@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{changed::ChangedLine, known::Entry};
 use crate::{
     case::{Case, Tag},
+    support::dice::Dice,
     worker::execute::Failure,
 };
 
@@ -89,7 +90,11 @@ impl Cause {
                 let error = self.failure.raised.iter().map(|raised| format!("-{}", raised.error));
                 format!("baseline-{}{}", self.failure.breaches[0].0, error.collect::<String>())
             }
-            None if self.advisory => self.failure.breaches[0].0.to_string(),
+            None if self.advisory => {
+                let why = self.failure.unpromised.as_ref().map(|why| Dice::new(0).with(why).roll() >> 40);
+                self.failure.breaches[0].0.to_string()
+                    + &why.map_or(String::new(), |why| format!("-{why:06x}"))
+            }
             None => format!("{}-{:06x}", self.failure.breaches[0].0, self.failure.case.fingerprint() >> 40),
         }
     }

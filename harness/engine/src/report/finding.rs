@@ -66,7 +66,11 @@ pub fn findings_of(cause: &Cause, subject: &Subject, out: &Path) -> Vec<Finding>
             known: cause.known.is_some() || cause.old,
             case: cause.file(),
             cause: cause.id(),
-            reason: cause.known.as_ref().map(|entry| entry.reason.clone()),
+            reason: cause
+                .known
+                .as_ref()
+                .map(|entry| entry.reason.clone())
+                .or(cause.failure.unpromised.clone()),
             count: cause.count,
             subject: what,
             expected,

@@ -98,9 +98,12 @@ impl Display for Summary<'_> {
         report.errors.iter().try_for_each(|error| write!(f, "\n### Error\n\n{}", fenced(error)))?;
         let new: Vec<_> = by_cause(&report.findings).filter(|group| !group[0].known).collect();
         new.iter().take(MOST_DETAILED).try_for_each(|group| detail(f, group))?;
-        let brief = |finding: &Finding| format!("`{}`: {}", finding.clause, code(&finding.message));
         let fixed = report.baseline.iter().flat_map(|baseline| &baseline.fixed);
         let fixed = fixed.map(|fixed| format!("{}: {}", code(&fixed.id), code(&fixed.message)));
+        let brief = |finding: &Finding| {
+            let why = finding.reason.as_ref().map_or(String::new(), |why| format!(" ({})", code(why)));
+            format!("`{}`: {}{why}", finding.clause, code(&finding.message))
+        };
         let stale = report.stale.iter().map(|id| format!("{}: {}", code(id), text::STALE));
         write!(
             f,

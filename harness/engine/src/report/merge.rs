@@ -27,8 +27,12 @@ pub fn merge(mut reports: Vec<Report>, out: Option<&Path>) -> Result<Report> {
 
     let mut files = BTreeMap::new();
     merged.findings = join_causes(&reports, |report| &report.findings, explains, &mut files)?;
-    merged.advisories =
-        join_causes(&reports, |report| &report.advisories, |a, b| a[0].clause == b[0].clause, &mut files)?;
+    merged.advisories = join_causes(
+        &reports,
+        |report| &report.advisories,
+        |a, b| (a[0].clause, &a[0].reason) == (b[0].clause, &b[0].reason),
+        &mut files,
+    )?;
     for (report, shard) in reports.iter().zip(&shards) {
         for (name, text) in read_cases(&report.folder.join("errors"))? {
             files.insert(Path::new("errors").join(format!("shard-{}", shard.index)).join(name), text);
@@ -195,6 +199,7 @@ fn add_tallies(sum: &mut Report, report: &Report) -> Result<()> {
     counts(&mut sum.faults, &report.faults);
     counts(&mut sum.declined, &report.declined);
     sum.declined_cases = sum.declined_cases.zip(report.declined_cases).map(|(ours, more)| ours + more);
+    counts(&mut sum.unpromised, &report.unpromised);
     sum.stale = sum.stale.iter().chain(&report.stale).cloned().collect::<BTreeSet<_>>().into_iter().collect();
     sum.replays.extend(report.replays.iter().cloned());
     Ok(())

@@ -63,6 +63,8 @@ pub struct Report {
     pub faults: BTreeMap<FaultKind, u64>,
     pub declined: BTreeMap<String, u64>,
     pub declined_cases: Option<u64>,
+    #[serde(default)]
+    pub unpromised: BTreeMap<String, u64>,
     pub findings: Vec<Finding>,
     pub advisories: Vec<Finding>,
     pub stale: Vec<String>,

@@ -89,7 +89,11 @@ pub fn omissions(report: &Report) -> Vec<(String, &str)> {
         )
     });
     let unchecked = report.unchecked_excuses.iter().map(|why| (UNCHECKED.to_owned(), why.as_str()));
-    declined.into_iter().chain(skipped).chain(unchecked).collect()
+    let unpromised = report.unpromised.iter().max_by_key(|(_, count)| **count).map(|(reason, _)| {
+        let (times, cases) = (report.unpromised.values().sum::<u64>(), count(report.cases as usize, "case"));
+        (format!("In {times} of {cases} a step was not promised, most often with"), reason.as_str())
+    });
+    declined.into_iter().chain(unpromised).chain(skipped).chain(unchecked).collect()
 }
 
 /// Such as "2000 cases in 12.1 s, seed 7, shard 1/4".
@@ -237,6 +241,10 @@ impl Summary<'_> {
                 cases(advisory),
                 plain(&advisory.message)
             )?;
+            advisory
+                .reason
+                .iter()
+                .try_for_each(|why| writeln!(f, "           not promised: {}", plain(why)))?;
         }
         stale.iter().try_for_each(|id| writeln!(f, "  STALE    {}: {STALE}", plain(id)))?;
         // One mistake of an adapter's comes up in case after case.

@@ -45,6 +45,8 @@ pub fn features() -> String {
         let (heading, meaning) = feature.description();
         (heading.to_owned(), format!("| `{feature}` | {meaning} | {} |\n", yes_if(feature.is_opt_in())))
     });
+    let avoidable = Feature::VARIANTS.iter().filter(|it| it.is_avoidable()).map(|it| format!("`{it}`"));
+    let avoidable = Vec::from_iter(avoidable).join(", ");
     format!(
         r#"<!-- {} -->
 # Features
@@ -53,7 +55,9 @@ A feature is something that a case can contain, such as a tie or a map that uses
 [known failure](known-failures.md) names those that a case needs to show it.
 
 An opt-in feature is in a backend's cases only if the backend lists it in `accepts`. Every other feature is standard: it
-is in them unless the backend lists it in `rejects`. [Terms](terms.md) defines the words.
+is in them unless the backend lists it in `rejects`. A stored case is skipped if it has a feature that the backend does
+not allow, except for {avoidable}.
+[Terms](terms.md) defines the words.
 {}"#,
         notice("harness/protocol/src/feature.rs"),
         sections("\n| Feature | Meaning | Opt-in |\n|---|---|---|\n", rows)

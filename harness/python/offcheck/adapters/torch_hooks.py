@@ -33,12 +33,27 @@ def _number(function: object) -> int | None:
 def add(module: nn.Module, hook: UserHook, before: bool) -> None:
     """Uses both means that are common: torch's own hooks, and a partial in place of `forward`."""
     if not before and _number(module.forward) is not None:
-        raise Declined("torch's hooks cannot run after one that has replaced `forward`")
-    if hook.number % 2 and "forward" not in vars(module) and not module._forward_pre_hooks:
+        # torch's hooks cannot run after one that has replaced `forward`.
+        module.forward = _with_last(module.forward, hook)
+    elif hook.number % 2 and "forward" not in vars(module) and not module._forward_pre_hooks:
         module.forward = partial(_as_forward, hook, module.forward)
     else:
         pre_hook = _PreHook(hook)
         pre_hook.handle = module.register_forward_pre_hook(pre_hook, prepend=before, with_kwargs=True)
+
+
+def _with_last(forward: Any, hook: UserHook) -> Any:
+    if _number(forward) is None:
+        return partial(_as_forward, hook, forward)
+    return partial(_as_forward, forward.args[0], _with_last(forward.args[1], hook))
+
+
+def _without(forward: Any, number: int) -> Any:
+    if _number(forward) is None:
+        raise Declined("a replaced `forward` cannot be put back once the library has wrapped it")
+    if _number(forward) == number:
+        return forward.args[1]
+    return partial(_as_forward, forward.args[0], _without(forward.args[1], number))
 
 
 def remove(module: nn.Module, number: int) -> None:
@@ -46,6 +61,8 @@ def remove(module: nn.Module, number: int) -> None:
         if isinstance(function, _PreHook) and function.hook.number == number:
             function.handle.remove()
             return
-    if _number(module.forward) != number:
-        raise Declined("a replaced `forward` cannot be put back once the library has wrapped it")
-    del module.forward
+    rest = _without(module.forward, number)
+    if _number(rest) is None:
+        del module.forward
+    else:
+        module.forward = rest

@@ -11,6 +11,9 @@ from torch._dynamo.eval_frame import OptimizedModule
 
 from offcheck import Declined, DeviceMap, Target
 
+NOT_ON_COMPILED: dict[str, tuple[str, ...]] = {"work-on-compiled": ()}
+"""Each library documents compiling an offloaded model, and none working on a compiled one."""
+
 
 def takes(function: Callable[..., object], parameter: str) -> bool:
     """Whether this release's function has the parameter."""
@@ -56,12 +59,20 @@ def has_tied_buffers(model: nn.Module) -> bool:
     return len(list(model.named_buffers(remove_duplicate=False))) > len(list(model.buffers()))
 
 
-def has_tied_parameters(model: nn.Module) -> bool:
-    return len(list(model.named_parameters(remove_duplicate=False))) > len(list(model.parameters()))
+def ties(model: nn.Module) -> list[list[tuple[nn.Module, str]]]:
+    """For each tensor that is registered in several places, those modules and its names there."""
+    groups: dict[Tensor, list[tuple[nn.Module, str]]] = {}
+    for module in model.modules():
+        for name, tensor in own_tensors(module).items():
+            groups.setdefault(tensor, []).append((module, name))
+    return [group for group in groups.values() if len(group) > 1]
 
 
 def decline_compiled(model: nn.Module) -> None:
-    """A compiled wrapper passes attributes on to what it wraps, so a hook on one lands on both."""
+    """A compiled wrapper passes attributes on to what it wraps, so a hook on one lands on both.
+
+    The built-in adapters generate no such step, so this is for stored cases and for subclasses.
+    """
     if any(isinstance(module, OptimizedModule) for module in model.modules()):
         raise Declined("the library documents compiling an offloaded model, not working on a compiled one")
 

@@ -5,13 +5,15 @@ from collections.abc import Collection
 from pathlib import Path
 
 from offcheck.adapter import Adapter
+from offcheck.contract import UNPROMISED
 from offcheck.networks.trace import TRACE
 from offcheck.networks.values import UnusableResult, encode
-from offcheck.wire import Broken, Json
+from offcheck.wire import Broken, Json, printable
 from offcheck.worker import answers
 from offcheck.worker.actions import Action
 from offcheck.worker.blame import Blame
 from offcheck.worker.case import Case
+from offcheck.worker.declaration import clauses_named
 from offcheck.worker.lines import Tracer
 from offcheck.worker.look import snapshot
 from offcheck.worker.machine import Counters, Machine
@@ -49,9 +51,11 @@ class Backend:
         gc.collect()
 
     def act(self, model: int, action: Json, fault: Json | None) -> Json:
+        """Returns the whole reply."""
         if action["op"] not in self._operations:
             raise Broken(f"the adapter does not offer `{action['op']}`")
         self._dirty = True
+        UNPROMISED.clear()
         self._machine.reset_peaks()
         before = self._live()
         outcome, during = self._measure(Action(self._adapter, self._case, model, action), fault)
@@ -60,7 +64,12 @@ class Backend:
             # The arguments, the result and any exception went with that frame, but for cycles.
             gc.collect()
         outcome["memory"] = self._machine.memory(during, self._machine.counters())
-        return outcome
+        if not UNPROMISED:
+            return {"acted": outcome}
+        marks = [(reason, clauses_named(self._adapter, names)) for reason, names in UNPROMISED]
+        reason, _ = max(marks, key=lambda mark: len(mark[1]))
+        clauses = sorted({clause for _, named in marks for clause in named})
+        return {"unpromised": {"reason": printable(str(reason)), "clauses": clauses, "outcome": outcome}}
 
     def _live(self) -> list[int]:
         return [live for live, _ in self._machine.counters()]

@@ -11,7 +11,7 @@ from offcheck.adapter import Adapter
 from offcheck.contract import Refusal
 from offcheck.wire import PROTOCOL, Broken, Json
 from offcheck.worker.loading import BUILT_IN_PACKAGE
-from offcheck.worker.vocabulary import CLAIMS, OPERATIONS, OPT_IN_FEATURES, STANDARD_FEATURES
+from offcheck.worker.vocabulary import CLAIMS, CLAUSES, OPERATIONS, OPT_IN_FEATURES, STANDARD_FEATURES
 
 if TYPE_CHECKING:
     from offcheck.worker.machine import Machine
@@ -20,7 +20,7 @@ _HELPERS = ("stored", "inspecting", "before_forward", "reset", "reopen")
 METHODS = {
     name.replace("_", "-"): name
     for name, value in vars(Adapter).items()
-    if inspect.isfunction(value) and name not in _HELPERS and not name.startswith("_")
+    if inspect.isfunction(value) and name not in (*_HELPERS, "unpromised") and not name.startswith("_")
 }
 
 
@@ -32,7 +32,10 @@ def declare(adapter: Adapter, machine: Machine) -> Json:
     _check_spelling(adapter)
     _check_operations(adapter, offered)
     _check_stored(adapter, offered)
+    departures = _departures(adapter)
     accepts = _names(adapter, "accepts", OPT_IN_FEATURES, "an opt-in feature")
+    accepts = sorted({*accepts, *departures & OPT_IN_FEATURES})
+    rejects = _names(adapter, "rejects", STANDARD_FEATURES, "a standard feature")
     if "kill" in accepts and not _defines(adapter, "reopen"):
         raise Broken(f"{_place(adapter, 'kill')}: to accept `kill`, define the method `reopen`")
     claims = _names(adapter, "claims", CLAIMS, "an invariant or clause")
@@ -53,11 +56,18 @@ def declare(adapter: Adapter, machine: Machine) -> Json:
         ),
         "added": sorted(added),
         "accepts": [name for name in accepts if name != "out-of-memory" or machine.fails_allocations],
-        "rejects": _names(adapter, "rejects", STANDARD_FEATURES, "a standard feature"),
+        "rejects": sorted({*rejects, *departures & STANDARD_FEATURES}),
         "claims": claims,
         "advisories": advisories,
         "forks": machine.forks,
     }
+
+
+def clauses_named(adapter: Adapter, names: Collection[str]) -> set[str]:
+    """The clauses that the arguments of `unpromised` stand for."""
+    for name in names:
+        _check_name(adapter, "unpromised", name, CLAIMS, "an invariant or clause")
+    return {each for each in CLAUSES if not names or each in names or each.partition(".")[0] in names}
 
 
 def _defines(adapter: Adapter | type[Adapter], method: str) -> bool:
@@ -70,11 +80,28 @@ def _offered(adapter: Adapter | type[Adapter]) -> set[str]:
     return offered | {"copy"} if adapter.copies and callable(adapter.copy) else offered
 
 
+def _built_in(adapter: Adapter) -> type[Adapter] | None:
+    return next((cls for cls in type(adapter).__mro__ if cls.__module__.startswith(BUILT_IN_PACKAGE)), None)
+
+
 def _added_to_built_in(adapter: Adapter) -> set[str]:
-    for cls in type(adapter).__mro__:
-        if cls.__module__.startswith(BUILT_IN_PACKAGE):
-            return _offered(adapter) - _offered(cls)
-    return set()
+    cls = _built_in(adapter)
+    return _offered(adapter) - _offered(cls) if cls else set()
+
+
+def _departures(adapter: Adapter) -> set[str]:
+    """The features for which a built-in adapter departs from the default, as far as a subclass follows.
+
+    Its `_departures` maps each to the operations that it concerns, or to none if it concerns all. An
+    opt-in feature is then accepted and a standard one rejected, unless one of those is the subclass's own.
+    """
+    cls = _built_in(adapter)
+    if cls is None:
+        return set()
+    methods = {operation: METHODS[operation] for operation in _offered(adapter)}
+    own = {op for op, name in methods.items() if getattr(type(adapter), name) is not getattr(cls, name)}
+    concerns: dict[str, Collection[str]] = getattr(cls, "_departures", {})
+    return {feature for feature, operations in concerns.items() if own.isdisjoint(operations or METHODS)}
 
 
 def _check_spelling(adapter: Adapter) -> None:

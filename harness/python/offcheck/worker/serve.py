@@ -96,7 +96,7 @@ def _answer(wire: Wire, backend: Backend) -> int:
 def _reply(backend: Backend, request: str, fields: Json) -> Json:
     match request:
         case "act":
-            return {"acted": backend.act(fields["model"], fields["action"], fields.get("fault"))}
+            return backend.act(fields["model"], fields["action"], fields.get("fault"))
         case "look":
             return {"looked": backend.look(fields["values"])}
         case "begin":

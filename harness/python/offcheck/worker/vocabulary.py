@@ -159,6 +159,7 @@ OPT_IN_FEATURES = frozenset(
         "forward-fault",
         "write-fault",
         "kill",
+        "later-main",
     }
 )
 
@@ -250,5 +251,10 @@ STANDARD_FEATURES = frozenset(
         "error-in-scope",
         "two-models",
         "address-reuse",
+        "work-on-compiled",
+        "forward-while-converted",
+        "offloaded-top",
+        "disk-read-back",
+        "tight-budget",
     }
 )

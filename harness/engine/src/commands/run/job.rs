@@ -97,7 +97,7 @@ impl<'a> Job<'a> {
             let mut ledger = self.ledger();
             ledger.count(case, tags, &trial);
             self.watcher.counted(&ledger.base);
-            trial.advisory.iter().try_for_each(|advisory| ledger.note_advisory(advisory))?;
+            trial.advisories().try_for_each(|advisory| ledger.note_advisory(advisory))?;
         }
         self.weigh(&trial)?;
         self.history.push(case.clone());

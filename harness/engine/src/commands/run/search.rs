@@ -160,6 +160,7 @@ fn check_witnesses(worker: &mut Worker, known: Vec<Known>, ledger: &mut Ledger) 
             worker.refresh()?;
             trial = execute::run(worker, &witness)?;
         }
+        let advised = trial.advisories().any(|it| it.clauses().any(|clause| entry.clauses.contains(&clause)));
         match trial.failure {
             Some(failure) if entry.describes(&failure) && failure.tags.has_all(&entry.needs) => {
                 let cause = Cause {
@@ -172,7 +173,8 @@ fn check_witnesses(worker: &mut Worker, known: Vec<Known>, ledger: &mut Ledger) 
                 ledger.store(&cause)?;
                 ledger.causes.push(cause);
             }
-            None if trial.declined.is_some() => {}
+            // What the backend no longer promises has not been fixed.
+            None if trial.declined.is_some() || advised => {}
             otherwise => {
                 ledger.base.stale.push(entry.id);
                 // A witness that fails in another way has found something new.

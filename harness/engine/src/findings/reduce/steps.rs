@@ -60,6 +60,7 @@ pub fn simplify(case: &Case) -> Vec<Edit> {
         edits.push(at_step(index, |step| step.probe = true));
         edits.push(at_step(index, |step| step.model = 0));
         edits.push(at_step(index, |step| (step.fault, step.at) = (None, None)));
+        edits.push(at_step(index, |step| step.main = None));
         edits.extend(simplify_op(index, &step.op));
         if let Some(map) = step.op.map() {
             edits.extend(simplify_map(case, index, map));

@@ -5,10 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 use offcheck_protocol::{Action, Answer, DType, Device, DeviceMap, Feature, Refusal, Role, Value, WIDTH};
 
 use super::{
-    CellId, Invalid, Named, Net, StepPlan, World,
-    build::check_compute_dtype,
-    ensure,
-    placement::{Hooking, main_device},
+    CellId, Invalid, Named, Net, StepPlan, World, build::check_compute_dtype, ensure, placement::Hooking,
 };
 use crate::{case::StoredTies, support::values};
 
@@ -79,8 +76,10 @@ impl World<'_> {
         ties: &StoredTies,
         extra_key: &bool,
     ) -> Result<StepPlan, Invalid> {
-        let (map, how) =
-            (self.choose_map(model, given.as_ref())?, Hooking { force: false, buffers: *buffers, preload });
+        let (map, how) = (
+            self.choose_map(model, given.as_ref())?,
+            Hooking { force: false, buffers: *buffers, preload, main: self.main },
+        );
         let net = &self.nets[model];
         ensure!(net.map_faults(&map).is_empty(), "`load` needs a valid map");
         ensure!(net.persistent().next().is_some(), "the model has nothing to load");
@@ -111,7 +110,7 @@ impl World<'_> {
         // The executor completes the path, since only it can see which files a backend saved.
         let action = Action::Load {
             checkpoint: checkpoint.folder.clone(),
-            main: main_device(&map),
+            main: how.main_device(&map),
             map,
             dtype: *dtype,
             layout: self.layout(&how),

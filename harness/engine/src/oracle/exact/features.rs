@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use offcheck_protocol::{Container, DType, Device, DeviceMap, Feature, Kind, Role, Target, Tier, WIDTH};
+use offcheck_protocol::{
+    Container, DType, Device, DeviceMap, Feature, Kind, Operation, Role, Target, Tier, WIDTH,
+};
 
 use super::{
     Net, Node, NodeId, Rest,
@@ -198,6 +200,32 @@ pub fn map_features(net: &Net, map: &DeviceMap) -> Tags {
     tags.add_if(only_device(map).is_some(), Feature::OneDevice);
     tags.add_if(!map.is_empty() && map.values().all(|target| *target == Target::Disk), Feature::AllDisk);
     tags
+}
+
+/// The features that a step has for the state in which it finds its model.
+pub fn state_features(net: &Net, operation: Operation) -> Tags {
+    use Operation::*;
+    let mut tags = Tags::default();
+    let relies_on_ties = net.restored.is_some() && operation != Forward && !net.ties().is_empty();
+    tags.add_if(relies_on_ties, Feature::TieAfterRemoval);
+    let works_on_it = !matches!(operation, Forward | Wrap | Unwrap | Copy | Build);
+    tags.add_if(works_on_it && has_compiled(net), Feature::WorkOnCompiled);
+    let on_disk = || net.slots().any(|(_, slot, _)| slot.rest == Rest::Offloaded(Tier::Disk));
+    tags.add_if(matches!(operation, ReadState | Save | Remove) && on_disk(), Feature::DiskReadBack);
+    tags
+}
+
+pub fn has_compiled(net: &Net) -> bool {
+    let compiled = |node: &Node| node.kind == Kind::Compiled;
+    // The arena, which also has what was unwrapped, is much quicker to go through than the tree.
+    net.nodes.iter().any(compiled) && net.live().any(|(_, node)| compiled(node))
+}
+
+/// The bytes of the largest subtree whose top has tensors of its own, or a no-split class.
+pub fn largest_whole(net: &Net, no_split: &[String]) -> u64 {
+    let own = |id: NodeId| net.nodes[id].tensors().map(|(_, cell)| net.cells[cell].bytes()).sum::<u64>();
+    let tops = net.live().filter(|(_, node)| node.has_tensors() || no_split.contains(&node.class));
+    tops.map(|(id, _)| net.ids_below(id).into_iter().map(own).sum()).max().unwrap_or(0)
 }
 
 pub fn placement_features(net: &Net) -> Tags {

@@ -105,7 +105,7 @@ impl Net {
             converted: false,
             self_placed: false,
             loosely_placed: false,
-            restored: false,
+            restored: None,
             edition: 0,
         }
     }

@@ -6,9 +6,9 @@ use offcheck_protocol::{Action, Answer, DType, Device, DeviceMap, Feature, Layou
 
 use super::{
     Hooks, Invalid, OpenScope, StepPlan, World, ensure,
-    features::{map_features, placement_features},
+    features::{largest_whole, map_features, placement_features},
     forward::forward,
-    placement::{Hooking, main_device},
+    placement::Hooking,
 };
 use crate::{case::Tags, support::path};
 
@@ -21,11 +21,15 @@ impl World<'_> {
         &buffers: &bool,
         preload: &[String],
     ) -> Result<StepPlan, Invalid> {
-        let how = &Hooking { force, buffers, preload };
+        let how = &Hooking { force, buffers, preload, main: self.main };
         let map = self.choose_map(model, given.as_ref())?;
         let net = &self.nets[model];
-        let action =
-            Action::Dispatch { map: map.clone(), main: main_device(&map), force, layout: self.layout(how) };
+        let action = Action::Dispatch {
+            map: map.clone(),
+            main: how.main_device(&map),
+            force,
+            layout: self.layout(how),
+        };
         let faults = net.map_faults(&map);
         let mut plan = StepPlan::new(action)
             .refused_if([(!faults.is_empty(), Refusal::InvalidMap), (net.any_lost(), Refusal::NoBacking)])
@@ -91,16 +95,18 @@ impl World<'_> {
         &buffers: &bool,
         preload: &[String],
     ) -> Result<StepPlan, Invalid> {
-        let how = &Hooking { force: true, buffers, preload };
+        let how = &Hooking { force: true, buffers, preload, main: None };
         ensure!(matches!(device, Device::Cpu | Device::Cuda(0 | 1)), "cases use the accelerators 0 and 1");
         let layout = self.layout(how);
         self.close_transactions(model);
         let net = &mut self.nets[model];
         let again = module.is_empty() && !matches!(net.hooks, Hooks::None(_));
         net.offload(module, to, device, how)?;
+        let top = &net.nodes[net.module(module)?];
         let mut plan = StepPlan::new(Action::Offload { module: module.to_owned(), to, device, layout })
             .with(again, Feature::Redispatch)
             .with(!module.is_empty(), Feature::PartialOffload)
+            .with(top.has_tensors() || top.loader.is_some(), Feature::OffloadedTop)
             .with(device == Device::Cuda(1), Feature::SeveralDevices)
             .with(net.live().any(|(_, node)| !node.hooks.is_empty()), Feature::HookThenOffload);
         plan.tags.extend(&placement_features(net));
@@ -112,7 +118,7 @@ impl World<'_> {
         let net = &mut self.nets[model];
         ensure!(!matches!(net.hooks, Hooks::None(_)), "the model has no offloading to remove");
         net.settle(Device::Cpu);
-        net.restored = true;
+        net.restored = Some(self.clock);
         Ok(StepPlan::new(Action::Remove).refused_if([(net.any_lost(), Refusal::NoBacking)]))
     }
 
@@ -133,7 +139,8 @@ impl World<'_> {
         };
         let plan = StepPlan::new(Action::Forward { input: pass.input.clone(), device })
             .refused_if([(pass.needs_lost, Refusal::NoBacking)])
-            .with(!net.scopes.is_empty(), Feature::ForwardInScope);
+            .with(!net.scopes.is_empty(), Feature::ForwardInScope)
+            .with(net.converted, Feature::ForwardWhileConverted);
         Ok(StepPlan { pass: Some(pass), ..plan })
     }
 
@@ -172,12 +179,14 @@ impl World<'_> {
             !second || budgets.contains_key(&Device::Cuda(0)),
             "accelerator 1 needs a budget for accelerator 0 before it"
         );
+        let tight = budgets.values().next().is_some_and(|first| *first < largest_whole(net, no_split));
         self.expect_own_map(model);
         Ok(StepPlan::new(Action::Plan { budgets: budgets.clone(), no_split: no_split.to_vec(), dtype })
             .with(budgets.is_empty(), Feature::DefaultBudgets)
             .with(dtype.is_some(), Feature::PlannedCast)
             .with(budgets.len() > 1, Feature::Accelerator)
             .with(second, Feature::SeveralDevices)
+            .with(tight, Feature::TightBudget)
             .with(!no_split.is_empty(), Feature::NoSplit))
     }
 
@@ -189,7 +198,7 @@ impl World<'_> {
         plan.tags.extend(&map_features(&net, map));
         if !plan.is_refused() {
             // It must be a map that could be dispatched, or a backend may well refuse it.
-            net.dispatch(map, &Hooking { force: true, buffers: false, preload: &[] }, false)?;
+            net.dispatch(map, &Hooking { force: true, buffers: false, preload: &[], main: None }, false)?;
             plan.tags.add_if(placement_features(&net).has(Feature::SplitTie), Feature::SplitTie);
         }
         Ok(plan)

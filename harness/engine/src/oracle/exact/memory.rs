@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use offcheck_protocol::{Device, Role, Tier};
 
-use super::{Named, Rest, World};
+use super::{Named, Net, Rest, World};
 
 /// Room in a store for a tensor's header or index entry, beside twice the length of its name.
 const DISK_OVERHEAD: u64 = 1024;
@@ -17,14 +17,19 @@ pub struct Held {
     /// With one copy of a tied parameter. Torch itself unties buffers when it moves them.
     pub per_tensor: u64,
     pub largest: u64,
+    /// The smallest parameter that has several names, and is not empty.
+    pub smallest_tie: Option<u64>,
 }
 
 impl World<'_> {
     /// What may be on a device between steps: resident tensors, open scopes and transactions, and
     /// on the host the memory stores.
     pub fn held(&self, device: Device) -> Held {
-        let mut held =
-            Held { per_name: self.transaction_bytes(), per_tensor: self.transaction_bytes(), largest: 0 };
+        let mut held = Held {
+            per_name: self.transaction_bytes(),
+            per_tensor: self.transaction_bytes(),
+            ..Held::default()
+        };
         for net in &self.nets {
             let mut counted = HashSet::new();
             for Named { node: id, slot, cell, .. } in net.names() {
@@ -38,13 +43,26 @@ impl World<'_> {
                 let (bytes, copies) = (net.cells[cell].bytes(), u64::from(stored) + u64::from(loaded));
                 if copies > 0 {
                     held.per_name += copies * bytes;
-                    held.per_tensor +=
-                        if counted.insert(cell) || slot.role != Role::Parameter { copies * bytes } else { 0 };
+                    if counted.insert(cell) || slot.role != Role::Parameter {
+                        held.per_tensor += copies * bytes;
+                    } else if bytes > 0 {
+                        held.smallest_tie = Some(held.smallest_tie.unwrap_or(bytes).min(bytes));
+                    }
                     held.largest = held.largest.max(bytes);
                 }
             }
         }
         held
+    }
+
+    /// The bytes of the tensors that are offloaded to disk, each counted once.
+    pub fn bytes_on_disk(&self) -> u64 {
+        let of = |net: &Net| {
+            let on_disk = net.slots().filter(|(_, slot, _)| slot.rest == Rest::Offloaded(Tier::Disk));
+            let cells: HashSet<_> = on_disk.map(|(_, _, cell)| cell).collect();
+            cells.into_iter().map(|cell| net.cells[cell].bytes()).sum::<u64>()
+        };
+        self.nets.iter().map(of).sum()
     }
 
     /// What may be in the offload folders: every name of the modules on disk, and undo copies.

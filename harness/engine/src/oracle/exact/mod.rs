@@ -18,7 +18,9 @@ mod surgery;
 
 use std::path::{Path, PathBuf};
 
-use offcheck_protocol::{Action, Answer, DeviceMap, Feature, Operation, Property, Refusal, with_operations};
+use offcheck_protocol::{
+    Action, Answer, Device, DeviceMap, Feature, Operation, Property, Refusal, with_operations,
+};
 
 pub use build::{Located, Place, build};
 pub use checkpoint::Checkpoint;
@@ -26,7 +28,7 @@ pub use features::{SPECIAL_NAMES, map_features, placement_features, tree_feature
 pub use forward::Pass;
 pub use grow::wrapped_name;
 pub use net::{CellId, Hooks, Named, Net, Node, NodeId, OpenScope, Rest, is_layer};
-pub use placement::{ABSENT_DEVICE, only_device, target_of};
+pub use placement::{ABSENT_DEVICE, accelerators_of, only_device, target_of};
 
 use crate::{
     case::{Case, FaultKind, Op, Step, Tags},
@@ -59,6 +61,8 @@ pub struct World<'a> {
     saved: Option<checkpoint::Saved>,
     /// The number of steps so far, which names their folders, hooks and values.
     clock: usize,
+    /// The main device that the step under way names.
+    main: Option<Device>,
 }
 
 /// How to take a step, and what should come of it.
@@ -143,21 +147,20 @@ impl<'a> World<'a> {
             own_map: None,
             saved: None,
             clock: 0,
+            main: None,
         })
     }
 
     /// The tags of the case before its first step.
     pub fn initial_tags(&self) -> Tags {
         let mut tags = tree_features(&self.nets[0]);
-        let on_device = self.case.device != offcheck_protocol::Device::Cpu;
+        let on_device = self.case.device != Device::Cpu;
         tags.add_if(on_device, Feature::StartOnDevice);
         tags.add_if(on_device, Feature::Accelerator);
-        tags.add_if(
-            self.case.device > offcheck_protocol::Device::Cuda(0) && on_device,
-            Feature::SeveralDevices,
-        );
+        tags.add_if(self.case.device > Device::Cuda(0) && on_device, Feature::SeveralDevices);
         tags.add_if(self.case.reuse == offcheck_protocol::AddressReuse::Immediate, Feature::AddressReuse);
         tags.add_if(self.case.shared_folder, Feature::SharedFolder);
+        tags.add_if(features::has_compiled(&self.nets[0]), Feature::WorkOnCompiled);
         tags
     }
 
@@ -170,14 +173,13 @@ impl<'a> World<'a> {
         );
         self.check_state(step)?;
         self.check_intent(step)?;
-        let mut next = self.clone();
-        next.clock += 1;
+        let later_main = names_later_main(step)?;
+        let mut next = Self { main: step.main, ..self.unmoved() };
         let mut plan = next.take(step.model, &step.op)?;
         plan.model = if matches!(step.op, Op::Copy {} | Op::Build {}) { 1 } else { step.model };
         plan.tags.add(step.op.operation());
-        let net = &self.nets[step.model];
-        let relies_on_ties = net.restored && step.op != Op::Forward {} && !net.ties().is_empty();
-        plan.tags.add_if(relies_on_ties, Feature::TieAfterRemoval);
+        plan.tags.extend(&features::state_features(&self.nets[step.model], step.op.operation()));
+        plan.tags.add_if(later_main, Feature::LaterMain);
         if plan.is_refused() {
             next = self.unmoved();
         }
@@ -286,6 +288,15 @@ impl<'a> World<'a> {
     fn checkpoint_folder(&self) -> PathBuf {
         self.folder.join(format!("checkpoint-{}", self.clock))
     }
+}
+
+/// Whether the step names another main device than the one that its map would have anyway.
+fn names_later_main(step: &Step) -> Result<bool, Invalid> {
+    let Some(main) = step.main else { return Ok(false) };
+    let placing = step.op.map().filter(|_| step.op.operation().is(Property::Places));
+    let accelerators = placing.map(accelerators_of).unwrap_or_default();
+    ensure!(accelerators.contains(&main), "`main` is an accelerator in the `map` of a `dispatch` or `load`");
+    Ok(accelerators.first() != Some(&main))
 }
 
 /// Checks a case without a backend, and returns what it contains.

@@ -32,8 +32,8 @@ pub struct Net {
     /// Whether that map had tensor keys, left a buffer out or split a shared module. Libraries
     /// promise no more of such a map than that it runs.
     pub loosely_placed: bool,
-    /// Whether its offloading was ever removed.
-    pub restored: bool,
+    /// The number of the last step that removed its offloading.
+    pub restored: Option<usize>,
     /// Counts the changes of names and dtypes, each of which outdates maps and checkpoints.
     pub edition: usize,
 }

@@ -15,9 +15,9 @@ pub fn target_of(map: &DeviceMap, at: &str) -> Option<Target> {
     path::ancestors(at).find_map(|key| map.get(key).copied())
 }
 
-/// Where a map's offloaded modules run.
-pub fn main_device(map: &DeviceMap) -> Device {
-    map.values().filter_map(|target| target.accelerator()).min().unwrap_or(Device::Cpu)
+/// The accelerators that a map names, lowest first.
+pub fn accelerators_of(map: &DeviceMap) -> BTreeSet<Device> {
+    map.values().filter_map(|target| target.accelerator()).collect()
 }
 
 /// The device, if the map has no other target.
@@ -64,7 +64,7 @@ impl Net {
     pub fn dispatch(&mut self, map: &DeviceMap, how: &Hooking<'_>, own_map: bool) -> Result<(), Invalid> {
         ensure!(!map.is_empty(), "a map needs at least one entry");
         self.check_has_parameter("", self.root)?;
-        let main = main_device(map);
+        let main = how.main_device(map);
         self.settle(main);
         self.self_placed = own_map;
         if only_device(map).is_some() && !how.force {
@@ -229,4 +229,13 @@ pub struct Hooking<'a> {
     pub force: bool,
     pub buffers: bool,
     pub preload: &'a [String],
+    /// The main device, if the step names one.
+    pub main: Option<Device>,
+}
+
+impl Hooking<'_> {
+    /// Where a map's offloaded modules run.
+    pub fn main_device(&self, map: &DeviceMap) -> Device {
+        self.main.or_else(|| accelerators_of(map).pop_first()).unwrap_or(Device::Cpu)
+    }
 }

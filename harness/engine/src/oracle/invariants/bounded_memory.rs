@@ -18,14 +18,18 @@ pub fn judge(record: &StepRecord<'_>, verdicts: &mut Verdicts) {
     if earlier.disk + now.disk > 0 {
         let allowance = record.after.disk_allowance();
         let growth = match record.operation {
-            Operation::Forward => 0,
+            // A library may put off writing a value until it is first unloaded.
+            Operation::Forward if earlier.disk >= record.after.bytes_on_disk() => 0,
             // A checkpoint may go to disk in its own dtype, and be cast at each use: at worst f64 to fp8.
             Operation::Load => 8 * allowance,
             _ => allowance,
         };
         verdicts.check(Clause::MemoryDisk, Topic::OffloadFolders.exceeds(earlier.disk + growth, now.disk));
-        if now.disk <= earlier.disk + growth {
-            verdicts.check(Clause::MemoryDiskFreed, Topic::OffloadFolders.exceeds(allowance, now.disk));
+        // Files that are merely large say nothing about what has left the disk.
+        let outdates = allowance < record.before.disk_allowance() || now.disk > earlier.disk;
+        if outdates && now.disk <= earlier.disk + growth {
+            let kept = Topic::OffloadFolders.exceeds(allowance.max(growth), now.disk);
+            verdicts.check(Clause::MemoryDiskFreed, kept);
         }
     }
     let Some(memory) = &now.memory else { return };
@@ -46,7 +50,9 @@ fn judge_device(record: &StepRecord<'_>, device: Device, usage: Usage, verdicts:
     let peak = |bound| memory_of(device, When::Peak).exceeds(bound, usage.peak);
     verdicts.check(Clause::MemoryLeak, live(held.per_name));
     if held.per_tensor < held.per_name && record.after.nets.iter().all(|net| net.scopes.is_empty()) {
-        verdicts.check(Clause::MemoryTieOnce, live(held.per_tensor));
+        // Bytes that are too few to be a second copy are a leak, and no more.
+        let room_for_one = usage.live >= held.per_tensor + held.smallest_tie.unwrap_or(0);
+        verdicts.check(Clause::MemoryTieOnce, live(held.per_tensor).filter(|_| room_for_one));
         if matches!(record.operation, Operation::Dispatch | Operation::Offload) {
             // The old placement may stay until the new is whole, with one tensor being repacked.
             let old = record.before.held(device);

@@ -11,16 +11,16 @@ use crate::oracle::{
 pub fn judge(record: &StepRecord<'_>, verdicts: &mut Verdicts) {
     let diff = &record.diff;
     if record.taken(&[Operation::Remove]) {
-        let wrong = diff.first_value().filter(|_| record.accountable());
-        verdicts.check(Clause::RemovalPlain, stranded(record).or(wrong).or_else(|| leftover_hook(record)));
-        diff.ties.parameters.report(Clause::RemovalTies, verdicts);
+        let wrong = diff.first_value_of(record.plan.model, |_| true).filter(|_| record.accountable());
+        let hook = || library_hook(record, |_| true);
+        verdicts.check(Clause::RemovalPlain, stranded(record).or(wrong).or_else(hook));
+        diff.ties.parameters.of_model(record.plan.model).report(Clause::RemovalTies, verdicts);
     }
-    if let Some(pass) =
-        record.plan.pass.as_ref().filter(|pass| record.net().restored && !pass.hooks.is_empty())
-    {
-        let ran = &record.outcome.trace.hooks;
-        let lost = pass.hooks.iter().find(|hook| !ran.contains(hook));
-        verdicts.check(Clause::RemovalHooks, lost.map(|_| Topic::UserHook.missing()));
+    let due = record.plan.pass.iter().flat_map(|pass| &pass.hooks);
+    // A hook has the number of the step that added it.
+    for hook in due.filter(|hook| record.net().restored.is_some_and(|step| **hook < step)) {
+        let lost = !record.outcome.trace.hooks.contains(hook);
+        verdicts.check(Clause::RemovalHooks, lost.then(|| Topic::UserHook.missing()));
     }
 }
 
@@ -32,9 +32,9 @@ fn stranded(record: &StepRecord<'_>) -> Option<Mismatch> {
 }
 
 /// Some libraries run the user's hooks by their own machinery, so those modules are left out.
-pub fn leftover_hook(record: &StepRecord<'_>) -> Option<Mismatch> {
+pub fn library_hook(record: &StepRecord<'_>, counts: impl Fn(&str) -> bool) -> Option<Mismatch> {
     let (net, snapshot) = (record.net(), record.now.models.get(record.plan.model)?);
     let never_users = |at: &str| net.descend(net.root, at).is_none_or(|id| !net.nodes[id].ever_hooked);
-    let (at, what) = snapshot.hooked.iter().find(|(at, _)| never_users(at))?;
+    let (at, what) = snapshot.hooked.iter().find(|(at, _)| never_users(at) && counts(at))?;
     Some(Topic::Module { path: at.clone() }.mismatch(Fact::Hook(None), Fact::Hook(Some(what.clone()))))
 }

@@ -29,10 +29,7 @@ pub use recovers::clause_for as recovery_clause;
 pub use state_diff::StateDiff;
 
 use super::evidence::{Fact, Mismatch, Topic};
-use crate::{
-    case::{Capabilities, Stance},
-    oracle::exact::{Expectation, Net, StepPlan, World},
-};
+use crate::oracle::exact::{Expectation, Net, StepPlan, World};
 
 /// Everything seen between two steps.
 #[derive(Clone, Debug, Default)]
@@ -40,6 +37,8 @@ pub struct Observation {
     pub models: Vec<Snapshot>,
     /// Whether the values were read.
     pub values: bool,
+    /// Whether one of them was wrong. A case goes on after that if the backend does not claim them.
+    pub damaged: bool,
     pub memory: Option<Memory>,
     /// The bytes in the offload folders.
     pub disk: u64,
@@ -105,7 +104,7 @@ impl StepRecord<'_> {
 
     /// Whether values were right before the step and read after it, so that it can be blamed.
     fn accountable(&self) -> bool {
-        self.earlier.values && self.now.values
+        self.earlier.values && !self.earlier.damaged && self.now.values
     }
 
     /// The first change that a step left, when it should have left none.
@@ -140,9 +139,9 @@ impl Verdicts {
 
     /// Forgets what follows from a breach that the backend never promised to avoid, and returns
     /// whether there was one. After it the backend and the oracle have parted, so the case must end.
-    pub fn excuse(&mut self, capabilities: &Capabilities) -> bool {
+    pub fn excuse(&mut self, claimed: impl Fn(Clause) -> bool) -> bool {
         let unpromised = |(clause, verdict): (&Clause, &Option<Mismatch>)| {
-            verdict.is_some() && clause.derails() && capabilities.stance(*clause) != Stance::Claimed
+            verdict.is_some() && clause.derails() && !claimed(*clause)
         };
         let excused = self.0.iter().any(unpromised);
         if excused {

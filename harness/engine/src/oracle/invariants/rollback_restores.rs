@@ -2,7 +2,7 @@
 
 use offcheck_protocol::{Clause, Operation, Refusal};
 
-use super::{Ending, StepRecord, Verdicts, state_diff::layout_change};
+use super::{Ending, StepRecord, Verdicts, state_diff::tie_or_tier_change};
 use crate::oracle::{evidence::Fact, exact::Expectation};
 
 pub fn judge(record: &StepRecord<'_>, verdicts: &mut Verdicts) {
@@ -20,9 +20,11 @@ pub fn judge(record: &StepRecord<'_>, verdicts: &mut Verdicts) {
     }
     let loaded = || record.diff.loaded.mismatch.clone();
     match (record.ending, record.plan.written) {
-        (Ending::Taken, Some(_)) => {
-            verdicts.check(Clause::RollbackBytes, record.diff.first_value().or_else(loaded));
-            verdicts.check(Clause::RollbackLayout, layout_change(record.after, record.earlier, record.now));
+        (Ending::Taken, Some(written)) => {
+            let model = record.plan.model;
+            let wrong = record.diff.first_value_of(model, |cell| cell == written);
+            verdicts.check(Clause::RollbackBytes, wrong.or_else(loaded));
+            verdicts.check(Clause::RollbackLayout, tie_or_tier_change(model, record.earlier, record.now));
         }
         (Ending::Taken, None) => verdicts.check(Clause::RollbackIdempotent, record.trace()),
         (Ending::Refused | Ending::Faulted, _) => {

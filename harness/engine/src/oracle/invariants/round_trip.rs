@@ -1,6 +1,6 @@
 //! Saving and then loading gives the same state and ties.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use offcheck_protocol::{Answer, Clause, Operation, Value};
 
@@ -21,9 +21,11 @@ pub fn judge(record: &StepRecord<'_>, verdicts: &mut Verdicts) {
         None => {}
     }
     if record.operation == Operation::Load && record.now.values {
-        let diff = &record.diff;
-        let mismatch = diff.first_value().or_else(|| diff.metadata.mismatch.clone());
-        verdicts.check(Clause::TripLoaded, mismatch.or_else(|| diff.ties.parameters.mismatch.clone()));
+        let (diff, model) = (&record.diff, record.plan.model);
+        let stored: BTreeSet<_> = record.net().persistent().map(|(cell, _)| cell).collect();
+        let wrong = diff.first_value_of(model, |cell| stored.contains(&cell));
+        let untied = || diff.ties.parameters.of_model(model).mismatch;
+        verdicts.check(Clause::TripLoaded, wrong.or_else(untied));
     }
     if let Some(tampered) = &record.now.tampered {
         let mismatch = tampered.as_ref().map(|file| Topic::CheckpointFile { file: file.clone() }.missing());
@@ -35,11 +37,10 @@ fn wrong_state(
     expected: &BTreeMap<String, Option<Value>>,
     observed: &BTreeMap<String, Option<Value>>,
 ) -> Option<Mismatch> {
-    expected.keys().chain(observed.keys()).find_map(|name| {
+    expected.iter().find_map(|(name, value)| {
         let key = Topic::StateKey { path: name.clone() };
-        match (expected.get(name), observed.get(name)) {
-            (Some(Some(expected)), Some(Some(observed))) => key.contrast(expected, observed),
-            (None, _) => Some(key.unwanted()),
+        match (value, observed.get(name)) {
+            (Some(expected), Some(Some(observed))) => key.contrast(expected, observed),
             (_, None) => Some(key.missing()),
             _ => Some(key.mismatch(Fact::Present(true), Fact::Slot(None))),
         }
@@ -55,11 +56,14 @@ fn judge_saved(record: &StepRecord<'_>, saved: &BTreeMap<String, Value>, verdict
         let wrong = stored.iter().find_map(|(name, value)| key(name).contrast(&net.cells[cell].value, value));
         verdicts.check(Clause::TripSaved, missing.or(wrong));
         // An empty tensor has no storage by which a library could see that it is tied.
-        if names.len() > 1 && net.cells[cell].bytes() > 0 {
-            let twice = stored.get(1).map(|(second, _)| {
-                let first = Name { model: record.plan.model, path: stored[0].0.clone() };
-                key(second).mismatch(Fact::Storage(Some(first)), Fact::Storage(None))
-            });
+        if names.iter().any(|named| !std::ptr::eq(named.slot, names[0].slot)) && net.cells[cell].bytes() > 0 {
+            // The names of a shared module lead to one slot, which is no tie.
+            let place = |name: &str| net.find_tensor(net.root, name);
+            let twice =
+                stored.iter().find(|(name, _)| place(name) != place(&stored[0].0)).map(|(second, _)| {
+                    let first = Name { model: record.plan.model, path: stored[0].0.clone() };
+                    key(second).mismatch(Fact::Storage(Some(first)), Fact::Storage(None))
+                });
             verdicts.check(Clause::TripTiesOnce, twice);
         }
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use offcheck_protocol::{Action, Answer, Clause, Device, DeviceMap, Target};
 
-use super::{StepRecord, Verdicts, clean_removal::leftover_hook};
+use super::{StepRecord, Verdicts, clean_removal::library_hook};
 use crate::oracle::{
     evidence::{Fact, Mismatch, Topic},
     exact::{Rest, only_device},
@@ -37,7 +37,9 @@ pub fn judge(record: &StepRecord<'_>, verdicts: &mut Verdicts) {
         (Action::Dispatch { map, force: false, .. } | Action::Load { map, .. }, _)
             if only_device(map).is_some() =>
         {
-            verdicts.check(Clause::CollapseNoHooks, leftover_hook(record));
+            let earlier = record.earlier.models.get(record.plan.model);
+            let is_new = |at: &str| earlier.is_none_or(|earlier| !earlier.hooked.contains_key(at));
+            verdicts.check(Clause::CollapseNoHooks, library_hook(record, is_new));
         }
         _ => {}
     }

@@ -26,6 +26,12 @@ impl Check {
         }
     }
 
+    /// The same check, without a mismatch in a tensor of the other model.
+    pub fn of_model(&self, model: usize) -> Self {
+        let elsewhere = |it: &Mismatch| matches!(&it.subject, Topic::Tensor(name) if name.model != model);
+        Self { made: self.made, mismatch: self.mismatch.clone().filter(|it| !elsewhere(it)) }
+    }
+
     pub fn report(&self, clause: wire::Clause, verdicts: &mut super::Verdicts) {
         if self.made {
             verdicts.check(clause, self.mismatch.clone());
@@ -118,6 +124,12 @@ impl StateDiff {
         self.values.first().map(|wrong| wrong.mismatch.clone())
     }
 
+    /// The first wrong value among these tensors of one model.
+    pub fn first_value_of(&self, model: usize, among: impl Fn(CellId) -> bool) -> Option<Mismatch> {
+        let wrong = self.values.iter().find(|wrong| wrong.model == model && among(wrong.cell));
+        wrong.map(|wrong| wrong.mismatch.clone())
+    }
+
     fn compare_names(&mut self, model: usize, names: &[Named<'_>], snapshot: &Snapshot) {
         for named in names {
             let role = snapshot.tensors.get(&named.path).map(|seen| seen.role);
@@ -183,7 +195,7 @@ impl StateDiff {
         if net.scopes.contains(&OpenScope::Load(named.node)) {
             let device = net.nodes[named.node].runs_on;
             self.in_scope.expect(seen.device == Some(device), || in_slot(Some(device)));
-        } else if !net.may_be_loaded(named.node, named.cell) {
+        } else if net.scopes.is_empty() {
             self.meta.of(role).expect(seen.device.is_none(), || in_slot(None));
         }
     }
@@ -222,6 +234,16 @@ pub fn layout_change(world: &World<'_>, earlier: &Observation, now: &Observation
         }
         let hooked = |snapshot: &Snapshot| Fact::Paths(snapshot.hooked.keys().cloned().collect());
         Topic::HookedModules.differs(hooked(earlier), hooked(now))
+    })
+}
+
+/// The first tensor that rests elsewhere than it did, or has gained or lost a tie.
+pub fn tie_or_tier_change(model: usize, earlier: &Observation, now: &Observation) -> Option<Mismatch> {
+    let (expected, observed) =
+        (layout(earlier.models.get(model)?, false), layout(now.models.get(model)?, false));
+    expected.into_iter().find_map(|(name, was)| {
+        let is = observed.get(name).filter(|is| (is.rest, &is.tied_to) != (was.rest, &was.tied_to))?;
+        Some(tensor(model, name).mismatch(Fact::Layout(Some(was)), Fact::Layout(Some(is.clone()))))
     })
 }
 

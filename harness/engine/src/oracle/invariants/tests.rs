@@ -5,8 +5,7 @@ mod scene;
 use std::collections::BTreeSet;
 
 use offcheck_protocol::{
-    Answer, Clause, Clause::*, Container, DType, Declaration, Device, FunctionCall, Refusal, Rest, Status,
-    Target,
+    Answer, Clause, Clause::*, Container, DType, Device, FunctionCall, Refusal, Rest, Status, Target,
 };
 use proptest::{prelude::*, test_runner::RngSeed};
 use scene::Scene;
@@ -53,7 +52,7 @@ type Flaw = (&'static str, &'static [&'static str], fn(&mut Scene), &'static [Cl
 const FLAWS: &[Flaw] = &[
     (TREE, &[DISK], |s| s.seen("b.bias").device = Some(Device::Cpu), &[MetaParameters]),
     (TREE, &[DISK], |s| s.seen("b.z").device = Some(Device::Cpu), &[MetaBuffers]),
-    (TREE, &[DISK, SCOPE], |s| s.seen("c.d.bias").device = Some(Device::Cpu), &[MetaParameters]),
+    (TREE, &[DISK, SCOPE], |s| s.seen("c.d.bias").device = Some(Device::Cpu), &[]),
     (TREE, &[DISK, CHECKOUT], |s| s.spoil("a.weight"), &[CommitIsolated, StateValues]),
     (
         TREE,
@@ -227,6 +226,67 @@ const FLAWS: &[Flaw] = &[
     (TREE, &[DISK], |s| s.fail_again(), &[RecoversNextStep]),
 ];
 
+const SHARED: &str = r#"modules = [{ path = "a", kind = "linear" }, { path = "b", same_as = "a" }]"#;
+const CACHE: &str = r#"
+    modules = [{ path = "a", kind = "linear" }]
+    tensors = [{ path = "a.cache", role = "non-persistent" }, { path = "a.big", shape = [64, 64], cargo = true }]
+"#;
+const HOOK: &str = r#"{ op = "add-hook", module = "a" }"#;
+
+/// Flaws next to a clause, of which its sentence says nothing.
+const NEAR_MISSES: &[Flaw] = &[
+    (TREE, &[DISK, CHECKOUT, COMMIT, ROLLBACK], |s| s.spoil("c.d.bias"), &[StateValues]),
+    (
+        TREE,
+        &[DISK, CHECKOUT, COMMIT, ROLLBACK],
+        |s| s.seen("a.weight").requires_grad = false,
+        &[StateRequiresGrad],
+    ),
+    (
+        TREE,
+        &[DISK, CHECKOUT, MISSHAPEN],
+        |s| {
+            s.spoil("c.d.bias");
+            (s.earlier.models, s.earlier.damaged) = (s.now.models.clone(), true);
+        },
+        &[],
+    ),
+    (
+        TREE,
+        &[MIXED, ONE_DEVICE],
+        |s| {
+            s.hook("a");
+            s.earlier.models[0].hooked = s.now.models[0].hooked.clone();
+        },
+        &[],
+    ),
+    (
+        TREE,
+        &[DISK, r#"{ op = "read-state" }"#],
+        |s| {
+            let Some(Answer::State(state)) = &mut s.outcome.answer else { panic!("no state") };
+            state.insert("a._extra_state".into(), state["a.bias"].clone());
+        },
+        &[],
+    ),
+    (SHARED, &[DISK, SAVE], |s| s.save_as("a.weight", "b.weight"), &[]),
+    (CACHE, &[LOAD], |s| s.spoil("a.cache"), &[StateValues]),
+    (
+        TREE,
+        &[r#"{ op = "build" }"#, r#"{ op = "load", model = 1, map = { "" = "cpu" } }"#],
+        |s| {
+            s.spoil("a.bias");
+            s.seen("b.weight").storage = Some(999);
+        },
+        &[StateValues, TiesStorage],
+    ),
+    (TREE, &[DISK, REMOVE, HOOK, FORWARD], |s| s.outcome.trace.hooks.clear(), &[]),
+    (TREE, &[MIXED], |s| s.device().live += 4, &[]),
+    (TREE, &[DISK, FORWARD], |s| s.earlier.disk = 0, &[]),
+    (CACHE, &[LOAD], |s| s.now.disk *= 2, &[]),
+    (CACHE, &[DISK, FORWARD], |s| (s.earlier.disk, s.now.disk) = (99_999, 99_999), &[]),
+];
+
 /// A function that was given one tensor on the CPU (0) and one on an accelerator (1).
 fn function(received: [u8; 2], after: [u8; 2]) -> FunctionCall {
     let devices =
@@ -247,6 +307,15 @@ fn each_flaw_breaks_its_clauses_and_no_other() {
             BTreeSet::new(),
             "flaw {index} is accused before it is made: {steps:?}"
         );
+        flaw(&mut scene);
+        assert_eq!(broken(scene.judge()), expected.iter().copied().collect(), "flaw {index}: {steps:?}");
+    }
+}
+
+#[test]
+fn a_clause_demands_no_more_than_its_sentence() {
+    for (index, (tree, steps, flaw, expected)) in NEAR_MISSES.iter().enumerate() {
+        let mut scene = Scene::parse(tree, steps);
         flaw(&mut scene);
         assert_eq!(broken(scene.judge()), expected.iter().copied().collect(), "flaw {index}: {steps:?}");
     }
@@ -289,12 +358,9 @@ fn what_follows_from_an_unclaimed_breach_is_not_held_against_a_backend() {
         let mut scene = Scene::parse(TREE, &[DISK, REMOVE]);
         scene.seen("b.weight").storage = Some(999);
         scene.hook("c");
-        let declaration = Declaration {
-            claims: claims.iter().map(ToString::to_string).collect(),
-            ..Declaration::default()
-        };
+        let claimed = |clause| claims.iter().flat_map(|name| Clause::named(name)).any(|each| each == clause);
         let mut verdicts = scene.judge();
-        (verdicts.excuse(&Capabilities::declared(&declaration).unwrap()), broken(verdicts))
+        (verdicts.excuse(claimed), broken(verdicts))
     };
     assert_eq!(judged(&["ties-hold", "clean-removal.plain"]), (true, [RemovalPlain, RemovalTies].into()));
     assert_eq!(

@@ -79,7 +79,7 @@ impl<'a> Swarm<'a> {
     }
 
     fn admits(&self, case: &Case) -> bool {
-        exact::survey(case).is_ok_and(|tags| self.capabilities.objection(&tags).is_none())
+        exact::survey(case).is_ok_and(|tags| self.capabilities.invites(&tags))
     }
 
     /// Applies one edit for each choice. If that gives a case beyond the capabilities, does it again

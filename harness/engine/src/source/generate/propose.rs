@@ -74,7 +74,10 @@ impl<'a> Proposer<'a> {
             Checkout | Edit | Commit | Rollback | Protect | Lose | Replace => {
                 return self.propose_surgery(operation);
             }
-            Convert => return Some(vec![Op::Convert {}, Op::Forward {}, Op::Convert {}]),
+            Convert if swarm.capabilities.allows(Feature::ForwardWhileConverted) => {
+                return Some(vec![Op::Convert {}, Op::Forward {}, Op::Convert {}]);
+            }
+            Convert => return Some(vec![Op::Convert {}, Op::Convert {}]),
             RemoveHook if net.live().all(|(_, node)| node.hooks.is_empty()) => {
                 let module = self.module(Node::computes)?;
                 let add = |before| Op::AddHook { module: module.clone(), before };

@@ -2,14 +2,14 @@
 
 use std::path::Path;
 
-use offcheck_protocol::{Clause, Operation, Role, Tier};
+use offcheck_protocol::{Clause, Device, Feature, Operation, Property, Role, Tier};
 use strum::VariantArray;
 
 use super::{Swarm, propose::Proposer};
 use crate::{
     case::{Case, FaultKind, Op, Stance, Step},
     oracle::{
-        exact::{Hooks, Net, World},
+        exact::{Hooks, Net, World, accelerators_of},
         invariants::recovery_clause,
     },
     support::dice::Dice,
@@ -177,10 +177,9 @@ impl<'a> Sequence<'a> {
             let mut step = Step { model, probe: dice.percent(80), ..op.into() };
             let now = world.as_ref().unwrap_or(&self.world);
             step.bad_map = step.op.map().is_some_and(|map| !now.nets[model].map_faults(map).is_empty());
+            step.main = self.later_main(&step);
             let allowed = |step: &Step| {
-                now.after(step)
-                    .ok()
-                    .filter(|(_, plan)| self.swarm.capabilities.objection(&plan.tags).is_none())
+                now.after(step).ok().filter(|(_, plan)| self.swarm.capabilities.invites(&plan.tags))
             };
             step.fault = self
                 .fault(&step, &now.nets[model], dice)
@@ -196,6 +195,14 @@ impl<'a> Sequence<'a> {
         self.owes_fault &= steps.iter().all(|step| step.fault.is_none());
         self.steps.append(&mut steps);
         world.map(|world| self.world = world).is_some()
+    }
+
+    /// This has dice of its own, so that accepting the feature changes nothing else in a case.
+    fn later_main(&self, step: &Step) -> Option<Device> {
+        let map = step.op.map().filter(|_| step.op.operation().is(Property::Places) && !step.bad_map)?;
+        let wanted = self.swarm.capabilities.allows(Feature::LaterMain)
+            && Dice::new(self.swarm.seed).with("main").percent(50);
+        accelerators_of(map).into_iter().nth(1).filter(|_| wanted)
     }
 
     fn fault(&self, step: &Step, net: &Net, dice: &mut Dice) -> Option<FaultKind> {

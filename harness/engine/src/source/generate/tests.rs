@@ -98,7 +98,7 @@ proptest! {
 
     #[test]
     fn cases_are_valid_and_within_the_capabilities((capabilities, case) in any_capabilities().prop_flat_map(|capabilities| (Just(capabilities.clone()), cases(&capabilities)))) {
-        prop_assert_eq!(capabilities.objection(&survey(&case).unwrap()), None, "{}", case);
+        prop_assert!(capabilities.invites(&survey(&case).unwrap()), "{}", case);
     }
 
     #[test]

@@ -133,7 +133,7 @@ pub fn layer_kind(swarm: &Swarm<'_>, dice: &mut Dice) -> Kind {
 }
 
 fn wrapper_kind(dice: &mut Dice) -> Kind {
-    // Most libraries promise little for a compiled model, and decline the rest of its case.
+    // Most libraries promise little for a compiled model, and keep it out of their cases.
     if dice.percent(25) { Kind::Compiled } else { Kind::DataParallel }
 }
 

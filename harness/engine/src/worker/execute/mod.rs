@@ -39,6 +39,8 @@ pub struct Failure {
     pub net: Net,
     /// What the case contained up to that step, with the features of maps that the backend made.
     pub tags: Tags,
+    /// Why the backend does not promise this here, if it does elsewhere.
+    pub unpromised: Option<String>,
 }
 
 /// The type of an error, and the function that raised it.
@@ -60,7 +62,16 @@ impl Failure {
         let follows =
             |clause: Clause| clause == Clause::StateValues || clause.invariant() == Invariant::BoundedMemory;
         breaches.sort_by_key(|(clause, _)| (clause.is_general(), follows(*clause), *clause));
-        Self { case: case.clone(), step, breaches, raised: None, stderr: String::new(), net, tags }
+        Self {
+            case: case.clone(),
+            step,
+            breaches,
+            raised: None,
+            stderr: String::new(),
+            net,
+            tags,
+            unpromised: None,
+        }
     }
 
     pub fn clauses(&self) -> impl Iterator<Item = Clause> + '_ {
@@ -82,8 +93,10 @@ impl Failure {
 pub struct Trial {
     /// What it broke of the claimed clauses.
     pub failure: Option<Failure>,
-    /// What it broke of the advisory ones.
+    /// What it first broke of the advisory ones.
     pub advisory: Option<Failure>,
+    /// Other advisory clauses, which later steps broke.
+    later_advisories: Vec<Failure>,
     /// The clauses that were put to the test, whether or not they held.
     pub exercised: BTreeSet<Clause>,
     pub operations: BTreeMap<Operation, u64>,
@@ -91,6 +104,8 @@ pub struct Trial {
     pub faults: BTreeMap<FaultKind, u64>,
     /// Why the adapter declined a step, if it did.
     pub declined: Option<String>,
+    /// Why the backend did not promise a step, if it said so.
+    pub unpromised: Option<String>,
     /// The first part of the case that was not tested as it is written.
     pub caveat: Option<String>,
     /// The steps whose fault has no `at`, each with its number of points.
@@ -100,6 +115,19 @@ pub struct Trial {
 /// Alters what each case on a worker appears to have broken, so that confirming and reducing follow only
 /// the failures of interest.
 pub type Lens = std::sync::Arc<dyn Fn(&mut Trial) -> Result<()> + Send + Sync>;
+impl Trial {
+    pub fn advisories(&self) -> impl Iterator<Item = &Failure> {
+        self.advisory.iter().chain(&self.later_advisories)
+    }
+
+    fn advise(&mut self, advisory: Failure) {
+        match self.advisory {
+            None => self.advisory = Some(advisory),
+            Some(_) if advisory.clauses().all(|it| self.advisories().any(|earlier| earlier.breaks(it))) => {}
+            Some(_) => self.later_advisories.push(advisory),
+        }
+    }
+}
 
 /// Runs a valid case. If a step has a fault with no `at`, runs it once to count that step's points,
 /// and then again for each point until one fails.
@@ -119,7 +147,8 @@ pub fn run(worker: &mut Worker, case: &Case) -> Result<Trial> {
                 .faults
                 .into_iter()
                 .for_each(|(kind, count)| *trial.faults.entry(kind).or_default() += count);
-            (trial.failure, trial.advisory) = (faulted.failure, trial.advisory.or(faulted.advisory));
+            faulted.advisory.into_iter().chain(faulted.later_advisories).for_each(|it| trial.advise(it));
+            trial.failure = faulted.failure;
         }
     }
     worker.lens.iter().try_for_each(|lens| lens(&mut trial))?;

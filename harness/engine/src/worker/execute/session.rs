@@ -1,8 +1,11 @@
 //! One pass over a case: each step is sent, looked at and judged before the next.
 
+use std::collections::BTreeMap;
+
 use offcheck_protocol::{
     Action, Answer, Clause, Fault, Feature, Operation, Outcome, Reply, Request, Status, Value,
 };
+use strum::VariantArray;
 
 use super::{
     Failure, Raised, Trial,
@@ -51,6 +54,7 @@ pub fn run(worker: &mut Worker, case: &Case) -> Result<Trial, Error> {
         index: 0,
         contact: Contact::None,
         used_device: false,
+        unpromised: BTreeMap::new(),
     };
     let stop = match session.play() {
         Ok(()) | Err(Stop::Judged) => return Ok(session.trial),
@@ -79,6 +83,8 @@ struct Session<'a> {
     index: usize,
     contact: Contact,
     used_device: bool,
+    /// The clauses that the backend has stopped promising in this case, each with its reason.
+    unpromised: BTreeMap<Clause, String>,
 }
 
 impl<'a> Session<'a> {
@@ -132,6 +138,23 @@ impl<'a> Session<'a> {
     fn decline(&mut self, reason: String) -> Stop {
         self.trial.declined = Some(reason);
         Stop::Judged
+    }
+
+    /// Makes advisories of these clauses for the rest of the case.
+    fn release(&mut self, reason: &str, clauses: &[Clause]) {
+        self.caveat(&format!("is not promised: {reason}"));
+        self.trial.unpromised.get_or_insert_with(|| reason.to_owned());
+        for clause in clauses.iter().filter(|it| self.worker.capabilities.stance(**it) == Stance::Claimed) {
+            self.unpromised.entry(*clause).or_insert_with(|| reason.to_owned());
+        }
+    }
+
+    fn stance(&self, clause: Clause) -> Stance {
+        if self.unpromised.contains_key(&clause) {
+            Stance::Advisory
+        } else {
+            self.worker.capabilities.stance(clause)
+        }
     }
 
     fn build(&mut self, model: usize, action: Action) -> Flow<()> {
@@ -241,7 +264,7 @@ impl<'a> Session<'a> {
             diff,
         };
         let verdicts = invariants::judge(&record);
-        self.observation = now;
+        self.observation = Observation { damaged: !record.diff.values.is_empty(), ..now };
         self.record(verdicts, Some(&outcome))?;
         match ending {
             Ending::Raised | Ending::Unrefused => Err(Stop::Judged),
@@ -274,6 +297,10 @@ impl<'a> Session<'a> {
                 return Err(self.reopen(next));
             }
             Ok(Reply::Acted(outcome)) => outcome,
+            Ok(Reply::Unpromised { reason, clauses, outcome }) => {
+                self.release(&reason, if clauses.is_empty() { Clause::VARIANTS } else { &clauses });
+                outcome
+            }
             Ok(_) => return Err(self.unexpected("acted")),
             Err(stop) => return Err(stop),
         };
@@ -296,7 +323,7 @@ impl<'a> Session<'a> {
     /// Judges what a kill left on disk, which ends the case.
     fn reopen(&mut self, next: &World<'a>) -> Stop {
         *self.trial.faults.entry(FaultKind::Kill).or_default() += 1;
-        let mut store = Ok(std::collections::BTreeMap::new());
+        let mut store = Ok(BTreeMap::new());
         for folder in files::folders_in_use(&self.world.stores()) {
             match self.ask(&Request::Reopen { folder }) {
                 Ok(Reply::Reopened(more)) => {
@@ -344,6 +371,7 @@ impl<'a> Session<'a> {
         Ok(Observation {
             models,
             values,
+            damaged: false,
             memory: outcome.memory.clone(),
             disk,
             saved: None,
@@ -353,30 +381,46 @@ impl<'a> Session<'a> {
 
     /// Sorts verdicts by what the backend says of each clause, and stops the case if they end it.
     fn record(&mut self, mut verdicts: Verdicts, outcome: Option<&Outcome>) -> Flow<()> {
-        let derailed = verdicts.excuse(&self.worker.capabilities);
+        let derailed = verdicts.excuse(|clause| self.stance(clause) == Stance::Claimed);
         if derailed {
             self.caveat("broke a clause that the backend does not claim, which ended the case");
         }
         let (mut claimed, mut advised) = (Vec::new(), Vec::new());
         for (clause, mismatch) in verdicts.0 {
-            if self.contact.earns(clause) || mismatch.is_some() {
+            if (self.contact.earns(clause) || mismatch.is_some()) && !self.unpromised.contains_key(&clause) {
                 self.trial.exercised.insert(clause);
             }
-            match self.worker.capabilities.stance(clause) {
+            match self.stance(clause) {
                 Stance::Claimed => claimed.extend(mismatch.map(|mismatch| (clause, mismatch))),
                 Stance::Advisory => advised.extend(mismatch.map(|mismatch| (clause, mismatch))),
                 Stance::NotClaimed => {}
             }
         }
-        if !advised.is_empty() && self.trial.advisory.is_none() {
-            self.trial.advisory = Some(self.failure(advised, outcome));
-        }
+        let derailed = self.advise(advised, outcome) || derailed;
         if !claimed.is_empty() {
             // With an outcome to go by, what the library printed is only noise.
             let stderr = if outcome.is_none() { self.worker.take_stderr() } else { String::new() };
             self.trial.failure = Some(Failure { stderr, ..self.failure(claimed, outcome) });
         }
         if derailed || self.trial.failure.is_some() { Err(Stop::Judged) } else { Ok(()) }
+    }
+
+    /// Notes the advisories that the case had not broken yet. Returns whether an unpromised step went
+    /// wrong, after which nothing is known about the state.
+    fn advise(&mut self, breaches: Vec<(Clause, Mismatch)>, outcome: Option<&Outcome>) -> bool {
+        let (unpromised, standing): (Vec<_>, Vec<_>) = breaches
+            .into_iter()
+            .filter(|(clause, _)| !self.trial.advisories().any(|earlier| earlier.breaks(*clause)))
+            .partition(|(clause, _)| self.unpromised.contains_key(clause));
+        let went_wrong = !unpromised.is_empty();
+        if went_wrong {
+            let mut failure = self.failure(unpromised, outcome);
+            failure.unpromised = self.unpromised.get(&failure.breaches[0].0).cloned();
+            self.trial.advise(failure);
+        } else if !standing.is_empty() {
+            self.trial.advise(self.failure(standing, outcome));
+        }
+        went_wrong
     }
 
     /// The model of the current step, as it would be had the step gone well.

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import accelerate
 import torch
@@ -17,7 +17,7 @@ from torch._dynamo.eval_frame import OptimizedModule
 from offcheck import Adapter, Declined, DeviceMap, Layout, Stored, Target, Tier, UserHook
 from offcheck.adapters.accelerate.pickles import as_pickles
 from offcheck.adapters.accelerate_store import closest_hook, is_chained, offloading_hook, stored_by_hook
-from offcheck.adapters.trees import decline_compiled, has_tied_buffers, own_tensors, takes, target_of
+from offcheck.adapters.trees import NOT_ON_COMPILED, decline_compiled, has_tied_buffers, takes
 from offcheck.networks.modules import program_of
 
 _PRELOADS = takes(big_modeling.dispatch_model, "preload_module_classes")
@@ -29,6 +29,7 @@ _UNWRAPS_COMPILED = takes(utils.extract_model_from_parallel, "keep_torch_compile
 _UNWRAPS_INNER = takes(utils.extract_model_from_parallel, "recursive")
 # Earlier releases came out before torch had an 8-bit float.
 _KNOWS_FP8 = Version(accelerate.__version__).release >= (0, 24)
+_CHAINED = "the helpers are documented for an AlignDevicesHook, not for one that the user put in a chain"
 
 
 class Accelerate(Adapter):
@@ -106,6 +107,7 @@ class Accelerate(Adapter):
         *(["forced-hooks"] if _FORCES else []),
     )
     rejects: Collection[str] = () if _KNOWS_FP8 else ("fp8",)
+    _departures: ClassVar = {"later-main": ("dispatch", "load"), **NOT_ON_COMPILED}
 
     def stored(self, model: nn.Module, tensor: str) -> Stored | None:
         return stored_by_hook(model, tensor)
@@ -115,14 +117,14 @@ class Accelerate(Adapter):
         if any(program_of(module).reentrant for module in model.modules()) and any(
             getattr(offloading_hook(module), "tied_params_map", None) for module in model.modules()
         ):
-            raise Declined("nothing is promised for ties while a module calls itself")
+            self.unpromised("nothing is documented for ties while a module calls itself")
 
     def dispatch(
         self, model: nn.Module, device_map: DeviceMap, main: torch.device, force: bool, layout: Layout
     ) -> None:
-        _decline_unmapped_buffers(model, device_map, main)
-        options = _options(model, layout)
-        if len({target for target in device_map.values() if isinstance(target, int)}) > 1:
+        options = self._options(model, layout)
+        # "Will default to the first device in the `device_map`" that is an accelerator.
+        if next((target for target in device_map.values() if isinstance(target, int)), None) != main.index:
             options["main_device"] = main.index
         if force and _FORCES:
             options["force_hooks"] = True
@@ -131,9 +133,9 @@ class Accelerate(Adapter):
     def offload(self, model: nn.Module, module: str, to: Tier, device: torch.device, layout: Layout) -> None:
         part = model.get_submodule(module)
         if to == "cpu":
-            big_modeling.cpu_offload(part, device, **_options(part, layout))
+            big_modeling.cpu_offload(part, device, **self._options(part, layout))
         else:
-            big_modeling.disk_offload(part, str(layout.folder), device, **_options(part, layout))
+            big_modeling.disk_offload(part, str(layout.folder), device, **self._options(part, layout))
 
     def load(
         self,
@@ -144,10 +146,9 @@ class Accelerate(Adapter):
         dtype: torch.dtype | None,
         layout: Layout,
     ) -> None:
-        _decline_unmapped_buffers(model, device_map, main)
         if has_tied_buffers(model) and _lacks_a_buffer(checkpoint, model):
-            raise Declined("only parameters are documented to be tied again after a load")
-        device_map, options = _with_main_first(device_map, main), _options(model, layout)
+            self.unpromised("only parameters are documented to be tied again after a load")
+        device_map, options = _with_main_first(device_map, main), self._options(model, layout)
         with nullcontext(checkpoint) if _READS_SAFETENSORS else as_pickles(checkpoint) as path:
             big_modeling.load_checkpoint_and_dispatch(
                 model, str(path), device_map, offload_folder=str(layout.folder), dtype=dtype, **options
@@ -157,7 +158,7 @@ class Accelerate(Adapter):
         decline_compiled(model)
         for hook in filter(None, map(offloading_hook, model.modules())):
             if torch.device("meta") in hook.original_devices.values():
-                raise Declined("what was loaded straight to disk stays meta when its hook is removed")
+                self.unpromised("what was loaded straight to disk stays meta when its hook is removed")
         if _REMOVES_RECURSIVELY:
             hooks.remove_hook_from_module(model, recurse=True)
         else:
@@ -170,7 +171,7 @@ class Accelerate(Adapter):
     ) -> DeviceMap:
         decline_compiled(model)
         if has_tied_buffers(model):
-            raise Declined("the planner promises to keep tied parameters together, but not tied buffers")
+            self.unpromised("the planner promises to keep tied parameters together, but not tied buffers")
         return dict(
             modeling.infer_auto_device_map(
                 model, budgets or None, no_split_module_classes=no_split, dtype=dtype
@@ -186,13 +187,14 @@ class Accelerate(Adapter):
         while isinstance(inner, nn.DataParallel):
             inner = inner.module
         if any(isinstance(module, OptimizedModule) for module in inner.modules()):
-            raise Declined("only a compiled wrapper around the whole model is taken out")
+            self.unpromised("only a compiled wrapper around the whole model is taken out")
         if any(isinstance(module, nn.DataParallel) for module in inner.modules()):
-            if not _UNWRAPS_INNER:
-                raise Declined("this release unwraps only the root")
+            if _UNWRAPS_INNER:
+                options["recursive"] = True
+            else:
+                self.unpromised("this release unwraps only the root")
             if any(hasattr(each, "module") != isinstance(each, nn.DataParallel) for each in inner.modules()):
-                raise Declined("`recursive` is documented to take whatever has a `module` for a wrapper")
-            options["recursive"] = True
+                self.unpromised("`recursive` is documented to take whatever has a `module` for a wrapper")
         return utils.extract_model_from_parallel(model, **options)
 
     if takes(hooks.add_hook_to_module, "append"):
@@ -206,31 +208,30 @@ class Accelerate(Adapter):
     if hasattr(utils, "has_offloaded_params"):
 
         def is_offloaded(self, model: nn.Module, module: str) -> Any:
-            part = _with_its_own_hook(model, module)
-            if offloading_hook(part) and not list(part.parameters(recurse=False)):
-                raise Declined("`has_offloaded_params` answers for the hook, even with no parameter under it")
-            return utils.has_offloaded_params(part)
+            return utils.has_offloaded_params(self._for_helpers(model, module, "placement.answers"))
 
     if hasattr(utils, "align_module_device"):
 
         def load_module(self, model: nn.Module, module: str) -> AbstractContextManager[object]:
-            scope: AbstractContextManager[object] = utils.align_module_device(
-                _with_its_own_hook(model, module)
-            )
+            part = self._for_helpers(model, module, "placement.scope")
+            scope: AbstractContextManager[object] = utils.align_module_device(part)
             return scope
 
     if hasattr(modeling, "get_state_dict_offloaded_model"):
 
         def read_state(self, model: nn.Module) -> Mapping[str, Tensor]:
-            _decline_hidden_offload(model)
-            if any(map(offloading_hook, model.modules())):
-                return dict(modeling.get_state_dict_offloaded_model(model))
-            return model.state_dict()
+            self._before_reading(model)
+            if not any(map(offloading_hook, model.modules())):
+                return model.state_dict()
+            state = dict(modeling.get_state_dict_offloaded_model(model))
+            if _lacks_only_second_names(state, model):
+                self.unpromised("a shared module is read for saving, so one name will do", "round-trip.state")
+            return state
 
         def save(self, model: nn.Module, folder: Path, shard_bytes: int | None) -> None:
-            _decline_hidden_offload(model)
+            self._before_reading(model)
             if isinstance(model, nn.DataParallel):
-                raise Declined("`save_model` means to drop the prefix of a wrapper around the whole model")
+                self.unpromised("`save_model` means to drop a wrapper's prefix", "round-trip.saved")
             options = {} if shard_bytes is None else {"max_shard_size": shard_bytes}
             try:
                 accelerate.Accelerator(cpu=True).save_model(model, folder, safe_serialization=True, **options)
@@ -239,6 +240,33 @@ class Accelerate(Adapter):
                 accelerate.state.AcceleratorState._reset_state(True)
                 accelerate.state.GradientState._reset_state()
 
+    def _options(self, model: nn.Module, layout: Layout) -> dict[str, Any]:
+        decline_compiled(model)
+        if layout.preload and not _PRELOADS:
+            raise Declined("this release has no `preload_module_classes`")
+        if layout.preload and has_tied_buffers(model):
+            self.unpromised("nothing is documented for tied buffers, of which a hook sees only one name")
+        preload = {"preload_module_classes": layout.preload} if layout.preload else {}
+        return {"offload_buffers": layout.buffers, **preload}
+
+    def _for_helpers(self, model: nn.Module, module: str, clause: str) -> nn.Module:
+        """The module. The clause is not promised if the helpers do not say that they see its hook."""
+        decline_compiled(model)
+        part = model.get_submodule(module)
+        found = closest_hook(model, f"{module}.*" if module else "*")
+        if found and found[0] is not offloading_hook(part):
+            self.unpromised("the helpers are documented for a module with a hook of its own", clause)
+        elif _chained_by_user(part):
+            self.unpromised(_CHAINED, clause)
+        return part
+
+    def _before_reading(self, model: nn.Module) -> None:
+        decline_compiled(model)
+        offloaded = [module for module in model.modules() if offloading_hook(module)]
+        # The root's hook is never consulted, unless to see whether anything is offloaded at all.
+        if any(_chained_by_user(each) for each in offloaded if each is not model or len(offloaded) == 1):
+            self.unpromised(_CHAINED)
+
 
 class _Appended(hooks.ModelHook):  # type: ignore[misc]
     def __init__(self, hook: UserHook) -> None:
@@ -246,16 +274,6 @@ class _Appended(hooks.ModelHook):  # type: ignore[misc]
 
     def pre_forward(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return self.hook(args, kwargs)
-
-
-def _options(model: nn.Module, layout: Layout) -> dict[str, Any]:
-    decline_compiled(model)
-    if layout.preload and not _PRELOADS:
-        raise Declined("this release has no `preload_module_classes`")
-    if layout.preload and has_tied_buffers(model):
-        raise Declined("nothing is documented for tied buffers, of which a hook sees only one name")
-    preload = {"preload_module_classes": layout.preload} if layout.preload else {}
-    return {"offload_buffers": layout.buffers, **preload}
 
 
 def _with_main_first(device_map: DeviceMap, main: torch.device) -> DeviceMap:
@@ -269,27 +287,12 @@ def _lacks_a_buffer(checkpoint: Path, model: nn.Module) -> bool:
     return bool((buffers & model.state_dict().keys()) - stored)
 
 
-def _decline_unmapped_buffers(model: nn.Module, device_map: DeviceMap, main: torch.device) -> None:
-    for path, module in model.named_modules(remove_duplicate=False):
-        for name in module._non_persistent_buffers_set & own_tensors(module).keys():
-            unmapped = target_of(device_map, f"{path}.{name}") is None
-            if path and unmapped and (main.type != "cpu" or not own_tensors(module)[name].is_cpu):
-                raise Declined("nothing says where a non-persistent buffer goes if the map leaves it out")
+def _lacks_only_second_names(state: Mapping[str, Tensor], model: nn.Module) -> bool:
+    first_paths = {path for path, _ in model.named_modules()}
+    lacking = {name.rpartition(".")[0] for name in model.state_dict() if name not in state}
+    return bool(lacking) and lacking.isdisjoint(first_paths)
 
 
-def _with_its_own_hook(model: nn.Module, module: str) -> nn.Module:
-    """The module, unless its offloading is of a kind that accelerate's helpers do not say they see."""
-    decline_compiled(model)
-    part = model.get_submodule(module)
-    found = closest_hook(model, f"{module}.*" if module else "*")
-    if is_chained(part) or (found and found[0].place_submodules):
-        raise Declined("the helpers are documented for a module with an AlignDevicesHook of its own")
-    return part
-
-
-def _decline_hidden_offload(model: nn.Module) -> None:
-    decline_compiled(model)
-    offloaded = [module for module in model.modules() if offloading_hook(module)]
-    # The root's hook is never consulted, unless to see whether anything is offloaded at all.
-    if any(is_chained(module) for module in offloaded if module is not model or len(offloaded) == 1):
-        raise Declined("the helpers are documented for an AlignDevicesHook, not for one in a chain")
+def _chained_by_user(module: nn.Module) -> bool:
+    """`cpu_offload` and `disk_offload` make chains too, and those are the library's own affair."""
+    return is_chained(module) and bool(program_of(module).user_hooks)

@@ -6,14 +6,24 @@ from compressed_tensors import offload as ct
 from torch import nn
 
 from offcheck import Declined, Layout, Tier
-from offcheck.adapters.trees import has_tied_buffers, has_tied_parameters, own_tensors
+from offcheck.adapters.trees import has_tied_buffers, own_tensors, shared_modules, ties
+
+SHARED = "a conversion offloads each name of a shared module, and the library refuses a second time"
+
+
+def obstacle(module: nn.Module) -> str | None:
+    """Why the library does not promise to convert this module, once accelerate has offloaded it."""
+    if shared_modules(module):
+        return SHARED
+    if has_tied_buffers(module):
+        return "accelerate splits tied buffers before compressed-tensors sees them"
+    if own_tensors(module):
+        return "conversion is documented for an AlignDevicesHook, not for one in a chain"
+    return None
 
 
 def offload_through_accelerate(module: nn.Module, to: Tier, device: torch.device, layout: Layout) -> None:
-    if has_tied_parameters(module) or has_tied_buffers(module):
-        raise Declined("accelerate would split the ties before compressed-tensors saw them")
-    if own_tensors(module) or any("forward" in vars(each) for each in module.modules()):
-        raise Declined("conversion is documented for an AlignDevicesHook, not for one in a chain")
+    tied = ties(module)
     try:
         if to == "cpu":
             accelerate.cpu_offload(module, device, offload_buffers=layout.buffers)
@@ -21,4 +31,8 @@ def offload_through_accelerate(module: nn.Module, to: Tier, device: torch.device
             accelerate.disk_offload(module, str(layout.folder), device, offload_buffers=layout.buffers)
     except Exception as error:
         raise Declined(f"accelerate failed before compressed-tensors was called: {error}") from None
+    # A model from `from_pretrained` arrives with one placeholder under all the names of a tie.
+    for first, *others in tied:
+        for owner, name in others:
+            setattr(owner, name, getattr(*first))
     ct.from_accelerate(module)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, ClassVar
 
 import compressed_tensors
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from offcheck import Adapter, Declined, Layout, Stored, Tier
 from offcheck.adapters.accelerate_store import offloading_hook, stored_by_hook
-from offcheck.adapters.trees import decline_compiled, own_tensors, owner, plain_device, shared_modules
+from offcheck.adapters.trees import NOT_ON_COMPILED, decline_compiled, owner, plain_device, shared_modules
 
 _DISPATCHES = hasattr(ct, "offloaded_dispatch")
 
@@ -55,6 +55,7 @@ class CompressedTensors(Adapter):
     # The disk is refused, and `disable_offloading` patches the hook of every model in the process.
     # What accelerate's hooks do to a `defaultdict` or a tie within a module is no fault of this library's.
     rejects: Collection[str] = ("disk", "two-models", "defaultdict-io", "same-module-tie")
+    _departures: ClassVar = NOT_ON_COMPILED
 
     def stored(self, model: nn.Module, tensor: str) -> Stored | None:
         return stored_by_hook(model, tensor)
@@ -75,44 +76,62 @@ class CompressedTensors(Adapter):
         model.to("cpu")
 
     def usable_device(self, model: nn.Module, module: str) -> Any:
-        return ct.get_execution_device(_with_parameters(model, module))
+        return ct.get_execution_device(self._asked_about(model, module))
 
     def is_offloaded(self, model: nn.Module, module: str) -> Any:
         decline_compiled(model)
         part = model.get_submodule(module)
         hook = offloading_hook(part)
         if hook is not None and not hook.offload:
-            raise Declined("a scope works by making its modules count as not offloaded")
-        return ct.has_offloaded_params(part if hook is None else _with_parameters(model, module))
+            self.unpromised("a scope works by making its modules count as not offloaded", "placement.answers")
+        return ct.has_offloaded_params(part if hook is None else self._asked_about(model, module))
+
+    def _asked_about(self, model: nn.Module, module: str) -> nn.Module:
+        part = model.get_submodule(module)
+        if not list(part.parameters(recurse=False)):
+            self.unpromised("the helpers answer for a module's parameters", "placement.answers")
+        return part
 
     def update(self, model: nn.Module, tensor: str, value: Tensor) -> None:
         ct.update_offload_parameter(*owner(model, tensor), value)
 
     def add_tensor(self, model: nn.Module, tensor: str, new: Tensor, persistent: bool) -> None:
-        if not isinstance(new, nn.Parameter):
-            raise Declined("there is no helper that registers a buffer")
         module, name = owner(model, tensor)
-        if not offloading_hook(module):
-            new.data = new.data.to(_resident_device(model, tensor))
+        hook = offloading_hook(module)
+        # Buffers stay where their module runs, so they need no helper and have none.
+        if not isinstance(new, nn.Parameter):
+            device = hook.execution_device if hook else _resident_device(model, tensor)
+            module.register_buffer(name, new.to(device), persistent)
+            return
+        if not hook:
+            new.data = new.data.to(self._unhooked_device(model, tensor))
         ct.register_offload_parameter(module, name, new)
 
     def delete_tensor(self, model: nn.Module, tensor: str) -> None:
         module, name = owner(model, tensor)
-        if name not in module._parameters:
-            raise Declined("there is no helper that deletes a buffer")
-        ct.delete_offload_parameter(module, name)
+        if name in module._parameters:
+            ct.delete_offload_parameter(module, name)
+        else:
+            delattr(module, name)
 
     def add_module(self, model: nn.Module, module: str, new: nn.Module) -> None:
         parent, name = owner(model, module)
         if not offloading_hook(parent):
-            new.to(_resident_device(model, module))
+            new.to(self._unhooked_device(model, module))
         elif list(new.buffers()) or any(child.state_dict() for child in new.children()):
-            raise Declined("the helper offloads a module's own tensors, buffers included, and none below")
+            self.unpromised("the helper offloads a module's own tensors, buffers included, and none below")
         ct.register_offload_module(parent, name, new)
+
+    def _unhooked_device(self, model: nn.Module, path: str) -> torch.device:
+        """Where a new parameter goes, in a module that has no hook to offload it."""
+        own = list(owner(model, path)[0].parameters(recurse=False))
+        if not own and any(map(offloading_hook, model.modules())):
+            self.unpromised("a module that was offloaded without parameters has no hook to pass on")
+        return _resident_device(model, path)
 
     def delete_module(self, model: nn.Module, module: str) -> None:
         if not shared_modules(model).isdisjoint(model.get_submodule(module).modules()):
-            raise Declined("the helper deletes the module's parameters, under all of the module's names")
+            self.unpromised("the helper deletes the module's parameters, under all of the module's names")
         ct.delete_offload_module(*owner(model, module))
 
     def load_module(self, model: nn.Module, module: str) -> AbstractContextManager[object]:
@@ -127,16 +146,8 @@ class CompressedTensors(Adapter):
             return scope
 
 
-def _with_parameters(model: nn.Module, module: str) -> nn.Module:
-    part = model.get_submodule(module)
-    if not list(part.parameters(recurse=False)):
-        raise Declined("the helpers answer for a module's parameters, and this one has none")
-    return part
-
-
 def _resident_device(model: nn.Module, path: str) -> torch.device:
-    """Where the user puts what is new in a module that has no hook."""
+    """Where the user puts what is new in a module that has no hook. All of a model runs on one device."""
     decline_compiled(model)
-    if not own_tensors(owner(model, path)[0]) and any(map(offloading_hook, model.modules())):
-        raise Declined("a module that was offloaded without tensors has no hook to pass on")
-    return plain_device(model, path)
+    hook = next(filter(None, map(offloading_hook, model.modules())), None)
+    return torch.device(hook.execution_device) if hook else plain_device(model, path)

@@ -8,7 +8,7 @@ from compressed_tensors import offload as ct
 from torch import nn
 
 from offcheck import Declined, DeviceMap, Target
-from offcheck.adapters.trees import own_tensors, shared_modules, target_of
+from offcheck.adapters.trees import own_tensors, target_of
 
 
 def per_module(model: nn.Module, device_map: DeviceMap, main: torch.device) -> dict[str, tuple[Any, Any]]:
@@ -32,13 +32,10 @@ def resting_places(model: nn.Module) -> dict[str, Any]:
 
 def planned(model: nn.Module, budgets: dict[Target, int], no_split: list[str]) -> dict[str, Any]:
     """`dispatch_model` plans and places in one call, so it is given a copy."""
-    if any(parameter.is_meta for parameter in model.parameters()):
-        raise Declined("the planner moves the tensors, so they cannot be meta")
-    if no_split and shared_modules(model):
-        raise Declined("a module with two names is placed by one, which may lie outside a no-split class")
     memory = {torch.device("cuda", key): size for key, size in budgets.items() if isinstance(key, int)}
-    if not memory and torch.cuda.is_available():
-        raise Declined("the planner cannot be told to leave the accelerators out")
+    # Without budgets it takes the accelerators that it finds, and the host only if there are none.
+    if budgets and not memory and torch.cuda.is_available():
+        memory = {torch.device("cpu"): budgets["cpu"]}
     copy = deepcopy(model)
     try:
         ct.dispatch_model(copy, memory or None, extra_memory=0, no_split_modules=no_split)

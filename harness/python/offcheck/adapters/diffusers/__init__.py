@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import diffusers
 import torch
@@ -12,7 +12,8 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from offcheck import Adapter, Declined, Layout, Stored, Tier, UserHook
-from offcheck.adapters.trees import decline_compiled, lineage, owner
+from offcheck.adapters.trees import NOT_ON_COMPILED, decline_compiled, lineage, owner
+from offcheck.networks.modules import program_of
 
 _HOOK_NAME = "group_offloading"
 # The smallest group in which the order of its blocks matters.
@@ -56,6 +57,8 @@ class Diffusers(Adapter):
     # Weights are loaded only by calling their module, and a new hook always runs first. Inputs are
     # moved by accelerate, so what that does to a `defaultdict` is no fault of this library's.
     rejects: Collection[str] = ("child-read", "hook-after", "defaultdict-io")
+    # Only a forward reads the disk: `state_dict` does not, and nothing public ends group offloading.
+    _departures: ClassVar = {"disk-read-back": ("read-state", "save", "remove"), **NOT_ON_COMPILED}
 
     _groups: Mapping[int, list[Any]]
     """While a model is being inspected: the groups of each tensor, by its id."""
@@ -89,8 +92,8 @@ class Diffusers(Adapter):
         part = model.get_submodule(module)
         options: dict[str, Any] = {"offload_type": "leaf_level"}
         if any(type(each).__name__ in layout.preload for each in part.modules()):
-            if isinstance(part, (nn.ModuleList, nn.ModuleDict)):
-                raise Declined("offloading by block hooks the module that it is given, which must be called")
+            if _calls_a_group_out_of_turn(part):
+                self.unpromised("a group is consecutive blocks, which are to be called once each, in order")
             options = {"offload_type": "block_level", "num_blocks_per_group": _BLOCKS_PER_GROUP}
         if to == "disk":
             options["offload_to_disk_path"] = str(layout.folder)
@@ -98,13 +101,17 @@ class Diffusers(Adapter):
 
     def remove(self, model: nn.Module) -> None:
         decline_compiled(model)
+        self._before_reading_back(model)
         HookRegistry.check_if_exists_or_initialize(model).remove_hook(_HOOK_NAME, recurse=True)
         model.to("cpu")
 
     def read_state(self, model: nn.Module) -> Mapping[str, Tensor]:
-        if any(group.offload_to_disk_path for group in filter(None, map(_group_of, model.modules()))):
-            raise Declined("nothing says that `state_dict` reads what is on disk")
+        self._before_reading_back(model)
         return model.state_dict()
+
+    def _before_reading_back(self, model: nn.Module) -> None:
+        if any(group.offload_to_disk_path for group in filter(None, map(_group_of, model.modules()))):
+            self.unpromised("only a forward is documented to read what is on disk")
 
     def add_hook(self, model: nn.Module, module: str, hook: UserHook, before: bool) -> None:
         registry = HookRegistry.check_if_exists_or_initialize(model.get_submodule(module))
@@ -134,6 +141,20 @@ class _ReplacingForward(_UsersHook):
     def new_forward(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = self.hook(args, kwargs)
         return self.fn_ref.original_forward(*args, **kwargs)
+
+
+def _calls_a_group_out_of_turn(module: nn.Module) -> bool:
+    """Whether the blocks of some group are called otherwise than all in turn, any number of times."""
+    calls = program_of(module).calls or []
+    for name, blocks in module.named_children():
+        called = [call.split(".")[1] for call in calls if call.startswith(f"{name}.")]
+        names = list(blocks._modules) if isinstance(blocks, nn.ModuleList) else []
+        for start in range(0, len(names), _BLOCKS_PER_GROUP):
+            group = names[start : start + _BLOCKS_PER_GROUP]
+            turns = [each for each in called if each in group]
+            if turns != group * (len(turns) // len(group)):
+                return True
+    return False
 
 
 def _group_of(module: nn.Module) -> Any:
