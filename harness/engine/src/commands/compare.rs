@@ -8,14 +8,13 @@ use std::{
 use offcheck_protocol::Devices;
 
 use super::{
-    console::say,
+    console::{say, write_for_user},
     run::{Search, search},
 };
 use crate::{
     report::{Report, comparison::Comparison, text},
     support::{
         error::{Exit, Result},
-        files::write_whole,
         interrupt,
     },
     worker::{Launch, subject::seconds},
@@ -76,7 +75,7 @@ pub fn command(arguments: &Compare) -> Result<Exit> {
     let comparison = Comparison { reports: &reports, by_clause: arguments.clauses };
     say(if arguments.markdown { comparison.markdown() } else { comparison.terminal() }.trim_end());
     if writes {
-        write_whole(&out.join("compare.md"), &comparison.markdown())?;
+        write_for_user(&out.join("compare.md"), &comparison.markdown())?;
     }
     Ok(reports.iter().map(Report::exit).max_by_key(|exit| *exit as u8).unwrap_or(Exit::Clean))
 }

@@ -3,6 +3,7 @@
 use std::{
     fmt::Display,
     io::Write,
+    path::Path,
     time::{Duration, Instant},
 };
 
@@ -10,7 +11,10 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::{
     report::{Finding, Report, text},
-    support::error::Exit,
+    support::{
+        error::{Exit, Result},
+        files::write_and_keep,
+    },
 };
 
 const BAR_STEPS: u64 = 1000;
@@ -18,6 +22,14 @@ const BAR_STEPS: u64 = 1000;
 /// Prints to standard output, and carries on if nobody is reading: the report still gets written.
 pub fn say(text: impl Display) {
     let _ = writeln!(std::io::stdout(), "{text}");
+}
+
+/// Writes a file that the user named, and says where what it held before has gone.
+pub fn write_for_user(file: &Path, contents: &str) -> Result<()> {
+    if let Some(copy) = write_and_keep(file, contents)? {
+        eprintln!("What {} held before is now in {}", file.display(), copy.display());
+    }
+    Ok(())
 }
 
 /// Prints the summary of a report, and returns its exit status.

@@ -5,14 +5,13 @@ use std::{
     process::{Command, Stdio},
 };
 
-use super::console::say;
+use super::console::{say, write_for_user};
 use crate::{
     case::Case,
     findings::reduce::module_count,
     report::text::count,
     support::{
         error::{Error, Exit, Result},
-        files::write_whole,
         interrupt,
     },
     worker::{find_python, python_environment},
@@ -43,7 +42,7 @@ pub fn command(arguments: &Import) -> Result<Exit> {
     })?;
 
     match &arguments.out {
-        Some(out) => write_whole(out, &text)?,
+        Some(out) => write_for_user(out, &text)?,
         None => say(text.trim_end()),
     }
     eprintln!("Imported {} and {}", count(module_count(&case), "module"), count(case.ties.len(), "tie"));

@@ -1,6 +1,10 @@
 //! The running totals and findings of a run, which all of its jobs share.
 
-use std::{collections::BTreeMap, path::Path, time::Instant};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
+    time::Instant,
+};
 
 use offcheck_protocol::{Clause, Invariant, Operation};
 use strum::VariantArray;
@@ -19,6 +23,9 @@ use crate::{
 /// Reasons are free text, and a report must not grow with the length of a run.
 const MOST_REASONS: usize = 50;
 
+const NEVER_MOVED: &str = "no step was seen to offload or move a tensor, so nothing was put to the test. \
+                           If the library does offload, the adapter's `stored` must say where the values rest.";
+
 pub struct Ledger {
     /// Its tallies are kept current. Its findings and statuses are derived by [`Self::report`].
     pub base: Report,
@@ -35,6 +42,8 @@ pub struct Ledger {
     subject: Subject,
     capabilities: Capabilities,
     digest: u64,
+    /// If any step should have put tensors elsewhere, whether any was seen to.
+    moved: Option<bool>,
 }
 
 impl Ledger {
@@ -96,11 +105,13 @@ impl Ledger {
             findings: Vec::new(),
             advisories: Vec::new(),
             stale: Vec::new(),
+            skipped_known: BTreeMap::new(),
             baseline: None,
             unchecked_excuses: Vec::new(),
             errors: Vec::new(),
             replays: Vec::new(),
-            folder: out.0.clone(),
+            folder: out.path.clone(),
+            checked: BTreeSet::new(),
         };
         Self {
             base,
@@ -114,6 +125,7 @@ impl Ledger {
             subject: subject.clone(),
             capabilities,
             digest: 0,
+            moved: None,
         }
     }
 
@@ -124,11 +136,13 @@ impl Ledger {
         base.modules += case.modules.iter().filter(|spec| !spec.path.is_empty()).count() as u64 + 1;
         // A sum does not depend on the order in which jobs or shards finish.
         self.digest = self.digest.wrapping_add(case.fingerprint());
-        let claimed: Vec<_> = trial
-            .exercised
-            .iter()
-            .filter(|clause| self.capabilities.stance(**clause) == Stance::Claimed)
-            .collect();
+        if trial.failure.is_none() && trial.unpromised.is_none() || trial.moved == Some(true) {
+            self.moved = self.moved.max(trial.moved);
+        }
+        base.checked.extend(&trial.checked);
+        let credited = if base.seed.is_some() { &trial.exercised } else { &trial.checked };
+        let claimed: Vec<_> =
+            credited.iter().filter(|clause| self.capabilities.stance(**clause) == Stance::Claimed).collect();
         claimed.iter().for_each(|clause| exercise(base.clauses.get_mut(clause)));
         claimed
             .chunk_by(|a, b| a.invariant() == b.invariant())
@@ -176,7 +190,7 @@ impl Ledger {
         let holds = |clause: &Clause| {
             self.capabilities.stance(*clause) == Stance::Claimed && !broken.contains(clause)
         };
-        let held = trial.exercised.iter().copied().filter(holds).collect();
+        let held = trial.checked.iter().copied().filter(holds).collect();
         let skipped = trial.declined.as_ref().map(|reason| format!("the adapter declined a step: {reason}"));
         let (file, caveat) = (file.to_owned(), trial.caveat.clone());
         self.base.replays.push(Replayed { file, skipped, caveat, held, broken });
@@ -239,7 +253,7 @@ impl Ledger {
     }
 
     pub fn findings(&self, cause: &Cause) -> Vec<Finding> {
-        findings_of(cause, &self.subject, &self.out.0)
+        findings_of(cause, &self.subject, &self.out.path)
     }
 
     /// Writes a cause's files. Until then no report may name it.
@@ -260,7 +274,8 @@ impl Ledger {
         };
         let mut causes: Vec<_> = self.causes.iter().chain(&self.drafts).chain(self.old.values()).collect();
         causes.sort_by_key(|cause| {
-            (cause.known.is_some() || cause.old, cause.failure.breaches[0].0, cause.id())
+            let rare = cause.known.as_ref().is_some_and(|entry| entry.real_models != Some(true));
+            (cause.known.is_some() || cause.old, rare || cause.old, cause.failure.breaches[0].0, cause.id())
         });
         report.findings = causes.into_iter().flat_map(|cause| self.findings(cause)).collect();
         for ((clause, _), cause) in &self.advisories {
@@ -296,6 +311,13 @@ impl Ledger {
     /// Writes the last report, which says how the work ended.
     pub fn finish(mut self, ending: Result<()>) -> Result<Report> {
         self.base.complete = ending.is_ok();
+        if self.moved == Some(false) && self.base.complete && self.base.seed.is_some() {
+            let tallies = self.base.clauses.values_mut().chain(self.base.invariants.values_mut());
+            for tally in tallies.filter(|tally| tally.status == Status::Held) {
+                *tally = Tally { status: Status::NotExercised, exercised: 0 };
+            }
+            self.base.errors.push(NEVER_MOVED.to_owned());
+        }
         match ending {
             Ok(()) | Err(Error::Interrupted) => {}
             Err(error) => self.base.errors.push(error.to_string()),

@@ -2,16 +2,16 @@
 
 use std::path::PathBuf;
 
-use super::{console::say, start::start_worker};
+use super::{
+    console::{say, write_for_user},
+    start::start_worker,
+};
 use crate::{
     case::Case,
     findings::{Cause, reduce::module_count, triage},
     oracle::exact,
     report::text::count,
-    support::{
-        error::{Error, Exit, Result},
-        files::write_whole,
-    },
+    support::error::{Error, Exit, Result},
     worker::{Subject, execute},
 };
 
@@ -48,7 +48,7 @@ pub fn command(Reduce { subject, case: file, out }: &Reduce) -> Result<Exit> {
     eprintln!("{}: reduced from {} to {}", failure.breaches[0].0, size(&case), size(&failure.case));
     let reduced = Case { about: case.about, ..failure.case }.to_string();
     match out {
-        Some(out) => write_whole(out, &reduced)?,
+        Some(out) => write_for_user(out, &reduced)?,
         None => say(reduced.trim_end()),
     }
     Ok(Exit::Clean)

@@ -125,7 +125,7 @@ fn replay_one(
     }
     ledger.count(case, &tags, &trial);
     ledger.note_replayed(file, &trial);
-    trial.advisories().try_for_each(|advisory| ledger.note_advisory(advisory))?;
+    trial.advisories.iter().try_for_each(|advisory| ledger.note_advisory(advisory))?;
     if let Some(failure) = trial.failure {
         let cause = Cause { source: Some(file.to_owned()), ..Cause::new(failure) };
         ledger.store(&cause)?;

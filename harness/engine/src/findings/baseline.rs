@@ -148,11 +148,11 @@ fn compare(ours: &Failure, theirs: &Trial) -> Answer {
         other.step == ours.step && error(other) == error(ours) && ours.breaches.iter().all(has)
     };
     let so_far = |other: &&Failure| other.step <= ours.step;
-    // An earlier advisory may have ended the case, and is the only one that a trial keeps.
+    // An earlier advisory may have ended the case, and a trial keeps only the first of each clause.
     let in_the_way =
         |other: &&Failure| other.step < ours.step || other.clauses().any(|each| ours.breaks(each));
-    let stopped = theirs.failure.iter().chain(theirs.advisory.iter().filter(in_the_way)).find(so_far);
-    if theirs.failure.iter().chain(&theirs.advisory).any(alike) {
+    let stopped = theirs.failure.iter().chain(theirs.advisories.iter().filter(in_the_way)).find(so_far);
+    if theirs.failure.iter().chain(&theirs.advisories).any(alike) {
         Answer::FailsAlike
     } else if stopped.is_some() || theirs.declined.is_some() {
         Answer::Differs

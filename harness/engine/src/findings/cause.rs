@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use offcheck_protocol::Line;
 use serde::{Deserialize, Serialize};
 
 use super::{changed::ChangedLine, known::Entry};
@@ -46,6 +47,8 @@ pub struct Cause {
     /// The baseline or release that passes its case, and the lines of that case which differ there.
     pub passes_on: Option<String>,
     pub changed: Vec<ChangedLine>,
+    /// The library's lines that its case runs, and its nearest passing neighbour does not.
+    pub suspects: Vec<Line>,
     /// The cases that failed for this reason.
     pub count: u64,
     pub reduced: bool,
@@ -63,7 +66,7 @@ pub struct Cause {
 
 impl Cause {
     pub fn new(failure: Failure) -> Self {
-        let needs = needs_of(&failure);
+        let needs = possible_needs(&failure).into_iter().find(|needs| !needs.is_empty()).unwrap_or_default();
         Self {
             failure,
             needs,
@@ -72,6 +75,7 @@ impl Cause {
             old: false,
             passes_on: None,
             changed: Vec::new(),
+            suspects: Vec::new(),
             count: 1,
             reduced: false,
             reduce_seconds: 0.0,
@@ -138,17 +142,15 @@ impl Cause {
     }
 }
 
-/// What sets a reduced case apart: what is unusual in it, and if no feature is, where it was placed.
-fn needs_of(failure: &Failure) -> Vec<Tag> {
+/// What may set a reduced case apart, the most telling first: what is unusual in it, and if no feature
+/// is, where it was placed; and else what it does.
+pub fn possible_needs(failure: &Failure) -> [Vec<Tag>; 2] {
     let tags = &failure.tags;
     let distinctive = tags.iter().any(is_unusual_feature);
-    let needs: Vec<_> =
-        tags.iter().filter(|tag| tag.is_unusual() || (!distinctive && tag.is_placement())).collect();
-    if needs.is_empty() {
-        tags.iter().filter(|tag| matches!(tag, Tag::Operation(_))).collect()
-    } else {
-        needs
-    }
+    [
+        tags.iter().filter(|tag| tag.is_unusual() || (!distinctive && tag.is_placement())).collect(),
+        tags.iter().filter(|tag| matches!(tag, Tag::Operation(_))).collect(),
+    ]
 }
 
 fn is_unusual_feature(tag: Tag) -> bool {

@@ -36,6 +36,9 @@ pub struct Entry {
     pub id: String,
     pub versions: String,
     pub reason: String,
+    /// Whether models that people use have what it needs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub real_models: Option<bool>,
     /// All that the bug can break at one step.
     pub clauses: Vec<Clause>,
     /// The types of error that it can raise.

@@ -5,6 +5,7 @@ pub mod baseline;
 mod cause;
 pub mod changed;
 pub mod known;
+pub mod neighbour;
 pub mod reduce;
 pub mod script;
 pub mod triage;

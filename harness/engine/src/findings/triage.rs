@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 use offcheck_protocol::Clause;
 
 use super::{
-    cause::{Cause, Shows},
+    cause::{Cause, Shows, possible_needs},
     reduce,
 };
 use crate::{
-    case::Case,
+    case::{Case, Tag},
     oracle::exact,
     support::error::{Error, Result},
     worker::{
@@ -53,7 +53,7 @@ pub fn explain(
         }
         let mut survivor = None;
         for (index, cause) in suspects {
-            match if trusted(cause) { None } else { fails_without(worker, &failure, cause)? } {
+            match if trusted(cause) { None } else { fails_without(worker, &failure, &cause.needs)? } {
                 None => return Ok(Explanation::Old(index)),
                 still => survivor = survivor.or(still),
             }
@@ -74,12 +74,12 @@ pub fn at_its_source(worker: &mut Worker, failure: Failure) -> Result<Failure> {
     Ok(attempt(worker, &case)?.unwrap_or(failure))
 }
 
-/// The failure that remains once something that `cause` needs is gone, if any does.
-fn fails_without(worker: &mut Worker, failure: &Failure, cause: &Cause) -> Result<Option<Failure>> {
+/// The failure that remains once one of the `needs` is gone, if any does.
+fn fails_without(worker: &mut Worker, failure: &Failure, needs: &[Tag]) -> Result<Option<Failure>> {
     let case = up_to_failure(failure);
     // What only a planned map brought cannot be taken out, and no edit of the case would.
     let given = exact::survey(&case).unwrap_or_default();
-    for need in cause.needs.iter().filter(|need| given.has(**need)) {
+    for need in needs.iter().filter(|need| given.has(**need)) {
         let Some(variant) =
             reduce::without(&case, *need, &worker.capabilities).filter(|variant| !variant.steps.is_empty())
         else {
@@ -183,15 +183,31 @@ pub fn shrink(worker: &mut Worker, mut cause: Cause, kept: Clause) -> Result<Cau
             if failure.breaks(Clause::ValidNoHang) { Some(failure) } else { recurs(worker, &[], &failure)? };
         if let Some(failure) = confirmed {
             let reduce_seconds = started.elapsed().as_secs_f64();
-            return Ok(Cause {
+            let reduced = Cause {
                 reduced: finished,
                 reduce_seconds,
                 found_after: cause.found_after,
                 ..Cause::new(failure)
-            });
+            };
+            return if finished { with_true_needs(worker, reduced) } else { Ok(reduced) };
         }
     }
     Ok(Cause { shows: Shows::Sometimes, ..cause })
+}
+
+/// Keeps the needs without which the failure goes away. Any small case is placed somewhere, and a cause
+/// that claimed to need that place would not explain its own case.
+fn with_true_needs(worker: &mut Worker, cause: Cause) -> Result<Cause> {
+    for possible in possible_needs(&cause.failure) {
+        let mut needs = Vec::new();
+        for need in possible {
+            needs.extend(fails_without(worker, &cause.failure, &[need])?.is_none().then_some(need));
+        }
+        if !needs.is_empty() {
+            return Ok(Cause { needs, ..cause });
+        }
+    }
+    Ok(cause)
 }
 
 fn smallest(

@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use offcheck_protocol::{Clause, Devices, Invariant};
+use offcheck_protocol::{Clause, Devices, Invariant, Line};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -18,6 +18,9 @@ use crate::{
     worker::{Subject, execute::Failure},
 };
 
+/// A longer list is no help in finding the line at fault.
+const MOST_SUSPECTS: usize = 8;
+
 /// One broken clause. Those that one step of one case broke share a `cause`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -29,6 +32,7 @@ pub struct Finding {
     pub case: PathBuf,
     pub cause: String,
     pub reason: Option<String>,
+    pub real_models: Option<bool>,
     pub count: u64,
     pub subject: String,
     pub expected: String,
@@ -39,6 +43,8 @@ pub struct Finding {
     pub passes_on: Option<String>,
     #[serde(default)]
     pub changed: Vec<ChangedLine>,
+    #[serde(default)]
+    pub suspects: Vec<Line>,
     pub steps: Vec<String>,
     pub step: usize,
     pub modules: usize,
@@ -71,6 +77,7 @@ pub fn findings_of(cause: &Cause, subject: &Subject, out: &Path) -> Vec<Finding>
                 .as_ref()
                 .map(|entry| entry.reason.clone())
                 .or(cause.failure.unpromised.clone()),
+            real_models: cause.known.as_ref().and_then(|entry| entry.real_models),
             count: cause.count,
             subject: what,
             expected,
@@ -80,6 +87,7 @@ pub fn findings_of(cause: &Cause, subject: &Subject, out: &Path) -> Vec<Finding>
             origin: raised.as_ref().and_then(|raised| raised.origin.clone()),
             passes_on: cause.passes_on.clone(),
             changed: cause.changed.clone(),
+            suspects: cause.suspects.iter().take(MOST_SUSPECTS).cloned().collect(),
             steps: case.steps.iter().map(ToString::to_string).collect(),
             step: step + 1,
             modules: module_count(case),

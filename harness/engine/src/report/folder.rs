@@ -1,14 +1,16 @@
 //! The folder that a run writes to.
 
 use std::{
-    fs,
+    cell::RefCell,
+    collections::HashSet,
+    fs::{self, File, TryLockError},
     path::{Path, PathBuf},
 };
 
 use super::{FORMAT, Report, html, junit, markdown};
 use crate::support::{
     error::{Error, Result},
-    files::write_whole,
+    files::{write_and_keep, write_whole},
 };
 
 const REPORT: &str = "report.json";
@@ -18,7 +20,15 @@ const PAGE: &str = "report.html";
 pub const CERTIFICATE: &str = "certificate.json";
 pub const READABLE_CERTIFICATE: &str = "certificate.md";
 
-pub struct OutFolder(pub PathBuf);
+const REPORTS: [&str; 6] = [REPORT, JUNIT, SUMMARY, PAGE, CERTIFICATE, READABLE_CERTIFICATE];
+
+/// No other run can have the folder while this lives.
+pub struct OutFolder {
+    pub path: PathBuf,
+    lock: File,
+    /// The files that are this run's own to replace.
+    own: RefCell<HashSet<PathBuf>>,
+}
 
 impl OutFolder {
     /// The given folder, or by default one that another backend or seed does not share.
@@ -30,14 +40,10 @@ impl OutFolder {
             .and_then(|program| program.rsplit('/').next())
             .unwrap_or("");
         let name = last.replace("==", "-").replace(|c: char| !c.is_ascii_alphanumeric() && c != '.', "-");
-        let folder =
-            given.map_or_else(|| Path::new("offcheck-out").join(format!("{name}-{suffix}")), Path::to_owned);
-        fs::create_dir_all(&folder).map_err(|error| {
-            Error::Usage(format!("cannot create the folder {}: {error}", folder.display()))
-        })?;
-        let names = [REPORT, JUNIT, SUMMARY, PAGE, CERTIFICATE, READABLE_CERTIFICATE];
-        if let Some(name) = names.iter().find(|name| folder.join(name).exists())
-            && !has_our_report(&folder)
+        let out = given.map_or_else(|| Self::first_free(&format!("{name}-{suffix}")), Self::open)?;
+        let folder = &out.path;
+        if let Some(name) = REPORTS.iter().find(|name| folder.join(name).exists())
+            && !has_our_report(folder)
         {
             return Err(Error::Usage(format!(
                 "{} is not from a run of offcheck, which would replace it: give --out another folder",
@@ -45,7 +51,7 @@ impl OutFolder {
             )));
         }
         // If this run cannot even start, the report of an earlier one must not pass for its own.
-        for name in names {
+        for name in REPORTS {
             // CI systems collect every `.xml`, so the old one must not keep that ending.
             let previous = format!("previous-{name}{}", if name == JUNIT { ".txt" } else { "" });
             let file = folder.join(name);
@@ -53,11 +59,37 @@ impl OutFolder {
                 fs::rename(&file, folder.join(previous)).map_err(Error::io("set aside", &file))?;
             }
         }
-        Ok(Self(folder))
+        Ok(out)
     }
 
+    /// Takes a folder as it is, to add to a run that has ended.
+    pub fn open(folder: &Path) -> Result<Self> {
+        Self::lock(folder)?.ok_or_else(|| {
+            Error::Usage(format!("another run is writing to {}: give --out another folder", folder.display()))
+        })
+    }
+
+    fn first_free(name: &str) -> Result<Self> {
+        let names = [name.to_owned()].into_iter().chain((2..).map(|number: u64| format!("{name}-{number}")));
+        let mut locked =
+            names.filter_map(|name| Self::lock(&Path::new("offcheck-out").join(name)).transpose());
+        locked.next().expect("the numbers do not run out")
+    }
+
+    /// None if another run has it. A file system without locks cannot say.
+    fn lock(folder: &Path) -> Result<Option<Self>> {
+        let lock = fs::create_dir_all(folder).and_then(|()| File::open(folder)).map_err(|error| {
+            Error::Usage(format!("cannot create the folder {}: {error}", folder.display()))
+        })?;
+        let taken = matches!(lock.try_lock(), Err(TryLockError::WouldBlock));
+        let own = RefCell::new(REPORTS.iter().map(PathBuf::from).collect());
+        Ok((!taken).then(|| Self { path: folder.to_owned(), lock, own }))
+    }
+
+    /// A case or script that was there before this run may be a user's, or edited by one, so it is kept.
     pub fn write(&self, relative: &Path, contents: &str) -> Result<()> {
-        write_whole(&self.0.join(relative), contents)
+        let (file, first) = (self.path.join(relative), self.own.borrow_mut().insert(relative.to_owned()));
+        if first { write_and_keep(&file, contents).map(drop) } else { write_whole(&file, contents) }
     }
 
     /// Writes the report in every format, so that they agree however the run ends.
@@ -68,6 +100,13 @@ impl OutFolder {
         self.write(Path::new(JUNIT), &junit::render(report))?;
         self.write(Path::new(SUMMARY), &markdown::Summary(report).to_string())?;
         self.write(Path::new(PAGE), &html::render(report))
+    }
+}
+
+impl Drop for OutFolder {
+    fn drop(&mut self) {
+        // Closing is not enough while another thread's child process is starting, with a copy of the file.
+        let _ = self.lock.unlock();
     }
 }
 

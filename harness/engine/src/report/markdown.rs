@@ -78,9 +78,14 @@ pub fn invariants(report: &Report) -> String {
 pub fn known_failures(report: &Report) -> String {
     let items = by_cause(&report.findings).map(|group| &group[0]).filter(|cause| cause.known).map(|cause| {
         let reason = code(cause.reason.as_ref().unwrap_or(&cause.message));
-        format!("{} breaks `{}`: {reason}", code(&cause.cause), cause.clause)
+        let real = if cause.real_models == Some(true) { " in real models" } else { "" };
+        format!("{} breaks `{}`{real}: {reason}", code(&cause.cause), cause.clause)
     });
-    section("Known failures", items)
+    let skipped = report
+        .skipped_known
+        .iter()
+        .map(|(id, why)| format!("{}: {}: {}", code(id), text::SKIPPED, code(why)));
+    section("Known failures", items) + &section("Skipped known failures", skipped)
 }
 
 fn section(heading: &str, items: impl Iterator<Item = String>) -> String {

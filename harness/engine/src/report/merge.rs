@@ -6,7 +6,7 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
-use super::{Finding, OutFolder, Report, Status, Tally, by_cause, text};
+use super::{Finding, Fixed, OutFolder, Report, Status, Tally, by_cause, text};
 use crate::{
     source::Shard,
     support::error::{Error, Exit, Result},
@@ -33,6 +33,9 @@ pub fn merge(mut reports: Vec<Report>, out: Option<&Path>) -> Result<Report> {
         |a, b| (a[0].clause, &a[0].reason) == (b[0].clause, &b[0].reason),
         &mut files,
     )?;
+    if let Some(baseline) = &mut merged.baseline {
+        baseline.fixed = join_fixed(&reports, &mut files)?;
+    }
     for (report, shard) in reports.iter().zip(&shards) {
         for (name, text) in read_cases(&report.folder.join("errors"))? {
             files.insert(Path::new("errors").join(format!("shard-{}", shard.index)).join(name), text);
@@ -42,8 +45,8 @@ pub fn merge(mut reports: Vec<Report>, out: Option<&Path>) -> Result<Report> {
     let out =
         OutFolder::create(out, &merged.backend, &format!("{}-merged", merged.seed.unwrap_or_default()))?;
     files.iter().try_for_each(|(file, text)| out.write(file, text))?;
-    merged.findings.iter_mut().chain(&mut merged.advisories).for_each(|finding| relocate(finding, &out.0));
-    merged.folder.clone_from(&out.0);
+    merged.findings.iter_mut().chain(&mut merged.advisories).for_each(|finding| relocate(finding, &out.path));
+    merged.folder.clone_from(&out.path);
     out.save(&merged).map(|()| merged)
 }
 
@@ -64,6 +67,7 @@ fn shard_of(report: &Report, first: &Report) -> Result<Shard> {
             ("backend", report.library.name.clone()),
             ("version", report.library.version.clone()),
             ("devices", text::hardware(&report.library, report.devices)),
+            ("--baseline", report.baseline.as_ref().map_or("none".into(), |it| it.name.clone())),
             ("torch", report.library.torch.clone().unwrap_or_default()),
             ("offcheck", report.offcheck.clone()),
             ("backend", report.backend.clone()),
@@ -119,7 +123,7 @@ fn check_distinct(reports: &[Report], out: Option<&Path>) -> Result<()> {
 /// Known failures steer the cases, so shards that had different ones did not divide one run.
 fn check_same_known(reports: &[Report]) -> Result<()> {
     let known = |report: &Report| -> BTreeMap<String, Option<Vec<String>>> {
-        let confirmed = report.findings.iter().filter(|finding| finding.known);
+        let confirmed = report.findings.iter().filter(|finding| finding.known && finding.reason.is_some());
         let confirmed = confirmed.map(|finding| (finding.cause.clone(), Some(finding.needs.clone())));
         confirmed.chain(report.stale.iter().map(|id| (id.clone(), None))).collect()
     };
@@ -201,6 +205,9 @@ fn add_tallies(sum: &mut Report, report: &Report) -> Result<()> {
     sum.declined_cases = sum.declined_cases.zip(report.declined_cases).map(|(ours, more)| ours + more);
     counts(&mut sum.unpromised, &report.unpromised);
     sum.stale = sum.stale.iter().chain(&report.stale).cloned().collect::<BTreeSet<_>>().into_iter().collect();
+    sum.skipped_known.extend(report.skipped_known.clone());
+    let unchecked = sum.unchecked_excuses.iter().chain(&report.unchecked_excuses).cloned();
+    sum.unchecked_excuses = Vec::from_iter(unchecked.collect::<BTreeSet<_>>());
     sum.replays.extend(report.replays.iter().cloned());
     Ok(())
 }
@@ -211,6 +218,7 @@ fn explains(earlier: &[Finding], later: &[Finding]) -> bool {
     let (old, new) = (&earlier[0], &later[0]);
     let alike = (&old.error, &old.origin) == (&new.error, &new.origin)
         && earlier.iter().any(|finding| finding.clause == new.clause)
+        && old.passes_on == new.passes_on
         && old.needs.iter().all(|need| new.needs.contains(need));
     old.known == new.known && (old.cause == new.cause || (!old.known && alike))
 }
@@ -240,7 +248,10 @@ fn join_causes(
             None => kept.push((report, group, group[0].count)),
         }
     }
-    kept.sort_by_key(|(_, group, _)| (group[0].known, group[0].clause, &group[0].cause));
+    kept.sort_by_key(|(_, group, _)| {
+        let first = &group[0];
+        (first.known, first.known && first.real_models != Some(true), first.clause, &first.cause)
+    });
     let mut joined = Vec::new();
     for (report, group, count) in kept {
         read_files(report, &group[0], files)?;
@@ -249,16 +260,29 @@ fn join_causes(
     Ok(joined)
 }
 
+fn join_fixed(reports: &[Report], files: &mut BTreeMap<PathBuf, String>) -> Result<Vec<Fixed>> {
+    let mut joined = BTreeMap::new();
+    for report in reports {
+        for fixed in report.baseline.iter().flat_map(|baseline| &baseline.fixed) {
+            files.insert(fixed.case.clone(), read_named(report, &fixed.case)?);
+            joined.insert(&fixed.id, fixed.clone());
+        }
+    }
+    Ok(joined.into_values().collect())
+}
+
+fn read_named(report: &Report, file: &Path) -> Result<String> {
+    let wrong = |problem: &str| refuse(report, &format!("it names {}, {problem}", file.display()));
+    if !file.components().all(|part| matches!(part, Component::Normal(_))) {
+        return Err(wrong("which is outside its folder"));
+    }
+    fs::read_to_string(report.folder.join(file))
+        .map_err(|error| wrong(&format!("which cannot be read ({error}): keep each shard's whole folder")))
+}
+
 fn read_files(report: &Report, finding: &Finding, files: &mut BTreeMap<PathBuf, String>) -> Result<()> {
     for file in [&finding.case].into_iter().chain(&finding.script) {
-        let wrong = |problem: &str| refuse(report, &format!("it names {}, {problem}", file.display()));
-        if !file.components().all(|part| matches!(part, Component::Normal(_))) {
-            return Err(wrong("which is outside its folder"));
-        }
-        let text = fs::read_to_string(report.folder.join(file)).map_err(|error| {
-            wrong(&format!("which cannot be read ({error}): keep each shard's whole folder"))
-        })?;
-        files.insert(file.clone(), text);
+        files.insert(file.clone(), read_named(report, file)?);
     }
     let earlier = finding.case.with_extension("earlier");
     files.extend(

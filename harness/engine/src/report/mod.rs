@@ -14,7 +14,10 @@ mod standing;
 pub(crate) mod text;
 pub(crate) mod wording;
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+};
 
 use offcheck_protocol::{Clause, Devices, Feature, Invariant, Operation};
 use serde::{Deserialize, Serialize};
@@ -68,6 +71,8 @@ pub struct Report {
     pub findings: Vec<Finding>,
     pub advisories: Vec<Finding>,
     pub stale: Vec<String>,
+    #[serde(default)]
+    pub skipped_known: BTreeMap<String, String>,
     pub baseline: Option<Baseline>,
     #[serde(default)]
     pub unchecked_excuses: Vec<String>,
@@ -76,6 +81,9 @@ pub struct Report {
     /// The folder that the paths in it are relative to.
     #[serde(skip)]
     pub folder: PathBuf,
+    /// The clauses that applied to some step, even if none put them to the test.
+    #[serde(skip)]
+    pub(crate) checked: BTreeSet<Clause>,
 }
 
 /// What the backend said of itself.

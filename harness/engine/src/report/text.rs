@@ -134,6 +134,13 @@ impl Display for Cause<'_> {
             .iter()
             .try_for_each(|other| writeln!(f, "    also {}: {}", other.clause, plain(&other.message)))?;
         write!(f, "{}", Change(first))?;
+        if !first.suspects.is_empty() {
+            writeln!(f, "    It runs these lines, and the nearest case that passes does not:")?;
+        }
+        for lines in first.suspects.chunk_by(|a, b| (&a.file, &a.function) == (&b.file, &b.function)) {
+            writeln!(f, "      {}", plain(&format!("{}, in {}", lines[0].file, lines[0].function)))?;
+            lines.iter().try_for_each(|it| writeln!(f, "      {:>6}  {}", it.line, plain(&it.text)))?;
+        }
         first.shows.caveat().iter().try_for_each(|caveat| writeln!(f, "    {caveat}"))?;
         if !first.stderr.is_empty() {
             write!(f, "    The worker's standard error ends:\n{}", indented(&first.stderr, "      "))?;
@@ -184,6 +191,7 @@ impl Display for Tree<'_> {
 /// What follows the findings: the tallies and the verdict.
 pub struct Summary<'a>(pub &'a Report);
 
+pub const SKIPPED: &str = "this known failure excuses nothing here, for its witness does not apply";
 pub const STALE: &str = "its witness no longer fails that way. Remove the entry, or narrow its versions.";
 
 impl Display for Summary<'_> {
@@ -215,7 +223,7 @@ impl Display for Summary<'_> {
 
 impl Summary<'_> {
     fn remarks(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let Report { findings, advisories, stale, errors, folder, .. } = self.0;
+        let Report { findings, advisories, stale, skipped_known, errors, folder, .. } = self.0;
         let cases = |finding: &Finding| count(finding.count as usize, "case");
         for cause in by_cause(findings).map(|group| &group[0]) {
             let label = match (cause.known, &cause.reason) {
@@ -224,7 +232,8 @@ impl Summary<'_> {
                 (false, _) => "NEW",
             };
             let about = plain(cause.reason.as_ref().unwrap_or(&cause.message));
-            writeln!(f, "  {label:9}{} ({}): {about}", plain(&cause.cause), cases(cause))?;
+            let real = if cause.real_models == Some(true) { ", in real models" } else { "" };
+            writeln!(f, "  {label:9}{} ({}{real}): {about}", plain(&cause.cause), cases(cause))?;
             if let Some(script) = &cause.script {
                 writeln!(f, "           script: {}", folder.join(script).display())?;
             }
@@ -246,13 +255,18 @@ impl Summary<'_> {
                 .iter()
                 .try_for_each(|why| writeln!(f, "           not promised: {}", plain(why)))?;
         }
+        for (id, why) in skipped_known {
+            writeln!(f, "  skipped  {}: {SKIPPED}: {}", plain(id), plain(why))?;
+        }
         stale.iter().try_for_each(|id| writeln!(f, "  STALE    {}: {STALE}", plain(id)))?;
         // One mistake of an adapter's comes up in case after case.
         for alike in errors.chunk_by(|a, b| a.lines().next() == b.lines().next()) {
             let times = if alike.len() > 1 { format!(", {} times", alike.len()) } else { String::new() };
             write!(f, "  ERROR{times}\n{}", indented(&alike[0], "    "))?;
         }
-        if findings.len() + fixed.len() + advisories.len() + stale.len() + errors.len() > 0 {
+        if findings.len() + fixed.len() + advisories.len() + stale.len() + skipped_known.len() + errors.len()
+            > 0
+        {
             writeln!(f)?;
         }
         Ok(())

@@ -2,7 +2,10 @@
 
 use std::{
     fs::{self, File},
-    os::unix::{ffi::OsStrExt, fs::FileExt},
+    os::{
+        fd::AsRawFd,
+        unix::{ffi::OsStrExt, fs::FileExt},
+    },
     path::{Path, PathBuf},
     process::Command,
 };
@@ -15,14 +18,16 @@ use crate::{
     },
 };
 
-/// The injector's `struct Control`: mode, point to fail, points counted and whether it fired, as
-/// native 64-bit integers, and then the folder to watch.
-const FIELDS: usize = 4;
+/// The injector's `struct Control`: mode, point to fail, points counted, whether it fired and whether it
+/// has seen any call, as native 64-bit integers, and then the folder to watch.
+const FIELDS: usize = 5;
 const PATH_MAX: usize = 4096;
 
 pub struct DiskFaults {
     control: File,
     path: PathBuf,
+    /// The injector's library, held open for workers to load.
+    library: File,
 }
 
 /// What happened while the injector was armed.
@@ -40,11 +45,16 @@ impl DiskFaults {
         contents.resize(8 * FIELDS + PATH_MAX, 0);
         let opened =
             fs::write(&path, contents).and_then(|()| File::options().read(true).write(true).open(&path));
-        Ok(Self { control: opened.map_err(Error::io("write", &path))?, path })
+        let injector = assets::disk_fault_library()?;
+        let library = File::open(&injector).map_err(Error::io("read", &injector))?;
+        Ok(Self { control: opened.map_err(Error::io("write", &path))?, path, library })
     }
 
     pub fn load_into(&self, worker: &mut Command) -> Result<()> {
-        let mut preload = assets::disk_fault_library()?.into_os_string();
+        // LD_PRELOAD cannot quote a space or a colon, and the library's own path may have either.
+        let this_process =
+            fs::canonicalize("/proc/self").map_err(Error::io("read", Path::new("/proc/self")))?;
+        let mut preload = this_process.join(format!("fd/{}", self.library.as_raw_fd())).into_os_string();
         if let Some(others) = std::env::var_os("LD_PRELOAD") {
             preload.push(":");
             preload.push(others);
@@ -65,14 +75,25 @@ impl DiskFaults {
     }
 
     pub fn disarm(&self) -> Result<Tally> {
-        let mut bytes = [0; 8 * FIELDS];
-        self.control.read_exact_at(&mut bytes, 0).map_err(Error::io("read", &self.path))?;
-        let field = |index: usize| u64::from_ne_bytes(bytes.as_chunks().0[index]);
-        self.set([0; FIELDS])?;
-        Ok(Tally { points: field(2), fired: field(3) != 0 })
+        let [_, _, points, fired, heard] = self.get()?;
+        if heard == 0 {
+            let source = std::io::Error::other(
+                "the worker's calls do not reach the library in LD_PRELOAD. Link it dynamically and pass its \
+                 environment on, or take `write-fault` and `kill` out of what it accepts",
+            );
+            return Err(Error::Io { action: "inject disk faults".into(), source });
+        }
+        self.set([0; FIELDS - 1])?;
+        Ok(Tally { points, fired: fired != 0 })
     }
 
-    fn set(&self, fields: [u64; FIELDS]) -> Result<()> {
+    fn get(&self) -> Result<[u64; FIELDS]> {
+        let mut bytes = [[0; 8]; FIELDS];
+        self.control.read_exact_at(bytes.as_flattened_mut(), 0).map_err(Error::io("read", &self.path))?;
+        Ok(bytes.map(u64::from_ne_bytes))
+    }
+
+    fn set(&self, fields: [u64; FIELDS - 1]) -> Result<()> {
         self.control
             .write_all_at(fields.map(u64::to_ne_bytes).as_flattened(), 0)
             .map_err(Error::io("write", &self.path))

@@ -29,7 +29,7 @@ enum Call { CHANGE, REMOVAL, WRITE };
 enum Fate { PROCEED, FAIL, HALVE };
 
 static volatile struct Control {
-  uint64_t mode, at, count, fired;
+  uint64_t mode, at, count, fired, heard;
   char folder[PATH_MAX];
 } *control;
 
@@ -57,7 +57,9 @@ static int in_folder(int fd, const char *path) {
 }
 
 static enum Fate fate(enum Call call, int fd, const char *path) {
-  enum Mode mode = control ? control->mode : OFF;
+  if (!control) return PROCEED;
+  control->heard = 1;
+  enum Mode mode = control->mode;
   if (mode == OFF || (mode == SHORT && call != WRITE) || (mode == FULL && call == REMOVAL)) return PROCEED;
   if (!in_folder(fd, path)) return PROCEED;
   uint64_t point = __atomic_fetch_add(&control->count, 1, __ATOMIC_SEQ_CST);

@@ -6,6 +6,7 @@ mod certify;
 mod compare;
 mod formats;
 mod import;
+mod losses;
 mod merge;
 mod new_adapter;
 mod support;

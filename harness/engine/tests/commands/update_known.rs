@@ -62,3 +62,57 @@ fn a_broken_file_is_refused_and_left_alone() {
     );
     assert_eq!(desk.read("known.toml"), "format = 1\n[[known");
 }
+
+const STALE: &str = "id = 'fixed', versions = '*', reason = 'No more.', clauses = ['accepts-valid.no-error'], \
+                     needs = ['infer-map'], witness = 'case.toml'";
+
+#[rstest::rstest]
+#[case::tables(format!("# one\nformat = 1\n\n# two\n\n# three\n[[known]] # four\n{} # five\n\n# six\n", STALE.replace(", ", "\n")))]
+#[case::inline(format!("# one\nformat = 1\n# two\nknown = [\n  # three\n  {{ {STALE} }}, # four\n  # five\n] # six\n"))]
+#[case::empty("# one\r\nformat = 1 # two\r\n# three\r\nknown = [\r\n  # four\r\n] # five\r\n# six\r\n".to_owned())]
+fn comments_and_the_mode_stay(#[case] text: String) {
+    use std::os::unix::fs::PermissionsExt;
+    let (desk, run) = (Desk::new(), format!("TOY_BUG=1 run {TOY} --cases 20 --no-scripts"));
+    desk.write("case.toml", "format = 1\nsteps = [{ op = 'infer-map' }]");
+    desk.write("known.toml", &text);
+    std::fs::set_permissions(desk.path("known.toml"), PermissionsExt::from_mode(0o600)).unwrap();
+    desk.offcheck(&format!("{run} --update-known known.toml"), 0);
+    let updated = desk.read("known.toml");
+    let comments: Vec<_> = updated.lines().filter_map(|line| Some(line.split_once("# ")?.1)).collect();
+    assert_eq!(comments, ["one", "two", "three", "four", "five", "six"], "{updated}");
+    assert!(updated.contains("[[known]]") && !updated.contains("'fixed'"), "{updated}");
+    assert_eq!(updated.matches('\r').count(), if text.contains('\r') { updated.lines().count() } else { 0 });
+    assert_eq!(desk.path("known.toml").metadata().unwrap().permissions().mode() & 0o777, 0o600);
+}
+
+#[rstest::rstest]
+#[case::only_the_root(
+    "offcheck.adapters.accelerate import Accelerate",
+    "__import__('accelerate').hooks.remove_hook_from_module(model)",
+    "cpu"
+)]
+#[case::nothing("offloads import Toy", "pass", "sim")]
+fn the_same_run_passes_with_the_updated_file(
+    #[case] base: &str,
+    #[case] removal: &str,
+    #[case] devices: &str,
+) {
+    let desk = Desk::new();
+    desk.write("offloads.py", include_str!("toys/offloads.py"));
+    let class = format!("class Mine(Base):\n    def remove(self, model):\n        {removal}");
+    desk.write("toy.py", &format!("from {base} as Base\n{class}"));
+    let run = format!("run toy.py --devices {devices} --jobs 1 --seed 1 --cases 15 --no-scripts");
+    assert_has(&desk.offcheck(&format!("{run} --update-known known.toml"), 0), &["added"]);
+    desk.offcheck(&format!("{run} --known known.toml"), 0);
+}
+
+#[test]
+fn an_entry_whose_witness_cannot_run_is_named() {
+    let desk = Desk::new();
+    desk.write("ancient.toml", "format = 1\nmodules = [{ path = 'a', kind = 'linear' }]\nsteps = [{ op = 'offload' }, { op = 'infer-map' }]");
+    desk.write("known.toml", &OTHER_VERSION.replace("<0.5", "*"));
+    let said = desk.offcheck(&format!("run {TOY} --cases 5 --known known.toml"), 0);
+    for text in [said, desk.read("out/summary.md"), desk.read("out/report.html")] {
+        assert_has(&text, &["ancient", "nothing", "does not offer `offload`"]);
+    }
+}

@@ -41,3 +41,59 @@ fn an_adapter_that_declines_a_plain_forward_is_told_just_that() {
     desk.write("toy.py", &format!("{DECLINES}{declines}"));
     assert_has(&desk.offcheck(&format!("run {TOY}"), 3), &["declines to run a plain model", "never"]);
 }
+
+const NO_OP: &str = r#"
+from offcheck import Adapter
+
+class Noop(Adapter):
+    claims = ("same-output", "same-state", "accepts-valid", "round-trip.state")
+    rejects = ("start-on-device",)
+
+    def offload(self, model, module, to, device, layout):
+        pass
+
+    def read_state(self, model):
+        return model.state_dict()
+
+    def stored(self, model, tensor):
+        return None
+"#;
+const SIMULATED: &str = "toy.py --jobs 1 --seed 1 --out out";
+
+#[test]
+fn an_adapter_that_offloads_nothing_neither_passes_nor_is_certified() {
+    let desk = Desk::new();
+    desk.write("toy.py", NO_OP);
+    assert_has(&desk.offcheck(&format!("run {SIMULATED} --cases 60"), 3), &["no step was seen to offload"]);
+    assert_eq!(desk.json("out/report.json")["clauses"]["round-trip.state"]["status"], "not-exercised");
+    assert_has(
+        &desk.offcheck(&format!("certify {SIMULATED} --exercises 2 --time 3"), 3),
+        &["No certificate"],
+    );
+    desk.write(
+        "case.toml",
+        "format = 1\nmodules = [{ path = 'a', kind = 'linear' }]\nsteps = [{ op = 'offload' }]",
+    );
+    assert_has(&desk.offcheck("replay toy.py case.toml", 3), &["exercises nothing"]);
+}
+
+#[test]
+fn a_map_that_is_always_the_first_device_is_not_certified() {
+    let desk = Desk::new();
+    let first =
+        "str(next(iter((*model.parameters(), *model.buffers(), __import__('torch').ones(1)))).device)";
+    desk.write("toy.py", &crate::support::ADAPTER.replace(r#""cpu""#, first));
+    let line =
+        format!("TOY_CLAIMS='map-valid.covers map-valid.matches' certify {SIMULATED} --exercises 5 --time 3");
+    assert_has(&desk.offcheck(&line, 3), &["a constant answer would have too: map-valid.matches"]);
+    assert_eq!(desk.json("out/report.json")["clauses"]["map-valid.matches"]["status"], "not-exercised");
+}
+
+#[test]
+fn a_library_that_only_offloads_reaches_the_level_and_the_line_says_on_how_little() {
+    let desk = Desk::new();
+    desk.write("toy.py", include_str!("toys/offloads.py"));
+    let said = desk.offcheck(&format!("certify {SIMULATED} --exercises 10 --level offload"), 0);
+    let cases = &desk.json("out/certificate.json")["cases"];
+    assert_has(&said, &["level offload, no known", &format!("after {cases} cases with --exercises 10.")]);
+}

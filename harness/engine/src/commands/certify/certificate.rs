@@ -106,14 +106,18 @@ impl<'a> Certificate<'a> {
         }
     }
 
-    /// Such as "level offload, with 2 known failures, on 29 of 66 clauses".
+    /// Such as "level offload, 2 known failures, 29 of 66 clauses claimed, after 329 cases with --exercises 200".
     pub fn headline(&self) -> String {
         let level = self.level.map_or("no level".into(), |level| format!("level {level}"));
         let known = match self.known_failures.len() {
             0 => "no known failures".into(),
             known => text::count(known, "known failure"),
         };
-        format!("{level}, {known}, {} of {} clauses claimed", self.claims.len(), self.clauses.len())
+        let (claimed, all) = (self.claims.len(), self.clauses.len());
+        let (cases, quota) = (text::count(self.cases as usize, "case"), self.required_per_invariant);
+        format!(
+            "{level}, {known}, {claimed} of {all} clauses claimed, after {cases} with --exercises {quota}"
+        )
     }
 
     /// Each level, and either "reached" or what is in its way beyond what blocks the levels below.
@@ -174,7 +178,7 @@ impl<'a> Certificate<'a> {
 
     /// Writes both forms beside the report.
     pub fn save(&self) -> Result<()> {
-        let out = OutFolder(self.report.folder.clone());
+        let out = OutFolder::open(&self.report.folder)?;
         let json = serde_json::to_string_pretty(self).expect("its report was written as JSON");
         out.write(Path::new(READABLE_CERTIFICATE), &self.markdown())?;
         out.write(Path::new(CERTIFICATE), &(json + "\n"))

@@ -68,7 +68,7 @@ pub fn command(arguments: Certify) -> Result<Exit> {
     if let Some(shortfall) = shortfall(&report, quota).filter(|_| report.complete) {
         // In the report, so that no format shows a certification that failed as a run that passed.
         report.errors.push(shortfall);
-        OutFolder(report.folder.clone()).save(&report)?;
+        OutFolder::open(&report.folder)?.save(&report)?;
     }
     let exit = conclude(&report);
     if exit != Exit::Clean {
@@ -104,7 +104,16 @@ fn shortfall(report: &Report, quota: Quota) -> Option<String> {
     } else {
         "Give it more --time."
     };
-    (!short.is_empty()).then(|| {
-        format!("claimed, but exercised in fewer than {} cases: {}\n{advice}", quota.0, counts.join(", "))
+    if !short.is_empty() {
+        let counts = counts.join(", ");
+        return Some(format!("claimed, but exercised in fewer than {} cases: {counts}\n{advice}", quota.0));
+    }
+    let untested: Vec<_> = quota::untested(report).map(|clause| clause.to_string()).collect();
+    (!untested.is_empty()).then(|| {
+        format!(
+            "claimed, but held only where a constant answer would have too: {}\n\
+             Offer an operation that spreads a model over devices, such as `dispatch`, or drop the claim.",
+            untested.join(", ")
+        )
     })
 }

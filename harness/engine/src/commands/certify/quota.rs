@@ -1,6 +1,6 @@
 //! How much exercise is enough for a certificate.
 
-use offcheck_protocol::{Clause, Invariant};
+use offcheck_protocol::{Clause, Feature, Invariant};
 use strum::VariantArray;
 
 use super::Level;
@@ -40,6 +40,9 @@ impl Quota {
         } else if !shortfall.is_empty() {
             return shortfall.iter().any(|(_, exercised)| hopeless(*exercised));
         }
+        if report.cases < PATIENCE && untested(report).next().is_some() {
+            return false;
+        }
         let within_reach = |clause: Clause| {
             let tally = report.clauses[&clause];
             tally.status != Status::NotClaimed && !hopeless(tally.exercised)
@@ -50,4 +53,12 @@ impl Quota {
             .flat_map(|level| level.clauses());
         wanted.all(|clause| report.clauses[&clause].exercised >= self.per_clause())
     }
+}
+
+/// The claimed clauses that came up, and that no case put to the test. Without accelerators some
+/// always are, and the certificate names its devices.
+pub fn untested(report: &Report) -> impl Iterator<Item = Clause> {
+    let accelerators = report.features.contains_key(&Feature::Accelerator);
+    let checked = report.checked.iter().copied();
+    checked.filter(move |clause| accelerators && report.clauses[clause].status == Status::NotExercised)
 }

@@ -10,7 +10,7 @@ use crate::{
     case::{Case, Tags},
     commands::{console::Watcher, ledger::Ledger},
     findings::{
-        Cause, Shows,
+        Cause, Shows, neighbour,
         triage::{self, Explanation},
     },
     oracle::exact,
@@ -65,7 +65,7 @@ impl<'a> Job<'a> {
                 let mut ledger = self.ledger();
                 let file = PathBuf::from(format!("errors/{}.toml", ledger.base.errors.len() + 1));
                 ledger.out.write(&file, &case.to_string())?;
-                let entry = format!("{message}\nThe case is {}", ledger.out.0.join(file).display());
+                let entry = format!("{message}\nThe case is {}", ledger.out.path.join(file).display());
                 ledger.base.errors.push(entry);
                 let enough = || Error::Backend(format!("stopped after {MOST_ERRORS} errors"));
                 if ledger.base.errors.len() < MOST_ERRORS { Ok(None) } else { Err(enough()) }
@@ -97,7 +97,7 @@ impl<'a> Job<'a> {
             let mut ledger = self.ledger();
             ledger.count(case, tags, &trial);
             self.watcher.counted(&ledger.base);
-            trial.advisories().try_for_each(|advisory| ledger.note_advisory(advisory))?;
+            trial.advisories.iter().try_for_each(|advisory| ledger.note_advisory(advisory))?;
         }
         self.weigh(&trial)?;
         self.history.push(case.clone());
@@ -118,7 +118,10 @@ impl<'a> Job<'a> {
             ledger.save()?;
             cause.file()
         };
-        let reduced = self.reduce(&cause)?;
+        let mut reduced = self.reduce(&cause)?;
+        if let Some(cause) = reduced.as_mut().filter(|cause| cause.reduced) {
+            cause.suspects = neighbour::suspects(&mut self.worker, &cause.failure)?;
+        }
         self.worker.refresh()?;
         let mut ledger = self.ledger();
         ledger.drafts.retain(|other| other.file() != draft);
@@ -131,7 +134,7 @@ impl<'a> Job<'a> {
         }
         ledger.save()?;
         if ledger.causes.iter().chain(&ledger.drafts).all(|other| other.file() != draft) {
-            let _ = std::fs::remove_file(ledger.out.0.join(draft));
+            let _ = std::fs::remove_file(ledger.out.path.join(draft));
         }
         Ok(())
     }

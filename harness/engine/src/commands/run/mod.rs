@@ -27,6 +27,9 @@ use crate::{
     },
 };
 
+/// Searches for one `--update-known`. With `--fail-fast` each adds only one entry.
+const MOST_ROUNDS: usize = 12;
+
 /// A search for failures.
 #[derive(Clone, Debug, Args)]
 #[non_exhaustive]
@@ -102,18 +105,33 @@ pub fn command(Run { mut search, update_known }: Run) -> Result<Exit> {
     let cases = search.cases_asked().map(|cases| cases.div_ceil(shards));
     let report = search::run_watched(&search, &Extras::default(), &Console::new(cases, search.time))?;
     let exit = conclude(&report);
-    update_known.map_or(Ok(exit), |file| update(&file, report))
+    update_known.map_or(Ok(exit), |file| update(&file, &search, report))
 }
 
-/// The exit status is the one that the run would have had with the updated file.
-fn update(file: &Path, mut report: Report) -> Result<Exit> {
-    let changes = update_known::update(file, &report)?;
+/// Known failures steer the cases, so with the updated file the same search meets others. It is run again
+/// until it adds nothing, and the exit status is that of the last.
+fn update(file: &Path, search: &Search, mut report: Report) -> Result<Exit> {
+    let out = report.folder.clone();
     say("");
-    changes.added.iter().for_each(|id| say(format_args!("  added    {id}")));
-    report.stale.iter().for_each(|id| say(format_args!("  removed  {}", text::plain(id))));
-    changes.left_out.iter().for_each(|(id, why)| say(format_args!("  LEFT OUT {id}: {why}")));
+    for round in 1.. {
+        let changes = update_known::update(file, &report)?;
+        changes.added.iter().for_each(|id| say(format_args!("  added    {id}")));
+        report.stale.iter().for_each(|id| say(format_args!("  removed  {}", text::plain(id))));
+        changes.left_out.iter().for_each(|(id, why)| say(format_args!("  LEFT OUT {id}: {why}")));
+        let changed = !changes.added.is_empty() || !report.stale.is_empty();
+        if !changed || !changes.left_out.is_empty() || !report.complete || !report.errors.is_empty() {
+            report.stale.clear();
+            report.findings.retain(|finding| changes.left_out.iter().any(|(id, _)| *id == finding.cause));
+            break;
+        } else if round == MOST_ROUNDS {
+            say("New findings are still turning up: run the same command again.");
+            break;
+        }
+        let out = Some(out.join(format!("again-{round}")));
+        let again = Search { known: Some(file.to_owned()), out, no_scripts: true, ..search.clone() };
+        report = search::run(&again)?;
+        say(format_args!("  With the updated file, {}: {}", text::effort(&report), text::verdict(&report)));
+    }
     say(format_args!("Updated {0}. From now on, run with --known {0}", file.display()));
-    report.stale.clear();
-    report.findings.retain(|finding| changes.left_out.iter().any(|(id, _)| *id == finding.cause));
     Ok(report.exit())
 }

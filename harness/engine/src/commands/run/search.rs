@@ -152,7 +152,9 @@ fn check_witnesses(worker: &mut Worker, known: Vec<Known>, ledger: &mut Ledger) 
     for Known { entry, witness } in known {
         let claimed =
             entry.clauses.iter().any(|clause| worker.capabilities.stance(*clause) == Stance::Claimed);
-        if !claimed || worker.capabilities.objection(&exact::survey(&witness).unwrap_or_default()).is_some() {
+        let obstacle = worker.capabilities.obstacle(&exact::survey(&witness).unwrap_or_default());
+        if let Some(why) = obstacle.or((!claimed).then(|| "the backend claims none of its clauses".into())) {
+            ledger.base.skipped_known.insert(entry.id, why);
             continue;
         }
         let mut trial = execute::run(worker, &witness)?;
@@ -160,7 +162,7 @@ fn check_witnesses(worker: &mut Worker, known: Vec<Known>, ledger: &mut Ledger) 
             worker.refresh()?;
             trial = execute::run(worker, &witness)?;
         }
-        let advised = trial.advisories().any(|it| it.clauses().any(|clause| entry.clauses.contains(&clause)));
+        let advised = entry.clauses.iter().any(|clause| trial.advises(*clause));
         match trial.failure {
             Some(failure) if entry.describes(&failure) && failure.tags.has_all(&entry.needs) => {
                 let cause = Cause {
@@ -174,7 +176,10 @@ fn check_witnesses(worker: &mut Worker, known: Vec<Known>, ledger: &mut Ledger) 
                 ledger.causes.push(cause);
             }
             // What the backend no longer promises has not been fixed.
-            None if trial.declined.is_some() || advised => {}
+            None if trial.declined.is_some() || advised => {
+                let why = trial.declined.or(trial.unpromised).unwrap_or("it breaks only an advisory".into());
+                ledger.base.skipped_known.insert(entry.id, why);
+            }
             otherwise => {
                 ledger.base.stale.push(entry.id);
                 // A witness that fails in another way has found something new.

@@ -2,6 +2,8 @@
 
 use std::{path::Path, sync::Arc};
 
+use offcheck_protocol::Clause;
+
 use super::job::Job;
 use crate::{
     case::Case,
@@ -16,6 +18,9 @@ use crate::{
     worker::execute::{self, Failure, Lens, Trial},
 };
 
+/// The advisory clause whose breach is taken for the failure, if any is.
+type Advisory = Option<Clause>;
+
 impl Job<'_> {
     /// Deals with what a case broke.
     pub(super) fn weigh(&mut self, trial: &Trial) -> Result<()> {
@@ -23,16 +28,17 @@ impl Job<'_> {
             return trial.failure.iter().try_for_each(|failure| self.check_excuse(failure.clone()));
         };
         if let Some(failure) = &trial.failure {
-            self.through(lens(&[], false), |job| job.compare(&baseline, failure.clone(), false))?;
+            self.through(lens(&[], None), |job| job.compare(&baseline, failure.clone(), None))?;
         }
         // What the library does not promise is still a regression if it used to hold.
-        if let Some(advisory) = &trial.advisory {
-            self.through(lens(&[], true), |job| job.compare(&baseline, advisory.clone(), true))?;
+        for advisory in &trial.advisories {
+            let clause = Some(advisory.breaches[0].0);
+            self.through(lens(&[], clause), |job| job.compare(&baseline, advisory.clone(), clause))?;
         }
         Ok(())
     }
 
-    fn compare(&mut self, baseline: &Arc<Baseline>, mut failure: Failure, advisory: bool) -> Result<()> {
+    fn compare(&mut self, baseline: &Arc<Baseline>, mut failure: Failure, advisory: Advisory) -> Result<()> {
         let mut answer = baseline.ask(&failure)?;
         if answer != Answer::FailsAlike && !self.has_finding_like(&failure) {
             if answer == Answer::Differs {
@@ -46,12 +52,12 @@ impl Job<'_> {
         }
         match answer {
             Answer::Passes => self.pursue(std::slice::from_ref(baseline), failure, advisory),
-            _ if advisory => Ok(()),
+            _ if advisory.is_some() => Ok(()),
             Answer::FailsAlike => self.ledger().note_old(&failure),
             Answer::Differs => {
                 let baseline = baseline.clone();
                 let unlike = move |failure: &Failure| Ok(baseline.ask(failure)? != Answer::FailsAlike);
-                self.through(keeping(unlike, false), |job| job.investigate(failure))
+                self.through(keeping(unlike, None), |job| job.investigate(failure))
             }
         }
     }
@@ -68,13 +74,13 @@ impl Job<'_> {
             return self.investigate(failure);
         }
         self.excuses = false;
-        let ending = self.pursue(&releases, failure, false);
+        let ending = self.pursue(&releases, failure, None);
         self.excuses = true;
         ending
     }
 
     /// Investigates a regression along cases that the baselines pass, so that it cannot turn into an old bug.
-    fn pursue(&mut self, baselines: &[Arc<Baseline>], failure: Failure, advisory: bool) -> Result<()> {
+    fn pursue(&mut self, baselines: &[Arc<Baseline>], failure: Failure, advisory: Advisory) -> Result<()> {
         let before = self.ledger().causes.len();
         self.through(lens(baselines, advisory), |job| job.investigate(failure))?;
         let found = self.ledger().causes.len();
@@ -139,15 +145,18 @@ fn all_pass(baselines: &[Arc<Baseline>], failure: &Failure) -> Result<bool> {
     baselines.iter().try_fold(true, |all, baseline| Ok(all && baseline.ask(failure)? == Answer::Passes))
 }
 
-fn lens(baselines: &[Arc<Baseline>], advisory: bool) -> Lens {
+fn lens(baselines: &[Arc<Baseline>], advisory: Advisory) -> Lens {
     let baselines = baselines.to_vec();
     keeping(move |failure| all_pass(&baselines, failure), advisory)
 }
 
-/// Shows only the failures that are `wanted`, and with `advisory` takes the advisory for the failure.
-fn keeping(wanted: impl Fn(&Failure) -> Result<bool> + Send + Sync + 'static, advisory: bool) -> Lens {
+/// Shows only the failures that are `wanted`.
+fn keeping(wanted: impl Fn(&Failure) -> Result<bool> + Send + Sync + 'static, advisory: Advisory) -> Lens {
     Arc::new(move |trial: &mut Trial| {
-        let failure = if advisory { trial.advisory.take() } else { trial.failure.take() };
+        let failure = match advisory {
+            Some(clause) => trial.advisories.iter().find(|it| it.breaks(clause)).cloned(),
+            None => trial.failure.take(),
+        };
         match failure {
             Some(failure) if !wanted(&failure)? => {
                 (trial.failure, trial.declined) = (None, Some("the baseline fails too".into()));

@@ -127,6 +127,17 @@ pub(crate) fn without(case: &Case, unwanted: Tag, capabilities: &Capabilities) -
     Some(current.case)
 }
 
+/// The cases that one edit makes of this one, those of the gentlest edits first.
+pub(crate) fn neighbours(case: &Case, capabilities: &Capabilities) -> Vec<Case> {
+    let Some(case) = Candidate::new(case.clone(), capabilities) else { return Vec::new() };
+    let edits = GENTLE.into_iter().chain(PASSES).flat_map(|pass| pass(&case.case));
+    let mut seen = HashSet::new();
+    let edited = edits.filter_map(|edit| case.edited(&edit, capabilities));
+    let mut edited: Vec<_> = edited.filter(|next| seen.insert(next.text.clone())).collect();
+    edited.sort_by_key(|next| case.size[0] - next.size[0]);
+    edited.into_iter().map(|next| next.case).collect()
+}
+
 /// The modules of a case, not counting a root that only holds them.
 pub(crate) fn module_count(case: &Case) -> usize {
     exact::build(case, 0).map_or(0, |net| (net.modules().len() - 1).max(1))

@@ -34,7 +34,7 @@ fn passing_cases(worker: &mut Worker) -> Vec<Case> {
         if wanted && plain && case.steps.last().is_some_and(|step| step.op == Op::Forward {}) {
             let trial = execute::run(worker, &case).unwrap();
             let whole = trial.operations.values().sum::<u64>() == case.steps.len() as u64;
-            if whole && trial.failure.is_none() && trial.advisory.is_none() && trial.declined.is_none() {
+            if whole && trial.failure.is_none() && trial.advisories.is_empty() && trial.declined.is_none() {
                 passing.push(case);
             }
         }

@@ -18,8 +18,9 @@ mod stays_meta;
 #[cfg(test)]
 mod tests;
 mod ties_hold;
+mod trivial;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use offcheck_protocol::{Answer, Clause, Memory, Operation, Outcome, Snapshot, Status, Value};
 
@@ -94,7 +95,7 @@ pub struct StepRecord<'a> {
 
 impl StepRecord<'_> {
     /// The model that the step acted on, as it should be now.
-    fn net(&self) -> &Net {
+    pub fn net(&self) -> &Net {
         self.after.nets.get(self.plan.model).unwrap_or(&self.after.nets[0])
     }
 
@@ -127,13 +128,17 @@ impl StepRecord<'_> {
     }
 }
 
-/// The clauses that a step put to the test, each with its mismatch if it was broken.
 #[derive(Debug, Default)]
-pub struct Verdicts(pub BTreeMap<Clause, Option<Mismatch>>);
+pub struct Verdicts {
+    /// The clauses that apply to a step, each with its mismatch if it was broken.
+    pub clauses: BTreeMap<Clause, Option<Mismatch>>,
+    /// Those of them that were too easy to hold.
+    pub trivial: BTreeSet<Clause>,
+}
 
 impl Verdicts {
     pub fn check(&mut self, clause: Clause, mismatch: Option<Mismatch>) {
-        let verdict = self.0.entry(clause).or_default();
+        let verdict = self.clauses.entry(clause).or_default();
         *verdict = verdict.take().or(mismatch);
     }
 
@@ -143,9 +148,9 @@ impl Verdicts {
         let unpromised = |(clause, verdict): (&Clause, &Option<Mismatch>)| {
             verdict.is_some() && clause.derails() && !claimed(*clause)
         };
-        let excused = self.0.iter().any(unpromised);
+        let excused = self.clauses.iter().any(unpromised);
         if excused {
-            self.0.retain(|clause, _| clause.derails() || !clause.is_general());
+            self.clauses.retain(|clause, _| clause.derails() || !clause.is_general());
         }
         excused
     }
@@ -176,5 +181,7 @@ pub fn judge(record: &StepRecord<'_>) -> Verdicts {
     if record.ending == Ending::Taken {
         of_taken_steps.iter().for_each(|invariant| invariant(record, &mut verdicts));
     }
+    verdicts.trivial =
+        verdicts.clauses.keys().copied().filter(|it| trivial::is_trivial(*it, record)).collect();
     verdicts
 }

@@ -117,6 +117,7 @@ impl StateDiff {
                 }
             }
         }
+        diff.separate.made |= owners.len() > 1;
         diff
     }
 

@@ -295,7 +295,12 @@ fn function(received: [u8; 2], after: [u8; 2]) -> FunctionCall {
 }
 
 fn broken(verdicts: super::Verdicts) -> BTreeSet<Clause> {
-    verdicts.0.into_iter().filter(|(_, mismatch)| mismatch.is_some()).map(|(clause, _)| clause).collect()
+    verdicts
+        .clauses
+        .into_iter()
+        .filter(|(_, mismatch)| mismatch.is_some())
+        .map(|(clause, _)| clause)
+        .collect()
 }
 
 #[test]

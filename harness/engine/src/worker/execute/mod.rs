@@ -2,16 +2,17 @@
 
 mod contact;
 mod files;
-#[allow(dead_code, reason = "findings do not show lines yet")]
 mod lines;
+mod scratch;
 mod session;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use offcheck_protocol::{Clause, Invariant, Operation};
 use serde::{Deserialize, Serialize};
 
-#[allow(unused_imports, reason = "findings do not show lines yet")]
 pub use lines::{Lines, lines, traced};
 
 use crate::{
@@ -93,12 +94,15 @@ impl Failure {
 pub struct Trial {
     /// What it broke of the claimed clauses.
     pub failure: Option<Failure>,
-    /// What it first broke of the advisory ones.
-    pub advisory: Option<Failure>,
-    /// Other advisory clauses, which later steps broke.
-    later_advisories: Vec<Failure>,
+    /// What it broke of the advisory ones, step by step. Each has a clause that those before it lack.
+    pub advisories: Vec<Failure>,
     /// The clauses that were put to the test, whether or not they held.
     pub exercised: BTreeSet<Clause>,
+    /// Those, and the ones that held where the library had nothing to do. That is enough for a stored
+    /// case, which somebody chose because doing nothing there can go wrong.
+    pub checked: BTreeSet<Clause>,
+    /// If a step should have put tensors elsewhere, whether one was seen to.
+    pub moved: Option<bool>,
     pub operations: BTreeMap<Operation, u64>,
     /// The faults that fired.
     pub faults: BTreeMap<FaultKind, u64>,
@@ -115,17 +119,16 @@ pub struct Trial {
 /// Alters what each case on a worker appears to have broken, so that confirming and reducing follow only
 /// the failures of interest.
 pub type Lens = std::sync::Arc<dyn Fn(&mut Trial) -> Result<()> + Send + Sync>;
+
 impl Trial {
-    pub fn advisories(&self) -> impl Iterator<Item = &Failure> {
-        self.advisory.iter().chain(&self.later_advisories)
+    fn advise(&mut self, advisory: Failure) {
+        if !advisory.clauses().all(|clause| self.advises(clause)) {
+            self.advisories.push(advisory);
+        }
     }
 
-    fn advise(&mut self, advisory: Failure) {
-        match self.advisory {
-            None => self.advisory = Some(advisory),
-            Some(_) if advisory.clauses().all(|it| self.advisories().any(|earlier| earlier.breaks(it))) => {}
-            Some(_) => self.later_advisories.push(advisory),
-        }
+    pub fn advises(&self, clause: Clause) -> bool {
+        self.advisories.iter().any(|advisory| advisory.breaks(clause))
     }
 }
 
@@ -134,6 +137,10 @@ impl Trial {
 pub fn run(worker: &mut Worker, case: &Case) -> Result<Trial> {
     let mut trial = session::run(worker, case)?;
     for (index, points) in std::mem::take(&mut trial.points) {
+        if points == 0 {
+            let caveat = || format!("step {} has no point at which its fault could strike", index + 1);
+            trial.caveat.get_or_insert_with(caveat);
+        }
         let swept = points.min(SWEPT_POINTS);
         for at in (0..swept).map(|nth| nth * points / swept) {
             if trial.failure.is_some() {
@@ -143,11 +150,12 @@ pub fn run(worker: &mut Worker, case: &Case) -> Result<Trial> {
             pinned.steps[index].at = Some(at);
             let faulted = session::run(worker, &pinned)?;
             trial.exercised.extend(faulted.exercised);
+            trial.checked.extend(faulted.checked);
             faulted
                 .faults
                 .into_iter()
                 .for_each(|(kind, count)| *trial.faults.entry(kind).or_default() += count);
-            faulted.advisory.into_iter().chain(faulted.later_advisories).for_each(|it| trial.advise(it));
+            faulted.advisories.into_iter().for_each(|it| trial.advise(it));
             trial.failure = faulted.failure;
         }
     }

@@ -9,8 +9,9 @@ use strum::VariantArray;
 
 use super::{
     Failure, Raised, Trial,
-    contact::Contact,
+    contact::{self, Contact},
     files::{self, Files},
+    scratch,
 };
 use crate::{
     case::{Case, FaultKind, Stance, Step, Tags},
@@ -53,21 +54,16 @@ pub fn run(worker: &mut Worker, case: &Case) -> Result<Trial, Error> {
         trial: Trial::default(),
         index: 0,
         contact: Contact::None,
+        nominal: Contact::None,
         used_device: false,
         unpromised: BTreeMap::new(),
     };
-    let stop = match session.play() {
-        Ok(()) | Err(Stop::Judged) => return Ok(session.trial),
+    match session.play() {
+        Ok(()) | Err(Stop::Judged) => {}
         Err(Stop::Error(error)) => return Err(error),
-        Err(Stop::Broke(breakdown)) => breakdown,
-    };
-    let clause = if matches!(stop, Breakdown::Hung(_)) { Clause::ValidNoHang } else { Clause::ValidNoCrash };
-    if session.worker.capabilities.stance(clause) == Stance::NotClaimed {
-        return Err(session.worker.broken(&format!("step {} failed: {stop}", session.index + 1)));
+        Err(Stop::Broke(breakdown)) => session.judge_breakdown(breakdown)?,
     }
-    let mut verdicts = Verdicts::default();
-    verdicts.check(clause, Some(Topic::Worker.mismatch(Fact::Present(true), Fact::Breakdown(stop))));
-    let _ = session.record(verdicts, None);
+    scratch::check_room(folder.parent().unwrap_or(&folder), &session.trial)?;
     Ok(session.trial)
 }
 
@@ -82,6 +78,8 @@ struct Session<'a> {
     /// The step under way.
     index: usize,
     contact: Contact,
+    /// The same, with a step that had nothing to change taken for one that changed everything.
+    nominal: Contact,
     used_device: bool,
     /// The clauses that the backend has stopped promising in this case, each with its reason.
     unpromised: BTreeMap<Clause, String>,
@@ -106,6 +104,18 @@ impl<'a> Session<'a> {
             Reply::Ended { memory: None } => Ok(()),
             _ => Err(self.unexpected("ended")),
         }
+    }
+
+    fn judge_breakdown(&mut self, stop: Breakdown) -> Result<(), Error> {
+        let clause =
+            if matches!(stop, Breakdown::Hung(_)) { Clause::ValidNoHang } else { Clause::ValidNoCrash };
+        if self.worker.capabilities.stance(clause) == Stance::NotClaimed {
+            return Err(self.worker.broken(&format!("step {} failed: {stop}", self.index + 1)));
+        }
+        let mut verdicts = Verdicts::default();
+        verdicts.check(clause, Some(Topic::Worker.mismatch(Fact::Present(true), Fact::Breakdown(stop))));
+        let _ = self.record(verdicts, None);
+        Ok(())
     }
 
     fn ask(&mut self, request: &Request) -> Flow<Reply> {
@@ -186,7 +196,6 @@ impl<'a> Session<'a> {
         }
         self.prepare(&mut plan)?;
         *self.trial.operations.entry(step.op.operation()).or_default() += 1;
-        self.contact = self.contact.max(Contact::of(step.op.operation()));
         let mut ending = self.attempt(step, &plan, &next, false)?;
         if ending.0 == Ending::Faulted {
             // Whatever a failed save left behind is not held against the next.
@@ -264,6 +273,15 @@ impl<'a> Session<'a> {
             diff,
         };
         let verdicts = invariants::judge(&record);
+        let accelerators = self.worker.capabilities.allows(Feature::Accelerator);
+        let (due, seen) =
+            (Contact::due(&record, next), Contact::seen(&record, self.case.device, accelerators));
+        let spared = due == Contact::None && ending == Ending::Taken && contact::is_work(operation);
+        self.contact = self.contact.max(seen);
+        self.nominal = self.nominal.max(if spared { Contact::Moved } else { seen });
+        if due.max(seen) == Contact::Moved {
+            self.trial.moved = Some(self.contact == Contact::Moved);
+        }
         self.observation = Observation { damaged: !record.diff.values.is_empty(), ..now };
         self.record(verdicts, Some(&outcome))?;
         match ending {
@@ -386,10 +404,13 @@ impl<'a> Session<'a> {
             self.caveat("broke a clause that the backend does not claim, which ended the case");
         }
         let (mut claimed, mut advised) = (Vec::new(), Vec::new());
-        for (clause, mismatch) in verdicts.0 {
-            if (self.contact.earns(clause) || mismatch.is_some()) && !self.unpromised.contains_key(&clause) {
-                self.trial.exercised.insert(clause);
-            }
+        let step = self.case.steps.get(self.index).map(|step| step.op.operation());
+        for (clause, mismatch) in verdicts.clauses {
+            let (promised, broken) = (!self.unpromised.contains_key(&clause), mismatch.is_some());
+            let telling = self.contact.earns(clause, step) && !verdicts.trivial.contains(&clause);
+            self.trial.exercised.extend((promised && (broken || telling)).then_some(clause));
+            let checked = promised && (broken || self.nominal.earns(clause, step));
+            self.trial.checked.extend(checked.then_some(clause));
             match self.stance(clause) {
                 Stance::Claimed => claimed.extend(mismatch.map(|mismatch| (clause, mismatch))),
                 Stance::Advisory => advised.extend(mismatch.map(|mismatch| (clause, mismatch))),
@@ -410,7 +431,7 @@ impl<'a> Session<'a> {
     fn advise(&mut self, breaches: Vec<(Clause, Mismatch)>, outcome: Option<&Outcome>) -> bool {
         let (unpromised, standing): (Vec<_>, Vec<_>) = breaches
             .into_iter()
-            .filter(|(clause, _)| !self.trial.advisories().any(|earlier| earlier.breaks(*clause)))
+            .filter(|(clause, _)| !self.trial.advises(*clause))
             .partition(|(clause, _)| self.unpromised.contains_key(clause));
         let went_wrong = !unpromised.is_empty();
         if went_wrong {

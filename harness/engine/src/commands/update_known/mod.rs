@@ -1,19 +1,21 @@
 //! Bringing a user's known-failures file up to date with a run, and keeping what they wrote in it.
 
+mod comments;
+
 use std::{
     fs,
     path::{Path, PathBuf},
 };
 
 use offcheck_protocol::Declaration;
-use toml_edit::{Array, ArrayOfTables, DocumentMut, Item, Table, value};
+use toml_edit::{Array, DocumentMut, Item, Table, value};
 
 use crate::{
     findings::known::KnownFile,
     report::{Finding, Report, Shows, by_cause, text::plain},
     support::{
         error::{Error, Result},
-        files::write_whole,
+        files::{unused, write_whole},
         version,
     },
 };
@@ -39,9 +41,11 @@ pub fn update(file: &Path, report: &Report) -> Result<Changes> {
     let shipped =
         KnownFile::shipped(&Declaration { name: report.library.name.clone(), ..Default::default() })?;
     let origin = if file.exists() { Some(file.to_owned()) } else { shipped };
-    let mut document = origin.as_deref().map_or_else(|| Ok(empty()), read)?;
-    let mut entries = take_entries(&mut document);
-    entries.retain(|entry| !report.stale.iter().any(|id| text_of(entry, "id") == id));
+    let old = origin.as_deref().map_or_else(|| Ok(empty()), read)?;
+    let parsed = old.trim_start_matches('\u{feff}').parse::<DocumentMut>();
+    let mut document = parsed.map_err(|error| Error::Usage(format!("{}: {error}", file.display())))?;
+    let current = |entry: &Table| !report.stale.iter().any(|id| text_of(entry, "id") == id);
+    let (mut entries, last_comments) = comments::take_entries(&mut document, current);
     if let Some(shipped) = origin.as_deref().filter(|origin| *origin != file) {
         for entry in entries.iter_mut() {
             let witness = shipped.with_file_name(text_of(entry, "witness"));
@@ -61,36 +65,21 @@ pub fn update(file: &Path, report: &Report) -> Result<Changes> {
         entries.push(entry(&id, group, &report.library.version, &witness));
         changes.added.push(id);
     }
-    document["known"] = Item::ArrayOfTables(entries);
-    // Through a link, so that it stays one.
-    write_whole(&file.canonicalize().unwrap_or_else(|_| file.to_owned()), &document.to_string())?;
+    if !file.exists() || !changes.added.is_empty() || !report.stale.is_empty() {
+        document["known"] = Item::ArrayOfTables(entries);
+        document.set_trailing(last_comments + document.trailing().as_str().unwrap_or_default());
+        let ending = if old.contains("\r\n") { "\r\n" } else { "\n" };
+        write_whole(file, &document.to_string().lines().flat_map(|line| [line, ending]).collect::<String>())?;
+    }
     Ok(changes)
 }
 
-fn empty() -> DocumentMut {
-    let text = toml::to_string(&KnownFile::empty()).expect("it is a table");
-    text.parse().expect("it was just written as TOML")
+fn empty() -> String {
+    toml::to_string(&KnownFile::empty()).expect("it is a table")
 }
 
-fn read(file: &Path) -> Result<DocumentMut> {
-    let text = fs::read_to_string(file).map_err(Error::io("read", file))?;
-    let parsed = text.trim_start_matches('\u{feff}').parse();
-    parsed.map_err(|error| Error::Usage(format!("{}: {error}", file.display())))
-}
-
-/// The entries as `[[known]]` tables. Those of an inline list bring the comments above them along.
-fn take_entries(document: &mut DocumentMut) -> ArrayOfTables {
-    let as_table = |item: &toml_edit::Value| {
-        let mut table = item.as_inline_table()?.clone().into_table();
-        let above = item.decor().prefix().and_then(|prefix| prefix.as_str()).unwrap_or_default();
-        let comments = above.lines().map(str::trim).filter(|line| !line.is_empty());
-        table.decor_mut().set_prefix(comments.fold("\n".to_owned(), |text, line| text + line + "\n"));
-        Some(table)
-    };
-    match document.remove("known") {
-        Some(Item::ArrayOfTables(entries)) => entries,
-        other => other.iter().filter_map(Item::as_array).flatten().filter_map(as_table).collect(),
-    }
+fn read(file: &Path) -> Result<String> {
+    fs::read_to_string(file).map_err(Error::io("read", file))
 }
 
 fn text_of<'a>(entry: &'a Table, key: &str) -> &'a str {
@@ -126,21 +115,11 @@ fn entry(id: &str, group: &[Finding], version: &str, witness: &str) -> Table {
 
 /// Copies a case into a folder beside `file`, over no other, and returns its path from there.
 fn copy_witness(case: &Path, file: &Path, id: &str) -> Result<String> {
-    let text = fs::read_to_string(case).map_err(Error::io("read", case))?;
+    let text = read(case)?;
     let folder = format!("{}-witnesses", file.file_stem().unwrap_or_default().display());
     let relative = |name: &str| format!("{folder}/{name}.toml");
     let taken =
         |name: &str| fs::read(file.with_file_name(relative(name))).is_ok_and(|old| old != text.as_bytes());
     let witness = relative(&unused(&id.replace('/', "-"), taken));
     write_whole(&file.with_file_name(&witness), &text).map(|()| witness)
-}
-
-/// `name`, or else the first of `name-2`, `name-3` and so on that is free.
-fn unused(name: &str, taken: impl Fn(&str) -> bool) -> String {
-    let numbered = (2..).map(|number: u64| format!("{name}-{number}"));
-    [name.to_owned()]
-        .into_iter()
-        .chain(numbered)
-        .find(|name| !taken(name))
-        .expect("the numbers do not run out")
 }
