@@ -252,6 +252,18 @@ impl Ledger {
         Ok(())
     }
 
+    /// Adds a cause, and joins it and its `kin` to the earliest finding among them.
+    pub fn add(&mut self, cause: Cause, kin: &[usize]) {
+        let heads: Vec<_> = kin.iter().map(|index| self.causes[*index].face_of.unwrap_or(*index)).collect();
+        let first = heads.iter().copied().min();
+        for (index, other) in self.causes.iter_mut().enumerate() {
+            if heads.contains(&other.face_of.unwrap_or(index)) && Some(index) != first {
+                other.face_of = first;
+            }
+        }
+        self.causes.push(Cause { face_of: first, ..cause });
+    }
+
     pub fn findings(&self, cause: &Cause) -> Vec<Finding> {
         findings_of(cause, &self.subject, &self.out.path)
     }
@@ -272,7 +284,12 @@ impl Ledger {
             cases_digest: format!("{:016x}", self.digest),
             ..self.base.clone()
         };
-        let mut causes: Vec<_> = self.causes.iter().chain(&self.drafts).chain(self.old.values()).collect();
+        let mut joined = self.causes.clone();
+        for face in &self.causes {
+            face.face_of.into_iter().for_each(|head| joined[head].count += face.count);
+        }
+        joined.retain(|cause| cause.face_of.is_none());
+        let mut causes: Vec<_> = joined.iter().chain(&self.drafts).chain(self.old.values()).collect();
         causes.sort_by_key(|cause| {
             let rare = cause.known.as_ref().is_some_and(|entry| entry.real_models != Some(true));
             (cause.known.is_some() || cause.old, rare || cause.old, cause.failure.breaches[0].0, cause.id())
@@ -298,8 +315,8 @@ impl Ledger {
     /// Gives each new finding its plain script. This comes last, so that it takes no time from the search.
     pub fn add_scripts(&mut self, worker: &Worker) -> Result<()> {
         self.save()?;
-        let new: Vec<_> =
-            (0..self.causes.len()).filter(|index| self.causes[*index].known.is_none()).collect();
+        let is_new = |cause: &Cause| cause.known.is_none() && cause.face_of.is_none();
+        let new: Vec<_> = (0..self.causes.len()).filter(|index| is_new(&self.causes[*index])).collect();
         let causes: Vec<_> = new.iter().map(|index| &self.causes[*index]).collect();
         for (index, script) in new.iter().zip(script::write_and_check(worker, &causes)?) {
             self.causes[*index].script = script;

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use offcheck_protocol::Line;
+use offcheck_protocol::{Clause, Line};
 use serde::{Deserialize, Serialize};
 
 use super::{changed::ChangedLine, known::Entry};
@@ -49,6 +49,10 @@ pub struct Cause {
     pub changed: Vec<ChangedLine>,
     /// The library's lines that its case runs, and its nearest passing neighbour does not.
     pub suspects: Vec<Line>,
+    /// Those that no passing neighbour runs.
+    pub signature: Vec<Line>,
+    /// The index of the cause that this is another face of. It is then reported only in that one's count.
+    pub face_of: Option<usize>,
     /// The cases that failed for this reason.
     pub count: u64,
     pub reduced: bool,
@@ -76,6 +80,8 @@ impl Cause {
             passes_on: None,
             changed: Vec::new(),
             suspects: Vec::new(),
+            signature: Vec::new(),
+            face_of: None,
             count: 1,
             reduced: false,
             reduce_seconds: 0.0,
@@ -123,7 +129,13 @@ impl Cause {
     pub fn describes(&self, failure: &Failure) -> bool {
         match &self.known {
             Some(entry) => entry.describes(failure),
-            None => failure.raised == self.failure.raised && self.failure.breaks(failure.breaches[0].0),
+            None => {
+                // One error breaks either of these, depending on who made the map.
+                let raises = |it: &Failure| it.breaks(Clause::ValidNoError) || it.breaks(Clause::MapRuns);
+                failure.raised == self.failure.raised
+                    && (self.failure.breaks(failure.breaches[0].0)
+                        || (raises(failure) && raises(&self.failure)))
+            }
         }
     }
 

@@ -3,38 +3,41 @@
 
 use std::collections::HashSet;
 
-use offcheck_protocol::Clause;
+use offcheck_protocol::{Clause, Line};
 
-use super::reduce;
+use super::{Cause, reduce};
 use crate::{
     support::error::Result,
     worker::{
         Worker,
-        execute::{self, Failure, Lines},
+        execute::{self, Lines},
     },
 };
 
 /// A reduced case has fewer, and tracing is slow.
 const MOST_NEIGHBOURS: usize = 40;
 
-/// None if the worker cannot trace, or if every passing neighbour runs all of the case's lines.
-pub fn suspects(worker: &mut Worker, failure: &Failure) -> Result<Lines> {
+/// Gives a cause its `suspects` and its `signature`, if the worker can trace.
+pub fn locate(worker: &mut Worker, cause: &mut Cause) -> Result<()> {
+    let failure = &cause.failure;
     if failure.breaks(Clause::ValidNoHang) || failure.breaks(Clause::ValidNoCrash) {
-        return Ok(Lines::new());
+        return Ok(());
     }
     // The first run in a process also fills the library's caches, which no later one does.
     execute::lines(worker, &failure.case)?;
-    let Some((_, failing)) = execute::traced(worker, &failure.case)? else { return Ok(Lines::new()) };
-    let mut nearest = Lines::new();
+    let Some((_, failing)) = execute::traced(worker, &failure.case)? else { return Ok(()) };
+    let mut differences = Vec::new();
     for case in reduce::neighbours(&failure.case, &worker.capabilities).into_iter().take(MOST_NEIGHBOURS) {
         let Some((trial, lines)) = execute::traced(worker, &case)? else { continue };
         if trial.failure.is_none() && trial.declined.is_none() {
             let passing: HashSet<_> = lines.iter().collect();
-            let only: Lines = failing.iter().filter(|line| !passing.contains(line)).cloned().collect();
-            if !only.is_empty() && (nearest.is_empty() || only.len() < nearest.len()) {
-                nearest = only;
-            }
+            differences
+                .push(Lines::from_iter(failing.iter().filter(|line| !passing.contains(line)).cloned()));
         }
     }
-    Ok(nearest)
+    let nearest = differences.iter().filter(|lines| !lines.is_empty()).min_by_key(|lines| lines.len());
+    cause.suspects = nearest.cloned().unwrap_or_default();
+    let only_here = |line: &&Line| differences.iter().all(|lines| lines.contains(line));
+    cause.signature = cause.suspects.iter().filter(only_here).cloned().collect();
+    Ok(())
 }

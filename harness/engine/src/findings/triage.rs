@@ -198,10 +198,16 @@ pub fn shrink(worker: &mut Worker, mut cause: Cause, kept: Clause) -> Result<Cau
 /// Keeps the needs without which the failure goes away. Any small case is placed somewhere, and a cause
 /// that claimed to need that place would not explain its own case.
 fn with_true_needs(worker: &mut Worker, cause: Cause) -> Result<Cause> {
-    for possible in possible_needs(&cause.failure) {
+    let (failure, mut others) = (&cause.failure, Vec::new());
+    for case in reduce::offloaded_otherwise(&up_to_failure(failure), &worker.capabilities) {
+        let alike =
+            |other: &Failure| other.step == failure.step && other.resembles(failure, failure.breaches[0].0);
+        others.extend(attempt(worker, &case)?.filter(alike));
+    }
+    for possible in possible_needs(failure) {
         let mut needs = Vec::new();
-        for need in possible {
-            needs.extend(fails_without(worker, &cause.failure, &[need])?.is_none().then_some(need));
+        for need in possible.into_iter().filter(|need| others.iter().all(|other| other.tags.has(*need))) {
+            needs.extend(fails_without(worker, failure, &[need])?.is_none().then_some(need));
         }
         if !needs.is_empty() {
             return Ok(Cause { needs, ..cause });

@@ -119,8 +119,10 @@ impl<'a> Job<'a> {
             cause.file()
         };
         let mut reduced = self.reduce(&cause)?;
+        let mut kin = Vec::new();
         if let Some(cause) = reduced.as_mut().filter(|cause| cause.reduced) {
-            cause.suspects = neighbour::suspects(&mut self.worker, &cause.failure)?;
+            neighbour::locate(&mut self.worker, cause)?;
+            kin = self.kin_of(cause)?;
         }
         self.worker.refresh()?;
         let mut ledger = self.ledger();
@@ -128,15 +130,44 @@ impl<'a> Job<'a> {
         if let Some(cause) = reduced
             && !ledger.causes.iter_mut().any(|other| other.file() == cause.file() || other.absorb(&cause))
         {
-            ledger.store(&cause)?;
-            self.watcher.found(&ledger.findings(&cause));
-            ledger.causes.push(cause);
+            if kin.is_empty() {
+                ledger.store(&cause)?;
+                self.watcher.found(&ledger.findings(&cause));
+            }
+            ledger.add(cause, &kin);
         }
         ledger.save()?;
-        if ledger.causes.iter().chain(&ledger.drafts).all(|other| other.file() != draft) {
+        if ledger
+            .causes
+            .iter()
+            .filter(|it| it.face_of.is_none())
+            .chain(&ledger.drafts)
+            .all(|other| other.file() != draft)
+        {
             let _ = std::fs::remove_file(ledger.out.path.join(draft));
         }
         Ok(())
+    }
+
+    /// The new findings so far that are this cause too: it would have explained them had it come first,
+    /// or just the same lines of the library set both apart from the cases that pass.
+    fn kin_of(&mut self, cause: &Cause) -> Result<Vec<usize>> {
+        let (earlier, mut kin) = (self.ledger().causes.clone(), Vec::new());
+        for (index, other) in
+            earlier.into_iter().enumerate().filter(|(_, it)| it.known.is_none() && it.reduced)
+        {
+            let same_lines = !cause.signature.is_empty() && cause.signature == other.signature;
+            let alone = std::slice::from_ref(cause);
+            if same_lines
+                || matches!(
+                    triage::explain(&mut self.worker, other.failure, alone, |_| false)?,
+                    Explanation::Old(_)
+                )
+            {
+                kin.push(index);
+            }
+        }
+        Ok(kin)
     }
 
     /// With the rest stripped away a cause may turn out to be an old one after all. That explains

@@ -69,7 +69,11 @@ impl Candidate {
 
     /// Smaller, and with nothing unusual that the other lacks, which is how one bug turns into another.
     fn improves_on(&self, other: &Self) -> bool {
-        self.size < other.size && self.tags.iter().all(|tag| !tag.is_unusual() || other.tags.has(tag))
+        self.size < other.size && self.is_as_usual_as(other)
+    }
+
+    fn is_as_usual_as(&self, other: &Self) -> bool {
+        self.tags.iter().all(|tag| !tag.is_unusual() || other.tags.has(tag))
     }
 
     fn edited(&self, edit: &Edit, capabilities: &Capabilities) -> Option<Self> {
@@ -136,6 +140,17 @@ pub(crate) fn neighbours(case: &Case, capabilities: &Capabilities) -> Vec<Case> 
     let mut edited: Vec<_> = edited.filter(|next| seen.insert(next.text.clone())).collect();
     edited.sort_by_key(|next| case.size[0] - next.size[0]);
     edited.into_iter().map(|next| next.case).collect()
+}
+
+/// The same case, offloaded in each other way that brings nothing unusual in.
+pub(crate) fn offloaded_otherwise(case: &Case, capabilities: &Capabilities) -> Vec<Case> {
+    let Some(case) = Candidate::new(case.clone(), capabilities) else { return Vec::new() };
+    let edited =
+        steps::offload_otherwise(&case.case).into_iter().filter_map(|edit| case.edited(&edit, capabilities));
+    edited
+        .filter(|next| next.size[0] == case.size[0] && next.is_as_usual_as(&case))
+        .map(|next| next.case)
+        .collect()
 }
 
 /// The modules of a case, not counting a root that only holds them.

@@ -81,6 +81,35 @@ pub fn simplify(case: &Case) -> Vec<Edit> {
     edits
 }
 
+/// Other ways to offload the whole model, in place of a step that does.
+pub fn offload_otherwise(case: &Case) -> Vec<Edit> {
+    let tops = case.modules.iter().map(|spec| &spec.path).chain(case.tensors.iter().map(|spec| &spec.path));
+    let on_disk: DeviceMap =
+        tops.filter(|at| !at.is_empty() && !at.contains('.')).map(|at| (at.clone(), Target::Disk)).collect();
+    let mut edits = Vec::new();
+    for (index, step) in case.steps.iter().enumerate() {
+        let (Op::Dispatch { buffers, preload, .. } | Op::Offload { buffers, preload, .. }) = step.op.clone()
+        else {
+            continue;
+        };
+        let offload = |(to, device)| Op::Offload {
+            module: String::new(),
+            to,
+            device,
+            buffers,
+            preload: preload.clone(),
+        };
+        let offloads =
+            [Device::Cpu, Device::Cuda(0)].map(|device| [(Tier::Cpu, device), (Tier::Disk, device)]);
+        let dispatch =
+            Op::Dispatch { map: Some(on_disk.clone()), force: false, buffers, preload: preload.clone() };
+        for op in offloads.into_iter().flatten().map(offload).chain([dispatch]) {
+            edits.push(at_step(index, move |step| (step.op, step.main) = (op.clone(), None)));
+        }
+    }
+    edits
+}
+
 /// A budget that any small model fits, which is simpler than one that it overflows.
 const AMPLE: u64 = 1_000_000;
 
