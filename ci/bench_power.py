@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from power import mutants, releases
+from power import causes, mutants, releases
 from power.command import ROOT, BenchError, Offcheck
 
 
@@ -25,6 +25,7 @@ def _arguments() -> argparse.Namespace:
     add("--parallel", type=_positive, default=1, metavar="N", help="releases or mutants at once [1]")
     add("--seed", type=int, metavar="N", help="the seed, or for mutants the first of them [random]")
     add("--mutants", action="store_true", help="search the mutants instead of the releases")
+    add("--causes", action="store_true", help="count the findings that each known cause gets")
     add("--seeds", type=_positive, default=30, metavar="N", help="seeds per mutant [30]")
     add("--offcheck", type=Path, default=ROOT / "ci/offcheck", metavar="PATH", help="[ci/offcheck]")
     add("--mutant-program", type=Path, metavar="PATH", help="a built offcheck-mutant [build it]")
@@ -39,9 +40,15 @@ def main() -> int:
     with TemporaryDirectory(prefix="offcheck-power-") as scratch:
         offcheck = Offcheck(arguments.offcheck.absolute(), (arguments.out or Path(scratch)).absolute())
         try:
-            if arguments.mutants:
-                seeds = range(seed, seed + arguments.seeds)
-                mutants.bench(offcheck, arguments.mutant_program, arguments.only, seeds, arguments.parallel)
+            if arguments.mutants or arguments.causes:
+                program = (arguments.mutant_program or mutants.build()).absolute()
+                names = mutants.listed(program, arguments.only)
+                if arguments.causes:
+                    causes.bench(offcheck, program, names, seed, arguments.parallel)
+                else:
+                    mutants.bench(
+                        offcheck, program, names, range(seed, seed + arguments.seeds), arguments.parallel
+                    )
             else:
                 effort = releases.Effort(arguments.seconds, arguments.jobs, seed)
                 releases.bench(offcheck, arguments.only, effort, arguments.parallel)

@@ -1,6 +1,7 @@
 """Running the offcheck command, and reading its reports."""
 
 import json
+import os
 import re
 import signal
 import subprocess
@@ -62,15 +63,20 @@ class Offcheck:
     out: Path
 
     @contextmanager
-    def start(self, verb: str, backend: str, *options: object) -> Iterator[Run]:
+    def start(
+        self, verb: str, backend: str, *options: object, first_on_path: Path | None = None
+    ) -> Iterator[Run]:
         """Runs a command in a folder of its own. Leaving the context stops it."""
         self.out.mkdir(parents=True, exist_ok=True)
         label = re.sub(r"[^\w.]+", "-", backend.split()[-1])
         folder = Path(mkdtemp(prefix=f"{verb}-{label}-", dir=self.out))
         command = [str(word) for word in (self.program, verb, backend, *options)]
         command += ["--no-scripts", "--out", str(folder)]
+        env = dict(os.environ)
+        if first_on_path:
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(first_on_path), env.get("PYTHONPATH")]))
         with _log_of(folder).open("wb") as log:
-            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env)
         try:
             yield Run(process, folder)
         finally:

@@ -75,7 +75,8 @@ def symptoms(offcheck: Offcheck, release: Release, its_bugs: Sequence[Bug]) -> d
     """What each corpus case does on its bad release."""
     files = [bug.file for bug in its_bugs]
     with offcheck.start("replay", release.backend, *files, "--devices", release.devices) as run:
-        findings = run.final_report()["findings"]
+        report = run.final_report()
+    findings = report["findings"] + report["advisories"]
     # A finding's copy of the case keeps its `about`, which tells the cases of one replay apart.
     shown = {(_about(run.folder / each["case"])["title"], each["clause"]): each for each in findings}
     if silent := [bug.name for bug in its_bugs if (bug.title, bug.clause) not in shown]:

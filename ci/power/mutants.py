@@ -13,12 +13,7 @@ from power.command import ROOT, BenchError, Offcheck, in_parallel
 _PROGRAM = "offcheck-mutant"
 
 
-def bench(
-    offcheck: Offcheck, program: Path | None, only: Collection[str], seeds: range, at_once: int
-) -> None:
-    built = program.absolute() if program else _build()
-    mutants = _listed(built, only)
-
+def bench(offcheck: Offcheck, built: Path, mutants: Sequence[str], seeds: range, at_once: int) -> None:
     def search(mutant: str) -> list[int | None]:
         return _cases_to_kill(offcheck, built, mutant, seeds)
 
@@ -31,14 +26,14 @@ def bench(
     print(f"\n{_row(f'all {len(mutants)}', *_summary(everything))}")
 
 
-def _build() -> Path:
+def build() -> Path:
     for command in ([str(ROOT / "ci/setup")], ["cargo", "build", "--release", "--locked", "--bin", _PROGRAM]):
         if subprocess.run(command, cwd=ROOT, check=False).returncode:
             raise BenchError(f"{shlex.join(command)} failed")
     return ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release" / _PROGRAM
 
 
-def _listed(program: Path, only: Collection[str]) -> list[str]:
+def listed(program: Path, only: Collection[str]) -> list[str]:
     listing = subprocess.run([program, "--list"], capture_output=True, text=True, check=False)
     if listing.returncode or not listing.stdout:
         raise BenchError(f"{program} lists no mutants: {listing.stderr}")

@@ -97,7 +97,7 @@ fn objection(claim: &Claim, report: &Report) -> Option<String> {
     let is_its_own = |finding: &&Finding| {
         Case::read(&report.folder.join(&finding.case)).is_ok_and(|case| case.about == claim.about)
     };
-    let findings: Vec<_> = report.findings.iter().filter(is_its_own).collect();
+    let findings: Vec<_> = report.findings.iter().chain(&report.advisories).filter(is_its_own).collect();
     let seen: Vec<_> = findings.iter().map(|each| format!("{}: {}", each.clause, each.message)).collect();
     if claim.has_the_bug {
         let error = &claim.about.error;

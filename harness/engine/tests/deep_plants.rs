@@ -9,7 +9,5 @@ fn every_plant_is_caught_against_a_baseline() {
 
 #[test]
 fn every_plant_is_caught_beside_the_known_failures() {
-    // A library that does not promise ties is not failed for splitting them.
-    let promised = plants::all().into_iter().filter(|plant| plant.id != "ct-cpu-unties");
-    promised.for_each(|plant| plant.assert_caught(false, &["--seed=1", "--cases=6000"]));
+    plants::all().iter().for_each(|plant| plant.assert_caught(false, &["--seed=1", "--cases=6000"]));
 }

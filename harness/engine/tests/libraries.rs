@@ -147,6 +147,10 @@ class Idle(Adapter):
     claims = ("same-output", "same-state", "ties-hold.storage", "ties-hold.separate", "accepts-valid")
     accepts = ("graph",)
     copies = True
+
+    def update(self, model, tensor, value):
+        owner, _, name = tensor.rpartition(".")
+        getattr(model.get_submodule(owner), name).data.copy_(value)
 "#;
     fs::write(folder.path().join("idle.py"), adapter).unwrap();
     let (exit, report) =

@@ -73,7 +73,8 @@ def _is_intact(distribution: Distribution, package: str) -> bool:
     listed = (file for file in distribution.files or () if file.suffix == ".py")
     files = [(Path(file.locate()), file.hash) for file in listed if Path(file.parts[0]).stem == package]
     return bool(files) and all(
-        recorded and file.is_file() and digest(file, recorded.mode) == recorded.value for file, recorded in files
+        recorded and file.is_file() and digest(file, recorded.mode) == recorded.value
+        for file, recorded in files
     )
 
 
