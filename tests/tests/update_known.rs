@@ -2,7 +2,10 @@
 
 mod support;
 
-use std::{env, process::{Command, ExitCode}};
+use std::{
+    env,
+    process::{Command, ExitCode},
+};
 
 use offcheck_tests::Mutant;
 use support::trial;

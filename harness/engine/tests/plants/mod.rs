@@ -12,7 +12,7 @@ shutil.copytree(importlib.util.find_spec(sys.argv[1]).submodule_search_locations
 
 #[derive(Deserialize)]
 pub struct Plant {
-    pub id: String,
+    id: String,
     library: String,
     file: String,
     function: String,
@@ -52,6 +52,6 @@ impl Plant {
         assert_eq!(output.status.code(), Some(1), "{output:?}");
         let report = Report::read(&out).unwrap();
         let mut changed = report.new_findings().flat_map(|finding| &finding.changed);
-        assert!(changed.any(|changed| changed.line.function == self.function), "{report}");
+        assert!(changed.any(|changed| changed.line.function == self.function), "{}: {report}", self.id);
     }
 }

@@ -78,7 +78,7 @@ class CompressedTensors(Adapter):
         "forward-in-scope",
         "write-in-scope",
         "forward-fault",
-        *(["ancestor-hook"] if _HAS_ACCELERATE else []),
+        *(["ancestor-hook", "edit-under-ancestor"] if _HAS_ACCELERATE else []),
     )
     # Its scopes are process-wide flags, so one model's scope is open for the other too.
     rejects: Collection[str] = ("two-models",)
