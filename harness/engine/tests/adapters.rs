@@ -53,7 +53,7 @@ fn an_adapter_for_one_operation_passes_through_the_pytest_entry_point() {
         .env("OFFCHECK_COMMAND", OFFCHECK)
         .output();
     let report = passed(&output.unwrap(), out.path());
-    assert_held(&report, &["single-device-collapse.inferred", "map-valid.matches"]);
+    assert_held(&report, &["single-device-collapse.inferred"]);
 }
 
 #[test]

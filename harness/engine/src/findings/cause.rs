@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use offcheck_protocol::{Clause, Line};
 use serde::{Deserialize, Serialize};
 
-use super::{changed::ChangedLine, known::Entry};
+use super::known::Entry;
 use crate::{
     case::{Case, Tag},
     support::dice::Dice,
@@ -33,6 +33,17 @@ impl Shows {
             Self::AfterEarlierCases => Some("It shows only after earlier cases in the same process."),
         }
     }
+}
+
+/// A line of the library that a finding's case runs, and that the change added or removed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ChangedLine {
+    /// If so, the line and its number are the baseline's.
+    pub removed: bool,
+    /// The line.
+    #[serde(flatten)]
+    pub line: Line,
 }
 
 #[derive(Clone, Debug)]

@@ -6,11 +6,9 @@ use std::{
     path::PathBuf,
 };
 
-use offcheck_protocol::Line;
-use serde::{Deserialize, Serialize};
 use similar::{ChangeTag, TextDiff};
 
-use super::baseline::Baseline;
+use super::{baseline::Baseline, cause::ChangedLine};
 use crate::{
     case::Case,
     support::error::Result,
@@ -19,17 +17,6 @@ use crate::{
 
 /// A rewrite of the whole library says nothing about one finding.
 const MOST_LINES: usize = 12;
-
-/// A line of the library that a finding's case runs, and that the change added or removed.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct ChangedLine {
-    /// If so, the line and its number are the baseline's.
-    pub removed: bool,
-    /// The line.
-    #[serde(flatten)]
-    pub line: Line,
-}
 
 pub fn changed_lines(tested: &mut Worker, baseline: &Baseline, case: &Case) -> Result<Vec<ChangedLine>> {
     let now = execute::lines(tested, case)?.unwrap_or_default();

@@ -10,4 +10,4 @@ pub mod reduce;
 pub mod script;
 pub mod triage;
 
-pub use cause::{Cause, Shows};
+pub use cause::{Cause, ChangedLine, Shows};

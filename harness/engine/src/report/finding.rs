@@ -13,7 +13,7 @@ use super::{
     wording::words,
 };
 use crate::{
-    findings::{Cause, Shows, changed::ChangedLine, reduce::module_count},
+    findings::{Cause, ChangedLine, Shows, reduce::module_count},
     oracle::evidence::Mismatch,
     worker::{Subject, execute::Failure},
 };

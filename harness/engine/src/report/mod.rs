@@ -31,7 +31,7 @@ pub(crate) use standing::Standing;
 
 use crate::{case::FaultKind, source::Shard, support::error::Exit};
 pub use crate::{
-    findings::{Shows, changed::ChangedLine},
+    findings::{ChangedLine, Shows},
     oracle::evidence::Mismatch,
 };
 

@@ -79,6 +79,8 @@ fn a_regression_beside_an_old_bug_is_new_and_its_function_is_named() {
     let said = desk.offcheck(&format!("run adapter.py --baseline git:HEAD {SEARCH}"), 1);
     assert_has(&said, &["This case passes on git:HEAD", "in spoil", "+ if isinstance(module, nn.Conv1d):"]);
     assert!(!findings(&desk, true).is_empty());
+    let suspects = findings(&desk, false)[0]["suspects"].to_string();
+    assert_has(&suspects, &["spoil", "flip(0)"]);
     for finding in findings(&desk, false) {
         let case = desk.read(&format!("out/{}", finding["case"].as_str().unwrap()));
         assert!(case.contains("conv1d") && !case.contains("embedding"), "{case}");
@@ -116,20 +118,21 @@ fn an_advisory_fails_the_run_only_if_it_held_on_the_baseline() {
 #[test]
 fn a_baseline_that_cannot_be_had_is_an_error() {
     let desk = Desk::new();
-    desk.write("lib/accelerate/__init__.py", "");
+    desk.write("adapter.py", ADAPTER);
+    desk.write("src/mylib/__init__.py", TEMPLATE);
     desk.write("empty/other.py", "");
     commit(&desk);
     git(&desk, "commit --quiet --allow-empty --message=new");
     git(&desk, &format!("clone --quiet --depth=1 file://{} shallow", desk.path("").display()));
-    for (path, base, message) in [
-        ("lib", "nowhere", "there is no baseline `nowhere`"),
-        ("lib", "empty", "does not hold `accelerate`"),
-        ("lib", "lib", "is the code under test"),
-        ("lib", "git:no-such-branch", "has no commit `no-such-branch`"),
-        ("shallow/lib", "git:HEAD~1", "git fetch --unshallow"),
-        ("empty", "git:HEAD", "git does not track"),
+    for (backend, base, message) in [
+        ("adapter.py", "nowhere", "there is no baseline `nowhere`"),
+        ("accelerate", "empty", "does not hold `accelerate`"),
+        ("adapter.py", ".", "is the code under test"),
+        ("adapter.py", "git:no-such-branch", "has no commit `no-such-branch`"),
+        ("shallow/adapter.py", "git:HEAD~1", "git fetch --unshallow"),
+        ("accelerate", "git:HEAD", "git does not track"),
     ] {
-        let line = format!("PYTHONPATH={path} run accelerate --baseline {base} {SEARCH}");
+        let line = format!("run {backend} --baseline {base} {SEARCH}");
         assert_has(&desk.offcheck(&line, 2), &[message]);
     }
 }

@@ -55,9 +55,9 @@ impl Job<'_> {
             _ if advisory.is_some() => Ok(()),
             Answer::FailsAlike => self.ledger().note_old(&failure),
             Answer::Differs => {
-                let baseline = baseline.clone();
-                let unlike = move |failure: &Failure| Ok(baseline.ask(failure)? != Answer::FailsAlike);
-                self.through(keeping(unlike, None), |job| job.investigate(failure))
+                let asked = baseline.clone();
+                let unlike = move |failure: &Failure| Ok(asked.ask(failure)? != Answer::FailsAlike);
+                self.trace(baseline, keeping(unlike, None), failure)
             }
         }
     }
@@ -81,16 +81,21 @@ impl Job<'_> {
 
     /// Investigates a regression along cases that the baselines pass, so that it cannot turn into an old bug.
     fn pursue(&mut self, baselines: &[Arc<Baseline>], failure: Failure, advisory: Advisory) -> Result<()> {
+        self.trace(&baselines[0], lens(baselines, advisory), failure)
+    }
+
+    /// Investigates, and where the baseline passes what is found, notes the lines that differ there.
+    fn trace(&mut self, baseline: &Baseline, lens: Lens, failure: Failure) -> Result<()> {
         let before = self.ledger().causes.len();
-        self.through(lens(baselines, advisory), |job| job.investigate(failure))?;
+        self.through(lens, |job| job.investigate(failure))?;
         let found = self.ledger().causes.len();
         for index in before..found {
             let cause = self.ledger().causes[index].clone();
             // Another job may have found it, against no baseline.
-            if cause.passes_on.is_none() && baselines[0].ask(&cause.failure)? == Answer::Passes {
-                let changed = changed_lines(&mut self.worker, &baselines[0], &cause.failure.case)?;
+            if cause.passes_on.is_none() && baseline.ask(&cause.failure)? == Answer::Passes {
+                let changed = changed_lines(&mut self.worker, baseline, &cause.failure.case)?;
                 let cause = &mut self.ledger().causes[index];
-                (cause.passes_on, cause.changed) = (Some(baselines[0].name.clone()), changed);
+                (cause.passes_on, cause.changed) = (Some(baseline.name.clone()), changed);
             }
         }
         Ok(())

@@ -182,6 +182,6 @@ pub fn judge(record: &StepRecord<'_>) -> Verdicts {
         of_taken_steps.iter().for_each(|invariant| invariant(record, &mut verdicts));
     }
     verdicts.trivial =
-        verdicts.clauses.keys().copied().filter(|it| trivial::is_trivial(*it, record)).collect();
+        verdicts.clauses.keys().copied().filter(|it| trivial::is_trivial(*it, record, &verdicts)).collect();
     verdicts
 }
