@@ -56,7 +56,7 @@ def test_values_are_found_under_ancestors_and_in_chains(worker, tmp_path):
     assert worker.places() == PLACES | {"inner.b.count": (None, "disk")}
     assert numbers(worker.look()["tensors"]["inner.b.count"]["value"]) == [1]
     assert worker.output() == times(-4, plus=-5)
-    assert worker.act("is-offloaded", module="inner.b")["status"]["is"] == "declined"
+    assert worker.unpromised("is-offloaded", module="inner.b")["clauses"] == ["placement.answers"]
 
 
 def test_a_scope_shows_the_loaded_copy(worker, tmp_path):
@@ -82,7 +82,7 @@ def test_what_is_saved_loads_again(worker, tmp_path):
     worker.do("load", checkpoint=str(checkpoint), map=MAP, main="cuda:0", dtype=None, layout=layout(tmp_path))
     assert worker.places() == PLACES
     assert worker.output() == OUTPUT
-    assert worker.act("remove")["status"]["is"] == "declined"
+    assert "stays meta" in worker.unpromised("remove")["reason"]
 
 
 def test_maps_are_planned_and_checked(worker):
@@ -101,7 +101,7 @@ def test_only_promised_wrappers_are_taken_out(worker, tmp_path):
     worker.do("unwrap")
     assert worker.places() == PLACES
     worker.do("wrap", module="a", style="compiled", id=9)
-    assert worker.act("unwrap")["status"]["is"] == "declined"
+    assert "compiled wrapper" in worker.unpromised("unwrap")["reason"]
 
 
 def test_a_tie_within_a_module_shows_as_a_parameter_that_is_not_meta(worker, tmp_path):

@@ -33,9 +33,12 @@ def test_surgery_reaches_the_store_and_the_forward(worker, tmp_path, to, slot):
     assert worker.output() == times(4, plus=12)
     worker.do("delete-tensor", tensor="a.more")
     worker.do("delete-module", module="inner.c")
-    worker.do("remove")
+    if to == "disk":
+        assert worker.unpromised("remove")["clauses"] == ["clean-removal.plain"]
+    else:
+        worker.do("remove")
+        assert worker.output() == times(2)
     assert worker.look()["hooked"] == {}
-    assert worker.output() == times(2)
 
 
 def test_looking_inside_a_scope_loads_nothing(worker, tmp_path):
@@ -48,7 +51,7 @@ def test_looking_inside_a_scope_loads_nothing(worker, tmp_path):
     assert worker.look()["tensors"]["a.weight"]["loaded"] == scaling(2)["value"]
     assert worker.do("exit-scope", error=True)["memory"]["devices"][0]["live"] == 0
     worker.do("load-module", module="a")
-    assert worker.forward()["status"]["is"] == "declined"
+    assert "bounded-memory.host" in worker.unpromised_forward()["clauses"]
 
 
 def test_the_cpu_is_a_store_only_when_asked_to_be(worker, tmp_path):
@@ -69,7 +72,9 @@ def test_conversion_goes_both_ways(worker, tmp_path, to):
         worker.do("convert")
         assert hook in worker.look()["hooked"]["a"]
         assert {rest for _, rest in worker.places().values()} == {to}
-        assert worker.output() == times(-2)
+        if hook == "_old_forward":
+            assert "`to_accelerate` is for saving" in worker.unpromised_forward()["reason"]
+    assert worker.output() == times(-2)
     assert worker.do("usable-device", module="a")["answer"] == {"device": "cuda:1"}
 
 

@@ -117,6 +117,12 @@ class Worker:
         assert "acted" in reply, reply
         return reply["acted"]
 
+    def unpromised(self, op, **fields):
+        """A step that is taken although the library does not promise some of its clauses."""
+        reply = self.send(op, **fields)
+        assert "unpromised" in reply, reply
+        return reply["unpromised"]
+
     def do(self, op, **fields):
         outcome = self.act(op, **fields)
         assert outcome["status"] == {"is": "done"}, outcome["status"]
@@ -129,6 +135,9 @@ class Worker:
 
     def forward(self, device="cpu", **fields):
         return self.act("forward", input=value(X, [1, 8]), device=device, **fields)
+
+    def unpromised_forward(self):
+        return self.unpromised("forward", input=value(X, [1, 8]), device="cpu")
 
     def output(self, **fields):
         outcome = self.forward(**fields)

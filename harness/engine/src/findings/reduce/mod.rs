@@ -119,13 +119,18 @@ pub(crate) fn without(case: &Case, unwanted: Tag, capabilities: &Capabilities) -
     let mut current = Candidate::new(case.clone(), capabilities)?;
     while current.tags.has(unwanted) {
         let lessens = |next: &Candidate| next.tags.count(unwanted) < current.tags.count(unwanted);
-        let kept = |next: &Candidate| (next.size[0], next.tags.iter().count(), next.size[2], next.size[3]);
+        // An edit that trades one oddity for another may trade one bug for another, and tell nothing.
+        let plain = |next: &Candidate| next.tags.iter().all(|tag| !tag.is_unusual() || current.tags.has(tag));
+        let kept = |next: &Candidate| {
+            (plain(next), next.size[0], next.tags.iter().count(), next.size[2], next.size[3])
+        };
         let best_of = |pass: &Pass| {
             let edited =
                 pass(&current.case).into_iter().filter_map(|edit| current.edited(&edit, capabilities));
             edited.filter(lessens).max_by_key(kept)
         };
-        let whole = GENTLE.iter().filter_map(best_of).find(|next| next.size[0] == current.size[0]);
+        let whole =
+            GENTLE.iter().filter_map(best_of).find(|next| plain(next) && next.size[0] == current.size[0]);
         current = whole.or_else(|| PASSES.iter().filter_map(best_of).max_by_key(kept))?;
     }
     Some(current.case)

@@ -93,3 +93,18 @@ fn taking_a_feature_out_leaves_the_rest() {
         );
     }
 }
+
+#[test]
+fn taking_a_feature_out_brings_no_other_oddity_in() {
+    let case: Case = r#"
+        format = 1
+        modules = [{ path = "a.b", kind = "linear", bias = false }]
+        steps = [{ op = "offload", to = "cpu", preload = ["Block"] }, { op = "read-state" }]"#
+        .parse()
+        .unwrap();
+    let before = survey(&case).unwrap();
+    let rest = without(&case, Feature::AncestorHook.into(), &Capabilities::everything(2)).unwrap();
+    let rest = survey(&rest).unwrap();
+    assert!(rest.has(Operation::ReadState));
+    assert_eq!(rest.iter().find(|tag| tag.is_unusual() && !before.has(*tag)), None);
+}
