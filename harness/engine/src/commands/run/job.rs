@@ -10,7 +10,9 @@ use crate::{
     case::{Case, Tags},
     commands::{console::Watcher, ledger::Ledger},
     findings::{
-        Cause, Shows, neighbour,
+        Cause, Shows,
+        baseline::Baseline,
+        neighbour,
         triage::{self, Explanation},
     },
     oracle::exact,
@@ -104,7 +106,7 @@ impl<'a> Job<'a> {
         Ok(trial)
     }
 
-    pub(super) fn investigate(&mut self, failure: Failure) -> Result<()> {
+    pub(super) fn investigate(&mut self, failure: Failure, against: Option<&Baseline>) -> Result<()> {
         let failure = triage::at_its_source(&mut self.worker, failure)?;
         let Some(failure) = self.unexplained(failure)? else { return Ok(()) };
         let history = std::mem::take(&mut self.history);
@@ -119,6 +121,9 @@ impl<'a> Job<'a> {
             cause.file()
         };
         let mut reduced = self.reduce(&cause)?;
+        if let Some((cause, baseline)) = reduced.as_mut().zip(against) {
+            self.trace(baseline, cause)?;
+        }
         let mut kin = Vec::new();
         if let Some(cause) = reduced.as_mut().filter(|cause| cause.reduced) {
             neighbour::locate(&mut self.worker, cause)?;

@@ -8,6 +8,7 @@ use super::job::Job;
 use crate::{
     case::Case,
     findings::{
+        Cause,
         baseline::{Answer, Baseline},
         changed::changed_lines,
         triage,
@@ -57,7 +58,7 @@ impl Job<'_> {
             Answer::Differs => {
                 let asked = baseline.clone();
                 let unlike = move |failure: &Failure| Ok(asked.ask(failure)? != Answer::FailsAlike);
-                self.trace(baseline, keeping(unlike, None), failure)
+                self.through(keeping(unlike, None), |job| job.investigate(failure, Some(baseline)))
             }
         }
     }
@@ -71,7 +72,7 @@ impl Job<'_> {
             regression &= !(doubt && release.has_by_chance(&mut self.worker, &failure, &self.history)?);
         }
         if !regression {
-            return self.investigate(failure);
+            return self.investigate(failure, None);
         }
         self.excuses = false;
         let ending = self.pursue(&releases, failure, None);
@@ -81,22 +82,14 @@ impl Job<'_> {
 
     /// Investigates a regression along cases that the baselines pass, so that it cannot turn into an old bug.
     fn pursue(&mut self, baselines: &[Arc<Baseline>], failure: Failure, advisory: Advisory) -> Result<()> {
-        self.trace(&baselines[0], lens(baselines, advisory), failure)
+        self.through(lens(baselines, advisory), |job| job.investigate(failure, Some(&baselines[0])))
     }
 
-    /// Investigates, and where the baseline passes what is found, notes the lines that differ there.
-    fn trace(&mut self, baseline: &Baseline, lens: Lens, failure: Failure) -> Result<()> {
-        let before = self.ledger().causes.len();
-        self.through(lens, |job| job.investigate(failure))?;
-        let found = self.ledger().causes.len();
-        for index in before..found {
-            let cause = self.ledger().causes[index].clone();
-            // Another job may have found it, against no baseline.
-            if cause.passes_on.is_none() && baseline.ask(&cause.failure)? == Answer::Passes {
-                let changed = changed_lines(&mut self.worker, baseline, &cause.failure.case)?;
-                let cause = &mut self.ledger().causes[index];
-                (cause.passes_on, cause.changed) = (Some(baseline.name.clone()), changed);
-            }
+    /// If the baseline passes the case of a cause, notes that, and the lines which differ there.
+    pub(super) fn trace(&mut self, baseline: &Baseline, cause: &mut Cause) -> Result<()> {
+        if baseline.ask(&cause.failure)? == Answer::Passes {
+            cause.changed = changed_lines(&mut self.worker, baseline, &cause.failure.case)?;
+            cause.passes_on = Some(baseline.name.clone());
         }
         Ok(())
     }

@@ -75,9 +75,9 @@ impl Contact {
     }
 }
 
-/// Whether the operation has the library change a model. A copy of a plain model is Python's work.
+/// Whether the operation has the library change or make a model.
 pub fn is_work(operation: Operation) -> bool {
-    !operation.is(Property::Untouched) && !operation.is(Property::OnlyAsks) && operation != Operation::Copy
+    !operation.is(Property::Untouched) && !operation.is(Property::OnlyAsks)
 }
 
 fn places(snapshot: &Snapshot) -> impl Iterator<Item = impl PartialEq> {

@@ -78,7 +78,7 @@ struct Session<'a> {
     /// The step under way.
     index: usize,
     contact: Contact,
-    /// The same, with a step that had nothing to change taken for one that changed everything.
+    /// The same, with a fault taken for a change, and a step that had nothing to change for a move.
     nominal: Contact,
     used_device: bool,
     /// The clauses that the backend has stopped promising in this case, each with its reason.
@@ -278,7 +278,8 @@ impl<'a> Session<'a> {
             (Contact::due(&record, next), Contact::seen(&record, self.case.device, accelerators));
         let spared = due == Contact::None && ending == Ending::Taken && contact::is_work(operation);
         self.contact = self.contact.max(seen);
-        self.nominal = self.nominal.max(if spared { Contact::Moved } else { seen });
+        let struck = if ending == Ending::Faulted { Contact::Changed } else { Contact::None };
+        self.nominal = self.nominal.max(struck).max(if spared { Contact::Moved } else { seen });
         if due.max(seen) == Contact::Moved {
             self.trial.moved = Some(self.contact == Contact::Moved);
         }

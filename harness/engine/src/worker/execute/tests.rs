@@ -29,10 +29,12 @@ fn search(answers: &str) -> (BTreeSet<Clause>, BTreeSet<Clause>) {
                 broken.extend(trial.advisories.iter().flat_map(|advisory| advisory.clauses()));
                 exercised.extend(trial.exercised);
             }
-            Err(Error::Backend(message)) if errors < 3 => (errors, _) = (errors + 1, eprintln!("{message}")),
+            // Nothing shows that a module without tensors was not added or unwrapped, until a step names it.
+            Err(Error::Backend(message)) if message.contains("in get_submodule") => errors += 1,
             Err(error) => panic!("{error}"),
         }
     }
+    assert!(errors < 12, "{errors} cases got no verdict");
     (exercised, broken)
 }
 
