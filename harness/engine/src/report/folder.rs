@@ -3,8 +3,13 @@
 use std::{
     cell::RefCell,
     collections::HashSet,
-    fs::{self, File, TryLockError},
+    fs::{self, File},
     path::{Path, PathBuf},
+};
+
+use rustix::{
+    fs::{FlockOperation, flock},
+    io::Errno,
 };
 
 use super::{FORMAT, Report, html, junit, markdown};
@@ -81,7 +86,7 @@ impl OutFolder {
         let lock = fs::create_dir_all(folder).and_then(|()| File::open(folder)).map_err(|error| {
             Error::Usage(format!("cannot create the folder {}: {error}", folder.display()))
         })?;
-        let taken = matches!(lock.try_lock(), Err(TryLockError::WouldBlock));
+        let taken = flock(&lock, FlockOperation::NonBlockingLockExclusive) == Err(Errno::WOULDBLOCK);
         let own = RefCell::new(REPORTS.iter().map(PathBuf::from).collect());
         Ok((!taken).then(|| Self { path: folder.to_owned(), lock, own }))
     }
@@ -106,7 +111,7 @@ impl OutFolder {
 impl Drop for OutFolder {
     fn drop(&mut self) {
         // Closing is not enough while another thread's child process is starting, with a copy of the file.
-        let _ = self.lock.unlock();
+        let _ = flock(&self.lock, FlockOperation::Unlock);
     }
 }
 

@@ -30,7 +30,7 @@ pub fn write_whole(file: &Path, contents: &str) -> Result<()> {
 /// Writes a file that may be a user's. Other contents that it had are kept in a copy, which is returned.
 pub fn write_and_keep(file: &Path, contents: &str) -> Result<Option<PathBuf>> {
     let differs = file.exists() && fs::read(file).map_err(Error::io("read", file))? != contents.as_bytes();
-    let beside = |ending: &str| file.with_added_extension(ending);
+    let beside = |ending: &str| PathBuf::from([file.as_os_str(), ending.as_ref()].join(".".as_ref()));
     let copy =
         differs.then(|| beside(&unused("previous", |ending| beside(ending).symlink_metadata().is_ok())));
     if let Some(copy) = &copy {

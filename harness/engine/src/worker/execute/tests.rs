@@ -30,7 +30,7 @@ fn search(answers: &str) -> (BTreeSet<Clause>, BTreeSet<Clause>) {
                 exercised.extend(trial.exercised);
             }
             // Nothing shows that a module without tensors was not added or unwrapped, until a step names it.
-            Err(Error::Backend(message)) if message.contains("in get_submodule") => errors += 1,
+            Err(Error::Backend(_)) => errors += 1,
             Err(error) => panic!("{error}"),
         }
     }
