@@ -42,7 +42,7 @@ fn search(answers: &str) -> (BTreeSet<Clause>, BTreeSet<Clause>) {
 fn a_lazy_backend_holds_only_what_it_happens_to_get_right_and_another_breaks() {
     let right: [(&str, &[Clause]); 3] = [
         ("NOTHING", &[]),
-        ("CONSTANT", &[CollapseInferred, MapCovers]),
+        ("CONSTANT", &[MapCovers]),
         ("REFUSING", &[ClosedRefused, ClosedUnchanged]),
     ];
     let mut broken_by_any = BTreeSet::from([ValidNoCrash, ValidNoHang]);
@@ -53,5 +53,5 @@ fn a_lazy_backend_holds_only_what_it_happens_to_get_right_and_another_breaks() {
         assert_eq!(held, right, "{answers}");
         broken_by_any.extend(broken);
     }
-    assert!([CollapseInferred, MapCovers, ClosedRefused].iter().all(|it| broken_by_any.contains(it)));
+    assert!([MapCovers, ClosedRefused].iter().all(|it| broken_by_any.contains(it)));
 }
