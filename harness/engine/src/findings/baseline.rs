@@ -84,8 +84,11 @@ impl Baseline {
             Err(error) => Err(error),
         };
         let mut pinned = failure.case.clone();
-        pinned.steps.truncate(failure.step + 1);
-        let (first, free) = (answer(&pinned)?, triage::up_to_failure(failure));
+        // The next step stays, as it decides how closely the one that failed is looked at.
+        pinned.steps.truncate(failure.step + 2);
+        let mut free = pinned.clone();
+        free.steps.iter_mut().for_each(|step| step.at = None);
+        let first = answer(&pinned)?;
         if first == Answer::FailsAlike || free == pinned {
             return Ok(first);
         }
@@ -154,9 +157,42 @@ fn compare(ours: &Failure, theirs: &Trial) -> Answer {
     let stopped = theirs.failure.iter().chain(theirs.advisories.iter().filter(in_the_way)).find(so_far);
     if theirs.failure.iter().chain(&theirs.advisories).any(alike) {
         Answer::FailsAlike
-    } else if stopped.is_some() || theirs.declined.is_some() {
+    } else if stopped.is_some() || theirs.cut_at.is_some_and(|step| step <= ours.step) {
         Answer::Differs
     } else {
         Answer::Passes
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{source, worker::Subject};
+
+    /// Its load breaks one advisory if its values go unread, and another if they are read.
+    const UNPROBED: &str = r#"
+        format = 1
+        modules = [{ path = "b" }, { path = "a", kind = "linear", bias = false }]
+        tensors = [{ path = "a.d", role = "buffer" }, { path = "b.e", role = "buffer" }]
+        ties = [["a.d", "b.e"]]
+        steps = [{ op = "load", map = { "" = "disk" }, ties = "first", probe = false }, { op = "remove" }]"#;
+
+    #[test]
+    fn the_code_under_test_passes_nothing_that_it_fails() {
+        let subject = Subject::new("accelerate");
+        let start = || Worker::start(&subject.launch().unwrap(), subject.devices, subject.limits()).unwrap();
+        let mut tested = start();
+        let same = Source { launch: tested.launch.clone(), folders: Vec::new(), tested: Vec::new() };
+        let baseline = Baseline::new(same, vec![start()], &tested.capabilities);
+        let source = source::Source::new(1, tested.capabilities.clone(), None, Vec::new()).unwrap();
+        let mut asked = 0;
+        for case in (0..200).map(|index| source.case(index).0).chain([UNPROBED.parse().unwrap()]) {
+            let trial = execute::run(&mut tested, &case).unwrap();
+            for failure in trial.failure.iter().chain(&trial.advisories) {
+                assert_eq!(baseline.ask(failure).unwrap(), Answer::FailsAlike, "{case}");
+                asked += 1;
+            }
+        }
+        assert!(asked > 20, "{asked}");
     }
 }

@@ -108,6 +108,8 @@ pub struct Trial {
     pub faults: BTreeMap<FaultKind, u64>,
     /// Why the adapter declined a step, if it did.
     pub declined: Option<String>,
+    /// The step at which the case was cut short, by a decline or by a breach that is no failure.
+    pub cut_at: Option<usize>,
     /// Why the backend did not promise a step, if it said so.
     pub unpromised: Option<String>,
     /// The first part of the case that was not tested as it is written.

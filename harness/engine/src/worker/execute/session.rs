@@ -146,7 +146,7 @@ impl<'a> Session<'a> {
     }
 
     fn decline(&mut self, reason: String) -> Stop {
-        self.trial.declined = Some(reason);
+        (self.trial.declined, self.trial.cut_at) = (Some(reason), Some(self.index));
         Stop::Judged
     }
 
@@ -419,6 +419,7 @@ impl<'a> Session<'a> {
             }
         }
         let derailed = self.advise(advised, outcome) || derailed;
+        self.trial.cut_at = derailed.then_some(self.index);
         if !claimed.is_empty() {
             // With an outcome to go by, what the library printed is only noise.
             let stderr = if outcome.is_none() { self.worker.take_stderr() } else { String::new() };

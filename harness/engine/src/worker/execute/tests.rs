@@ -40,11 +40,8 @@ fn search(answers: &str) -> (BTreeSet<Clause>, BTreeSet<Clause>) {
 
 #[test]
 fn a_lazy_backend_holds_only_what_it_happens_to_get_right_and_another_breaks() {
-    let right: [(&str, &[Clause]); 3] = [
-        ("NOTHING", &[]),
-        ("CONSTANT", &[MapCovers]),
-        ("REFUSING", &[ClosedRefused, ClosedUnchanged]),
-    ];
+    let right: [(&str, &[Clause]); 3] =
+        [("NOTHING", &[]), ("CONSTANT", &[MapCovers]), ("REFUSING", &[ClosedRefused, ClosedUnchanged])];
     let mut broken_by_any = BTreeSet::from([ValidNoCrash, ValidNoHang]);
     for (answers, right) in right {
         let (exercised, broken) = search(answers);
