@@ -108,6 +108,7 @@ impl Ledger {
             skipped_known: BTreeMap::new(),
             baseline: None,
             unchecked_excuses: Vec::new(),
+            aimed_at: Vec::new(),
             errors: Vec::new(),
             replays: Vec::new(),
             folder: out.path.clone(),

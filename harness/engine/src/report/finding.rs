@@ -72,11 +72,11 @@ pub fn findings_of(cause: &Cause, subject: &Subject, out: &Path) -> Vec<Finding>
             known: cause.known.is_some() || cause.old,
             case: cause.file(),
             cause: cause.id(),
-            reason: cause
-                .known
-                .as_ref()
-                .map(|entry| entry.reason.clone())
-                .or(cause.failure.unpromised.clone()),
+            reason: cause.known.as_ref().map(|entry| entry.reason.clone()).or(cause
+                .failure
+                .unpromised
+                .clone()
+                .filter(|_| cause.advisory)),
             real_models: cause.known.as_ref().and_then(|entry| entry.real_models),
             count: cause.count,
             subject: what,

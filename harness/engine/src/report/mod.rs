@@ -76,6 +76,8 @@ pub struct Report {
     pub baseline: Option<Baseline>,
     #[serde(default)]
     pub unchecked_excuses: Vec<String>,
+    #[serde(default)]
+    pub aimed_at: Vec<Operation>,
     pub errors: Vec<String>,
     pub replays: Vec<Replayed>,
     /// The folder that the paths in it are relative to.

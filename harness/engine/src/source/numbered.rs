@@ -1,5 +1,7 @@
 //! The numbered cases of a seed.
 
+use offcheck_protocol::Operation;
+
 use super::generate::Choices;
 use crate::{
     case::{Capabilities, Case, Tag, Tags},
@@ -13,6 +15,8 @@ use crate::{
 /// The percentage of cases that may keep the shape of a known failure, so that a new bug which
 /// needs that shape too is still met.
 const UNSTEERED: usize = 12;
+/// The cases that are drawn in search of one that has the operations aimed at.
+const DRAWS: u64 = 20;
 
 /// A case depends on the seed, its number, the backend's declaration and its known failures. It
 /// never depends on what a run has found, so jobs and shards cannot change it.
@@ -48,11 +52,7 @@ impl Source {
         let steered = !dice.percent(UNSTEERED);
         let mut capabilities = std::borrow::Cow::Borrowed(&self.capabilities);
         loop {
-            let case = self.tree.as_ref().map_or_else(
-                || choices.resolve(&capabilities),
-                |tree| choices.resolve_on(tree, &capabilities),
-            );
-            let tags = exact::survey(&case).expect("generated cases are valid");
+            let (case, tags) = self.resolve(&choices, &capabilities);
             // Each round forbids one more tag, so this ends.
             let shape = self.known.iter().find(|needs| {
                 steered && tags.has_all(needs) && needs.iter().all(|need| capabilities.allows(*need))
@@ -62,5 +62,22 @@ impl Source {
                 None => return (case, tags),
             }
         }
+    }
+
+    /// A case that is steered away from nothing, and has these operations unless they are very rare.
+    pub fn aimed(&self, index: u64, operations: &[Operation]) -> (Case, Tags) {
+        let draw =
+            |nth: u64| self.resolve(&Choices::numbered(self.seed, index ^ (nth << 56)), &self.capabilities);
+        let hits = |(_, tags): &(Case, Tags)| operations.iter().all(|operation| tags.has(*operation));
+        (0..DRAWS).map(draw).find(hits).unwrap_or_else(|| draw(0))
+    }
+
+    fn resolve(&self, choices: &Choices, capabilities: &Capabilities) -> (Case, Tags) {
+        let case = match &self.tree {
+            Some(tree) => choices.resolve_on(tree, capabilities),
+            None => choices.resolve(capabilities),
+        };
+        let tags = exact::survey(&case).expect("generated cases are valid");
+        (case, tags)
     }
 }

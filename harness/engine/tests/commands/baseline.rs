@@ -101,6 +101,25 @@ fn a_fix_in_the_adapters_own_file_passes_and_is_reported() {
 }
 
 #[test]
+fn a_search_is_aimed_at_the_step_that_runs_the_change() {
+    let desk = Desk::new();
+    let with = |body: &str| {
+        format!("{TEMPLATE}\n\ndef ask(self, *_):\n    {body}\n\nMyAdapter.is_offloaded = ask\n")
+    };
+    desk.write("before/adapter.py", &with("return True"));
+    let search = |body: &str| {
+        desk.write("adapter.py", &with(body));
+        desk.offcheck(&format!("run adapter.py --baseline before {SEARCH}"), 0);
+        let report = desk.json("out/report.json");
+        (report["aimed_at"].to_string(), report["operations"]["is-offloaded"].as_u64().unwrap())
+    };
+    let ((nothing, seldom), (step, often)) = (search("return True"), search("return bool(1)"));
+    assert_eq!(nothing, "[]");
+    assert_has(&step, &["is-offloaded"]);
+    assert!(often > seldom + 30, "{often} times, and {seldom} without aiming");
+}
+
+#[test]
 fn an_advisory_fails_the_run_only_if_it_held_on_the_baseline() {
     let desk = Desk::new();
     desk.write(

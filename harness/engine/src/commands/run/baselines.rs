@@ -71,6 +71,15 @@ impl Baselines {
         Ok((baselines, notes))
     }
 
+    /// The one older code that the code under test is a change of, if there is one.
+    pub fn sole(&self, causes: &[Cause]) -> Option<Arc<Baseline>> {
+        let first = self.releases.values().next();
+        let mut entries = causes.iter().filter_map(|cause| cause.known.as_ref());
+        let same =
+            entries.all(|entry| self.releases.get(&entry.id).map(Arc::as_ptr) == first.map(Arc::as_ptr));
+        self.chosen.as_ref().or(first.filter(|_| same)).cloned()
+    }
+
     /// The releases of the known failures that look like this one. None if any of those needs no check.
     pub fn releases_for(&self, failure: &Failure, causes: &[Cause]) -> Vec<Arc<Baseline>> {
         let entries =

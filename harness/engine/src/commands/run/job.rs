@@ -2,7 +2,7 @@
 
 use std::{
     path::PathBuf,
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
 use super::baselines::Baselines;
@@ -42,6 +42,8 @@ pub struct Job<'a> {
     pub(super) baselines: &'a Baselines,
     /// Whether known failures may excuse the failure at hand.
     pub(super) excuses: bool,
+    /// For a case that is aimed at a change, the code from before it.
+    pub(super) aimed_from: Option<Arc<Baseline>>,
 }
 
 impl<'a> Job<'a> {
@@ -51,7 +53,7 @@ impl<'a> Job<'a> {
         watcher: &'a dyn Watcher,
         baselines: &'a Baselines,
     ) -> Self {
-        Self { worker, ledger, watcher, history: Vec::new(), baselines, excuses: true }
+        Self { worker, ledger, watcher, history: Vec::new(), baselines, excuses: true, aimed_from: None }
     }
 
     pub fn ledger(&self) -> MutexGuard<'a, Ledger> {

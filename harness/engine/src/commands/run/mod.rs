@@ -1,5 +1,6 @@
 //! `offcheck run`.
 
+mod aim;
 mod baselines;
 mod job;
 pub mod search;

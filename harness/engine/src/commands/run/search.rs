@@ -4,15 +4,17 @@ use std::{
     hash::{BuildHasher, RandomState},
     panic::resume_unwind,
     sync::{
-        Mutex, PoisonError,
+        Arc, Mutex, PoisonError,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     thread,
     time::Instant,
 };
 
+use offcheck_protocol::Operation;
+
 use super::{
-    Search,
+    Search, aim,
     baselines::{self, Baselines},
     job::Job,
 };
@@ -110,12 +112,19 @@ pub fn run_watched(search: &Search, extras: &Extras<'_>, watcher: &dyn Watcher) 
             baselines
         }
     };
+    // A certificate is about the code itself, whatever it was changed from.
+    let older = baselines.sole(&ledger.causes).filter(|_| extras.enough.is_none());
+    if let Some(older) = &older {
+        ledger.base.aimed_at = aim::operations(&mut workers[0], older, &source)?;
+    }
+    let aim = older.map(|older| (ledger.base.aimed_at.clone(), older));
 
     ledger.started = Instant::now();
     let campaign = Campaign {
         search,
         extras,
         source,
+        aim,
         surveyed: Mutex::new(surveyed),
         started: ledger.started,
         next: AtomicU64::new(0),
@@ -197,6 +206,8 @@ struct Campaign<'a> {
     search: &'a Search,
     extras: &'a Extras<'a>,
     source: Source,
+    /// What every second case is aimed at, and the code from before the change.
+    aim: Option<(Vec<Operation>, Arc<Baseline>)>,
     /// The stored cases that have yet to run on both the baseline and the code under test.
     surveyed: Mutex<Vec<(std::path::PathBuf, Case)>>,
     started: Instant,
@@ -218,7 +229,12 @@ impl Campaign<'_> {
                     Some(turn) => {
                         let index = self.index(turn, &job.ledger());
                         let Some(index) = index else { if surveyed { continue } else { break } };
-                        let (case, tags) = self.source.case(index);
+                        let aim = self.aim.as_ref().filter(|_| index % 2 == 1);
+                        let (case, tags) = match aim {
+                            Some((operations, _)) => self.source.aimed(index, operations),
+                            None => self.source.case(index),
+                        };
+                        job.aimed_from = aim.map(|(_, older)| older.clone());
                         let trial = job.examine(case.clone(), &tags)?;
                         if let Some(trial) = trial.filter(|_| index < CASES_FOR_FIXES) {
                             job.look_for_fix(&case, &trial, None)?;

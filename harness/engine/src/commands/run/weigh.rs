@@ -26,7 +26,14 @@ impl Job<'_> {
     /// Deals with what a case broke.
     pub(super) fn weigh(&mut self, trial: &Trial) -> Result<()> {
         let Some(baseline) = self.baselines.chosen.clone() else {
-            return trial.failure.iter().try_for_each(|failure| self.check_excuse(failure.clone()));
+            let Some(failure) = trial.failure.clone() else { return Ok(()) };
+            // An aimed case is not steered, and so meets old bugs in more ways than any list describes.
+            return match self.aimed_from.clone() {
+                Some(release) if release.ask(&failure)? == Answer::FailsAlike => {
+                    self.ledger().note_old(&failure)
+                }
+                _ => self.check_excuse(failure),
+            };
         };
         if let Some(failure) = &trial.failure {
             self.through(lens(&[], None), |job| job.compare(&baseline, failure.clone(), None))?;
