@@ -79,7 +79,8 @@ impl Job<'_> {
             regression &= !(doubt && release.has_by_chance(&mut self.worker, &failure, &self.history)?);
         }
         if !regression {
-            return self.investigate(failure, None);
+            let release = self.baselines.sole(&self.ledger().causes);
+            return self.investigate(failure, release.as_deref());
         }
         self.excuses = false;
         let ending = self.pursue(&releases, failure, None);
