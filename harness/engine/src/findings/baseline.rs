@@ -74,6 +74,25 @@ impl Baseline {
         self.ask_on(&mut *self.worker()?, failure)
     }
 
+    /// The answers for several breaches of one trial. Mostly one run shows them all to be old.
+    pub fn ask_all(&self, failures: &[&Failure]) -> Result<Vec<Answer>> {
+        let last = failures.iter().max_by_key(|failure| failure.step).filter(|_| failures.len() > 1);
+        let last = last.filter(|last| self.offers(&exact::survey(&last.case).unwrap_or_default()));
+        let theirs = match last.map(|last| execute::run(&mut *self.worker()?, &shortened(last))) {
+            None | Some(Err(Error::Backend(_))) => None,
+            Some(trial) => Some(trial?),
+        };
+        let ask = |failure: &&Failure| match last.zip(theirs.as_ref()) {
+            Some((last, theirs))
+                if last.case == failure.case && compare(failure, theirs) == Answer::FailsAlike =>
+            {
+                Ok(Answer::FailsAlike)
+            }
+            _ => self.ask(failure),
+        };
+        failures.iter().map(ask).collect()
+    }
+
     fn ask_on(&self, worker: &mut Worker, failure: &Failure) -> Result<Answer> {
         if !self.offers(&exact::survey(&failure.case).unwrap_or_default()) {
             return Ok(Answer::Differs);
@@ -83,9 +102,7 @@ impl Baseline {
             Err(Error::Backend(_)) => Ok(Answer::Differs),
             Err(error) => Err(error),
         };
-        let mut pinned = failure.case.clone();
-        // The next step stays, as it decides how closely the one that failed is looked at.
-        pinned.steps.truncate(failure.step + 2);
+        let pinned = shortened(failure);
         let mut free = pinned.clone();
         free.steps.iter_mut().for_each(|step| step.at = None);
         let first = answer(&pinned)?;
@@ -138,6 +155,13 @@ impl Baseline {
             _ => Ok(settled.unwrap_or((Answer::Differs, failure))),
         }
     }
+}
+
+/// The step after the failure stays, as it decides how closely the one that failed is looked at.
+fn shortened(failure: &Failure) -> Case {
+    let mut case = failure.case.clone();
+    case.steps.truncate(failure.step + 2);
+    case
 }
 
 /// The raising function and the observed values play no part: a rename changes the one, and

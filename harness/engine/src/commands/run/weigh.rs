@@ -35,19 +35,24 @@ impl Job<'_> {
                 _ => self.check_excuse(failure),
             };
         };
-        if let Some(failure) = &trial.failure {
-            self.through(lens(&[], None), |job| job.compare(&baseline, failure.clone(), None))?;
-        }
         // What the library does not promise is still a regression if it used to hold.
-        for advisory in &trial.advisories {
-            let clause = Some(advisory.breaches[0].0);
-            self.through(lens(&[], clause), |job| job.compare(&baseline, advisory.clone(), clause))?;
+        let advisories = trial.advisories.iter().map(|advisory| (advisory, Some(advisory.breaches[0].0)));
+        let (failures, clauses): (Vec<_>, Vec<_>) =
+            trial.failure.iter().map(|failure| (failure, None)).chain(advisories).unzip();
+        for (index, answer) in baseline.ask_all(&failures)?.into_iter().enumerate() {
+            let (failure, advisory) = (failures[index].clone(), clauses[index]);
+            self.through(lens(&[], advisory), |job| job.compare(&baseline, failure, answer, advisory))?;
         }
         Ok(())
     }
 
-    fn compare(&mut self, baseline: &Arc<Baseline>, mut failure: Failure, advisory: Advisory) -> Result<()> {
-        let mut answer = baseline.ask(&failure)?;
+    fn compare(
+        &mut self,
+        baseline: &Arc<Baseline>,
+        mut failure: Failure,
+        mut answer: Answer,
+        advisory: Advisory,
+    ) -> Result<()> {
         if answer != Answer::FailsAlike && !self.has_finding_like(&failure) {
             if answer == Answer::Differs {
                 (answer, failure) = baseline.settle(&mut self.worker, failure)?;
