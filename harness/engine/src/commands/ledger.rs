@@ -23,6 +23,8 @@ use crate::{
 /// Reasons are free text, and a report must not grow with the length of a run.
 const MOST_REASONS: usize = 50;
 
+/// Fewer may all have met a known bug by chance.
+const MOST_STUCK: u64 = 20;
 const NEVER_MOVED: &str = "no step was seen to offload or move a tensor, so nothing was put to the test. \
                            If the library does offload, the adapter's `stored` must say where the values rest.";
 
@@ -44,6 +46,8 @@ pub struct Ledger {
     digest: u64,
     /// If any step should have put tensors elsewhere, whether any was seen to.
     moved: Option<bool>,
+    /// The cases that failed where they should have moved a tensor, and moved none.
+    stuck: u64,
 }
 
 impl Ledger {
@@ -127,6 +131,7 @@ impl Ledger {
             capabilities,
             digest: 0,
             moved: None,
+            stuck: 0,
         }
     }
 
@@ -140,6 +145,7 @@ impl Ledger {
         if trial.failure.is_none() && trial.unpromised.is_none() || trial.moved == Some(true) {
             self.moved = self.moved.max(trial.moved);
         }
+        self.stuck += u64::from(trial.failure.is_some() && trial.moved == Some(false));
         base.checked.extend(&trial.checked);
         let credited = if base.seed.is_some() { &trial.exercised } else { &trial.checked };
         let claimed: Vec<_> =
@@ -329,7 +335,9 @@ impl Ledger {
     /// Writes the last report, which says how the work ended.
     pub fn finish(mut self, ending: Result<()>) -> Result<Report> {
         self.base.complete = ending.is_ok();
-        if self.moved == Some(false) && self.base.complete && self.base.seed.is_some() {
+        let excused = self.causes.iter().chain(&self.drafts).all(|cause| cause.known.is_some());
+        let moved = self.moved.or((excused && self.stuck >= MOST_STUCK).then_some(false));
+        if moved == Some(false) && self.base.complete && self.base.seed.is_some() {
             let tallies = self.base.clauses.values_mut().chain(self.base.invariants.values_mut());
             for tally in tallies.filter(|tally| tally.status == Status::Held) {
                 *tally = Tally { status: Status::NotExercised, exercised: 0 };

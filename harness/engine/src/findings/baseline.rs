@@ -2,15 +2,16 @@
 
 use std::sync::{
     Arc, Mutex, MutexGuard, PoisonError,
-    atomic::{AtomicUsize, Ordering::Relaxed},
+    atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
 };
 
-use offcheck_protocol::Clause;
+use offcheck_protocol::{Clause, Feature};
 
 use super::{reduce, triage};
 use crate::{
     case::{Capabilities, Case, Tags},
     oracle::{evidence::Mismatch, exact},
+    source,
     support::error::{Error, Result},
     worker::{
         Worker,
@@ -24,6 +25,11 @@ const BATCH: usize = 250;
 /// How often the baseline must pass before a failure counts as a regression: if it shows every time,
 /// and if it does not. An old bug that shows by chance must not be laid at the change's door.
 const TRIES: (usize, usize) = (10, 100);
+
+/// The cases that show whether the adapter works on the baseline.
+const USABLE_SAMPLE: u64 = 60;
+/// It does not if so many of them fail in a row, or if so many end in an error, each of which costs a restart.
+const UNUSABLE_AFTER: (usize, usize) = (12, 2);
 
 /// What the baseline does with the case of a failure.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +50,8 @@ pub struct Baseline {
     own: Capabilities,
     workers: Vec<Mutex<Worker>>,
     runs: AtomicUsize,
+    /// Whether it has been seen to offload with the adapter as it is now.
+    usable: AtomicBool,
 }
 
 impl Baseline {
@@ -53,7 +61,15 @@ impl Baseline {
         let own = workers[0].capabilities.clone();
         workers.iter_mut().for_each(|worker| worker.capabilities = tested.clone());
         let workers = workers.into_iter().map(Mutex::new).collect();
-        Arc::new(Self { name, source, version, own, workers, runs: AtomicUsize::new(0) })
+        Arc::new(Self {
+            name,
+            source,
+            version,
+            own,
+            workers,
+            runs: AtomicUsize::new(0),
+            usable: AtomicBool::new(false),
+        })
     }
 
     pub fn worker(&self) -> Result<MutexGuard<'_, Worker>> {
@@ -68,6 +84,50 @@ impl Baseline {
 
     pub fn offers(&self, tags: &Tags) -> bool {
         self.own.objection(tags).is_none()
+    }
+
+    /// An error if the baseline fails every offload that the code under test passes. Each old bug would
+    /// then look new.
+    pub fn check_usable(&self, tested: &mut Worker) -> Result<()> {
+        if self.usable.load(Relaxed) {
+            return Ok(());
+        }
+        let source = source::Source::new(0, tested.capabilities.clone(), None, Vec::new())?;
+        let mut problems = Vec::new();
+        for (case, tags) in (0..USABLE_SAMPLE).map(|index| source.case(index)) {
+            let offloads = tags.has(Feature::HostOffload) || tags.has(Feature::Disk);
+            if !offloads || !self.offers(&tags) || !execute::run(tested, &case).is_ok_and(|it| it.is_clean())
+            {
+                continue;
+            }
+            let theirs = execute::run(&mut *self.worker()?, &case).map(|trial| trial.failure);
+            let most = if theirs.is_ok() { UNUSABLE_AFTER.0 } else { UNUSABLE_AFTER.1 };
+            problems.push(match theirs {
+                Ok(None) => break,
+                Ok(Some(Failure { raised: Some(raised), .. })) => format!("it raises {}", raised.error),
+                Ok(Some(failure)) => format!("it breaks {}", failure.breaches[0].0),
+                Err(Error::Backend(message)) => message,
+                Err(error) => return Err(error),
+            });
+            if problems.len() >= most {
+                return Err(Error::Usage(format!(
+                    "the baseline {} passes none of {most} offloads that the code under test passes. Make the \
+                     adapter work with both, or run without --baseline. On the first: {}",
+                    self.name, problems[0]
+                )));
+            }
+        }
+        self.usable.store(true, Relaxed);
+        Ok(())
+    }
+
+    /// An error if the code under test declined a case that the baseline takes to its end.
+    pub fn check_decline(&self, case: &Case, ours: &Trial) -> Result<()> {
+        let Some(reason) = &ours.declined else { return Ok(()) };
+        let taken = self.offers(&exact::survey(case).unwrap_or_default())
+            && execute::run(&mut *self.worker()?, case).is_ok_and(|theirs| theirs.is_clean());
+        let lost = || format!("a case that the baseline {} passes is now declined: {reason}", self.name);
+        if taken { Err(Error::Backend(lost())) } else { Ok(()) }
     }
 
     pub fn ask(&self, failure: &Failure) -> Result<Answer> {
@@ -191,7 +251,7 @@ fn compare(ours: &Failure, theirs: &Trial) -> Answer {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{source, worker::Subject};
+    use crate::worker::Subject;
 
     /// Its load breaks one advisory if its values go unread, and another if they are read.
     const UNPROBED: &str = r#"

@@ -1,5 +1,6 @@
 //! Reports as a terminal shows them.
 
+use std::collections::BTreeSet;
 use std::fmt::{self, Display, Formatter};
 
 use offcheck_protocol::Devices;
@@ -64,6 +65,7 @@ pub fn caveats(library: &Library) -> Vec<String> {
 
 const UNCHECKED: &str =
     "The excuses of known failures went unchecked, and may hide a regression that --baseline would show. Why";
+const UNCLEAR: &str = "The baseline does not pass this case either, so the change may only have uncovered it";
 
 /// What went unjudged, each with a word on why that may be the backend's own text.
 pub fn omissions(report: &Report) -> Vec<(String, &str)> {
@@ -93,7 +95,10 @@ pub fn omissions(report: &Report) -> Vec<(String, &str)> {
         let (times, cases) = (report.unpromised.values().sum::<u64>(), count(report.cases as usize, "case"));
         (format!("In {times} of {cases} a step was not promised, most often with"), reason.as_str())
     });
-    declined.into_iter().chain(unpromised).chain(skipped).chain(unchecked).collect()
+    let unclear =
+        report.findings.iter().filter(|it| report.baseline.is_some() && !it.known && it.passes_on.is_none());
+    let unclear: BTreeSet<_> = unclear.map(|finding| (UNCLEAR.to_owned(), finding.cause.as_str())).collect();
+    declined.into_iter().chain(unpromised).chain(skipped).chain(unchecked).chain(unclear).collect()
 }
 
 /// Such as "2000 cases in 12.1 s, seed 7, shard 1/4".

@@ -1,5 +1,6 @@
 use std::process::Command;
 
+use rstest::rstest;
 use serde_json::Value;
 
 use crate::support::{Desk, assert_has};
@@ -117,6 +118,43 @@ fn a_search_is_aimed_at_the_step_that_runs_the_change() {
     assert_eq!(nothing, "[]");
     assert_has(&step, &["is-offloaded"]);
     assert!(often > seldom + 30, "{often} times, and {seldom} without aiming");
+}
+
+/// The toy, with a first line for its `offload`.
+fn offloading_after(line: &str, kinds: &[&str]) -> String {
+    let patch = "\n\ndef offload(self, model, *rest, usual=MyAdapter.offload):\n    LINE\n    usual(self, model, *rest)\n";
+    format!(
+        "{}{}\nMyAdapter.offload = offload\nimport offcheck\n",
+        library(kinds),
+        patch.replace("LINE", line)
+    )
+}
+
+#[rstest]
+#[case::the_adapter_does_not_fit("raise TypeError", "pass", &["Conv1d"], "passes none of")]
+#[case::neither_side_offloads("raise RuntimeError", "raise RuntimeError", &[], "move")]
+#[case::more_is_declined("pass", "if list(model.buffers()): raise offcheck.Declined('no')", &[], "is now declined: no")]
+fn a_comparison_that_says_too_little_has_no_verdict(
+    #[case] before: &str,
+    #[case] now: &str,
+    #[case] kinds: &[&str],
+    #[case] message: &str,
+) {
+    let desk = Desk::new();
+    desk.write("before/adapter.py", &offloading_after(before, kinds));
+    desk.write("adapter.py", &offloading_after(now, kinds));
+    desk.offcheck(&format!("run adapter.py --baseline before {SEARCH}"), 3);
+    assert_has(&desk.json("out/report.json")["errors"].to_string(), &[message]);
+}
+
+#[test]
+fn a_failure_that_a_fix_uncovers_is_said_to_fail_on_the_baseline_too() {
+    let desk = Desk::new();
+    let raises = "if any(isinstance(each, nn.Conv1d) for each in model.modules()): raise RuntimeError";
+    desk.write("before/adapter.py", &offloading_after(raises, &["Conv1d"]));
+    desk.write("adapter.py", &offloading_after("pass", &["Conv1d"]));
+    let said = desk.offcheck(&format!("run adapter.py --baseline before {SEARCH}"), 1);
+    assert_has(&said, &["may only have uncovered it"]);
 }
 
 #[test]

@@ -40,7 +40,11 @@ pub fn start_chosen(
     let source = base::resolve(name, launch, search.subject.devices)?;
     let workers = start_workers(&search.subject, &source.launch, jobs.div_ceil(JOBS_PER_WORKER));
     let unusable = |error| match error {
-        Error::Backend(problem) => Error::Backend(format!("the baseline does not start: {problem}")),
+        Error::Backend(problem) => {
+            let hint =
+                if name.starts_with("git:") { "\nIts commit lacks any file that git ignores." } else { "" };
+            Error::Backend(format!("the baseline does not start: {problem}{hint}"))
+        }
         other => other,
     };
     Ok(Some((source, workers.map_err(unusable)?)))

@@ -103,7 +103,7 @@ impl<'a> Job<'a> {
             self.watcher.counted(&ledger.base);
             trial.advisories.iter().try_for_each(|advisory| ledger.note_advisory(advisory))?;
         }
-        self.weigh(&trial)?;
+        self.weigh(case, &trial)?;
         self.history.push(case.clone());
         Ok(trial)
     }

@@ -24,7 +24,7 @@ type Advisory = Option<Clause>;
 
 impl Job<'_> {
     /// Deals with what a case broke.
-    pub(super) fn weigh(&mut self, trial: &Trial) -> Result<()> {
+    pub(super) fn weigh(&mut self, case: &Case, trial: &Trial) -> Result<()> {
         let Some(baseline) = self.baselines.chosen.clone() else {
             let Some(failure) = trial.failure.clone() else { return Ok(()) };
             // An aimed case is not steered, and so meets old bugs in more ways than any list describes.
@@ -35,6 +35,7 @@ impl Job<'_> {
                 _ => self.check_excuse(failure),
             };
         };
+        baseline.check_decline(case, trial)?;
         // What the library does not promise is still a regression if it used to hold.
         let advisories = trial.advisories.iter().map(|advisory| (advisory, Some(advisory.breaches[0].0)));
         let (failures, clauses): (Vec<_>, Vec<_>) =
@@ -54,6 +55,9 @@ impl Job<'_> {
         advisory: Advisory,
     ) -> Result<()> {
         if answer != Answer::FailsAlike && !self.has_finding_like(&failure) {
+            if answer == Answer::Differs && advisory.is_none() {
+                baseline.check_usable(&mut self.worker)?;
+            }
             if answer == Answer::Differs {
                 (answer, failure) = baseline.settle(&mut self.worker, failure)?;
             }
@@ -128,7 +132,11 @@ impl Job<'_> {
             Err(Error::Backend(_)) => return Ok(()),
             trial => trial?,
         };
-        self.weigh(&trial)?;
+        match self.weigh(&bare, &trial) {
+            // The generated cases will meet it too, and count it.
+            Err(Error::Backend(_)) => return Ok(()),
+            weighed => weighed?,
+        }
         self.history.push(bare);
         self.look_for_fix(case, &trial, Some(file))
     }
@@ -140,7 +148,12 @@ impl Job<'_> {
         let Some(baseline) = self.baselines.chosen.clone().filter(|it| passed && runs_it(it)) else {
             return Ok(());
         };
-        let Some(old) = triage::attempt(&mut *baseline.worker()?, case)? else { return Ok(()) };
+        let theirs = execute::run(&mut *baseline.worker()?, case);
+        let old = match theirs {
+            Err(Error::Backend(_)) => return baseline.check_usable(&mut self.worker),
+            trial => trial?.failure,
+        };
+        let Some(old) = old else { return Ok(()) };
         for _ in 0..triage::CONFIRMATIONS {
             let still_fails = triage::recurs(&mut *baseline.worker()?, &[], &old)?.is_some();
             if !still_fails || triage::attempt(&mut self.worker, case)?.is_some() {
@@ -148,7 +161,10 @@ impl Job<'_> {
             }
         }
         let id = file.and_then(Path::file_stem).map(|stem| stem.display().to_string());
-        self.ledger().note_fixed(Fixed::new(id, case.about.title.clone(), &old), &old.case)
+        // The title of another library's bug would say what never happened here.
+        let own = case.about.library.as_ref() == Some(&self.worker.declaration.name);
+        let title = case.about.title.clone().filter(|_| own);
+        self.ledger().note_fixed(Fixed::new(id, title, &old), &old.case)
     }
 }
 

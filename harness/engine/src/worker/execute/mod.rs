@@ -129,6 +129,11 @@ impl Trial {
         }
     }
 
+    /// Whether it ran to its end, and broke no claim.
+    pub fn is_clean(&self) -> bool {
+        self.failure.is_none() && self.cut_at.is_none()
+    }
+
     pub fn advises(&self, clause: Clause) -> bool {
         self.advisories.iter().any(|advisory| advisory.breaks(clause))
     }
