@@ -4,7 +4,18 @@ To test a library, subclass `Adapter`. Importing this package does not import to
 """
 
 from offcheck.adapter import Adapter
-from offcheck.contract import Declined, DeviceMap, Layout, Refusal, Refused, Stored, Target, Tier, UserHook
+from offcheck.contract import (
+    Declined,
+    DeviceMap,
+    Layout,
+    Refusal,
+    Refused,
+    Step,
+    Stored,
+    Target,
+    Tier,
+    UserHook,
+)
 
 __all__ = [
     "Adapter",
@@ -13,6 +24,7 @@ __all__ = [
     "Layout",
     "Refusal",
     "Refused",
+    "Step",
     "Stored",
     "Target",
     "Tier",

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from offcheck.contract import UNPROMISED, DeviceMap, Layout, Refusal, Stored, Target, Tier, UserHook
+from offcheck.contract import UNPROMISED, DeviceMap, Layout, Refusal, Step, Stored, Target, Tier, UserHook
 
 if TYPE_CHECKING:
     import torch
@@ -55,6 +55,8 @@ class Adapter:
     """The library's error types that say why a step was refused."""
     copies: bool = False
     """Whether `copy.deepcopy` of an offloaded model is meant to work."""
+    own_steps: Collection[Step] = ()
+    """The library's operations that no method here stands for. A plain twin judges them."""
 
     # Helping offcheck to look. None of these is an operation.
 

@@ -52,6 +52,24 @@ class Stored:
             raise TypeError("`Stored` takes functions that give a tensor, such as `lambda: value`")
 
 
+@dataclass(frozen=True)
+class Step:
+    """A step on a real model. It is right if it does to the offloaded model what it does to a plain twin."""
+
+    take: Callable[..., Any]
+    """Edits the model that it is given in place, or returns the model to go on with. If it has a
+    parameter `folder`, that is an empty folder. The step is named after it."""
+    plain: Callable[..., Any] | None = None
+    """Does the same to the twin, if `take` works only on an offloaded model."""
+    after: Step | None = None
+    """The step that must come first."""
+
+    @property
+    def name(self) -> str:
+        """As a case file has it."""
+        return self.take.__name__.strip("_").replace("_", "-")
+
+
 class UserHook(Protocol):
     """A hook of the user's. Call it before its module's forward, which then gets what it returns."""
 

@@ -11,7 +11,7 @@ import pytest
 # A part imports only from those before it. "" is the package itself, which has the adapter's API.
 LAYERS = [
     *("wire", "contract", "adapter", "", "testing", "simcuda"),
-    *("networks", "adapters", "worker", "scripts", "importing", "templates"),
+    *("networks", "importing", "models", "adapters", "worker", "scripts", "templates"),
 ]
 
 

@@ -1,0 +1,32 @@
+"""The ways in which a library offloads a real model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from offcheck.contract import Step
+
+
+@dataclass(frozen=True)
+class Way:
+    """One public way to offload. A built-in adapter lists its own in `_ways`."""
+
+    name: str
+    place: Callable[..., Any]
+    """Returns the offloaded model. It is given what its parameters name:
+
+    - `model`: a plain model or pipeline on the CPU
+    - `cls`, `checkpoint`, `dtype`: its class, a folder for `from_pretrained`, and the dtype to load
+    - `device`: where offloaded modules run, such as `"cpu"` or `"cuda:0"`
+    - `device_map`, or `budgets` for a planner, or `to`: `"cpu"` or `"disk"`. With none, all goes to the CPU
+    - `folder`: an empty folder
+    - `blocks`: the names of the classes that the model says must not be split
+    - `adapter`
+    """
+    steps: tuple[Step, ...] = ()
+    """How a model that is offloaded so is saved, read or made plain again, if it can be."""
+    applies: Callable[[Any], bool] = lambda model: True
+    """Whether the library offers it for this plain model."""
+    needs_accelerator: bool = False
+    unpromised: str | None = None
+    """If the library does not promise it, why. What breaks is then an advisory."""
