@@ -1,0 +1,7 @@
+"""The architectures of transformers, shrunk from their configurations."""
+
+from offcheck.models.transformers.running import build, can_decode, decode, generate
+from offcheck.models.transformers.search import recipe
+from offcheck.models.transformers.sources import types
+
+__all__ = ["build", "can_decode", "decode", "generate", "recipe", "types"]

@@ -1,0 +1,46 @@
+"""Building a model and decoding with it. Plain scripts hold copies of these functions."""
+
+import copy
+from typing import Any
+
+import torch
+import transformers
+
+from offcheck.models.recipe import fill
+
+
+def build(architecture: str, config: dict[str, Any]) -> Any:
+    cls: Any = getattr(transformers, architecture, None)
+    if not (isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)):
+        raise ValueError(f"transformers has no model class {architecture}")
+    torch.manual_seed(0)
+    model = cls(cls.config_class(**copy.deepcopy(config))).float().eval()
+    fill(model)
+    return model
+
+
+def can_decode(model: Any) -> bool:
+    return bool(model.can_generate())
+
+
+def decode(model: Any, inputs: dict[str, Any]) -> Any:
+    """The logits of one step that reads the cache of a prefill."""
+    prefill = model(**inputs, use_cache=True)
+    names = ("past_key_values", "cache_params", "state", "mems", "past_buckets_states")
+    step = {name: prefill[name] for name in names if name in prefill}
+    if not step:
+        raise ValueError("the model returns no cache")
+    if "decoder_input_ids" in inputs:
+        step |= inputs | {"decoder_input_ids": inputs["decoder_input_ids"][:, -1:]}
+    else:
+        step["input_ids"] = inputs["input_ids"][:, -1:]
+        if (mask := inputs.get("attention_mask")) is not None:
+            step["attention_mask"] = torch.cat([mask, mask[:, -1:]], dim=1)
+    return model(**step, use_cache=True).logits
+
+
+def generate(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    """Three greedy tokens, and the logits from which each was chosen."""
+    greedy = {"do_sample": False, "num_beams": 1, "min_new_tokens": 3, "max_new_tokens": 3}
+    output = model.generate(**inputs, **greedy, return_dict_in_generate=True, output_logits=True)
+    return {"sequences": output.sequences, "logits": output.logits}

@@ -1,0 +1,101 @@
+"""From what the user named to a configuration, and the classes that it may be built as."""
+
+import difflib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import transformers
+from huggingface_hub import constants
+from transformers.models.auto import modeling_auto
+
+from offcheck.importing import BadInput
+from offcheck.models.transformers.released import REQUIRED
+
+# The richest first. The last is the model without a head.
+HEADS = (
+    *("FOR_SPEECH_SEQ_2_SEQ_", "FOR_SEQ_TO_SEQ_CAUSAL_LM_", "FOR_IMAGE_TEXT_TO_TEXT_", "FOR_MASKED_LM_"),
+    *("FOR_CAUSAL_LM_", "FOR_CTC_", "FOR_OBJECT_DETECTION_", ""),
+)
+
+
+def _tables() -> list[Any]:
+    return [getattr(modeling_auto, f"MODEL_{head}MAPPING_NAMES", {}) for head in HEADS]
+
+
+def types() -> list[str]:
+    """Every model type of the installed transformers."""
+    return sorted({name for table in _tables() for name in table})
+
+
+@contextmanager
+def offline() -> Iterator[None]:
+    """Some configurations ask the hub about their backbone as they are made."""
+    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = before
+
+
+def check_type(name: str) -> None:
+    if name not in (known := types()):
+        close = difflib.get_close_matches(name.lower(), known, n=3)
+        hint = f": did you mean {' or '.join(close)}?" if close else ""
+        raise BadInput(f"transformers {transformers.__version__} has no model type {name!r}{hint}")
+
+
+def default_config(name: str) -> Any:
+    return transformers.AutoConfig.for_model(name, **json.loads(json.dumps(REQUIRED.get(name, {}))))
+
+
+def read_config(source: str) -> Any:
+    """The configuration of a hub id, a folder or a config.json. No code of theirs runs."""
+    path = Path(source)
+    if path.is_dir() and not (path / "config.json").is_file():
+        raise BadInput(f"{source} has no config.json")
+    if not path.exists() and (source.startswith(("/", ".", "~")) or source.endswith((".json", "/"))):
+        raise BadInput(f"there is no file or folder {source}")
+    try:
+        fields, _ = transformers.PreTrainedConfig.get_config_dict(source)
+    except Exception as error:
+        what = "cannot be read" if path.exists() else "is not a folder, and the hub does not give it"
+        raise BadInput(f"{source} {what}: {first_line(error)}") from error
+    name = fields.get("model_type")
+    if not isinstance(name, str) or name not in transformers.CONFIG_MAPPING:
+        if "auto_map" in fields:
+            raise BadInput(f"{source} needs remote code, which offcheck never runs")
+        if not isinstance(name, str):
+            raise BadInput(f"the configuration of {source} has no model_type")
+        check_type(name)
+    try:
+        return transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    except ImportError:
+        raise
+    except Exception as error:
+        raise BadInput(f"the configuration of {source} is not valid: {first_line(error)}") from error
+
+
+def classes(config: Any) -> Iterator[Any]:
+    """The class that the configuration names, or else those of its type, the richest head first."""
+    named = [name for name in config.architectures or () if hasattr(transformers, name)]
+    heads = [table[config.model_type] for table in _tables() if config.model_type in table]
+    for names in (named[:1], dict.fromkeys(each if isinstance(each, str) else each[0] for each in heads)):
+        found = False
+        for name in names:
+            cls = getattr(transformers, name, None)
+            # A stand-in for a class whose package is missing raises ImportError here, naming the package.
+            if isinstance(cls, type) and getattr(cls, "config_class", None) is type(config):
+                found = True
+                yield cls
+        if found:
+            return
+
+
+def first_line(error: BaseException) -> str:
+    # A validator's own message is wrapped in one that only names the validator.
+    if type(error).__name__.startswith("StrictDataclass") and error.__cause__:
+        error = error.__cause__
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
