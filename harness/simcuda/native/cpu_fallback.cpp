@@ -3,6 +3,7 @@
 #include <c10/core/DeviceGuard.h>
 
 #include "allocators.h"
+#include "gaps.h"
 #include "host_aliases.h"
 #include "runtime.h"
 
@@ -67,7 +68,8 @@ class CallArguments {
 
 }  // namespace
 
-void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack,
+                 c10::function_ref<void()> compute) {
   const c10::FunctionSchema& schema = op.schema();
   const size_t first = stack->size() - schema.arguments().size();
   HostAliases aliases;
@@ -82,12 +84,22 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     c10::impl::ExcludeDispatchKeyGuard below_autograd(
         c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
     ScratchScope scratch;
-    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
+    try {
+      compute();
+    } catch (const c10::Error& error) {
+      if (!lacks_short_float(error)) throw;
+      report_gap("a 16-bit kernel for " + schema.name() + ": " + error.msg());
+    }
   }
   aliases.write_back();
   for (size_t i = first; i < stack->size(); ++i) {
     map_tensors((*stack)[i], [&](const at::Tensor& result) { return aliases.to_device(result); });
   }
+}
+
+void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  run_on_host(op, stack,
+              [&] { op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack); });
 }
 
 void run_on_metadata(const c10::OperatorHandle& op, torch::jit::Stack* stack) {

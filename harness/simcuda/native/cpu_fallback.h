@@ -2,10 +2,16 @@
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/FunctionRef.h>
 
 namespace simcuda {
 
-// Checks that the arguments are on one device, and leaves the results there.
+// Checks that the arguments are on one device, and leaves the results there. In between, `compute`
+// finds host tensors on the stack, and puts its results in their place.
+void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack,
+                 c10::function_ref<void()> compute);
+
+// The same, with the operator's own CPU kernel.
 void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack);
 
 // For views, set_ and resize_, whose CPU kernels touch only metadata and the storage's own

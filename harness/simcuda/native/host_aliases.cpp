@@ -3,6 +3,7 @@
 #include <c10/core/CPUAllocator.h>
 
 #include "allocators.h"
+#include "gaps.h"
 
 namespace simcuda {
 namespace {
@@ -58,6 +59,9 @@ void HostAliases::write_back() {
 
 at::Tensor HostAliases::to_device(const at::Tensor& tensor) {
   if (!tensor.defined() || !tensor.is_cpu()) return tensor;
+  if (tensor.layout() != c10::kStrided || tensor.is_nested() || tensor.is_quantized()) {
+    report_gap("sparse, nested and quantized tensors");
+  }
   for (const auto& [device, host] : tensors_) {
     if (host.is_same(tensor)) return device;
   }

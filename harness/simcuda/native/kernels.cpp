@@ -14,7 +14,9 @@
 
 #include "allocators.h"
 #include "cpu_fallback.h"
+#include "gaps.h"
 #include "host_aliases.h"
+#include "substitutes.h"
 
 namespace simcuda {
 namespace {
@@ -91,6 +93,8 @@ void register_generic_kernels(torch::Library& library) {
   const std::string prefix = "aten::";
 
   auto& dispatcher = c10::Dispatcher::singleton();
+  const bool built_with_cuda =
+      dispatcher.findSchemaOrThrow("aten::mm", "").hasKernelForDispatchKey(DispatchKey::CUDA);
   for (const c10::OperatorName& id : dispatcher.getAllOpNames()) {
     const auto op = dispatcher.findOp(id);
     if (!id.name.starts_with(prefix) || !op || !op->hasSchema()) continue;
@@ -99,6 +103,11 @@ void register_generic_kernels(torch::Library& library) {
 
     if (metadata_only.contains(name)) {
       library.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<run_on_metadata>());
+    } else if (!op->hasComputedKernelForDispatchKey(DispatchKey::CPU)) {
+      // A build of torch without CUDA does not show which of these CUDA has.
+      if (op->hasKernelForDispatchKey(DispatchKey::CUDA) || !built_with_cuda) {
+        library.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<missing_kernel>());
+      }
     } else if (diverted.contains(name) || op->hasKernelForDispatchKey(DispatchKey::CPU) ||
                op->hasKernelForDispatchKey(DispatchKey::CUDA)) {
       library.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<run_on_cpu>());
@@ -109,6 +118,22 @@ void register_generic_kernels(torch::Library& library) {
 // Never destroyed, because that would take its kernels away.
 torch::Library& aten_library(DispatchKey key) {
   return *new torch::Library(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
+}
+
+// Their real kernels would call the driver.
+void refuse_other_layouts() {
+  auto& dispatcher = c10::Dispatcher::singleton();
+  for (const DispatchKey key :
+       {DispatchKey::SparseCUDA, DispatchKey::SparseCsrCUDA, DispatchKey::QuantizedCUDA}) {
+    torch::Library& library = aten_library(key);
+    for (const c10::OperatorName& id : dispatcher.getAllOpNames()) {
+      const auto op = dispatcher.findOp(id);
+      if (id.name.starts_with("aten::") && op && op->hasKernelForDispatchKey(key)) {
+        library.impl(c10::toString(id).c_str(),
+                     torch::CppFunction::makeFromBoxedFunction<missing_kernel>());
+      }
+    }
+  }
 }
 
 struct IgnoreWarnings final : c10::WarningHandler {
@@ -124,6 +149,7 @@ void register_kernels() {
   torch::Library& library = aten_library(DispatchKey::CUDA);
   register_generic_kernels(library);
   // The kernel that is registered last wins.
+  register_substitutes(library);
   library.impl("empty.memory_format", TORCH_FN(empty));
   library.impl("empty_strided", TORCH_FN(empty_strided));
   library.impl("copy_", TORCH_FN(copy_across));
@@ -131,6 +157,7 @@ void register_kernels() {
   library.impl("record_stream", TORCH_FN(record_stream));
   library.impl("scaled_dot_product_attention", TORCH_FN(attention));
   aten_library(DispatchKey::AutogradCUDA).impl("scaled_dot_product_attention", TORCH_FN(attention));
+  refuse_other_layouts();
 }
 
 }  // namespace simcuda

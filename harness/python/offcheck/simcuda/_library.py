@@ -9,7 +9,7 @@ BUILD_SCRIPT = Path(__file__).parent / "native" / "build.sh"
 
 
 class SimulatorError(RuntimeError):
-    """Simulated devices cannot be installed, or were used without being installed."""
+    """Simulated devices cannot be installed, were used without being installed, or lack what CUDA has."""
 
 
 def unavailable(cause: str) -> SimulatorError:

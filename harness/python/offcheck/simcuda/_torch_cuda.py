@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from offcheck.simcuda import _gaps
 from offcheck.simcuda._library import unavailable
 
 # Private, so its stubs are incomplete and change between releases.
@@ -21,7 +22,9 @@ _CUDA_DEVICE_TYPE = 1  # c10::DeviceType::CUDA
 def attach(count: int, capacity: int) -> None:
     """Point `torch.cuda` at the native library's devices, and check that it sees them."""
     try:
+        _gaps.report_as_our_own()
         _replace_bindings(count)
+        _answer_for_cudnn()
         _replace_module_state(count, capacity)
         _allow_device_storages()
         _self_test(count, capacity)
@@ -40,6 +43,10 @@ class Stream(torch.Stream):
             return base.__new__(cls, **ids)
         index = torch.cuda._utils._get_device_index(device, optional=True)
         return base.__new__(cls, torch.device("cuda", index), priority=priority)
+
+    @property
+    def cuda_stream(self) -> int:
+        return self.stream_id
 
     # The inherited versions of these two refuse subclasses of torch.Event.
     def record_event(self, event: Any = None) -> Any:
@@ -82,6 +89,9 @@ def _replace_bindings(count: int) -> None:
         "emptyCache": _nothing_to_do,
         "synchronize": _nothing_to_do,
         "ipc_collect": _nothing_to_do,
+        "sleep": _nothing_to_do,
+        "hasPrimaryContext": lambda _index: True,
+        "getMemoryFraction": lambda _index: 1.0,
         "getDeviceCount": lambda: count,
         "getDevice": _C._accelerator_getDeviceIndex,
         "setDevice": _C._accelerator_setDeviceIndex,
@@ -100,18 +110,46 @@ def _replace_bindings(count: int) -> None:
         setattr(_C, f"_cuda_{name}", binding)
     # This module took its own reference on import.
     vars(torch.cuda.graphs)["_cuda_isCurrentStreamCapturing"] = _C._cuda_isCurrentStreamCapturing
+    # Attention always runs as it does on the CPU.
+    for kind in ("flash", "mem_efficient", "cudnn"):
+        setattr(_C, f"_can_use_{kind}_attention", lambda *_arguments: False)
+
+
+def _answer_for_cudnn() -> None:
+    """Python is told the version that torch was built with. No operator picks cuDNN all the same."""
+    if cudnn := getattr(_C, "_cudnn", None):
+        major, minor, patch = version = cudnn.getCompileVersion()
+        cudnn.getRuntimeVersion = lambda: version
+        cudnn.getVersionInt = lambda: major * 10_000 + minor * 100 + patch
 
 
 def _replace_module_state(count: int, capacity: int) -> None:
     def properties(index: int) -> SimpleNamespace:
+        # Libraries divide by these and choose kernels by them, so they are those of an A100.
         return SimpleNamespace(
             name="offcheck simulated device",
             uuid=f"offcheck-simulated-{index}",
             major=8,  # the first generation with bfloat16
             minor=0,
             total_memory=capacity,
-            multi_processor_count=1,
+            gcnArchName="offcheck simulated device",
+            multi_processor_count=108,
             is_integrated=0,
+            is_multi_gpu_board=0,
+            clock_rate=1_410_000,
+            memory_clock_rate=1_215_000,
+            memory_bus_width=5120,
+            L2_cache_size=40 << 20,
+            warp_size=32,
+            max_threads_per_block=1024,
+            max_threads_per_multi_processor=2048,
+            regs_per_multiprocessor=65_536,
+            shared_memory_per_block=48 << 10,
+            shared_memory_per_block_optin=163 << 10,
+            shared_memory_per_multiprocessor=164 << 10,
+            pci_domain_id=0,
+            pci_bus_id=index + 1,
+            pci_device_id=0,
         )
 
     vars(torch.cuda).update(
@@ -121,7 +159,7 @@ def _replace_module_state(count: int, capacity: int) -> None:
         _exchange_device=_exchange_device,
         _maybe_exchange_device=lambda index: _exchange_device(index),  # torch._dynamo wants two objects
         _get_device_properties=properties,
-        _cudart=SimpleNamespace(cudaMemGetInfo=_C._accelerator_getMemoryInfo),
+        _cudart=_gaps.runtime(cudaMemGetInfo=_C._accelerator_getMemoryInfo),
         default_generators=(torch.default_generator,) * count,  # the one that CPU kernels draw from
         Stream=Stream,
         Event=Event,

@@ -1,0 +1,97 @@
+"""Makes what real CUDA has and simulated devices lack raise `SimulatorError`.
+
+Any other error would pass for a bug of the library that made the call.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import torch
+
+from offcheck.simcuda._library import SimulatorError
+
+# Private, so its stubs are incomplete and change between releases.
+_C: Any = torch._C
+
+# These ask the driver's management library.
+_SENSORS = (
+    *("clock_rate", "device_memory_used", "list_gpu_processes", "memory_usage"),
+    *("power_draw", "temperature", "utilization"),
+)
+
+
+def report_as_our_own() -> None:
+    """Call this before replacing the bindings that can be simulated."""
+    _operators()
+    for name, binding in list(vars(_C).items()):
+        if name.startswith(("_cuda_", "_cudnn_", "_host_")) and not isinstance(binding, type):
+            setattr(_C, name, _if_it_fails(binding, f"torch._C.{name}"))
+    for name in _SENSORS:
+        setattr(torch.cuda, name, _missing(f"torch.cuda.{name}"))
+    graph: Any = torch.cuda.CUDAGraph
+    graph.__new__ = staticmethod(_missing("CUDA graphs"))
+    _report_resizing()
+    _report_inductor()
+
+
+def runtime(**simulated: object) -> SimpleNamespace:
+    """What `torch.cuda.cudart()` returns. It has the real one's names, since libraries look for them."""
+    real = vars(_C._cudart) if hasattr(_C, "_cudart") else {}
+    lacking = {
+        name: each if isinstance(each, type) else _missing(name)
+        for name, each in real.items()
+        if name.startswith("cuda")
+    }
+    return SimpleNamespace(**lacking | simulated)
+
+
+def _report(what: str) -> NoReturn:
+    raise SimulatorError(f"simulated CUDA devices lack {what}")
+
+
+def _missing(what: str) -> Callable[..., NoReturn]:
+    return lambda *_args, **_kwargs: _report(what)
+
+
+def _if_it_fails(binding: Callable[..., Any], what: str) -> Callable[..., Any]:
+    """Some bindings only keep a setting, and work without a driver."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return binding(*args, **kwargs)
+        except RuntimeError:
+            _report(what)
+
+    return call
+
+
+@cache  # An operator lasts only as long as its library.
+def _operators() -> object:
+    """The operator through which `native/gaps.cpp` raises."""
+    library: Any = torch.library
+    operators = library.Library("offcheck_simcuda", "DEF")
+    operators.define("gap(str what) -> ()")
+    operators.impl("gap", _report, "CompositeExplicitAutograd")
+    return operators
+
+
+def _report_resizing() -> None:
+    resize = _C.StorageBase.resize_
+    on_a_device = _if_it_fails(resize, "`UntypedStorage.resize_` to a size other than 0")
+    storage_type: Any = torch.UntypedStorage
+    storage_type.resize_ = lambda storage, size: (on_a_device if storage.is_cuda else resize)(storage, size)
+
+
+def _report_inductor() -> None:
+    """It writes Triton kernels, which need the driver."""
+    backend: Any = torch._TorchCompileInductorWrapper
+    compile_graph = backend.__call__
+
+    def compile_for_the_host(self: object, graph: object, inputs: list[object], **options: Any) -> Any:
+        if any(isinstance(each, torch.Tensor) and each.is_cuda for each in inputs):
+            _report("Inductor, the default backend of `torch.compile`")
+        return compile_graph(self, graph, inputs, **options)
+
+    backend.__call__ = compile_for_the_host

@@ -1,0 +1,131 @@
+"""What only CUDA has either works on simulated devices, or raises `SimulatorError`."""
+
+import pytest
+import torch
+from offcheck import simcuda
+from offcheck.simcuda import SimulatorError
+from torch import nn
+from torch.nn import functional
+
+DEVICE = "cuda:1"
+
+
+@pytest.fixture(autouse=True)
+def _devices():
+    simcuda.install(2)
+    torch.manual_seed(0)
+
+
+def ones(*shape, dtype=None):
+    return torch.ones(shape, dtype=dtype, device=DEVICE)
+
+
+def test_a_device_has_every_property_of_a_real_one():
+    real = getattr(torch._C, "_CudaDeviceProperties", object)
+    properties = torch.cuda.get_device_properties(1)
+    assert [name for name in dir(real) if name[0] != "_" and not hasattr(properties, name)] == []
+    assert properties.memory_clock_rate * properties.memory_bus_width > 0
+
+
+def test_cudnn_has_a_version_if_torch_was_built_with_it():
+    assert ((torch.backends.cudnn.version() or 0) >= 90_000) == torch.backends.cudnn.is_available()
+
+
+@pytest.mark.parametrize(
+    ("product", "shapes"),
+    [
+        (torch.mm, [(2, 3), (3, 4)]),
+        (torch.bmm, [(5, 2, 3), (5, 3, 4)]),
+        (torch.addmm, [(4,), (2, 3), (3, 4)]),
+        (torch.baddbmm, [(5, 2, 4), (5, 2, 3), (5, 3, 4)]),
+    ],
+)
+def test_a_product_can_be_wider_than_its_factors(product, shapes):
+    terms = [torch.randn(shape, dtype=torch.bfloat16) for shape in shapes]
+    expected, placed, out = product(*(each.float() for each in terms)), [x.to(DEVICE) for x in terms], ones(0)
+    assert torch.equal(product(*placed, out_dtype=torch.float32).cpu(), expected)
+    assert torch.equal(product(*placed, out_dtype=torch.float32, out=out).cpu(), expected)
+    with pytest.raises(RuntimeError, match="dtypes must be the same"):
+        product(*placed[:-1], placed[-1].float(), out_dtype=torch.float32)
+    with pytest.raises(RuntimeError, match="same device"):
+        product(*placed[:-1], terms[-1], out_dtype=torch.float32)
+
+
+@pytest.mark.parametrize("function", [torch.softmax, torch.log_softmax])
+def test_a_softmax_can_be_wider_than_its_input(function):
+    values = torch.randn(2, 5).half()
+    actual = function(values.to(DEVICE), 1, dtype=torch.float32)
+    assert torch.equal(actual.cpu(), function(values, 1, dtype=torch.float32))
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize(("dtype", "margin"), [(torch.float32, 1e-5), (torch.bfloat16, 3e-2)])
+def test_recurrent_layers_agree_with_the_cpu(kind, bias, dtype, margin):
+    layer = kind(3, 4, num_layers=2, bias=bias, bidirectional=True, dtype=dtype)
+    sequence = torch.randn(5, 2, 3, dtype=dtype)
+    expected = layer(sequence)[0]
+    torch.testing.assert_close(layer.to(DEVICE)(sequence.to(DEVICE))[0].cpu(), expected, atol=margin, rtol=0)
+
+
+def test_ctc_loss_agrees_with_the_cpu():
+    scores, targets = torch.randn(6, 1, 4).log_softmax(2), torch.tensor([[1, 2]])
+    actual = functional.ctc_loss(scores.to(DEVICE), targets.to(DEVICE), [6], [2])
+    assert torch.equal(actual.cpu(), functional.ctc_loss(scores, targets, [6], [2]))
+
+
+GAPS = {
+    "operator": lambda: torch.batch_norm_stats(ones(2, 2), 0.1),
+    "backward": lambda: nn.LSTM(2, 2, device=DEVICE)(ones(1, 2))[0].sum().backward(),
+    "dtype": lambda: functional.avg_pool3d(ones(1, 2, 2, 2, dtype=torch.bfloat16), 2),
+    "fft": lambda: torch.fft.rfft(ones(4, dtype=torch.half)),
+    "made sparse": lambda: ones(2).to_sparse(),
+    "moved sparse": lambda: torch.ones(2).to_sparse().to(DEVICE),
+    "binding": lambda: torch.cuda.current_blas_handle(),
+    "runtime": lambda: torch.cuda.cudart().cudaProfilerStart(),
+    "sensor": lambda: torch.cuda.utilization(),
+    "graph": lambda: torch.cuda.CUDAGraph(),
+    "storage": lambda: ones(2).untyped_storage().resize_(64),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("gap", GAPS)
+def test_a_gap_is_the_simulators_error(gap):
+    with pytest.raises(SimulatorError, match="simulated CUDA devices lack"):
+        GAPS[gap]()
+
+
+def test_inductor_is_a_gap():
+    with pytest.raises(RuntimeError) as caught:
+        torch.compile(lambda values: values + 1)(ones(2))
+    assert isinstance(caught.value.__context__, SimulatorError)
+
+
+def test_a_mistake_that_cuda_refuses_too_is_no_gap():
+    with pytest.raises(RuntimeError, match="not implemented for 'Long'") as caught:
+        ones(2, dtype=torch.int64).softmax(0)
+    assert not isinstance(caught.value, SimulatorError)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x.mT,
+        lambda x: x[1:, 3::2],
+        lambda x: x[:1].expand(5, -1),
+        lambda x: x.view(2, 4, 3, 37).contiguous(memory_format=torch.channels_last),
+    ],
+)
+def test_strided_copies_and_what_is_computed_from_them_repeat_bit_for_bit(dtype, view):
+    source, results, held = view(torch.randn(24, 37).to(dtype)), [], []
+    for attempt in range(4):
+        simcuda.set_address_reuse("never" if attempt % 2 else "immediate")
+        held.append(ones(1 + 3 * attempt))  # moves the addresses that follow
+        placed = source.to("cuda:0", non_blocking=True).to(DEVICE)
+        assert placed.stride() == source.clone().stride()
+        back = torch.empty(*source.shape, 2, dtype=dtype)[..., 1].copy_(placed)
+        assert torch.equal(back, source)
+        results.append((placed @ placed.mT).softmax(-1).sum(0).cpu())
+    assert all(torch.equal(each, results[0]) for each in results)
