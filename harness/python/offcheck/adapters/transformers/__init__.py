@@ -1,0 +1,99 @@
+"""transformers' `from_pretrained` with a device map, and `save_pretrained`, from release 5.0.0."""
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers.integrations import accelerate as integration
+
+from offcheck import Adapter, Declined, DeviceMap, Layout, Stored, Target
+from offcheck.adapters.accelerate_store import stored_by_hook
+from offcheck.adapters.transformers.pretrained import as_pretrained, from_pretrained
+
+# Threads would allocate in another order each time, and a finding has to repeat.
+os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")
+transformers.logging.disable_progress_bar()
+
+
+class Transformers(Adapter):
+    """A model is offloaded only as it is loaded. `docs/promises.md` gives the sources of the claims."""
+
+    name = "transformers"
+    version = transformers.__version__
+    packages: Collection[str] = ("transformers", "accelerate")
+    # Not claimed, by design:
+    # - same-state.requires-grad: every floating-point parameter is loaded as trainable.
+    # - bounded-memory.peak: a load first allocates as much again, to warm up the allocator.
+    claims: Collection[str] = (
+        "accepts-valid",
+        "same-output",
+        "same-state.names",
+        "same-state.metadata",
+        "same-state.values",
+        "stays-meta.parameters",
+        "placement.parameters",
+        "placement.execution",
+        "ties-hold.storage",
+        "ties-hold.separate",
+        "map-valid.covers",
+        "map-valid.runs",
+        "round-trip.saved",
+        "round-trip.loaded",
+        "round-trip.untouched",
+        "bounded-memory.leak",
+    )
+    accepts: Collection[str] = ("offloaded-buffers",)
+    # Its own models tie only parameters, and hold no wrappers. Inputs are moved by accelerate, so what
+    # that does to a `defaultdict` is no fault of this library's.
+    rejects: Collection[str] = (
+        "shared-module",
+        "buffer-tie",
+        "wrapper",
+        "work-on-compiled",
+        "defaultdict-io",
+    )
+
+    def stored(self, model: nn.Module, tensor: str) -> Stored | None:
+        return stored_by_hook(model, tensor)
+
+    def load(
+        self,
+        model: nn.Module,
+        checkpoint: Path,
+        device_map: DeviceMap,
+        main: torch.device,
+        dtype: torch.dtype | None,
+        layout: Layout,
+    ) -> nn.Module:
+        _decline_reserved_names(model)
+        # Offloaded modules run on the map's first accelerator.
+        device_map = dict(sorted(device_map.items(), key=lambda entry: entry[1] != main.index))
+        options = {"offload_folder": str(layout.folder), "offload_buffers": layout.buffers}
+        loaded: nn.Module = from_pretrained(model, checkpoint.parent, dtype, device_map=device_map, **options)
+        return loaded
+
+    def save(self, model: nn.Module, folder: Path, shard_bytes: int | None) -> None:
+        _decline_reserved_names(model)
+        options = {} if shard_bytes is None else {"max_shard_size": shard_bytes}
+        as_pretrained(model).save_pretrained(folder, **options)
+
+    if hasattr(integration, "infer_auto_device_map"):
+
+        def plan(
+            self, model: nn.Module, budgets: dict[Target, int], no_split: list[str], dtype: torch.dtype | None
+        ) -> Any:
+            """What `device_map="sequential"` does with `max_memory` and `_no_split_modules`."""
+            _decline_reserved_names(model)
+            return integration.infer_auto_device_map(as_pretrained(model), budgets, no_split)
+
+
+def _decline_reserved_names(model: nn.Module) -> None:
+    if any(
+        hasattr(transformers.PreTrainedModel, name)
+        for name in model._modules | model._parameters | model._buffers
+    ):
+        raise Declined("a model cannot have a child or tensor with the name of an attribute of its class")

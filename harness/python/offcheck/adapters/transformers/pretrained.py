@@ -1,0 +1,68 @@
+"""Makes any module a `PreTrainedModel`, written as transformers asks, with its names unchanged."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PretrainedConfig, PreTrainedModel
+
+
+def pretrained_class(root: type) -> Any:
+    """A wrapper around the module would put a prefix before every name, so this takes the module's place."""
+
+    class Pretrained(root, PreTrainedModel):  # type: ignore[misc]
+        def __init__(self, config: Any, module: nn.Module, ties: dict[str, str]) -> None:
+            PreTrainedModel.__init__(self, config)
+            self.post_init()  # While it is empty, or this would overwrite the module's weights.
+            self.__dict__.update(vars(module))
+            self._tied_weights_keys = {f"^{re.escape(a)}$": f"{re.escape(b)}$" for a, b in ties.items()}
+            self.all_tied_weights_keys = ties
+
+        def _init_weights(self, module: nn.Module) -> None:
+            # No checkpoint has the non-persistent buffers, so a model computes them here.
+            for name, value in vars(module).pop("initial_buffers", {}).items():
+                module._buffers[name].copy_(value)  # type: ignore[union-attr]
+
+    Pretrained.__name__ = root.__name__
+    return Pretrained
+
+
+def tied_names(model: nn.Module) -> dict[str, str]:
+    """For each later name of a parameter, its first."""
+    first: dict[Tensor, str] = {}
+    names = model.named_parameters(remove_duplicate=False)
+    return {name: first[tensor] for name, tensor in names if first.setdefault(tensor, name) != name}
+
+
+def as_pretrained(model: nn.Module) -> Any:
+    """The model, or a `PreTrainedModel` that has its very children and tensors."""
+    if isinstance(model, PreTrainedModel):
+        return model
+    return pretrained_class(type(model))(PretrainedConfig(tie_word_embeddings=True), model, tied_names(model))
+
+
+def from_pretrained(skeleton: nn.Module, folder: Path, dtype: torch.dtype | None, **options: Any) -> Any:
+    """Loads into a skeleton, once that is as a constructor would leave it: untied, and in `dtype`."""
+    ties = tied_names(skeleton)
+    for module in skeleton.modules():
+        initial = vars(module)["initial_buffers"] = {}
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is None:
+                continue
+            if name in module._non_persistent_buffers_set:
+                initial[name] = tensor
+                continue
+            empty = torch.empty_like(
+                tensor, device="meta", dtype=dtype if tensor.is_floating_point() else None
+            )
+            setattr(
+                module,
+                name,
+                nn.Parameter(empty, tensor.requires_grad) if name in module._parameters else empty,
+            )
+    config = PretrainedConfig(tie_word_embeddings=True)
+    return pretrained_class(type(skeleton)).from_pretrained(
+        str(folder), skeleton, ties, config=config, dtype=dtype or "auto", **options
+    )
