@@ -1,0 +1,7 @@
+"""The models and pipelines of diffusers, made small."""
+
+from offcheck.models.diffusers.building import build
+from offcheck.models.diffusers.recipes import recipe
+from offcheck.models.diffusers.sources import owns, types
+
+__all__ = ["build", "owns", "recipe", "types"]

@@ -1,0 +1,38 @@
+"""From a class's name and its settings to a model or a pipeline. Scripts hold a copy of these functions."""
+
+from typing import Any
+
+import diffusers
+import torch
+
+from offcheck.models.recipe import fill
+
+
+def build(architecture: str, config: dict[str, Any]) -> Any:
+    """In a pipeline's `config`, each component is `{CLASS: SETTINGS}`."""
+    # Seeded once, so that two components of one shape differ, and one cannot pass for the other.
+    torch.manual_seed(0)
+    cls: Any = getattr(diffusers, architecture, None)
+    if not (isinstance(cls, type) and issubclass(cls, diffusers.DiffusionPipeline)):
+        return build_component(architecture, config)
+    parts = {
+        name: build_component(*next(iter(part.items()))) if isinstance(part, dict) else part
+        for name, part in config.items()
+    }
+    pipeline = cls(**parts)
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+def build_component(name: str, config: dict[str, Any]) -> Any:
+    import transformers
+
+    cls: Any = getattr(diffusers, name, None) or getattr(transformers, name, None)
+    bases = {base.__name__ for base in getattr(cls, "__mro__", ())}
+    if bases & {"SchedulerMixin", "PreTrainedTokenizerBase"}:
+        return cls(**config)
+    if not bases & {"ModelMixin", "PreTrainedModel"}:
+        raise ValueError(f"{name} is no model, scheduler or tokenizer of diffusers or transformers")
+    model = cls(**config) if "ModelMixin" in bases else cls(cls.config_class(**config))
+    fill(model)
+    return model.eval()

@@ -1,0 +1,125 @@
+"""Reading what a source is: a class's name and its settings at full size. Only JSON is downloaded."""
+
+import difflib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import diffusers
+
+from offcheck.importing import BadInput
+from offcheck.models.diffusers import starts
+from offcheck.wire import Json
+
+_NEVER = "offcheck never runs custom or remote code"
+
+
+def types() -> list[str]:
+    """The models, then the pipelines that need no download."""
+    models = (name for name in dir(diffusers.models) if is_a(name, diffusers.ModelMixin))
+    pipelines = (name for name in starts.PIPELINES if hasattr(diffusers, name))
+    return [*sorted(set(models) - {"ModelMixin"}), *sorted(pipelines)]
+
+
+def is_a(name: object, base: type) -> bool:
+    cls = getattr(diffusers, name, None) if isinstance(name, str) else None
+    return isinstance(cls, type) and issubclass(cls, base)
+
+
+def owns(source: str) -> bool:
+    """Whether a hub id, a folder or a file is diffusers'."""
+    try:
+        return not source.startswith("type:") and "_class_name" in _top(source)
+    except BadInput:
+        return False
+
+
+def read(source: str) -> tuple[str, Json]:
+    """A pipeline's components are `{CLASS: SETTINGS}`."""
+    if source.startswith("type:"):
+        name = _type(source.removeprefix("type:"))
+        return name, starts.PIPELINES.get(name) or starts.MODELS.get(name, {})
+    config = _top(source)
+    if "_class_name" not in config:
+        raise BadInput(f"{source} is not a model of diffusers: its configuration has no `_class_name`")
+    name = config["_class_name"]
+    if is_a(name, diffusers.ModelMixin):
+        return name, config
+    if is_a(name, diffusers.DiffusionPipeline):
+        root = str(Path(source).parent) if Path(source).is_file() else source
+        named = {key: value for key, value in config.items() if not key.startswith("_")}
+        return name, {key: _component(root, key, value) for key, value in named.items()}
+    raise BadInput(f"diffusers {diffusers.__version__} has no model or pipeline {name}, and {_NEVER}")
+
+
+def _type(asked: str) -> str:
+    known = {name.lower(): name for name in types()}
+    if asked.lower() in known:
+        return known[asked.lower()]
+    if is_a(asked, diffusers.DiffusionPipeline):
+        raise BadInput(f"{asked} does not say what its components are: give a hub id or a folder")
+    close = difflib.get_close_matches(asked.lower(), known) or [key for key in known if asked.lower() in key]
+    hint = f": did you mean {' or '.join(known[key] for key in close[:3])}?" if close else ""
+    raise BadInput(f"diffusers {diffusers.__version__} has no type `{asked}`{hint}")
+
+
+def _component(root: str, key: str, entry: Any) -> Any:
+    if not (isinstance(entry, list) and len(entry) == 2 and all(isinstance(x, str | None) for x in entry)):
+        return entry
+    library, name = entry
+    if library is None or name is None:
+        return None
+    # A file of that name in the component's folder is loaded in place of the library.
+    own_code = Path(root, key, f"{library}.py").exists()
+    if own_code or not (library in ("diffusers", "transformers") or hasattr(diffusers.pipelines, library)):
+        raise BadInput(f"the {key} of {root} is {library}.{name}, and {_NEVER}")
+    if "Tokenizer" in name and library == "transformers":
+        return {name: {}}
+    if library not in ("diffusers", "transformers") or name.endswith(("Processor", "Fast", "Extractor")):
+        # Such as a safety checker: a case cannot name it, and most pipelines run without.
+        return None
+    file = "scheduler_config.json" if "Scheduler" in name else "config.json"
+    # The oldest pipelines have no folders.
+    config = _json(root, f"{key}/{file}") or _json(root, file)
+    if config is None:
+        raise BadInput(f"{root} has no configuration for its {key}")
+    return {name: config}
+
+
+def _top(source: str) -> Json:
+    if Path(source).is_file():
+        return _parse(Path(source))
+    is_hub_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source) and not source.endswith(".json")
+    if not (is_hub_id or Path(source).is_dir()):
+        raise BadInput(f"there is no file or folder {source}")
+    config = _json(source, "model_index.json") or _json(source, "config.json")
+    if config is None:
+        lacks = "has" if Path(source).is_dir() else "is no folder, and the hub gives"
+        raise BadInput(f"{source} {lacks} no model_index.json and no config.json")
+    return config
+
+
+def _json(root: str, file: str) -> Json | None:
+    if Path(root).is_dir():
+        return _parse(Path(root, file)) if Path(root, file).is_file() else None
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        fetched = hf_hub_download(root, file)
+    except errors.EntryNotFoundError:
+        return None
+    except Exception as error:
+        reason = str(error).partition("\n")[0]
+        raise BadInput(f"{root} is no folder, and cannot be fetched from the hub: {reason}") from error
+    return _parse(Path(fetched))
+
+
+def _parse(file: Path) -> Json:
+    try:
+        config = json.loads(file.read_text())
+    except (OSError, ValueError) as error:
+        raise BadInput(f"cannot read {file}: {error}") from error
+    if not isinstance(config, dict):
+        raise BadInput(f"{file} holds no JSON object")
+    return config
