@@ -68,6 +68,16 @@ def parts(fields: Json) -> Iterator[Json]:
             yield from parts(value)
 
 
+def merged(fields: Json, changes: Json) -> Json:
+    """The fields with the changes, which may reach into parts."""
+    return fields | {
+        name: merged(fields[name], value)
+        if isinstance(value, dict) and isinstance(fields.get(name), dict) and not name.endswith("_dict")
+        else copy.deepcopy(value)
+        for name, value in changes.items()
+    }
+
+
 def make(cls: Any, fields: Json) -> Any:
     return cls(**copy.deepcopy(fields))
 

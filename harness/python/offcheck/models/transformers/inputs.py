@@ -10,11 +10,11 @@ import torch
 
 from offcheck.models.recipe import make_inputs
 from offcheck.models.transformers.guesses import TEXT, Guesses, tensor
-from offcheck.models.transformers.unusual import unusual_inputs
+from offcheck.models.transformers.unusual import unusual_form
 from offcheck.wire import Json
 
 PLACEHOLDERS = {
-    "image": ("image_token_id", "image_token_index"),
+    "image": ("image_token_id", "image_token_index", "image_patch_id", "img_context_token_id"),
     "video": ("video_token_id", "video_token_index"),
     "audio": ("audio_token_id", "audio_token_index"),
 }
@@ -57,17 +57,20 @@ def find_inputs(model: Any) -> Found:
             return False
         return True
 
-    if (unusual := unusual_inputs(guesses)) and runs(unusual):
-        return Found(unusual)
-    kinds = {"image": guesses.images(), "video": guesses.videos(), "audio": guesses.sounds()}
-    forms = {kind: found for kind, each in kinds.items() if (found := list(each))}
+    forms = {"image": [*guesses.images()], "video": [*guesses.videos()], "audio": [*guesses.sounds()]}
+    if unusual := unusual_form(guesses):
+        forms["image"].insert(0, unusual)
+        if "input_features" in unusual:
+            forms["audio"].clear()
     media: Json = {}
     marks: list[tuple[str, int]] = []
     failure = None
     for kind, options in forms.items():
+        if not options:
+            continue
         before = len(errors)
         tries = (
-            (media | form, [*marks, *[(kind, token)] * count])
+            (media | form, [*marks, *_marks(guesses, kind, token, count)])
             for form in options
             for token, count in _placeholders(model, guesses, kind, form, errors)
         )
@@ -84,12 +87,22 @@ def find_inputs(model: Any) -> Found:
     raise errors[0]
 
 
+def _marks(guesses: Guesses, kind: str, token: int, count: int) -> list[tuple[str, int]]:
+    """The tokens that stand for one image or sound in the text, each with its kind."""
+
+    def border(side: str) -> list[tuple[str, int]]:
+        names = [f"{kind}_{side}_token_id", *[f"vision_{side}_token_id"] * (kind != "audio")]
+        return [("text", found)] if count and (found := guesses.field(*names)) else []
+
+    return [*border("start"), *[(kind, token)] * count, *border("end")]
+
+
 def _with_text(guesses: Guesses, media: Json, marks: list[tuple[str, int]]) -> Json:
     """The text has a placeholder token for each vector that an image or a sound becomes."""
     ids = [TEXT[0], *(token for _, token in marks), *TEXT[1:]]
-    inputs = guesses.taken(input_ids=tensor([ids])) | media | guesses.others()
-    if "input_ids" not in inputs:
-        return inputs
+    inputs = guesses.taken(input_ids=tensor([ids])) | guesses.others() | media
+    if "input_ids" in media or "input_ids" not in inputs:
+        return {name: value for name, value in inputs.items() if value is not None}
     if marks:
         kinds = [0, *(int(kind == "image") for kind, _ in marks), *[0] * len(TEXT[1:])]
         inputs |= guesses.taken(mm_token_type_ids=tensor([kinds]))
@@ -104,6 +117,8 @@ def _placeholders(
 ) -> Iterator[tuple[int, int]]:
     """The placeholder token, with each number of it that is worth a try."""
     token = guesses.field(*PLACEHOLDERS[kind])
+    if kind == "image" and token is None:
+        token = guesses.field(*PLACEHOLDERS["video"])
     if token is None or "input_ids" not in guesses.arguments:
         yield 0, 0
         return

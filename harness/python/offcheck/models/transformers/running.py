@@ -34,13 +34,11 @@ def decode(model: Any, inputs: dict[str, Any]) -> Any:
         step |= inputs | {"decoder_input_ids": inputs["decoder_input_ids"][:, -1:]}
     else:
         step["input_ids"] = inputs["input_ids"][:, -1:]
-        if (mask := inputs.get("attention_mask")) is not None:
-            step["attention_mask"] = torch.cat([mask, mask[:, -1:]], dim=1)
     return model(**step, use_cache=True).logits
 
 
 def generate(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
     """Three greedy tokens, and the logits from which each was chosen."""
-    greedy = {"do_sample": False, "num_beams": 1, "min_new_tokens": 3, "max_new_tokens": 3}
+    greedy = {"do_sample": False, "num_beams": 1, "use_cache": True, "min_new_tokens": 3, "max_new_tokens": 3}
     output = model.generate(**inputs, **greedy, return_dict_in_generate=True, output_logits=True)
     return {"sequences": output.sequences, "logits": output.logits}

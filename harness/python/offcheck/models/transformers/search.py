@@ -16,7 +16,7 @@ from offcheck.models.recipe import Recipe, Unbuildable
 from offcheck.models.transformers import sources
 from offcheck.models.transformers.fields import fields_of, make, parts, shorten
 from offcheck.models.transformers.inputs import Found, find_inputs
-from offcheck.models.transformers.released import with_features
+from offcheck.models.transformers.released import with_features, with_own_backbones
 from offcheck.models.transformers.running import build
 from offcheck.models.transformers.shrinking import SCALES, shrink
 from offcheck.wire import Json
@@ -51,8 +51,8 @@ def recipe(source: str, full_size: bool, retie: bool) -> Recipe:
 
 def _small(config: Any, add_features: bool, retie: bool) -> Recipe:
     with _failing_as(INVALID):
-        plain = fields_of(config)
-        classes = list(sources.classes(config))
+        plain = with_own_backbones(fields_of(config))
+        classes = sources.classes(config)
     variants = [with_features(plain), plain] if add_features else [plain]
     failures = []
     for cls in classes:
@@ -80,6 +80,7 @@ def _candidates(variants: list[Json]) -> Iterator[Json]:
         for variant in variants:
             with _failing_as(INVALID):
                 fields = shrink(variant, scale)
+            fields.pop("model_type", None)
             if fields not in seen:
                 seen.append(fields)
                 yield fields
@@ -130,7 +131,7 @@ def _full_size(source: str, config: Any, retie: bool) -> Recipe:
     if retie:
         raise Unbuildable("its ties are fixed by its weights")
     with _failing_as(INVALID):
-        cls = next(sources.classes(config), None)
+        cls = next(iter(sources.classes(config)), None)
     if cls is None:
         raise Unbuildable("transformers has no class for it")
     with _failing_as("its weights do not load"):

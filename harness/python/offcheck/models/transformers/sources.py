@@ -1,7 +1,7 @@
 """From what the user named to a configuration, and the classes that it may be built as."""
 
+import copy
 import difflib
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +12,7 @@ from huggingface_hub import constants
 from transformers.models.auto import modeling_auto
 
 from offcheck.importing import BadInput
-from offcheck.models.transformers.released import REQUIRED
+from offcheck.models.transformers.released import ARGUMENTS
 
 # The richest first. The last is the model without a head.
 HEADS = (
@@ -48,7 +48,7 @@ def check_type(name: str) -> None:
 
 
 def default_config(name: str) -> Any:
-    return transformers.AutoConfig.for_model(name, **json.loads(json.dumps(REQUIRED.get(name, {}))))
+    return transformers.AutoConfig.for_model(name, **copy.deepcopy(ARGUMENTS.get(name, {})))
 
 
 def read_config(source: str) -> Any:
@@ -78,20 +78,17 @@ def read_config(source: str) -> Any:
         raise BadInput(f"the configuration of {source} is not valid: {first_line(error)}") from error
 
 
-def classes(config: Any) -> Iterator[Any]:
+def classes(config: Any) -> list[Any]:
     """The class that the configuration names, or else those of its type, the richest head first."""
-    named = [name for name in config.architectures or () if hasattr(transformers, name)]
     heads = [table[config.model_type] for table in _tables() if config.model_type in table]
-    for names in (named[:1], dict.fromkeys(each if isinstance(each, str) else each[0] for each in heads)):
-        found = False
-        for name in names:
-            cls = getattr(transformers, name, None)
-            # A stand-in for a class whose package is missing raises ImportError here, naming the package.
-            if isinstance(cls, type) and getattr(cls, "config_class", None) is type(config):
-                found = True
-                yield cls
-        if found:
-            return
+    for names in (config.architectures or (), (each if isinstance(each, str) else each[0] for each in heads)):
+        found = [getattr(transformers, name, None) for name in dict.fromkeys(names)]
+        # A stand-in for a class whose package is missing raises ImportError here, naming the package.
+        found = [cls for cls in found if isinstance(cls, type) and hasattr(cls, "config_class")]
+        # Some types are other names for an architecture, whose class reads their configuration as its own.
+        if found := [cls for cls in found if cls.config_class is type(config)] or found[:1]:
+            return found
+    return []
 
 
 def first_line(error: BaseException) -> str:
