@@ -17,6 +17,8 @@ mod device;
 mod feature;
 mod message;
 mod observation;
+#[doc(hidden)]
+pub mod real;
 mod serve;
 mod tree;
 mod value;

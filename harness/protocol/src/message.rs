@@ -56,6 +56,10 @@ pub enum Request {
         /// Whether to note them from here on.
         on: bool,
     },
+    /// About a real model. Only sent to offcheck's own Python worker. Answered by `real`.
+    #[doc(hidden)]
+    #[schemars(skip)]
+    Real(Box<crate::real::Ask>),
 }
 
 /// A line from a worker.
@@ -101,6 +105,10 @@ pub enum Reply {
         /// What came of the action.
         outcome: Outcome,
     },
+    /// About a real model.
+    #[doc(hidden)]
+    #[schemars(skip)]
+    Real(Box<crate::real::Told>),
 }
 
 /// A line of the source of the library under test.

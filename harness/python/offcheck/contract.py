@@ -57,12 +57,14 @@ class Step:
     """A step on a real model. It is right if it does to the offloaded model what it does to a plain twin."""
 
     take: Callable[..., Any]
-    """Edits the model that it is given in place, or returns the model to go on with. If it has a
-    parameter `folder`, that is an empty folder. The step is named after it."""
+    """Edits the model that it is given in place, or returns the model to go on with. The step is named
+    after it. It may also take `folder`, an empty folder, and `fresh`, a new plain model."""
     plain: Callable[..., Any] | None = None
     """Does the same to the twin, if `take` works only on an offloaded model."""
     after: Step | None = None
     """The step that must come first."""
+    unpromised: str | None = None
+    """If the library does not promise it on an offloaded model, why. What breaks is then an advisory."""
 
     @property
     def name(self) -> str:

@@ -2,6 +2,7 @@
 #![expect(missing_docs, reason = "docs/cases.md describes every field, for files and for code alike")]
 
 pub(crate) mod capabilities;
+pub(crate) mod real;
 mod step;
 mod tags;
 mod write;
@@ -43,6 +44,9 @@ pub struct Case {
     pub ties: Vec<Vec<String>>,
     #[serde(skip_serializing_if = "is_default")]
     pub steps: Vec<Step>,
+    /// A case of a real model has this, in place of a tree and its steps.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) real: Option<real::RealCase>,
 }
 
 /// The bug that a case shows. It has no effect on how the case runs.

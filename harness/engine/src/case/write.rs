@@ -22,7 +22,7 @@ impl Case {
 impl fmt::Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Value::Table(mut fields) = value(self)? else { return Err(fmt::Error) };
-        let about = fields.remove("about");
+        let (about, real) = (fields.remove("about"), fields.remove("real"));
         writeln!(f, "format = {FORMAT}")?;
         for (key, field) in &fields {
             match field {
@@ -32,6 +32,14 @@ impl fmt::Display for Case {
                     writeln!(f, "]")?;
                 }
                 _ => writeln!(f, "{key} = {field}")?,
+            }
+        }
+        if let Some(Value::Table(mut real)) = real {
+            let model = real.remove("model");
+            writeln!(f, "\n[real]")?;
+            real.iter().try_for_each(|(key, field)| writeln!(f, "{key} = {field}"))?;
+            if let Some(Value::Table(model)) = model {
+                write!(f, "\n[real.model]\n{model}")?;
             }
         }
         if let Some(Value::Table(about)) = about {

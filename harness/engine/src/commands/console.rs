@@ -48,6 +48,8 @@ pub trait Watcher: Sync {
     fn started(&self, _report: &Report) {}
     /// A case has run. Only the tallies of the report are current.
     fn counted(&self, _report: &Report) {}
+    /// A real model is begun, with so many of them done.
+    fn modelled(&self, _done: usize, _all: usize, _source: &str) {}
     /// A new cause has been confirmed and reduced.
     fn found(&self, _findings: &[Finding]) {}
 }
@@ -59,12 +61,22 @@ pub struct Console {
     bar: ProgressBar,
     cases: Option<u64>,
     time: Option<Duration>,
+    of_models: bool,
     started: std::sync::OnceLock<Instant>,
 }
 
 impl Console {
     pub fn new(cases: Option<u64>, time: Option<Duration>) -> Self {
-        let template = if cases.is_some() || time.is_some() {
+        Self::with_bar(false, cases, time)
+    }
+
+    /// The bar counts models, and not cases.
+    pub fn for_models() -> Self {
+        Self::with_bar(true, None, None)
+    }
+
+    fn with_bar(of_models: bool, cases: Option<u64>, time: Option<Duration>) -> Self {
+        let template = if of_models || cases.is_some() || time.is_some() {
             "{spinner} {bar:30} {msg} ({elapsed})"
         } else {
             "{spinner} {msg} ({elapsed})"
@@ -73,7 +85,7 @@ impl Console {
             .with_style(ProgressStyle::with_template(template).expect("the template is valid"));
         bar.set_message("starting the backend");
         bar.enable_steady_tick(Duration::from_millis(120));
-        Self { bar, cases, time, started: Default::default() }
+        Self { bar, cases, time, of_models, started: Default::default() }
     }
 }
 
@@ -83,11 +95,19 @@ impl Watcher for Console {
     }
 
     fn counted(&self, report: &Report) {
+        if self.of_models {
+            return;
+        }
         let elapsed = self.started.get_or_init(Instant::now).elapsed();
         let by_cases = self.cases.map_or(0.0, |cases| report.cases as f64 / cases as f64);
         let by_time = self.time.map_or(0.0, |time| elapsed.div_duration_f64(time));
         self.bar.set_position((by_cases.max(by_time) * BAR_STEPS as f64) as u64);
         self.bar.set_message(text::count(report.cases as usize, "case"));
+    }
+
+    fn modelled(&self, done: usize, all: usize, source: &str) {
+        self.bar.set_position(done as u64 * BAR_STEPS / all as u64);
+        self.bar.set_message(format!("{done} of {}, now {}", text::count(all, "model"), text::plain(source)));
     }
 
     fn found(&self, findings: &[Finding]) {

@@ -113,6 +113,7 @@ impl Ledger {
             baseline: None,
             unchecked_excuses: Vec::new(),
             aimed_at: Vec::new(),
+            models: BTreeMap::new(),
             errors: Vec::new(),
             replays: Vec::new(),
             folder: out.path.clone(),
@@ -296,6 +297,9 @@ impl Ledger {
             face.face_of.into_iter().for_each(|head| joined[head].count += face.count);
         }
         joined.retain(|cause| cause.face_of.is_none());
+        // An advisory of a real model is reduced as a finding is, and so is kept with those.
+        let advised = joined.extract_if(.., |cause| cause.advisory);
+        report.advisories = advised.flat_map(|cause| self.findings(&cause).into_iter().take(1)).collect();
         let mut causes: Vec<_> = joined.iter().chain(&self.drafts).chain(self.old.values()).collect();
         causes.sort_by_key(|cause| {
             let rare = cause.known.as_ref().is_some_and(|entry| entry.real_models != Some(true));
@@ -322,7 +326,7 @@ impl Ledger {
     /// Gives each new finding its plain script. This comes last, so that it takes no time from the search.
     pub fn add_scripts(&mut self, worker: &Worker) -> Result<()> {
         self.save()?;
-        let is_new = |cause: &Cause| cause.known.is_none() && cause.face_of.is_none();
+        let is_new = |cause: &Cause| cause.known.is_none() && !cause.old && cause.face_of.is_none();
         let new: Vec<_> = (0..self.causes.len()).filter(|index| is_new(&self.causes[*index])).collect();
         let causes: Vec<_> = new.iter().map(|index| &self.causes[*index]).collect();
         for (index, script) in new.iter().zip(script::write_and_check(worker, &causes)?) {

@@ -1,6 +1,9 @@
 //! A group of failures that have one explanation, and the example that stands for it.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::BTreeSet,
+    path::{Path, PathBuf},
+};
 
 use offcheck_protocol::{Clause, Line};
 use serde::{Deserialize, Serialize};
@@ -77,12 +80,17 @@ pub struct Cause {
     pub source: Option<PathBuf>,
     /// A plain script that has been seen to show it.
     pub script: Option<String>,
+    /// The real models that show it, and the layouts in which they do.
+    pub models: BTreeSet<String>,
+    pub layouts: BTreeSet<String>,
 }
 
 impl Cause {
     pub fn new(failure: Failure) -> Self {
         let needs = possible_needs(&failure).into_iter().find(|needs| !needs.is_empty()).unwrap_or_default();
         Self {
+            models: failure.case.real.iter().map(|real| real.model.source.clone()).collect(),
+            layouts: BTreeSet::new(),
             failure,
             needs,
             known: None,
@@ -104,9 +112,28 @@ impl Cause {
         }
     }
 
+    /// Whether it fails the run.
+    pub fn is_new(&self) -> bool {
+        self.known.is_none() && !self.old && !self.advisory
+    }
+
     pub fn id(&self) -> String {
         match &self.known {
             Some(entry) => entry.id.clone(),
+            // Not named after its clause, since one cause can raise in one layout and be silent in another.
+            None if self.failure.site.is_some() => {
+                let kind = if self.old {
+                    "baseline"
+                } else if self.advisory {
+                    "advisory"
+                } else {
+                    "model"
+                };
+                format!(
+                    "{kind}-{:08x}",
+                    Dice::new(0).with(self.failure.key().unwrap_or_default()).roll() >> 32
+                )
+            }
             None if self.old => {
                 let error = self.failure.raised.iter().map(|raised| format!("-{}", raised.error));
                 format!("baseline-{}{}", self.failure.breaches[0].0, error.collect::<String>())

@@ -45,7 +45,11 @@ pub struct Entry {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub errors: Vec<String>,
     /// The bug goes away when any one of these does.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub needs: Vec<Tag>,
+    /// For a bug in real models, in place of `needs`: the key of its findings.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub site: Option<String>,
     /// Relative to the file.
     pub witness: PathBuf,
 }
@@ -58,8 +62,11 @@ pub struct Known {
 }
 
 impl Entry {
-    /// Whether a failure looks like this bug. That alone never excuses it.
+    /// Whether a failure looks like this bug. For a generated tree, that alone never excuses it.
     pub fn describes(&self, failure: &Failure) -> bool {
+        if self.site.is_some() || failure.site.is_some() {
+            return self.site.as_deref() == failure.key();
+        }
         let error_fits = failure.raised.as_ref().is_none_or(|raised| self.errors.contains(&raised.error));
         error_fits && failure.clauses().all(|clause| self.clauses.contains(&clause))
     }
@@ -109,7 +116,9 @@ impl KnownFile {
             let tags = exact::survey(&witness).unwrap_or_default();
             if self.known[..index].iter().any(|other| other.id == entry.id) {
                 return Err(wrong("another entry has this id"));
-            } else if entry.needs.is_empty() || entry.clauses.is_empty() {
+            } else if entry.site.is_some() != witness.real.is_some() {
+                return Err(wrong("it must have a `site` if its witness is a real model, and only then"));
+            } else if (entry.needs.is_empty() && entry.site.is_none()) || entry.clauses.is_empty() {
                 return Err(wrong("it must list its `clauses` and its `needs`, or it would hide other bugs"));
             } else if let Some(missing) =
                 entry.needs.iter().find(|need| !tags.has(**need) && !tags.has(Feature::PlannedMap))

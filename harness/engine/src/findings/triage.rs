@@ -1,6 +1,6 @@
 //! Deciding whether a failure is new, and if so, confirming and reducing it.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use offcheck_protocol::Clause;
 
@@ -20,8 +20,6 @@ use crate::{
 
 /// Fresh processes in which a failure must show every time to count as reliable.
 pub const CONFIRMATIONS: usize = 3;
-/// After this long, the smallest case so far will do.
-const REDUCTION_TIME: Duration = Duration::from_secs(30);
 /// A step that overran its deadline gets this many times as long before it counts as a hang.
 const PATIENCE: u32 = 3;
 
@@ -176,9 +174,13 @@ pub fn shrink(worker: &mut Worker, mut cause: Cause, kept: Clause) -> Result<Cau
         return Ok(cause);
     }
     let started = Instant::now();
+    if cause.failure.site.is_some() {
+        let (failure, reduced) = reduce::real::reduce(worker, cause.failure, &|_| Ok(true))?;
+        return Ok(Cause { failure, reduced, reduce_seconds: started.elapsed().as_secs_f64(), ..cause });
+    }
     // Sharing a process is much faster, and right unless the library keeps state between cases.
     for isolated in [false, true] {
-        let (failure, finished) = smallest(worker, &cause.failure, isolated, started + REDUCTION_TIME)?;
+        let (failure, finished) = smallest(worker, &cause.failure, isolated, started + reduce::TIME)?;
         let confirmed =
             if failure.breaks(Clause::ValidNoHang) { Some(failure) } else { recurs(worker, &[], &failure)? };
         if let Some(failure) = confirmed {

@@ -86,6 +86,14 @@ pub enum Topic {
         when: When,
     },
     Worker,
+    /// A step on a real model, or the way in which that was offloaded.
+    Call {
+        name: String,
+    },
+    /// A tensor in what a real model returned.
+    OutputPart {
+        path: String,
+    },
 }
 
 /// A tensor of the first model (0) or the second (1).
@@ -160,6 +168,21 @@ pub enum Fact {
     /// Null if nothing is raised.
     Error(Option<Thrown>),
     Breakdown(Breakdown),
+    /// The very values that the twin has.
+    AsTwin,
+    /// Other values than the twin's, with the largest difference if that was measured and is finite.
+    Unlike {
+        by: Option<f64>,
+    },
+    /// The values that it had before a step changed the twin's.
+    Unedited,
+    /// As `type`, with any of torch's dtypes.
+    Shape {
+        dtype: String,
+        shape: Vec<usize>,
+    },
+    /// The name of a Python class.
+    Class(String),
 }
 
 /// All about a tensor that a step without effect leaves as it was, but for its values.

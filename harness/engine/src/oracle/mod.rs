@@ -3,3 +3,4 @@
 pub mod evidence;
 pub mod exact;
 pub mod invariants;
+pub mod twin;

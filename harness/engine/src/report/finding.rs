@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     findings::{Cause, ChangedLine, Shows, reduce::module_count},
-    oracle::evidence::Mismatch,
+    oracle::{evidence::Mismatch, twin::Site},
     worker::{Subject, execute::Failure},
 };
 
@@ -45,6 +45,11 @@ pub struct Finding {
     pub changed: Vec<ChangedLine>,
     #[serde(default)]
     pub suspects: Vec<Line>,
+    #[serde(default)]
+    pub models: Vec<String>,
+    #[serde(default)]
+    pub layouts: Vec<String>,
+    pub site: Option<Site>,
     pub steps: Vec<String>,
     pub step: usize,
     pub modules: usize,
@@ -62,7 +67,7 @@ pub struct Finding {
 
 /// One finding for each clause that a cause breaks.
 pub fn findings_of(cause: &Cause, subject: &Subject, out: &Path) -> Vec<Finding> {
-    let Failure { case, step, breaches, raised, stderr, net, .. } = &cause.failure;
+    let Failure { case, step, breaches, raised, stderr, net, site, .. } = &cause.failure;
     let finding = |(clause, mismatch): &(Clause, Mismatch)| {
         let [what, expected, observed] = words(*clause, mismatch);
         Finding {
@@ -77,7 +82,10 @@ pub fn findings_of(cause: &Cause, subject: &Subject, out: &Path) -> Vec<Finding>
                 .unpromised
                 .clone()
                 .filter(|_| cause.advisory)),
-            real_models: cause.known.as_ref().and_then(|entry| entry.real_models),
+            real_models: cause
+                .known
+                .as_ref()
+                .and_then(|entry| entry.real_models.or(site.as_ref().map(|_| true))),
             count: cause.count,
             subject: what,
             expected,
@@ -88,10 +96,16 @@ pub fn findings_of(cause: &Cause, subject: &Subject, out: &Path) -> Vec<Finding>
             passes_on: cause.passes_on.clone(),
             changed: cause.changed.clone(),
             suspects: cause.suspects.iter().take(MOST_SUSPECTS).cloned().collect(),
-            steps: case.steps.iter().map(ToString::to_string).collect(),
+            models: cause.models.iter().cloned().collect(),
+            layouts: cause.layouts.iter().cloned().collect(),
+            site: site.clone(),
+            steps: match &case.real {
+                Some(real) => real.listed(),
+                None => case.steps.iter().map(ToString::to_string).collect(),
+            },
             step: step + 1,
             modules: module_count(case),
-            tree: draw(net),
+            tree: if site.is_some() { Vec::new() } else { draw(net) },
             needs: cause.needs.iter().map(ToString::to_string).collect(),
             reduced: cause.reduced,
             reduce_seconds: cause.reduce_seconds,

@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::{
-    Finding, Report, Standing, by_cause,
+    Finding, Report, Standing, by_cause, models,
     text::{self, count, indented, plain},
 };
 
@@ -79,6 +79,8 @@ pub fn known_failures(report: &Report) -> String {
     let items = by_cause(&report.findings).map(|group| &group[0]).filter(|cause| cause.known).map(|cause| {
         let reason = code(cause.reason.as_ref().unwrap_or(&cause.message));
         let real = if cause.real_models == Some(true) { " in real models" } else { "" };
+        let real =
+            models::some_of(&cause.models).map_or(real.into(), |shown| format!(" in {}", code(&shown)));
         format!("{} breaks `{}`{real}: {reason}", code(&cause.cause), cause.clause)
     });
     let skipped = report
@@ -86,6 +88,21 @@ pub fn known_failures(report: &Report) -> String {
         .iter()
         .map(|(id, why)| format!("{}: {}: {}", code(id), text::SKIPPED, code(why)));
     section("Known failures", items) + &section("Skipped known failures", skipped)
+}
+
+fn real_models(report: &Report) -> String {
+    if report.models.is_empty() {
+        return String::new();
+    }
+    let mut rows = models::table(&report.models, true);
+    for (index, row) in rows.iter_mut().enumerate() {
+        let named = if index == 0 { row.len() } else { 1 };
+        row[..named].iter_mut().for_each(|cell| *cell = code(cell));
+    }
+    let omissions = models::omissions(&report.models).into_iter();
+    let notes: String = omissions.map(|(what, why)| format!("- {what}: {}\n", code(&why))).collect();
+    let grid = if rows.is_empty() { String::new() } else { table(&rows) };
+    format!("\n### Models\n\n- {}.\n{notes}\n{grid}", models::tally(&report.models))
 }
 
 fn section(heading: &str, items: impl Iterator<Item = String>) -> String {
@@ -100,6 +117,7 @@ impl Display for Summary<'_> {
         let report = self.0;
         writeln!(f, "## offcheck on {}: {}\n", code(&text::title(&report.library)), text::verdict(report))?;
         write!(f, "{}\n{}", facts(report), invariants(report))?;
+        write!(f, "{}", real_models(report))?;
         report.errors.iter().try_for_each(|error| write!(f, "\n### Error\n\n{}", fenced(error)))?;
         let new: Vec<_> = by_cause(&report.findings).filter(|group| !group[0].known).collect();
         new.iter().take(MOST_DETAILED).try_for_each(|group| detail(f, group))?;

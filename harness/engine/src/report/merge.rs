@@ -30,7 +30,10 @@ pub fn merge(mut reports: Vec<Report>, out: Option<&Path>) -> Result<Report> {
     merged.advisories = join_causes(
         &reports,
         |report| &report.advisories,
-        |a, b| (a[0].clause, &a[0].reason) == (b[0].clause, &b[0].reason),
+        |a, b| match a[0].site.is_some() || b[0].site.is_some() {
+            true => a[0].cause == b[0].cause,
+            false => (a[0].clause, &a[0].reason) == (b[0].clause, &b[0].reason),
+        },
         &mut files,
     )?;
     if let Some(baseline) = &mut merged.baseline {
@@ -63,7 +66,7 @@ fn shard_of(report: &Report, first: &Report) -> Result<Shard> {
             ("seed", report.seed.map_or("none".into(), |seed| seed.to_string())),
             ("number of shards", report.shard.map_or(0, |shard| shard.count).to_string()),
             ("--cases", report.cases_asked.map_or("none".into(), |cases| cases.to_string())),
-            ("--from", report.from_digest.clone().unwrap_or("none".into())),
+            ("--from or --model", report.from_digest.clone().unwrap_or("none".into())),
             ("backend", report.library.name.clone()),
             ("version", report.library.version.clone()),
             ("devices", text::hardware(&report.library, report.devices)),
@@ -124,8 +127,11 @@ fn check_distinct(reports: &[Report], out: Option<&Path>) -> Result<()> {
 fn check_same_known(reports: &[Report]) -> Result<()> {
     let known = |report: &Report| -> BTreeMap<String, Option<Vec<String>>> {
         let confirmed = report.findings.iter().filter(|finding| finding.known && finding.reason.is_some());
+        // Those of real models steer nothing, and a shard has only the ones that its models show.
+        let confirmed = confirmed.filter(|finding| finding.site.is_none());
+        let stale = report.stale.iter().filter(|_| report.models.is_empty());
         let confirmed = confirmed.map(|finding| (finding.cause.clone(), Some(finding.needs.clone())));
-        confirmed.chain(report.stale.iter().map(|id| (id.clone(), None))).collect()
+        confirmed.chain(stale.map(|id| (id.clone(), None))).collect()
     };
     // Of a stale entry a report has only the id.
     let differ = |ours: BTreeMap<_, Option<_>>, theirs: BTreeMap<_, _>| {
@@ -208,6 +214,10 @@ fn add_tallies(sum: &mut Report, report: &Report) -> Result<()> {
     sum.skipped_known.extend(report.skipped_known.clone());
     let unchecked = sum.unchecked_excuses.iter().chain(&report.unchecked_excuses).cloned();
     sum.unchecked_excuses = Vec::from_iter(unchecked.collect::<BTreeSet<_>>());
+    report
+        .models
+        .iter()
+        .for_each(|(source, model)| sum.models.entry(source.clone()).or_insert(model.clone()).join(model));
     sum.replays.extend(report.replays.iter().cloned());
     Ok(())
 }
@@ -216,7 +226,9 @@ fn add_tallies(sum: &mut Report, report: &Report) -> Result<()> {
 /// and all that it needs.
 fn explains(earlier: &[Finding], later: &[Finding]) -> bool {
     let (old, new) = (&earlier[0], &later[0]);
-    let alike = (&old.error, &old.origin) == (&new.error, &new.origin)
+    let alike = old.site.is_none()
+        && new.site.is_none()
+        && (&old.error, &old.origin) == (&new.error, &new.origin)
         && earlier.iter().any(|finding| finding.clause == new.clause)
         && old.passes_on == new.passes_on
         && old.needs.iter().all(|need| new.needs.contains(need));
@@ -255,7 +267,17 @@ fn join_causes(
     let mut joined = Vec::new();
     for (report, group, count) in kept {
         read_files(report, &group[0], files)?;
-        joined.extend(group.iter().map(|finding| Finding { count, ..finding.clone() }));
+        let same = reports.iter().flat_map(list).filter(|other| other.cause == group[0].cause);
+        let union = |of: fn(&Finding) -> &Vec<String>| {
+            Vec::from_iter(same.clone().flat_map(of).cloned().collect::<BTreeSet<_>>())
+        };
+        let (models, layouts) = (union(|it| &it.models), union(|it| &it.layouts));
+        joined.extend(group.iter().map(|it| Finding {
+            count,
+            models: models.clone(),
+            layouts: layouts.clone(),
+            ..it.clone()
+        }));
     }
     Ok(joined)
 }

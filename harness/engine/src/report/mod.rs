@@ -10,6 +10,7 @@ mod html;
 mod junit;
 pub(crate) mod markdown;
 pub(crate) mod merge;
+pub(crate) mod models;
 mod standing;
 pub(crate) mod text;
 pub(crate) mod wording;
@@ -27,12 +28,13 @@ pub use drawing::Row;
 pub use finding::Finding;
 pub(crate) use finding::{by_cause, findings_of};
 pub(crate) use folder::{CERTIFICATE, OutFolder, READABLE_CERTIFICATE};
+pub use models::{Model, ModelStatus, Outcome};
 pub(crate) use standing::Standing;
 
 use crate::{case::FaultKind, source::Shard, support::error::Exit};
 pub use crate::{
     findings::{ChangedLine, Shows},
-    oracle::evidence::Mismatch,
+    oracle::{evidence::Mismatch, twin::Site},
 };
 
 /// The version of the report format that this release writes.
@@ -78,6 +80,8 @@ pub struct Report {
     pub unchecked_excuses: Vec<String>,
     #[serde(default)]
     pub aimed_at: Vec<Operation>,
+    #[serde(default)]
+    pub models: BTreeMap<String, Model>,
     pub errors: Vec<String>,
     pub replays: Vec<Replayed>,
     /// The folder that the paths in it are relative to.

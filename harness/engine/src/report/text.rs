@@ -5,7 +5,7 @@ use std::fmt::{self, Display, Formatter};
 
 use offcheck_protocol::Devices;
 
-use super::{Baseline, ChangedLine, Finding, Library, Report, Row, Status, by_cause};
+use super::{Baseline, ChangedLine, Finding, Library, Report, Row, Status, by_cause, models};
 use crate::support::error::Exit;
 
 /// The longest that a line from a backend is shown. The report has all of it.
@@ -119,9 +119,18 @@ pub struct Cause<'a>(pub &'a [Finding]);
 impl Display for Cause<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let first = &self.0[0];
-        writeln!(f, "FAILED {}: {}", first.clause, first.clause.promise())?;
-        write!(f, "\n  The model as it should be:\n{}\n", Tree(&first.tree))?;
+        let label = if first.known { "KNOWN" } else { "FAILED" };
+        writeln!(f, "{label} {}: {}", first.clause, first.clause.promise())?;
+        if first.site.is_some() {
+            let rows = models::whereabouts(first)
+                .into_iter()
+                .map(|(label, text)| format!("{label:14}{}", text.replace('\n', " ")));
+            write!(f, "\n{}\n", indented(&rows.collect::<Vec<_>>().join("\n"), "  "))?;
+        } else {
+            write!(f, "\n  The model as it should be:\n{}\n", Tree(&first.tree))?;
+        }
         for (index, step) in first.steps.iter().enumerate() {
+            let step = step.replace(unprintable, " ");
             writeln!(f, "  {} {}. {step}", if index + 1 == first.step { '>' } else { ' ' }, index + 1)?;
         }
         if first.step > first.steps.len() {
@@ -219,6 +228,13 @@ impl Display for Summary<'_> {
         writeln!(f, "\n  {}", caveats(&report.library).join(" "))?;
         omissions(report).iter().try_for_each(|(what, why)| writeln!(f, "  {what}: {}", plain(why)))?;
         writeln!(f)?;
+        if !report.models.is_empty() {
+            writeln!(f, "{}\n  {}.", models::aligned(&report.models), models::tally(&report.models))?;
+            models::omissions(&report.models)
+                .iter()
+                .try_for_each(|(what, why)| writeln!(f, "  {what}: {}", plain(why)))?;
+            writeln!(f)?;
+        }
         self.remarks(f)?;
         let (cases, hardware) =
             (count(report.cases as usize, "case"), hardware(&report.library, report.devices));
@@ -227,8 +243,21 @@ impl Display for Summary<'_> {
 }
 
 impl Summary<'_> {
+    /// The models that show a cause, and its script.
+    fn pointers(&self, f: &mut Formatter<'_>, cause: &Finding) -> fmt::Result {
+        if let Some((site, shown)) = cause.site.as_ref().zip(models::some_of(&cause.models)) {
+            write!(
+                f,
+                "{}",
+                indented(&format!("site: {}\nmodels: {shown}", plain(&site.key)), "           ")
+            )?;
+        }
+        let script = cause.script.as_ref().map(|script| self.0.folder.join(script));
+        script.iter().try_for_each(|script| writeln!(f, "           script: {}", script.display()))
+    }
+
     fn remarks(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let Report { findings, advisories, stale, skipped_known, errors, folder, .. } = self.0;
+        let Report { findings, advisories, stale, skipped_known, errors, .. } = self.0;
         let cases = |finding: &Finding| count(finding.count as usize, "case");
         for cause in by_cause(findings).map(|group| &group[0]) {
             let label = match (cause.known, &cause.reason) {
@@ -239,9 +268,7 @@ impl Summary<'_> {
             let about = plain(cause.reason.as_ref().unwrap_or(&cause.message));
             let real = if cause.real_models == Some(true) { ", in real models" } else { "" };
             writeln!(f, "  {label:9}{} ({}{real}): {about}", plain(&cause.cause), cases(cause))?;
-            if let Some(script) = &cause.script {
-                writeln!(f, "           script: {}", folder.join(script).display())?;
-            }
+            self.pointers(f, cause)?;
         }
         let fixed = self.0.baseline.as_ref().map_or(&[][..], |baseline| &baseline.fixed);
         fixed
@@ -259,6 +286,7 @@ impl Summary<'_> {
                 .reason
                 .iter()
                 .try_for_each(|why| writeln!(f, "           not promised: {}", plain(why)))?;
+            self.pointers(f, advisory)?;
         }
         for (id, why) in skipped_known {
             writeln!(f, "  skipped  {}: {SKIPPED}: {}", plain(id), plain(why))?;

@@ -41,7 +41,8 @@ pub fn words(clause: Clause, mismatch: &Mismatch) -> [String; 3] {
 }
 
 fn subject(topic: &Topic, expected: &Fact) -> String {
-    let of_values = matches!(expected, Fact::Values { .. } | Fact::Type { .. });
+    let of_values =
+        matches!(expected, Fact::Values { .. } | Fact::Type { .. } | Fact::AsTwin | Fact::Shape { .. });
     match topic {
         Topic::Tensor(name) => tensor(name),
         Topic::LoadedCopy(name) => format!("the loaded copy of {}", tensor(name)),
@@ -83,6 +84,9 @@ fn subject(topic: &Topic, expected: &Fact) -> String {
             }
         }
         Topic::Worker => "the worker".into(),
+        Topic::Call { name } => name.clone(),
+        Topic::OutputPart { path } if path.is_empty() => "the output".into(),
+        Topic::OutputPart { path } => format!("the output's {path}"),
     }
 }
 
@@ -140,6 +144,13 @@ fn fact(topic: &Topic, fact: &Fact, wanted: bool) -> String {
         (Fact::Error(None), _) => "no error".into(),
         (Fact::Error(Some(Thrown { r#type, message, .. })), _) => format!("{type}: {message}"),
         (Fact::Breakdown(breakdown), _) => breakdown.to_string(),
+        (Fact::AsTwin, _) => "the values of the plain twin".into(),
+        (Fact::Unlike { by }, _) => {
+            or(by.map(|by| format!("{by:.2e}")), "values that differ by up to ", "other values")
+        }
+        (Fact::Unedited, _) => "the values that it was loaded with".into(),
+        (Fact::Shape { dtype, shape }, _) => format!("{dtype}{shape:?}"),
+        (Fact::Class(class), _) => format!("a {class}"),
     }
 }
 

@@ -1,6 +1,7 @@
-//! Where cases come from: generated from a seed, or stored in files.
+//! Where cases come from: generated from a seed, stored in files, or laid out around a real model.
 
 pub mod generate;
+pub mod layouts;
 mod numbered;
 mod read;
 mod shard;

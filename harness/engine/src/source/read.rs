@@ -52,6 +52,13 @@ impl FromStr for Case {
             text.parse::<Case>(Table::from_iter([(key.clone(), value.clone())]).into(), key, None)?;
         }
         let case = Case { modules, tensors, ties, steps, ..text.parse(table.into(), "", None)? };
+        if let Some(real) = &case.real {
+            let bare = Case { about: case.about.clone(), ..real.clone().into() };
+            let mixed = (case != bare).then_some("a case with `real` has nothing else, but for `about`");
+            mixed
+                .or(real.problem())
+                .map_or(Ok(()), |problem| Err(text.error("real", None, problem.into())))?;
+        }
         exact::survey(&case)
             .map_err(|(Place(key, index), invalid)| text.error(key, Some(index), invalid.0))?;
         Ok(case)

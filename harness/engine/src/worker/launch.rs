@@ -89,6 +89,15 @@ impl Launch {
         Ok(launch)
     }
 
+    /// Has the worker import what real models need as it starts, and not in the fork of each.
+    pub fn for_real_models(mut self) -> Result<Self> {
+        if self.python.is_none() {
+            return Err(Error::Usage(format!("--model needs a Python adapter, and {} is none", self.name)));
+        }
+        self.environment.push(("OFFCHECK_REAL_MODELS", "1".into()));
+        Ok(self)
+    }
+
     pub fn command(&self) -> Command {
         let mut command = self.bare_command();
         command.args(&self.arguments);

@@ -46,6 +46,7 @@ pub struct Worker {
     pub capabilities: Capabilities,
     pub disk_faults: DiskFaults,
     pub lens: Option<execute::Lens>,
+    pub open: Option<execute::real::open::Open>,
     /// Declared before `scratch`, so that it has ended by the time that is removed.
     process: Option<Process>,
     scratch: TempDir,
@@ -68,6 +69,7 @@ impl Worker {
             capabilities: Capabilities::everything(0),
             disk_faults: DiskFaults::new(scratch.path(), &scratch.path().join("case-"))?,
             lens: None,
+            open: None,
             process: None,
             scratch,
             used: false,
@@ -87,7 +89,7 @@ impl Worker {
         let program = PathBuf::from(command.get_program());
         self.process =
             Some(Process::spawn(command, self.limits.memory).map_err(Error::io("start", &program))?);
-        self.used = false;
+        (self.used, self.open) = (false, None);
         match self
             .exchange(&Request::Hello { protocol: PROTOCOL, devices: self.devices }, self.limits.start)?
         {
@@ -129,6 +131,14 @@ impl Worker {
         self.scratch.path().join(format!("case-{}", self.folders))
     }
 
+    pub fn scratch(&self) -> &Path {
+        self.scratch.path()
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.process.is_some()
+    }
+
     /// Asks, after starting the worker again if it is gone.
     pub fn ask(&mut self, request: &Request) -> Result<std::result::Result<Reply, Breakdown>> {
         if self.process.is_none() {
@@ -145,7 +155,7 @@ impl Worker {
                 && matches!(self.exchange(&Request::Refresh {}, self.limits.step)?, Ok(Reply::Ready {}));
             self.process.take_if(|_| !forked);
         }
-        self.used = false;
+        (self.used, self.open) = (false, None);
         self.take_stderr();
         Ok(())
     }
@@ -212,7 +222,7 @@ impl Worker {
     /// The error for a worker that is at fault itself. It is stopped, as its state is unknown.
     pub fn broken(&mut self, problem: &str) -> Error {
         let stderr = self.take_stderr();
-        self.process = None;
+        (self.process, self.open) = (None, None);
         let stderr = if stderr.is_empty() { stderr } else { format!("\nIts standard error ends:\n{stderr}") };
         Error::Backend(format!("the backend {} is not working: {problem}{stderr}", self.launch.name))
     }

@@ -19,7 +19,7 @@ def build(source: str) -> nn.Module:
     if function is None and source.endswith(".py"):
         raise BadInput(f"name the function that returns the model: {source}:function")
     try:
-        model = _call(_find(*function.groups())) if function else _from_config(source)
+        model = _call(find_function(*function.groups())) if function else _from_config(source)
     except (BadInput, Missing):
         raise
     except (Exception, SystemExit) as error:
@@ -29,7 +29,7 @@ def build(source: str) -> nn.Module:
     return model
 
 
-def _find(place: str, name: str) -> Callable[[], object]:
+def find_function(place: str, name: str) -> Callable[..., object]:
     # As `python file.py` and `python -m module` would, let it import what is beside it.
     is_file = place.endswith(".py")
     sys.path.insert(0, str(Path(place).resolve().parent if is_file else Path.cwd()))

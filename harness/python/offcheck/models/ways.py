@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from offcheck.contract import Step
+from offcheck.networks.values import DTYPES, decode_map, decode_target
+from offcheck.wire import Json
 
 
 @dataclass(frozen=True)
@@ -30,3 +32,17 @@ class Way:
     needs_accelerator: bool = False
     unpromised: str | None = None
     """If the library does not promise it, why. What breaks is then an advisory."""
+
+
+def placing_of(layout: Json) -> dict[str, Any]:
+    """The arguments of `Way.place` that a layout of the protocol gives."""
+
+    placing: dict[str, Any] = {
+        "device": layout.get("device", "cpu"),
+        "dtype": DTYPES[layout.get("dtype", "f32")],
+    }
+    if "map" in layout:
+        placing["device_map"] = decode_map(layout["map"])
+    if "budgets" in layout:
+        placing["budgets"] = {decode_target(device): size for device, size in layout["budgets"].items()}
+    return placing | {"to": layout.get("to", "cpu")}

@@ -19,10 +19,12 @@ import torch
 from offcheck import simcuda
 from offcheck.adapter import Adapter
 from offcheck.scripts.brief import Breach, Brief, Unscriptable
+from offcheck.scripts.real import RealScript
 from offcheck.scripts.run import Ending, in_fork, run
 from offcheck.scripts.write import Script
 from offcheck.wire import Json
 from offcheck.worker.loading import BUILT_IN, load_adapter, packages_of
+from offcheck.worker.real.preload import preload
 
 Where = Literal["cpu", "real", "simulated"]
 # What a new interpreter may take to import torch and the library.
@@ -42,8 +44,12 @@ class _Job:
 
 def offer_all(request: Json, reply: Callable[[Json], None]) -> None:
     gpus = in_fork(torch.cuda.device_count)
-    left = {number: Brief.parse(fields) for number, fields in enumerate(request["findings"]) if fields}
+    findings = {number: fields for number, fields in enumerate(request["findings"]) if fields}
+    left = {number: Brief.parse(fields) for number, fields in findings.items() if "real" not in fields}
     job = _Job(request["adapter"], request["seconds"], reply)
+    if real := {number: fields for number, fields in findings.items() if "real" in fields}:
+        devices: dict[str, Where] = {"cpu": "cpu", "cuda": "real", "sim": "simulated"}
+        in_fork(partial(_try_real_models, job, real, devices[request["devices"]]))
 
     def attempt(where: Where, chosen: Callable[[Brief], bool]) -> None:
         if batch := {number: brief for number, brief in left.items() if chosen(brief)}:
@@ -73,6 +79,40 @@ def _try_batch(job: _Job, batch: dict[int, Brief], where: Where) -> list[int]:
     if where != "real":
         _import_library(job.backend)
     return [number for number, brief in batch.items() if _try_finding(job, number, brief, where)]
+
+
+def _try_real_models(job: _Job, findings: dict[int, Json], where: Where) -> None:
+    """A script that uses no device runs alike whether or not there are simulated ones."""
+    if where == "simulated":
+        simcuda.install(2)
+    if where != "real":
+        _import_library(job.backend)
+        preload()
+    for number, finding in findings.items():
+        try:
+            text, why_not = in_fork(partial(_write_real, job, finding, where))
+        except ChildProcessError:
+            text, why_not = None, "the model crashed while it was built"
+        if text is None:
+            job.reply({"skipped": f"No script for {finding['site']['key']}: {why_not}"})
+            continue
+        status, output = run(text, 2 * job.seconds + _START_SECONDS, None if where == "real" else tuple)
+        attempt = {"finding": number, "script": text, "status": status, "output": output[-_OUTPUT_TAIL:]}
+        job.reply({"tried": {**attempt, "shows": status == 1 and "BUG: " in output}})
+
+
+def _write_real(job: _Job, finding: Json, where: Where) -> tuple[str | None, str]:
+    adapter, breach, site = load_adapter(job.backend), finding["breach"], finding["site"]
+    layout = json.dumps(finding["real"]["layout"])
+    gpus = len(set(re.findall(r'"cuda:(\d)"', layout)))
+    about = [f"In {site['architecture']}: {site['key']}"]
+    about += [f"This is not promised, as {why}" for why in [finding["unpromised"]] if why]
+    header = _header(adapter, [breach["clause"], breach["promise"], *about], where if gpus else "cpu", gpus)
+    try:
+        with torch.no_grad():
+            return header + RealScript(finding, adapter).text(), ""
+    except Exception as error:
+        return None, str(error) if isinstance(error, Unscriptable) else traceback.format_exc()
 
 
 def _import_library(backend: str) -> None:
@@ -116,7 +156,8 @@ def _write(
     adapter = load_adapter(job.backend)
     signal.setitimer(signal.ITIMER_REAL, job.seconds + _RECORDING_SECONDS)
     try:
-        return _header(adapter, brief, breach, where) + style(Script(brief, breach, adapter, job.seconds)), ""
+        header = _header(adapter, [breach.clause, breach.promise], where, _accelerators(brief), brief.reuse)
+        return header + style(Script(brief, breach, adapter, job.seconds)), ""
     except Exception as error:
         return None, str(error) if isinstance(error, Unscriptable) else traceback.format_exc()
 
@@ -140,15 +181,18 @@ def _run(text: str, brief: Brief, where: Where, seconds: float) -> Ending:
     )
 
 
-def _header(adapter: Adapter, brief: Brief, breach: Breach, where: Where) -> str:
+def _header(
+    adapter: Adapter, about: list[str], where: Where, accelerators: int, reused: str = "never"
+) -> str:
+    """`about` is the clause, and then the lines that explain it."""
     lines = [
-        f"{adapter.name or type(adapter).__name__} {adapter.version} breaks {breach.clause}:",
-        breach.promise,
+        f"{adapter.name or type(adapter).__name__} {adapter.version} breaks {about[0]}:",
+        *about[1:],
         "",
         "Exits with 1 if the bug shows, 0 if it does not, and 2 if anything else fails.",
     ]
-    gpus = "two GPUs" if _accelerators(brief) > 1 else "a GPU"
-    reuse = " --reuse immediate" if brief.reuse == "immediate" else ""
+    gpus = "two GPUs" if accelerators > 1 else "a GPU"
+    reuse = " --reuse immediate" if reused == "immediate" else ""
     if where == "cpu":
         lines.append(f"Seen with torch {torch.__version__}. It needs no GPU.")
     else:

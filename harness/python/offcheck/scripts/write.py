@@ -14,10 +14,10 @@ from offcheck.scripts.recording.session import Session
 from offcheck.scripts.steps import REFERENCES, Call, Expectation, Mirror, Steps
 from offcheck.scripts.syntax import assigned_names, dtype, indent, used_names
 
-_OTHER_ERRORS = """\
+OTHER_ERRORS = """\
 # Python exits with 1 after any error, and here 1 is only for the bug.
 sys.excepthook = lambda *error: (sys.__excepthook__(*error), sys.exit(2))"""
-_CRASH = """\
+CRASH = """\
 if os.fork():  # the child does the work, and this process sees how it ends
     status = os.waitstatus_to_exitcode(os.wait()[1])
     sys.exit(status if status >= 0 else f'BUG: the process died of signal {-status}')"""
@@ -125,7 +125,7 @@ class Script:
     def _assemble(self, recorded: Mapping[Call, list[str]]) -> str:
         guarded = self._breach.is_an_error and self._brief.steps[-1].op == "forward"
         main = re.sub(r"\n{3,}", "\n\n", "\n".join(_without_unused(self._lines(recorded), guarded)))
-        first = [_OTHER_ERRORS, *[_CRASH] * (self._breach.clause == "accepts-valid.no-crash")]
+        first = [OTHER_ERRORS, *[CRASH] * (self._breach.clause == "accepts-valid.no-crash")]
         standard, others, copies = self._definitions.needed_by("\n".join([*first, *self._blocks, main]))
         head = "\n\n".join(["\n".join(standard), *first, "\n".join(others)])
         return "\n\n\n".join([head, *copies, *self._blocks, main]) + "\n"

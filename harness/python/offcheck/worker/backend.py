@@ -17,6 +17,7 @@ from offcheck.worker.declaration import clauses_named
 from offcheck.worker.lines import Tracer
 from offcheck.worker.look import snapshot
 from offcheck.worker.machine import Counters, Machine
+from offcheck.worker.real.session import Session
 
 
 class Backend:
@@ -28,6 +29,7 @@ class Backend:
         self._case = Case()
         self._dirty = False
         self.tracer = Tracer(adapter)
+        self.real = Session(adapter, machine, operations)
 
     def begin(self, reuse: str) -> None:
         self._clear()

@@ -28,7 +28,7 @@ def declare(adapter: Adapter, machine: Machine) -> Json:
     """Returns the protocol's `Declaration`, or raises `Broken` with the adapter's file and line."""
     import torch
 
-    offered = _offered(adapter)
+    offered = offered_by(adapter)
     _check_spelling(adapter)
     _check_operations(adapter, offered)
     _check_stored(adapter, offered)
@@ -75,7 +75,7 @@ def _defines(adapter: Adapter | type[Adapter], method: str) -> bool:
     return found is not None and getattr(found, "__func__", found) is not getattr(Adapter, method)
 
 
-def _offered(adapter: Adapter | type[Adapter]) -> set[str]:
+def offered_by(adapter: Adapter | type[Adapter]) -> set[str]:
     offered = {operation for operation, method in METHODS.items() if _defines(adapter, method)}
     return offered | {"copy"} if adapter.copies and callable(adapter.copy) else offered
 
@@ -86,7 +86,7 @@ def _built_in(adapter: Adapter) -> type[Adapter] | None:
 
 def _added_to_built_in(adapter: Adapter) -> set[str]:
     cls = _built_in(adapter)
-    return _offered(adapter) - _offered(cls) if cls else set()
+    return offered_by(adapter) - offered_by(cls) if cls else set()
 
 
 def _departures(adapter: Adapter) -> set[str]:
@@ -98,7 +98,7 @@ def _departures(adapter: Adapter) -> set[str]:
     cls = _built_in(adapter)
     if cls is None:
         return set()
-    methods = {operation: METHODS[operation] for operation in _offered(adapter)}
+    methods = {operation: METHODS[operation] for operation in offered_by(adapter)}
     own = {op for op, name in methods.items() if getattr(type(adapter), name) is not getattr(cls, name)}
     concerns: dict[str, Collection[str]] = getattr(cls, "_departures", {})
     return {feature for feature, operations in concerns.items() if own.isdisjoint(operations or METHODS)}

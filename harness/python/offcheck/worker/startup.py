@@ -27,7 +27,11 @@ _ENVIRONMENT = {
     "COMPRESSED_TENSORS_LOG_DISABLED": "true",
     # transformers fetches kernels as soon as it sees a GPU.
     "USE_HUB_KERNELS": "0",
+    # With threads, the order in which transformers loads tensors would differ from run to run.
+    "HF_DEACTIVATE_ASYNC_LOAD": "1",
 }
+REAL_MODELS = "OFFCHECK_REAL_MODELS"
+"""The engine sets this if there will be a fork for each of many real models."""
 
 
 def start(adapter_name: str, hello: Json) -> tuple[Backend, Json]:
@@ -53,6 +57,10 @@ def start(adapter_name: str, hello: Json) -> tuple[Backend, Json]:
     from offcheck.worker.warm_up import warm_up
 
     warm_up(machine)
+    if os.environ.get(REAL_MODELS):
+        from offcheck.worker.real.preload import preload
+
+        preload()
     # Some libraries change the filters as they are imported.
     warnings.simplefilter("ignore")
     gc.collect()

@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use super::Search;
 use crate::{
     commands::start::start_workers,
-    findings::{Cause, baseline::Baseline},
+    findings::{Cause, baseline::Baseline, known::Entry},
     support::{
         assets::built_in_libraries,
         error::{Error, Result},
@@ -56,9 +56,9 @@ impl Baselines {
     }
 
     /// Returns a note on each release that is needed and cannot be had.
-    pub fn for_known(search: &Search, tested: &Worker, causes: &[Cause]) -> Result<(Self, Vec<String>)> {
+    pub fn for_known(search: &Search, tested: &Worker, known: &[&Entry]) -> Result<(Self, Vec<String>)> {
         let mut entries = BTreeMap::<_, Vec<_>>::new();
-        for entry in causes.iter().filter_map(|cause| cause.known.as_ref()) {
+        for entry in known {
             entries.entry(version::lowest(&entry.versions)).or_default().push(entry.id.clone());
         }
         let (mut baselines, mut notes) = (Self::default(), Vec::new());
@@ -73,6 +73,11 @@ impl Baselines {
             }
         }
         Ok((baselines, notes))
+    }
+
+    /// The release of a known failure, if that is not the code under test.
+    pub fn release_of(&self, id: &str) -> Option<&Arc<Baseline>> {
+        self.releases.get(id)
     }
 
     /// The one older code that the code under test is a change of, if there is one.

@@ -3,6 +3,7 @@
 mod aim;
 mod baselines;
 mod job;
+mod models;
 pub mod search;
 mod weigh;
 
@@ -66,6 +67,19 @@ pub struct Search {
     /// Keep the tree of this case, and vary only the maps and steps
     #[arg(long, value_name = "CASE")]
     pub from: Option<PathBuf>,
+    /// Test a real model against its plain twin, in place of generated trees: a hub id, a folder, a config,
+    /// FILE.py:FUNCTION, type:llama or type:all. Repeat it for several. --cases then counts the layouts of each
+    #[arg(long, value_name = "SOURCE", conflicts_with = "from", help_heading = "Real models")]
+    pub model: Vec<String>,
+    /// Load the real weights, and do not shrink the model
+    #[arg(long, requires = "model", help_heading = "Real models")]
+    pub full_size: bool,
+    /// Try only this device map: JSON, as Python prints hf_device_map, or a file that holds one
+    #[arg(long, value_name = "MAP_OR_FILE", requires = "model", help_heading = "Real models")]
+    pub map: Option<String>,
+    /// Run this edit on the offloaded model and on its twin, in every layout
+    #[arg(long, value_name = "FILE.py:FUNCTION", requires = "model", help_heading = "Real models")]
+    pub surgery: Option<String>,
     /// Run only the Kth of N equal shares of the cases, counting from 1
     #[arg(long, value_name = "K/N", requires = "seed")]
     pub shard: Option<Shard>,
@@ -84,7 +98,7 @@ impl Search {
     }
 
     fn cases_asked(&self) -> Option<u64> {
-        self.cases.or(self.time.is_none().then_some(search::DEFAULT_CASES))
+        self.cases.or(self.time.is_none().then_some(search::DEFAULT_CASES)).filter(|_| self.model.is_empty())
     }
 }
 
@@ -104,7 +118,10 @@ pub fn command(Run { mut search, update_known }: Run) -> Result<Exit> {
     say(format_args!("seed {}", search.seed.get_or_insert_with(search::random_seed)));
     let shards = search.shard.map_or(1, |shard| u64::from(shard.count));
     let cases = search.cases_asked().map(|cases| cases.div_ceil(shards));
-    let report = search::run_watched(&search, &Extras::default(), &Console::new(cases, search.time))?;
+    let console =
+        if search.model.is_empty() { Console::new(cases, search.time) } else { Console::for_models() };
+    let report = search::run_watched(&search, &Extras::default(), &console)?;
+    drop(console);
     let exit = conclude(&report);
     update_known.map_or(Ok(exit), |file| update(&file, &search, report))
 }
@@ -120,7 +137,13 @@ fn update(file: &Path, search: &Search, mut report: Report) -> Result<Exit> {
         report.stale.iter().for_each(|id| say(format_args!("  removed  {}", text::plain(id))));
         changes.left_out.iter().for_each(|(id, why)| say(format_args!("  LEFT OUT {id}: {why}")));
         let changed = !changes.added.is_empty() || !report.stale.is_empty();
-        if !changed || !changes.left_out.is_empty() || !report.complete || !report.errors.is_empty() {
+        // With real models they steer nothing, so another round would meet the same failures.
+        if !changed
+            || !search.model.is_empty()
+            || !changes.left_out.is_empty()
+            || !report.complete
+            || !report.errors.is_empty()
+        {
             report.stale.clear();
             report.findings.retain(|finding| changes.left_out.iter().any(|(id, _)| *id == finding.cause));
             break;

@@ -17,6 +17,7 @@ use super::{
     Search, aim,
     baselines::{self, Baselines},
     job::Job,
+    models::{self, Plan, Survey},
 };
 use crate::{
     case::{Case, Stance},
@@ -33,7 +34,10 @@ use crate::{
     oracle::exact,
     report::{self, OutFolder, Report},
     source::{Source, stored},
-    support::{error::Result, interrupt},
+    support::{
+        error::{Error, Result},
+        interrupt,
+    },
     worker::{Worker, execute},
 };
 
@@ -71,11 +75,19 @@ pub fn run_watched(search: &Search, extras: &Extras<'_>, watcher: &dyn Watcher) 
     // Everything that the user gave is read before anything slow starts.
     let tree = search.from.as_deref().map(Case::read).transpose()?;
     search.known.as_deref().map(KnownFile::read).transpose()?;
+    if tree.as_ref().is_some_and(|tree| tree.real.is_some()) {
+        return Err(Error::Usage(
+            "--from takes a tree, and this is the case of a real model: use --model".into(),
+        ));
+    }
+    let of_models = !search.model.is_empty();
     let launch = search.subject.launch()?;
+    let launch = if of_models { launch.for_real_models()? } else { launch };
     let shard = search.shard.map_or(String::new(), |shard| format!("-shard-{}", shard.index));
     let out = OutFolder::create(search.out.as_deref(), &search.subject.backend, &format!("{seed}{shard}"))?;
     let cores = thread::available_parallelism().map_or(1, usize::from);
     let jobs = search.jobs.map_or(cores.min(MOST_DEFAULT_JOBS), usize::from);
+    let jobs = if of_models { jobs.min(models::most_jobs(&search.model)) } else { jobs };
     let (workers, chosen) = thread::scope(|threads| {
         let chosen = threads.spawn(|| baselines::start_chosen(search, &launch, jobs));
         (
@@ -95,51 +107,56 @@ pub fn run_watched(search: &Search, extras: &Extras<'_>, watcher: &dyn Watcher) 
         version: chosen.version.clone(),
         fixed: Vec::new(),
     });
+    let plan = Plan::new(search, &mut workers[0])?;
+    if of_models {
+        ledger.base.from_digest = plan.as_ref().map(|plan| plan.digest(search));
+    }
     watcher.started(&ledger.save()?);
-    let known = read_known(search, &workers[0])?;
-    check_witnesses(&mut workers[0], known, &mut ledger)?;
-    let steering =
-        ledger.causes.iter().filter(|cause| cause.known.is_some()).map(|cause| cause.needs.clone()).collect();
-    let source = Source::new(seed, workers[0].capabilities.clone(), tree, steering)?;
-    let surveyed = if chosen.is_some() { stored::corpus()? } else { Vec::new() };
-    let (first, step) = search.shard.map_or((0, 1), |shard| (shard.index - 1, shard.count));
-    let surveyed = surveyed.into_iter().skip(first as usize).step_by(step as usize).collect();
+    let known = read_known(search, &workers[0])?.into_iter();
+    let (in_models, in_trees): (Vec<_>, Vec<_>) = known.partition(|known| known.entry.site.is_some());
+    if !of_models {
+        check_witnesses(&mut workers[0], in_trees, &mut ledger)?;
+    }
     let baselines = match chosen {
         Some(chosen) => Baselines::chosen(chosen),
         None => {
-            let (baselines, notes) = Baselines::for_known(search, &workers[0], &ledger.causes)?;
+            let in_models = in_models.iter().map(|known| &known.entry).filter(|_| plan.is_some());
+            let entries: Vec<_> =
+                ledger.causes.iter().filter_map(|it| it.known.as_ref()).chain(in_models).collect();
+            let (baselines, notes) = Baselines::for_known(search, &workers[0], &entries)?;
             ledger.base.unchecked_excuses = notes;
             baselines
         }
     };
-    // A certificate is about the code itself, whatever it was changed from.
-    let older = baselines.sole(&ledger.causes).filter(|_| extras.enough.is_none());
-    if let Some(older) = &older {
-        ledger.base.aimed_at = aim::operations(&mut workers[0], older, &source)?;
-    }
-    let aim = older.map(|older| (ledger.base.aimed_at.clone(), older));
+    let campaign = match of_models {
+        true => None,
+        false => Some(Campaign::new(search, extras, (seed, tree), &mut workers[0], &mut ledger, &baselines)?),
+    };
 
     ledger.started = Instant::now();
-    let campaign = Campaign {
-        search,
-        extras,
-        source,
-        aim,
-        surveyed: Mutex::new(surveyed),
-        started: ledger.started,
-        next: AtomicU64::new(0),
-        stop: AtomicBool::new(false),
-    };
     let ledger = Mutex::new(ledger);
-    let work = |worker| {
-        let mut job = Job::new(worker, &ledger, watcher, &baselines);
-        campaign.work(&mut job).map(|()| job.worker)
-    };
-    let workers = side_by_side(workers, work);
+    let mut workers = Ok(workers);
+    if let Some(campaign) = campaign {
+        let work = |worker| {
+            let mut job = Job::new(worker, &ledger, watcher, &baselines);
+            campaign.work(&mut job).map(|()| job.worker)
+        };
+        workers = workers.and_then(|workers| side_by_side(workers, work));
+    }
+    if let Some(plan) = &plan {
+        let survey =
+            Survey { search, seed, plan, ledger: &ledger, watcher, baselines: &baselines, known: &in_models };
+        workers = workers.and_then(|workers| survey.run(workers));
+    }
     let mut ledger = ledger.into_inner().unwrap_or_else(PoisonError::into_inner);
     ledger.stopped = Some(Instant::now());
-    let ending =
-        workers.and_then(|workers| if search.no_scripts { Ok(()) } else { ledger.add_scripts(&workers[0]) });
+    let ending = match workers {
+        Err(Error::Usage(problem)) if of_models && ledger.base.cases == 0 => {
+            return Err(Error::Usage(problem));
+        }
+        Ok(workers) if !search.no_scripts => ledger.add_scripts(&workers[0]),
+        workers => workers.map(drop),
+    };
     ledger.finish(ending)
 }
 
@@ -216,7 +233,42 @@ struct Campaign<'a> {
     stop: AtomicBool,
 }
 
-impl Campaign<'_> {
+impl<'a> Campaign<'a> {
+    fn new(
+        search: &'a Search,
+        extras: &'a Extras<'a>,
+        (seed, tree): (u64, Option<Case>),
+        worker: &mut Worker,
+        ledger: &mut Ledger,
+        baselines: &Baselines,
+    ) -> Result<Self> {
+        let steering = ledger
+            .causes
+            .iter()
+            .filter(|cause| cause.known.is_some())
+            .map(|cause| cause.needs.clone())
+            .collect();
+        let source = Source::new(seed, worker.capabilities.clone(), tree, steering)?;
+        let surveyed = if baselines.chosen.is_some() { stored::corpus()? } else { Vec::new() };
+        let (first, step) = search.shard.map_or((0, 1), |shard| (shard.index - 1, shard.count));
+        let surveyed = surveyed.into_iter().skip(first as usize).step_by(step as usize).collect();
+        // A certificate is about the code itself, whatever it was changed from.
+        let older = baselines.sole(&ledger.causes).filter(|_| extras.enough.is_none());
+        if let Some(older) = &older {
+            ledger.base.aimed_at = aim::operations(worker, older, &source)?;
+        }
+        Ok(Self {
+            search,
+            extras,
+            source,
+            aim: older.map(|older| (ledger.base.aimed_at.clone(), older)),
+            surveyed: Mutex::new(surveyed),
+            started: Instant::now(),
+            next: AtomicU64::new(0),
+            stop: AtomicBool::new(false),
+        })
+    }
+
     fn work(&self, job: &mut Job<'_>) -> Result<()> {
         let mut work = || {
             while !self.stop.load(Relaxed) {

@@ -90,7 +90,7 @@ fn text_of<'a>(entry: &'a Table, key: &str) -> &'a str {
 fn objection(finding: &Finding) -> Option<&'static str> {
     if finding.shows != Shows::Always {
         Some("it does not show every time in a fresh process, so its witness would go stale")
-    } else if !finding.reduced || finding.needs.is_empty() {
+    } else if !finding.reduced || (finding.needs.is_empty() && finding.site.is_none()) {
         Some("it is not reduced to what it needs, so its entry could hide other bugs")
     } else {
         None
@@ -108,7 +108,10 @@ fn entry(id: &str, group: &[Finding], version: &str, witness: &str) -> Table {
     if let Some(error) = &group[0].error {
         entry["errors"] = value(Array::from_iter([error]));
     }
-    entry["needs"] = value(group[0].needs.iter().collect::<Array>());
+    match &group[0].site {
+        Some(site) => entry["site"] = value(&site.key),
+        None => entry["needs"] = value(group[0].needs.iter().collect::<Array>()),
+    }
     entry["witness"] = value(witness);
     entry
 }

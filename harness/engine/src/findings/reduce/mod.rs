@@ -1,14 +1,18 @@
 //! Making a failing case as small as it can be while it fails in the same way.
 
+pub mod real;
 mod steps;
 mod tree;
 
-use std::{collections::HashSet, path::Path};
+use std::{collections::HashSet, path::Path, time::Duration};
 
 use crate::{
     case::{Capabilities, Case, Tag, Tags},
     oracle::exact::{self, World},
 };
+
+/// After this long, the smallest case so far will do.
+pub const TIME: Duration = Duration::from_secs(30);
 
 /// One way to change a case. Most make it simpler, and the rest are never tried.
 type Edit = Box<dyn Fn(&mut Case)>;

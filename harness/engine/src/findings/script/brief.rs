@@ -13,6 +13,14 @@ use crate::{
 /// The case as far as its failure, in the protocol's terms. `offcheck/scripts/brief.py` reads it.
 pub fn brief(failure: &Failure) -> Option<Json> {
     let case = &failure.case;
+    if let Some(real) = &case.real {
+        let (clause, mismatch) = &failure.breaches[0];
+        let breach = json!({ "clause": clause, "promise": clause.promise(), "evidence": mismatch });
+        let Failure { step, raised, site, unpromised, .. } = failure;
+        return Some(
+            json!({ "real": real, "step": step, "breach": breach, "raised": raised, "site": site, "unpromised": unpromised }),
+        );
+    }
     let mut world = World::new(case, Path::new("")).ok()?;
     let tree = world.nets[0].to_wire(world.nets[0].root, false);
     let mut steps = Vec::new();

@@ -7,7 +7,7 @@ use std::{fs, path::Path};
 use minijinja::{Environment, Value, context, value::Serde};
 use offcheck_protocol::Invariant;
 
-use super::{Finding, Report, Standing, by_cause, text};
+use super::{Finding, Report, Standing, by_cause, models, text};
 use crate::support::error::Exit;
 
 /// A case that could not be reduced may be a whole imported model, which belongs in its own file.
@@ -32,6 +32,8 @@ pub fn render(report: &Report) -> String {
         effort => text::effort(report),
         caveats => text::caveats(&report.library),
         omissions => Serde(text::omissions(report)),
+        grid => Serde(models::table(&report.models, true)),
+        tally => models::tally(&report.models),
         stale_advice => text::STALE,
         invariants => report.invariants.keys().map(|each| invariant(report, *each)).collect::<Vec<_>>(),
         new => causes(&report.findings, false),
@@ -82,6 +84,7 @@ fn cause(report: &Report, group: &[Finding]) -> Value {
         promise => first.clause.promise(),
         cases => text::count(first.count as usize, "case"),
         caveat => first.shows.caveat(),
+        whereabouts => Serde(models::whereabouts(first)),
         diagram => Serde(diagram::lay_out(&first.tree)),
         case => quoted(&first.case),
         script => first.script.as_deref().and_then(quoted),

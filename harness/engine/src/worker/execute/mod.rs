@@ -3,6 +3,7 @@
 mod contact;
 mod files;
 mod lines;
+pub mod real;
 mod scratch;
 mod session;
 #[cfg(test)]
@@ -17,7 +18,7 @@ pub use lines::{Lines, lines, traced};
 
 use crate::{
     case::{Case, FaultKind, Tags},
-    oracle::{evidence::Mismatch, exact::Net},
+    oracle::{evidence::Mismatch, exact::Net, twin::Site},
     support::error::Result,
     worker::Worker,
 };
@@ -42,6 +43,8 @@ pub struct Failure {
     pub tags: Tags,
     /// Why the backend does not promise this here, if it does elsewhere.
     pub unpromised: Option<String>,
+    /// Only for a real model, whose `net` and `tags` are empty, and whose step 0 is its placing.
+    pub site: Option<Site>,
 }
 
 /// The type of an error, and the function that raised it.
@@ -72,7 +75,13 @@ impl Failure {
             net,
             tags,
             unpromised: None,
+            site: None,
         }
+    }
+
+    /// What the failures of real models that have one cause have in common.
+    pub fn key(&self) -> Option<&str> {
+        self.site.as_ref().map(|site| site.key.as_str())
     }
 
     pub fn clauses(&self) -> impl Iterator<Item = Clause> + '_ {
@@ -85,7 +94,7 @@ impl Failure {
 
     /// Whether this breaks `clause` in the way that `other` does.
     pub fn resembles(&self, other: &Self, clause: Clause) -> bool {
-        self.breaks(clause) && self.raised == other.raised
+        self.breaks(clause) && self.raised == other.raised && self.key() == other.key()
     }
 }
 
@@ -114,6 +123,10 @@ pub struct Trial {
     pub unpromised: Option<String>,
     /// The first part of the case that was not tested as it is written.
     pub caveat: Option<String>,
+    /// Whether a real model's case was declined because its twin failed.
+    pub twin_failed: bool,
+    /// Whether it was declined because the model could not be built, or crashed or passed a limit.
+    pub stopped: bool,
     /// The steps whose fault has no `at`, each with its number of points.
     points: Vec<(usize, u64)>,
 }
@@ -142,7 +155,10 @@ impl Trial {
 /// Runs a valid case. If a step has a fault with no `at`, runs it once to count that step's points,
 /// and then again for each point until one fails.
 pub fn run(worker: &mut Worker, case: &Case) -> Result<Trial> {
-    let mut trial = session::run(worker, case)?;
+    let mut trial = match &case.real {
+        Some(real) => real::run(worker, real)?,
+        None => session::run(worker, case)?,
+    };
     for (index, points) in std::mem::take(&mut trial.points) {
         if points == 0 {
             let caveat = || format!("step {} has no point at which its fault could strike", index + 1);

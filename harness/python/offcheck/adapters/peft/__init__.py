@@ -8,7 +8,9 @@ import torch
 from torch import nn
 
 from offcheck import Declined, DeviceMap, Layout
+from offcheck.adapters.peft.real import STEPS
 from offcheck.adapters.transformers import Transformers
+from offcheck.adapters.transformers.real import WITH_A_MAP
 
 
 class Peft(Transformers):
@@ -21,6 +23,8 @@ class Peft(Transformers):
     name = "peft"
     version = peft.__version__
     packages: Collection[str] = ("peft", "transformers", "accelerate")
+    own_steps = STEPS
+    _ways = WITH_A_MAP
 
     def load(
         self,

@@ -10,9 +10,11 @@ import transformers
 from torch import nn
 from transformers.integrations import accelerate as integration
 
-from offcheck import Adapter, Declined, DeviceMap, Layout, Stored, Target
+from offcheck import Adapter, Declined, DeviceMap, Layout, Step, Stored, Target
 from offcheck.adapters.accelerate_store import stored_by_hook
 from offcheck.adapters.transformers.pretrained import as_pretrained, from_pretrained
+from offcheck.adapters.transformers.real import STEPS, WAYS
+from offcheck.models.ways import Way
 
 # Threads would allocate in another order each time, and a finding has to repeat.
 os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")
@@ -56,6 +58,9 @@ class Transformers(Adapter):
         "work-on-compiled",
         "defaultdict-io",
     )
+
+    own_steps: Collection[Step] = STEPS
+    _ways: Collection[Way] = WAYS
 
     def stored(self, model: nn.Module, tensor: str) -> Stored | None:
         return stored_by_hook(model, tensor)

@@ -1,0 +1,224 @@
+//! The oracle for a real model: its twin, which has the same weights, is never offloaded, and takes the
+//! same steps. All is compared bit for bit.
+
+mod site;
+#[cfg(test)]
+mod tests;
+
+use std::collections::HashMap;
+
+use offcheck_protocol::{
+    Clause, Device, Status, Target, Tier,
+    real::{Gap, Seen, Slot, Summary},
+};
+pub use site::{Site, lost_value};
+
+use super::{
+    evidence::{Fact, Mismatch, Name, Topic, When},
+    exact::Rest,
+};
+use crate::{
+    case::real::{Purpose, RealCase},
+    support::path,
+};
+
+/// The clauses that a step put to the test, each with how it was broken if it was.
+pub type Verdicts = Vec<(Clause, Option<Mismatch>)>;
+
+/// What both sides did in a case, up to and with the step that is judged.
+#[derive(Clone, Copy)]
+pub struct Sides<'a> {
+    pub case: &'a RealCase,
+    pub twin: &'a [Seen],
+    pub offloaded: &'a [Seen],
+}
+
+impl<'a> Sides<'a> {
+    pub fn step(&self) -> usize {
+        self.offloaded.len() - 1
+    }
+
+    /// The twin's side of the last step, and the offloaded model's.
+    pub fn now(&self) -> (&'a Seen, &'a Seen) {
+        (&self.twin[self.step()], &self.offloaded[self.step()])
+    }
+
+    pub fn judge(&self) -> Verdicts {
+        let (step, (twin, seen)) = (self.step(), self.now());
+        let call = Topic::Call { name: self.case.name(step).to_owned() };
+        let raised = matches!(seen.status, Status::Raised { .. });
+        let error = raised.then(|| call.mismatch(Fact::Error(None), Fact::error_of(&seen.status)));
+        let mut verdicts = vec![(Clause::ValidNoError, error)];
+        if raised {
+            return verdicts;
+        }
+        match self.case.purpose(step) {
+            Purpose::Run => verdicts.extend(outputs(twin, seen)),
+            Purpose::Read => verdicts.push((Clause::TripState, state(twin, seen, false))),
+            Purpose::Save => verdicts.push((Clause::TripSaved, state(twin, seen, true))),
+            _ => {}
+        }
+        if let Some((plain, slots)) = twin.slots.as_ref().zip(seen.slots.as_ref()) {
+            verdicts.extend(self.slots(plain, slots));
+        }
+        verdicts
+    }
+
+    fn slots(&self, plain: &[Slot], slots: &[Slot]) -> Verdicts {
+        let (step, found) = (self.step(), by_name(slots));
+        let pairs = || plain.iter().filter_map(|twin| Some((twin, *found.get(twin.tensor.name.as_str())?)));
+        let (wanted, known) = (plain.iter().map(|it| &it.tensor), slots.iter().map(|it| &it.tensor));
+        let metadata = pairs().find_map(|(twin, slot)| types(tensor(slot), &twin.tensor, &slot.tensor));
+        let mut verdicts = vec![
+            (Clause::StateNames, names(wanted, known, |name| tensor_at(name))),
+            (Clause::StateMetadata, metadata),
+        ];
+        let removed = (1..=step).any(|step| self.case.purpose(step) == Purpose::Remove);
+        let edited = self.case.last_edit(step).is_some();
+        let mut tied = pairs().filter(|(twin, _)| twin.parameter && twin.tie != twin.tensor.name).peekable();
+        // Whether an edit keeps a tie shows in what is computed and saved after it.
+        if tied.peek().is_some() && !edited {
+            let untied = tied.find_map(|(twin, slot)| {
+                let first = found.get(twin.tie.as_str())?;
+                let together = is_resident(slot) && is_resident(first) && slot.device == first.device;
+                let storage = Fact::Storage(Some(Name { model: 0, path: twin.tie.clone() }));
+                (together && slot.tie != first.tie)
+                    .then(|| tensor(slot).mismatch(storage, Fact::Storage(None)))
+            });
+            verdicts.push((if removed { Clause::RemovalTies } else { Clause::TiesStorage }, untied));
+        }
+        if removed {
+            let left = pairs().find_map(|(twin, slot)| {
+                let moved = tensor(slot).differs(Fact::Slot(Some(Device::Cpu)), Fact::Slot(slot.device));
+                moved.or_else(|| values(tensor(slot), &twin.tensor, &slot.tensor))
+            });
+            verdicts.push((Clause::RemovalPlain, left));
+        } else if !edited {
+            verdicts.extend(self.placement(slots));
+        }
+        verdicts
+    }
+
+    /// Only for a model that no step has edited, since an edit may put its tensors where it likes.
+    fn placement(&self, slots: &[Slot]) -> Verdicts {
+        let parameters = || slots.iter().filter(|slot| slot.parameter);
+        let loaded = parameters().find(|slot| slot.stored && slot.device.is_some());
+        let loaded = loaded.map(|slot| tensor(slot).mismatch(Fact::Slot(None), Fact::Slot(slot.device)));
+        let mut verdicts = vec![(Clause::MetaParameters, loaded)];
+        if let Some(map) = &self.case.layout.map {
+            let misplaced = parameters().find_map(|slot| {
+                let target = *path::ancestors(&slot.tensor.name).find_map(|key| map.get(key))?;
+                let rest = match target {
+                    Target::Device(device) if !self.case.offloads(target) => Rest::Resident(device),
+                    Target::Device(_) => Rest::Offloaded(Tier::Cpu),
+                    Target::Disk => Rest::Offloaded(Tier::Disk),
+                };
+                let observed = match (rest, is_resident(slot)) {
+                    (_, true) => Fact::Rest(slot.device.map(Rest::Resident)),
+                    (Rest::Resident(_), false) => Fact::Slot(None),
+                    _ => return None,
+                };
+                tensor(slot).differs(Fact::Rest(Some(rest)), observed)
+            });
+            verdicts.push((Clause::PlacementParameters, misplaced));
+        }
+        let growth = |side: &[Seen]| Some(side[self.step()].live?.saturating_sub(side[0].live?));
+        if let Some((allowed, grown)) =
+            growth(self.twin).zip(growth(self.offloaded)).filter(|_| self.step() > 0)
+        {
+            let memory = Topic::Memory { device: self.case.layout.device, when: When::Live };
+            let start = self.offloaded[0].live.unwrap_or(0);
+            verdicts.push((Clause::MemoryLeak, memory.exceeds(start + allowed, start + grown)));
+        }
+        verdicts
+    }
+
+    /// Whether placing was seen to offload anything.
+    pub fn offloaded_something(&self) -> bool {
+        let elsewhere = |slot: &Slot| !is_resident(slot) || slot.device != Some(self.case.layout.device);
+        self.offloaded[0].slots.iter().flatten().any(|slot| slot.parameter && elsewhere(slot))
+    }
+}
+
+/// Whether two outputs are as close as two orders of summing would leave them.
+pub fn is_rounding(gap: Gap, dtype: offcheck_protocol::DType) -> bool {
+    let share = if dtype.size() >= 4 { 1e-5 } else { 2e-2 };
+    gap.largest.is_some_and(|largest| largest <= share * gap.scale)
+}
+
+fn outputs(twin: &Seen, seen: &Seen) -> Verdicts {
+    let part = |name: &str| Topic::OutputPart { path: name.to_owned() };
+    let class = Topic::Output.differs(Fact::Class(twin.class.clone()), Fact::Class(seen.class.clone()));
+    let containers = class.or_else(|| names(&twin.output, &seen.output, part));
+    if containers.is_some() {
+        return vec![(Clause::OutputContainers, containers)];
+    }
+    let found: HashMap<_, _> = seen.output.iter().map(|it| (&it.name, it)).collect();
+    let first = |differ: fn(Topic, &Summary, &Summary) -> Option<Mismatch>| {
+        twin.output.iter().find_map(|wanted| differ(part(&wanted.name), wanted, found[&wanted.name]))
+    };
+    let dtype = first(types);
+    let unequal = if dtype.is_some() { None } else { first(values) };
+    vec![(Clause::OutputContainers, None), (Clause::OutputDtype, dtype), (Clause::OutputValues, unequal)]
+}
+
+/// A checkpoint needs only one name of a tie.
+fn state(twin: &Seen, seen: &Seen, saved: bool) -> Option<Mismatch> {
+    let key = |name: &str| match saved {
+        true => Topic::SavedKey { path: name.to_owned() },
+        false => Topic::StateKey { path: name.to_owned() },
+    };
+    let found: HashMap<_, _> = seen.output.iter().map(|it| (it.name.as_str(), it)).collect();
+    let slots = twin.slots.as_deref().unwrap_or_default();
+    let alias = |name: &str| {
+        let tie = &slots.iter().find(|slot| saved && slot.tensor.name == name)?.tie;
+        slots.iter().filter(|slot| slot.tie == *tie).find_map(|slot| found.get(slot.tensor.name.as_str()))
+    };
+    let wrong = twin.output.iter().find_map(|wanted| {
+        let name = wanted.name.as_str();
+        match found.get(name).or_else(|| alias(name)) {
+            Some(got) => types(key(name), wanted, got).or_else(|| values(key(name), wanted, got)),
+            None => Some(key(name).missing()),
+        }
+    });
+    let extra = || seen.output.iter().find(|got| saved && twin.output.iter().all(|it| it.name != got.name));
+    wrong.or_else(|| Some(key(&extra()?.name).unwanted()))
+}
+
+fn names<'a>(
+    wanted: impl IntoIterator<Item = &'a Summary>,
+    found: impl IntoIterator<Item = &'a Summary>,
+    topic: impl Fn(&str) -> Topic,
+) -> Option<Mismatch> {
+    use std::collections::BTreeSet;
+    let wanted: BTreeSet<_> = wanted.into_iter().map(|it| it.name.as_str()).collect();
+    let found: BTreeSet<_> = found.into_iter().map(|it| it.name.as_str()).collect();
+    let missing = wanted.difference(&found).next().map(|name| topic(name).missing());
+    missing.or_else(|| found.difference(&wanted).next().map(|name| topic(name).unwanted()))
+}
+
+fn types(topic: Topic, wanted: &Summary, found: &Summary) -> Option<Mismatch> {
+    let fact = |it: &Summary| Fact::Shape { dtype: it.dtype.clone(), shape: it.shape.clone() };
+    topic.differs(fact(wanted), fact(found))
+}
+
+fn values(topic: Topic, wanted: &Summary, found: &Summary) -> Option<Mismatch> {
+    let observed = if found.digest.is_some() { Fact::Unlike { by: None } } else { Fact::Unreadable(None) };
+    (wanted.digest != found.digest).then(|| topic.mismatch(Fact::AsTwin, observed))
+}
+
+fn by_name(slots: &[Slot]) -> HashMap<&str, &Slot> {
+    slots.iter().map(|slot| (slot.tensor.name.as_str(), slot)).collect()
+}
+
+fn is_resident(slot: &Slot) -> bool {
+    slot.device.is_some() && !slot.stored
+}
+
+fn tensor(slot: &Slot) -> Topic {
+    tensor_at(&slot.tensor.name)
+}
+
+fn tensor_at(name: &str) -> Topic {
+    Topic::Tensor(Name { model: 0, path: name.to_owned() })
+}

@@ -1,0 +1,114 @@
+//! Where in a real model a failure lies, and what tells its cause from others.
+
+use offcheck_protocol::{Clause, Line, Status, real::Spot};
+use serde::{Deserialize, Serialize};
+
+use super::{Sides, by_name, tensor, values};
+use crate::{
+    case::real::{Purpose, SURGERY},
+    oracle::evidence::{Fact, Mismatch, Topic},
+    support::path,
+};
+
+/// Where in a real model a failure lies. docs/reports.md describes the fields.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "docs/reports.md describes every field, for files and for code alike")]
+pub struct Site {
+    pub key: String,
+    pub architecture: String,
+    pub offloaded: Vec<String>,
+    pub module: Option<String>,
+    pub tensor: Option<String>,
+    pub line: Option<Line>,
+}
+
+impl Site {
+    /// `close` is the same case, looked at closely. Architectures copy each other's code, so a key holds the
+    /// text of a line, and not its file.
+    pub(crate) fn of(
+        architecture: &str,
+        breach: &(Clause, Mismatch),
+        sides: Sides<'_>,
+        close: Sides<'_>,
+    ) -> Self {
+        let (case, step, (_, seen)) = (sides.case, sides.step(), sides.now());
+        let touch = close.offloaded.iter().find_map(|seen| seen.touch.as_ref());
+        let touch = touch.filter(|_| case.purpose(step) == Purpose::Run);
+        let differing = first_difference(close);
+        let spot = touch.or(seen.raised_at.as_ref()).or(differing);
+        let lost = lost_value(close).map(|mismatch| mismatch.subject);
+        let named = [&breach.1.subject].into_iter().chain(&lost).find_map(tensor_of);
+        let tensor = named.or_else(|| spot?.tensor.clone());
+        let symptom = match (&seen.status, differing) {
+            (Status::Raised { error, origin, .. }, _) => {
+                format!("{error} in {}", origin.as_deref().unwrap_or(case.name(step)))
+            }
+            _ if case.last_edit(step).is_some() => "other values than the twin's".to_owned(),
+            (_, None) if is_cast(&breach.1) => format!("{} of a tensor that is cast", breach.0),
+            (_, Some(spot)) => format!("{} in {}", breach.0, spot.class),
+            // The layers of one stack are alike.
+            _ => format!("{} of {}", breach.0, tensor.as_deref().map_or(architecture, last_names)),
+        };
+        let key = match (case.last_edit(step).map(|edit| case.name(edit)), touch) {
+            (Some(SURGERY), _) => format!("{}: {symptom}", case.surgery.as_deref().unwrap_or(SURGERY)),
+            (Some(edit), _) => format!("{edit}: {symptom}"),
+            (None, Some(spot)) if spot.in_torch => format!("a placeholder in torch's {}", spot.class),
+            (None, Some(spot)) => format!("a placeholder in `{}`", spot.line.text),
+            (None, None) => symptom,
+        };
+        let map = case.layout.map.as_ref().or(sides.offloaded[0].map.as_ref());
+        let offloaded = map.into_iter().flatten().filter(|(_, target)| case.offloads(**target));
+        Self {
+            key,
+            architecture: architecture.to_owned(),
+            offloaded: offloaded.map(|(key, _)| key.clone()).collect(),
+            module: spot
+                .map(|spot| spot.module.clone())
+                .or_else(|| Some(path::split(tensor.as_ref()?).0.into())),
+            tensor,
+            line: spot.map(|spot| spot.line.clone()),
+        }
+    }
+}
+
+fn is_cast(mismatch: &Mismatch) -> bool {
+    matches!((&mismatch.expected, &mismatch.observed), (Fact::Shape { dtype, .. }, Fact::Shape { dtype: other, .. }) if dtype != other)
+}
+
+fn tensor_of(topic: &Topic) -> Option<String> {
+    match topic {
+        Topic::Tensor(name) => Some(name.path.clone()),
+        Topic::SavedKey { path } | Topic::StateKey { path } => Some(path.clone()),
+        _ => None,
+    }
+}
+
+/// What follows the last number in a path.
+fn last_names(name: &str) -> &str {
+    let numbered = path::ancestors(name).find(|above| path::split(above).1.parse::<usize>().is_ok());
+    numbered.and_then(|above| path::relative(name, above)).filter(|rest| !rest.is_empty()).unwrap_or(name)
+}
+
+/// The first module that returned something else than its twin did.
+fn first_difference(close: Sides<'_>) -> Option<&Spot> {
+    let (twin, seen) = close.now();
+    let differs = twin.calls.iter().zip(&seen.calls).find(|(twin, call)| twin.digests != call.digests);
+    differs.map(|(_, call)| &call.spot)
+}
+
+/// The first tensor whose value is not the twin's, in a case that was looked at with its values.
+///
+/// This only ever explains a failure. An edit may keep its values where the adapter cannot read them.
+pub fn lost_value(close: Sides<'_>) -> Option<Mismatch> {
+    let last = close.offloaded.iter().rposition(|seen| seen.slots.is_some())?;
+    let (now, first) =
+        (by_name(close.offloaded[last].slots.as_ref()?), by_name(close.twin[0].slots.as_ref()?));
+    close.twin[last].slots.iter().flatten().find_map(|twin| {
+        let name = twin.tensor.name.as_str();
+        let slot = now.get(name).filter(|slot| slot.tensor.digest.is_some() || !slot.stored)?;
+        let mismatch = values(tensor(slot), &twin.tensor, &slot.tensor)?;
+        let unedited = first.get(name).is_some_and(|first| first.tensor.digest == slot.tensor.digest);
+        Some(if unedited { Mismatch { observed: Fact::Unedited, ..mismatch } } else { mismatch })
+    })
+}

@@ -1,0 +1,176 @@
+//! How each real model fared, and the table of models by layouts.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Finding,
+    text::{count, plain},
+};
+use crate::support::path;
+
+/// With more models than this, a terminal's table has only those in which something broke.
+const MOST_ROWS: usize = 40;
+const MOST_REASONS: usize = 5;
+/// The report has all of them.
+const MOST_NAMED: usize = 24;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Model {
+    pub status: ModelStatus,
+    pub reason: Option<String>,
+    pub architecture: Option<String>,
+    pub layouts: BTreeMap<String, Outcome>,
+    pub steps: Vec<String>,
+    pub untested: BTreeMap<String, String>,
+}
+
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display,
+)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+#[non_exhaustive]
+pub enum ModelStatus {
+    #[default]
+    Skipped,
+    Held,
+    Violated,
+}
+
+/// What came of one layout. The later a variant, the more it matters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Outcome {
+    Unjudged,
+    Held,
+    Advisory,
+    Raises,
+    Wrong,
+    Lost,
+}
+
+impl Model {
+    pub(crate) fn skipped(reason: String) -> Self {
+        Self { reason: Some(reason), ..Self::default() }
+    }
+
+    pub(crate) fn note(&mut self, layout: &str, outcome: Outcome) {
+        let cell = self.layouts.entry(layout.to_owned()).or_insert(outcome);
+        *cell = outcome.max(*cell);
+    }
+
+    /// Takes in the layouts of another shard.
+    pub(crate) fn join(&mut self, other: &Self) {
+        if other.status > self.status {
+            (self.status, self.reason) = (other.status, other.reason.clone());
+        }
+        self.architecture = self.architecture.take().or(other.architecture.clone());
+        other.layouts.iter().for_each(|(layout, outcome)| self.note(layout, *outcome));
+        other.steps.iter().for_each(|step| self.took(step));
+        self.untested.extend(other.untested.clone());
+    }
+
+    pub(crate) fn took(&mut self, step: &str) {
+        if !self.steps.iter().any(|other| other == step) {
+            self.steps.push(step.to_owned());
+        }
+    }
+}
+
+/// The header and a row for each model that has layouts. `all` keeps the rows that a terminal has no room for.
+pub fn table(models: &BTreeMap<String, Model>, all: bool) -> Vec<Vec<String>> {
+    let mut layouts: Vec<_> = models.values().flat_map(|model| model.layouts.keys()).collect();
+    layouts.sort();
+    layouts.dedup();
+    let shown = |model: &Model| match all || models.len() <= MOST_ROWS {
+        true => !model.layouts.is_empty(),
+        false => model.status == ModelStatus::Violated,
+    };
+    let row = |(source, model): (&String, &Model)| {
+        let cells =
+            layouts.iter().map(|layout| model.layouts.get(*layout).map_or("-".into(), Outcome::to_string));
+        [plain(source)].into_iter().chain(cells).collect()
+    };
+    let rows: Vec<Vec<String>> = models.iter().filter(|(_, model)| shown(model)).map(row).collect();
+    let header = ["model".to_owned()].into_iter().chain(layouts.iter().map(|layout| plain(layout))).collect();
+    if rows.is_empty() { rows } else { [header].into_iter().chain(rows).collect() }
+}
+
+/// The table as a terminal shows it. If it has more layouts than models, those are the rows.
+pub fn aligned(models: &BTreeMap<String, Model>) -> String {
+    let mut rows = table(models, false);
+    if rows.first().is_some_and(|header| header.len() > rows.len()) {
+        rows =
+            (0..rows[0].len()).map(|column| rows.iter().map(|row| row[column].clone()).collect()).collect();
+        rows[0][0] = "layout".into();
+    }
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let line = |row: &Vec<String>| {
+        let cells = row.iter().enumerate().map(|(column, cell)| format!("  {cell:0$}", width(column)));
+        cells.collect::<String>().trim_end().to_owned() + "\n"
+    };
+    rows.iter().map(line).collect()
+}
+
+/// Such as "3 models: 1 held, 1 violated, 1 skipped".
+pub fn tally(models: &BTreeMap<String, Model>) -> String {
+    let of = |status| format!("{} {status}", models.values().filter(|model| model.status == status).count());
+    let counts = [ModelStatus::Held, ModelStatus::Violated, ModelStatus::Skipped].map(of);
+    format!("{}: {}", count(models.len(), "model"), counts.join(", "))
+}
+
+/// What went untested, each with a reason that may be a library's own text.
+pub fn omissions(models: &BTreeMap<String, Model>) -> Vec<(String, String)> {
+    let skipped = models.iter().filter(|(_, model)| model.status == ModelStatus::Skipped);
+    let skipped = skipped.map(|(source, model)| (source, model.reason.as_deref().unwrap_or_default()));
+    if models.len() <= MOST_ROWS {
+        let untested = models.iter().flat_map(|(source, model)| {
+            model
+                .untested
+                .iter()
+                .map(move |(what, why)| ("Untested".into(), format!("{source}, {what}: {why}")))
+        });
+        return skipped
+            .map(|(source, why)| ("Skipped".into(), format!("{source}: {why}")))
+            .chain(untested)
+            .collect();
+    }
+    let mut reasons = BTreeMap::<_, usize>::new();
+    skipped.for_each(|(_, why)| *reasons.entry(why.split(':').next().unwrap_or(why)).or_default() += 1);
+    let mut reasons = Vec::from_iter(reasons);
+    reasons.sort_by_key(|(_, times)| std::cmp::Reverse(*times));
+    let line = |(why, times): (&str, usize)| (format!("Skipped {}", count(times, "model")), why.to_owned());
+    reasons.into_iter().take(MOST_REASONS).map(line).collect()
+}
+
+/// Where a finding lies in a real model, as labels and their texts. Empty for any other finding.
+pub fn whereabouts(finding: &Finding) -> Vec<(&'static str, String)> {
+    let Some(site) = &finding.site else { return Vec::new() };
+    let line = site.line.as_ref();
+    let rows = [
+        ("architecture", Some(site.architecture.clone())),
+        ("offloaded", some_of(&site.offloaded)),
+        ("module", site.module.as_deref().map(|module| path::shown(module).to_owned())),
+        ("tensor", site.tensor.clone()),
+        ("source", line.map(|line| format!("{}:{}, in {}", line.file, line.line, line.function))),
+        ("", line.map(|line| line.text.clone())),
+        ("models", some_of(&finding.models)),
+        ("layouts", some_of(&finding.layouts)),
+    ];
+    rows.into_iter().filter_map(|(label, text)| Some((label, text?))).collect()
+}
+
+/// The first of some names, and how many more there are.
+pub fn some_of(names: &[String]) -> Option<String> {
+    let shown = names.iter().take(MOST_NAMED).cloned().collect::<Vec<_>>().join(", ");
+    match names.len().saturating_sub(MOST_NAMED) {
+        _ if names.is_empty() => None,
+        0 => Some(shown),
+        more => Some(format!("{shown} and {more} more")),
+    }
+}

@@ -1,0 +1,159 @@
+//! The layouts that a real model is tried in. Maps are only such as its library would allow: they split no
+//! block, and keep ties together.
+
+use std::collections::BTreeMap;
+
+use offcheck_protocol::{
+    DType, Device, DeviceMap, Target, Tier,
+    real::{Layout, Outline, Takes, Unit, UnitKind, Way},
+};
+
+use crate::support::{dice::Dice, path};
+
+const CUDA: Device = Device::Cuda(0);
+
+/// A layout, with the name of its column in the report.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Named {
+    pub name: String,
+    pub layout: Layout,
+    /// Whether the model is built with its embeddings tied the other way than by default.
+    pub retie: bool,
+    /// Whether it is among those that every architecture of a library is tried in.
+    pub core: bool,
+}
+
+/// The layouts that do not depend on the seed. What the library does not promise comes last.
+pub fn fixed(outline: &Outline, accelerator: bool) -> Vec<Named> {
+    let mut all: Vec<_> = outline.ways.iter().flat_map(|way| of_way(way, outline)).collect();
+    all.retain(|named| accelerator || named.layout.device == Device::Cpu);
+    if let Some(first) = all.first().cloned() {
+        let layout = Layout { dtype: DType::Bf16, ..first.layout.clone() };
+        all.push(Named { name: format!("{} bf16", first.name), layout, core: false, ..first.clone() });
+        all.push(Named { name: format!("{} retied", first.name), retie: true, core: false, ..first });
+    }
+    let promised =
+        |named: &Named| outline.ways.iter().any(|way| way.name == named.layout.way && way.promised);
+    all.sort_by_key(|named| (!promised(named), named.retie));
+    all
+}
+
+fn of_way(way: &Way, outline: &Outline) -> Vec<Named> {
+    let (units, size) = (&outline.units, size(outline));
+    let on = |device| Layout { way: way.name.clone(), device, ..Layout::default() };
+    let mapped = |device, map| Layout { map: Some(map), ..on(device) };
+    let planned = |budgets: &[(Device, u64)]| Layout {
+        budgets: Some(budgets.iter().copied().collect()),
+        ..on(budgets[0].0)
+    };
+    let to = |tier, device| Layout { to: Some(tier), ..on(device) };
+    let layouts = match way.takes {
+        Takes::Map => vec![
+            ("disk", true, mapped(Device::Cpu, alternate(units, Device::Cpu, Target::Disk, [true, false]))),
+            ("cuda", true, mapped(CUDA, alternate(units, CUDA, Target::CPU, [true, true]))),
+            (
+                "disk odd",
+                false,
+                mapped(Device::Cpu, alternate(units, Device::Cpu, Target::Disk, [false, true])),
+            ),
+            ("cuda disk", false, mapped(CUDA, alternate(units, CUDA, Target::Disk, [false, false]))),
+        ],
+        Takes::Budgets => vec![
+            ("1/2", true, planned(&[(Device::Cpu, size / 2)])),
+            ("1/10", true, planned(&[(Device::Cpu, size / 10)])),
+            ("9/10", false, planned(&[(Device::Cpu, size / 10 * 9)])),
+            ("cuda", false, planned(&[(CUDA, size / 4 * 3), (Device::Cpu, size)])),
+        ],
+        Takes::Tier => vec![
+            ("cuda", true, to(Tier::Cpu, CUDA)),
+            ("disk", true, to(Tier::Disk, Device::Cpu)),
+            ("cpu", false, to(Tier::Cpu, Device::Cpu)),
+            ("cuda disk", false, to(Tier::Disk, CUDA)),
+        ],
+        Takes::Nothing if way.needs_accelerator => vec![("cuda", true, on(CUDA))],
+        Takes::Nothing => vec![("cpu", true, on(Device::Cpu)), ("cuda", false, on(CUDA))],
+    };
+    let usable = layouts.into_iter().filter(|(.., layout)| !way.needs_accelerator || layout.device == CUDA);
+    let named =
+        |(name, core, layout)| Named { name: format!("{} {name}", way.name), layout, retie: false, core };
+    usable.map(named).collect()
+}
+
+fn size(outline: &Outline) -> u64 {
+    outline.units.iter().map(|unit| unit.bytes).sum()
+}
+
+/// Sends every other block and every other layer away. `first` says of each kind whether its first goes.
+fn alternate(units: &[Unit], main: Device, away: Target, mut first: [bool; 2]) -> DeviceMap {
+    map_of(units, main, |unit| {
+        let turn = &mut first[usize::from(unit.kind == UnitKind::Layer)];
+        *turn = !*turn;
+        if *turn { Target::Device(main) } else { away }
+    })
+}
+
+/// The map in which the first unit of each tie decides for all. A bare tensor stays, as it has no hook.
+pub fn map_of(units: &[Unit], main: Device, mut choose: impl FnMut(&Unit) -> Target) -> DeviceMap {
+    let bare = units.iter().filter(|unit| unit.kind == UnitKind::Tensor);
+    let mut targets: BTreeMap<_, _> = bare.map(|unit| (unit.group, Target::Device(main))).collect();
+    let entry = |unit: &Unit| {
+        let chosen = if unit.kind == UnitKind::Tensor { Target::Device(main) } else { choose(unit) };
+        (unit.path.clone(), *targets.entry(unit.group).or_insert(chosen))
+    };
+    units.iter().map(entry).collect()
+}
+
+/// The same map with one key for each module, other than the root, that is all resident on one device.
+pub fn shortened(map: &DeviceMap, main: Device) -> DeviceMap {
+    let resident = Target::Device(main);
+    let is_whole =
+        |above: &&str| map.iter().all(|(key, target)| *target == resident || !path::within(key, above));
+    let key = |key: &String| {
+        path::ancestors(key)
+            .filter(|above| !above.is_empty())
+            .take_while(is_whole)
+            .last()
+            .unwrap_or(key)
+            .to_owned()
+    };
+    map.iter().map(|(old, target)| (key(old), *target)).collect()
+}
+
+/// A layout that the dice choose, if the library takes maps or budgets.
+pub fn random(outline: &Outline, accelerator: bool, dice: &mut Dice) -> Option<Named> {
+    let varies = |way: &&Way| way.promised && matches!(way.takes, Takes::Map | Takes::Budgets);
+    let way =
+        dice.pick(outline.ways.iter().filter(varies).filter(|way| accelerator || !way.needs_accelerator))?;
+    let device = if way.needs_accelerator || (accelerator && dice.percent(50)) { CUDA } else { Device::Cpu };
+    let dtype = dice.one_of([DType::F32, DType::F32, DType::Bf16, DType::F16]);
+    let mut layout = Layout { way: way.name.clone(), device, dtype, ..Layout::default() };
+    if way.takes == Takes::Map {
+        let (share, mut any_resident) = (dice.one_of([30, 60, 90]), false);
+        layout.map = Some(map_of(&outline.units, device, |_| {
+            // With nothing on the accelerator, the model would run on the CPU.
+            match std::mem::replace(&mut any_resident, true) || device == Device::Cpu {
+                true if dice.percent(share) => {
+                    dice.one_of([Target::Disk, if device == CUDA { Target::CPU } else { Target::Disk }])
+                }
+                _ => Target::Device(device),
+            }
+        }));
+    } else {
+        let size = size(outline) * dtype.size() as u64 / 4;
+        let budgets = [device, Device::Cpu].map(|device| (device, size * (5 + dice.below(90) as u64) / 100));
+        layout.budgets = Some(budgets.into());
+    }
+    Some(Named { name: "random".into(), layout, retie: false, core: false })
+}
+
+/// The user's own map, in each way that takes one.
+pub fn given(outline: &Outline, map: &DeviceMap) -> Vec<Named> {
+    let device = map.values().find_map(|target| target.accelerator()).unwrap_or_default();
+    let named = |way: &Way| Named {
+        name: format!("{} given", way.name),
+        layout: Layout { way: way.name.clone(), device, map: Some(map.clone()), ..Layout::default() },
+        retie: false,
+        core: true,
+    };
+    outline.ways.iter().filter(|way| way.takes == Takes::Map).map(named).collect()
+}

@@ -1,0 +1,269 @@
+//! Running the case of a real model: first on its twin, and then offloaded.
+
+pub mod open;
+
+use std::path::Path;
+
+use offcheck_protocol::{
+    Clause, Status,
+    real::{Ask, Look, Outline, Seen, Told},
+};
+use open::{Fallible, Stop};
+
+use super::{Failure, Raised, Trial};
+use crate::{
+    case::{
+        Case, Stance, Tags,
+        real::{Purpose, RealCase},
+    },
+    oracle::{
+        evidence::{Fact, Mismatch, Topic},
+        exact::World,
+        twin::{self, Sides, Site},
+    },
+    support::{error::Result, path},
+    worker::Worker,
+};
+
+const ROUNDING: &str = "the outputs differ by no more than rounding, which a library may cause with a copy";
+const CHILD_READ: &str = "a module reads a child's tensor, and the adapter does not accept `ancestor-hook`";
+
+type Breaches = Vec<(Clause, Mismatch)>;
+
+/// A case that its twin fails is declined, with `cut_at` at that step.
+pub fn run(worker: &mut Worker, case: &RealCase) -> Result<Trial> {
+    let mut run = Run { worker, case: case.clone(), trial: Trial::default() };
+    Ok(match run.all()? {
+        Ok(()) => run.trial,
+        Err(stop) => Trial { cut_at: Some(0), declined: Some(stop.to_string()), stopped: true, ..run.trial },
+    })
+}
+
+/// Passes on why a model stopped, as `?` does for an error.
+macro_rules! or_stop {
+    ($fallible:expr) => {
+        match $fallible? {
+            Ok(value) => value,
+            Err(stop) => return Ok(Err(stop)),
+        }
+    };
+}
+
+struct Run<'a> {
+    worker: &'a mut Worker,
+    case: RealCase,
+    trial: Trial,
+}
+
+impl Run<'_> {
+    fn decline(&mut self, step: usize, reason: String) -> Fallible<()> {
+        (self.trial.cut_at, self.trial.declined) = (Some(step), Some(reason));
+        Ok(Ok(()))
+    }
+
+    fn all(&mut self) -> Fallible<()> {
+        if self.worker.launch.python.is_none() {
+            return self.decline(0, "a real model needs a Python adapter".into());
+        }
+        let outline = or_stop!(open::open(self.worker, &self.case.model));
+        self.case.model.recipe = Some(outline.recipe.clone());
+        if let Some(reason) = self.obstacle(&outline) {
+            return self.decline(0, reason);
+        }
+        let case = self.case.clone();
+        let look = |step: usize, slots: bool| Look {
+            slots: slots || !matches!(case.purpose(step), Purpose::Run | Purpose::Read | Purpose::Save),
+            values: case.purpose(step) == Purpose::Remove,
+            closely: false,
+        };
+        let plain = or_stop!(open::twin(self.worker, &case, |step| look(step, true)));
+        let plain = &plain[..plain.len().min(case.steps.len() + 1)];
+        if let Some(why) = twin_failure(&case, plain) {
+            self.trial.twin_failed = true;
+            return self.decline(plain.len() - 1, why);
+        }
+        let (files, mut seen) = (open::checkpoint(self.worker), Vec::new());
+        for step in 0..=case.steps.len() {
+            match open::take(self.worker, &case, step, false, look(step, step == case.steps.len()))? {
+                Ok(next) => seen.push(next),
+                Err(Stop::Died(how)) => return self.crashed(&outline, step, Fact::Breakdown(how)).map(Ok),
+                Err(stop) => return Ok(Err(stop)),
+            }
+            let sides = Sides { case: &case, twin: plain, offloaded: &seen };
+            if let Some(reason) = unjudged(sides) {
+                return self.decline(step, reason);
+            }
+            let mut verdicts = sides.judge();
+            if !files.is_empty() && step == case.steps.len() {
+                let now = open::checkpoint(self.worker);
+                let changed = files.iter().find(|file| !now.contains(file));
+                let file =
+                    changed.map(|(file, _)| Topic::CheckpointFile { file: file.display().to_string() });
+                verdicts.push((Clause::TripUntouched, file.map(Topic::missing)));
+            }
+            verdicts.retain(|(clause, _)| self.worker.capabilities.stance(*clause) != Stance::NotClaimed);
+            let always = [Clause::ValidNoCrash, Clause::ValidNoHang];
+            self.trial.checked.extend(verdicts.iter().map(|(clause, _)| *clause).chain(always));
+            self.trial.exercised.clone_from(&self.trial.checked);
+            let breaches: Breaches =
+                verdicts.into_iter().filter_map(|(clause, it)| Some((clause, it?))).collect();
+            if !breaches.is_empty() {
+                return self.explain(&outline, sides, breaches);
+            } else if sides.now().1.status != Status::Done {
+                return self
+                    .decline(step, "a step raised, and the adapter does not claim that none does".into());
+            }
+        }
+        Ok(Ok(()))
+    }
+
+    fn obstacle(&self, outline: &Outline) -> Option<String> {
+        let layout = &self.case.layout;
+        let Some(way) = outline.ways.iter().find(|way| way.name == layout.way) else {
+            return Some(format!("the backend has no way `{}` for this model", layout.way));
+        };
+        use offcheck_protocol::{Device, Target, real::Takes};
+        let mapped = layout.map.iter().flat_map(|map| map.values()).filter_map(|target| target.accelerator());
+        let absent =
+            |device| matches!(device, Device::Cuda(index) if index >= self.worker.capabilities.accelerators);
+        match way.takes {
+            Takes::Map if layout.map.is_none() => Some(format!("the way `{}` needs a `map`", way.name)),
+            Takes::Budgets if layout.budgets.is_none() => {
+                Some(format!("the way `{}` needs `budgets`", way.name))
+            }
+            _ => mapped.chain([layout.device]).find(|device| absent(*device)).map(|device| {
+                format!("it needs {}, which is not there: try --devices sim", Target::Device(device))
+            }),
+        }
+    }
+
+    /// The twin has taken this step, so it is offloading that ended the process.
+    fn crashed(&mut self, outline: &Outline, step: usize, how: Fact) -> Result<()> {
+        let architecture = outline.architecture.clone();
+        let key = format!("a crash in {} of {architecture}", self.case.name(step));
+        let breach = (Clause::ValidNoCrash, Topic::Worker.mismatch(Fact::Present(true), how));
+        let failure = self.failure(step, vec![breach], Site { key, architecture, ..Site::default() });
+        self.trial.failure = Some(Failure { stderr: self.worker.take_stderr(), ..failure });
+        Ok(())
+    }
+
+    fn failure(&self, step: usize, breaches: Breaches, site: Site) -> Failure {
+        let case = Case::from(self.case.clone());
+        let net = World::new(&case, Path::new("")).expect("an empty tree is valid").nets.swap_remove(0);
+        Failure { site: Some(site), ..Failure::new(&case, step, net, Tags::default(), breaches) }
+    }
+
+    /// Makes sure that the twin agrees with itself, and then runs both sides again to see where they part.
+    fn explain(&mut self, outline: &Outline, sides: Sides<'_>, mut breaches: Breaches) -> Fallible<()> {
+        let (step, (plain, seen)) = (sides.step(), sides.now());
+        let case = RealCase { steps: sides.case.steps[..step].to_vec(), ..sides.case.clone() };
+        let raised = seen.status != Status::Done;
+        if !raised
+            && or_stop!(open::walk(self.worker, &case, true, |_| Look::default()))
+                .last()
+                .is_none_or(|again| again.output != plain.output)
+        {
+            self.trial.twin_failed = true;
+            let reason = format!(
+                "the twin differs from itself in {}, so it cannot be judged exactly",
+                case.name(step)
+            );
+            return self.decline(step, reason);
+        }
+        let mut unpromised = None;
+        if let Some((_, mismatch)) = breaches.iter_mut().find(|(clause, _)| *clause == Clause::OutputValues) {
+            let rounding = or_stop!(self.measure(plain, seen, mismatch));
+            unpromised = (rounding && breaches.len() == 1).then(|| ROUNDING.to_owned());
+        }
+        let values = !raised || case.last_edit(step).is_some();
+        let close = |each: usize| Look { slots: values, values, closely: each == step || raised };
+        let twin =
+            if values { or_stop!(open::walk(self.worker, &case, true, close)) } else { sides.twin.to_vec() };
+        let offloaded = match case.purpose(step) {
+            Purpose::Place if raised => sides.offloaded.to_vec(),
+            _ => or_stop!(open::walk(self.worker, &case, false, close)),
+        };
+        let close =
+            Sides { case: &case, twin: &twin, offloaded: &offloaded[..offloaded.len().min(twin.len())] };
+        let site = Site::of(&outline.architecture, &breaches[0], sides, close);
+        let is_child_read = close.now().1.touch.as_ref().is_some_and(|spot| {
+            spot.tensor.as_ref().is_some_and(|tensor| path::split(tensor).0 != spot.module)
+        });
+        unpromised = unpromised.or((is_child_read && !outline.preloads).then(|| CHILD_READ.to_owned()));
+        let covers = |names: &[String], clause| {
+            names.is_empty() || names.iter().any(|it| Clause::named(it).any(|it| it == clause))
+        };
+        let mut marks = sides.offloaded.iter().flat_map(|seen| &seen.unpromised);
+        let mark = marks.find(|mark| breaches.iter().all(|(clause, _)| covers(&mark.clauses, *clause)));
+        unpromised = mark.map(|mark| mark.reason.clone()).or(unpromised);
+        let claimed =
+            |(clause, _): &(Clause, Mismatch)| self.worker.capabilities.stance(*clause) == Stance::Claimed;
+        let advisory = unpromised.is_some() || !breaches.iter().any(claimed);
+        breaches.retain(|breach| advisory || claimed(breach));
+        let mut failure = Failure { unpromised, ..self.failure(step, breaches, site) };
+        let values_claimed = self.worker.capabilities.stance(Clause::StateValues) == Stance::Claimed;
+        let lost = twin::lost_value(close).filter(|_| values && values_claimed);
+        failure.breaches.extend(lost.map(|mismatch| (Clause::StateValues, mismatch)));
+        if let Status::Raised { error, origin, .. } = &seen.status {
+            failure.raised = Some(Raised { error: error.clone(), origin: origin.clone() });
+        }
+        if advisory {
+            (self.trial.cut_at, self.trial.advisories) = (Some(step), vec![failure]);
+        } else {
+            self.trial.failure = Some(failure);
+        }
+        Ok(Ok(()))
+    }
+
+    /// Adds to a mismatch of outputs how large it is. Returns whether every difference is rounding.
+    fn measure(&mut self, plain: &Seen, seen: &Seen, mismatch: &mut Mismatch) -> Fallible<bool> {
+        for wanted in &plain.output {
+            let found = seen.output.iter().find(|it| it.name == wanted.name && it.digest != wanted.digest);
+            let Some(found) = found else { continue };
+            let Some((twin, offloaded)) = wanted.digest.clone().zip(found.digest.clone()) else {
+                return Ok(Ok(false));
+            };
+            let Told::Gap(gap) = or_stop!(open::ask(self.worker, Ask::Gap { twin, offloaded })) else {
+                return Err(open::owes(self.worker));
+            };
+            let part = Topic::OutputPart { path: wanted.name.clone() };
+            *mismatch = part.mismatch(Fact::AsTwin, Fact::Unlike { by: gap.largest });
+            if !twin::is_rounding(gap, self.case.layout.dtype) {
+                return Ok(Ok(false));
+            }
+        }
+        Ok(Ok(true))
+    }
+}
+
+/// Why the twin got no further in a case, if it did not reach the end.
+pub fn twin_failure(case: &RealCase, plain: &[Seen]) -> Option<String> {
+    let step = plain.len() - 1;
+    let name = if step == 0 { "loading" } else { case.name(step) };
+    match &plain[step].status {
+        Status::Done => None,
+        Status::Raised { error, message, .. } => {
+            Some(format!("the twin fails in {name}: {error}: {message}"))
+        }
+        Status::Declined { reason } => Some(reason.clone()),
+    }
+}
+
+/// Why the last step says nothing about offloading.
+fn unjudged(sides: Sides<'_>) -> Option<String> {
+    let (_, seen) = sides.now();
+    let on_device = |map: &offcheck_protocol::DeviceMap| map.values().any(|to| to.accelerator().is_some());
+    match &seen.status {
+        Status::Declined { reason } => Some(reason.clone()),
+        Status::Done if sides.step() == 0 && !sides.offloaded_something() => {
+            Some("nothing was offloaded".into())
+        }
+        // The twin ran on the accelerator.
+        _ if sides.case.offloads(offcheck_protocol::Target::CPU)
+            && seen.map.as_ref().is_some_and(|map| !on_device(map)) =>
+        {
+            Some("the planner put nothing on the accelerator".into())
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,164 @@
+//! The real model that a worker has open, and the requests that take it through a case.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::SystemTime,
+};
+
+use offcheck_protocol::{
+    Reply, Request, Status,
+    real::{Ask, Look, Model, Outline, Seen, Told},
+};
+use tempfile::TempDir;
+
+use crate::{
+    case::real::RealCase,
+    oracle::evidence::Breakdown,
+    support::error::{Error, Result},
+    worker::Worker,
+};
+
+/// An answer, or why there is none although neither the user nor the adapter is at fault.
+pub type Fallible<T> = Result<std::result::Result<T, Stop>>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Stop {
+    #[error("{0}")]
+    Unbuilt(String),
+    /// The fork died, and the worker lives.
+    #[error("{0}")]
+    Died(Breakdown),
+    /// We stopped the worker, at one of its limits.
+    #[error("{0}: see --step-timeout and --memory-limit")]
+    Limit(Breakdown),
+}
+
+pub struct Open {
+    /// With its recipe.
+    pub model: Model,
+    pub outline: Arc<Outline>,
+    folder: TempDir,
+    /// What the twin did in the cases so far. Most layouts have the same twin.
+    twins: Vec<(RealCase, Arc<[Seen]>)>,
+}
+
+/// Bad input is an error.
+pub fn ask(worker: &mut Worker, request: Ask) -> Fallible<Told> {
+    match worker.ask(&Request::Real(Box::new(request)))? {
+        Ok(Reply::Real(told)) => match *told {
+            Told::BadInput(problem) => Err(Error::Usage(problem)),
+            Told::Unbuilt(reason) => Ok(Err(Stop::Unbuilt(reason))),
+            told => Ok(Ok(told)),
+        },
+        Ok(_) => Err(owes(worker)),
+        Err(breakdown) => {
+            worker.open = None;
+            Ok(Err(if worker.is_running() { Stop::Died(breakdown) } else { Stop::Limit(breakdown) }))
+        }
+    }
+}
+
+pub fn owes(worker: &mut Worker) -> Error {
+    worker.broken("its reply is not to the request about a real model")
+}
+
+/// Builds a model, unless the worker has it open.
+pub fn open(worker: &mut Worker, model: &Model) -> Fallible<Arc<Outline>> {
+    let is_it = |open: &&Open| match model.recipe {
+        Some(_) => open.model == *model,
+        None => Model { recipe: None, ..open.model.clone() } == *model,
+    };
+    if let Some(open) = worker.open.as_ref().filter(is_it) {
+        return Ok(Ok(open.outline.clone()));
+    }
+    worker.open = None;
+    // The worker's own folder may be in memory, where real weights would not fit.
+    let parent = if model.full_size { std::env::temp_dir() } else { worker.scratch().to_owned() };
+    let folder = tempfile::tempdir_in(&parent).map_err(Error::io("create a folder in", &parent))?;
+    // Building may mean a download.
+    let step = std::mem::replace(&mut worker.limits.step, worker.limits.start);
+    if model.source.starts_with("type:") {
+        worker.limits.step = step;
+    }
+    let told = ask(worker, Ask::Open { model: model.clone(), folder: folder.path().to_owned() });
+    worker.limits.step = step;
+    let outline = match told? {
+        Ok(Told::Opened(outline)) => Arc::new(outline),
+        Ok(_) => return Err(owes(worker)),
+        Err(stop) => return Ok(Err(stop)),
+    };
+    let model = Model { recipe: Some(outline.recipe.clone()), ..model.clone() };
+    worker.open = Some(Open { model, outline: outline.clone(), folder, twins: Vec::new() });
+    Ok(Ok(outline))
+}
+
+/// Takes one step of a case on the open model. Step 0 places it.
+pub fn take(worker: &mut Worker, case: &RealCase, step: usize, plain: bool, look: Look) -> Fallible<Seen> {
+    let request = if step == 0 {
+        let files = folder(worker).join("case");
+        let _ = fs::remove_dir_all(&files);
+        fs::create_dir_all(&files).map_err(Error::io("create", &files))?;
+        Ask::Place { layout: case.layout.clone(), plain, look }
+    } else {
+        Ask::Step { name: case.name(step).to_owned(), surgery: case.surgery.clone(), look }
+    };
+    match ask(worker, request)? {
+        Ok(Told::Seen(seen)) => Ok(Ok(seen)),
+        Ok(_) => Err(owes(worker)),
+        Err(stop) => Ok(Err(stop)),
+    }
+}
+
+/// Takes one side through a case, up to the first step that is not done.
+pub fn walk(
+    worker: &mut Worker,
+    case: &RealCase,
+    plain: bool,
+    look: impl Fn(usize) -> Look,
+) -> Fallible<Vec<Seen>> {
+    let mut seen: Vec<Seen> = Vec::new();
+    while seen.len() <= case.steps.len() && seen.last().is_none_or(|last| last.status == Status::Done) {
+        match take(worker, case, seen.len(), plain, look(seen.len()))? {
+            Ok(next) => seen.push(next),
+            Err(stop) => return Ok(Err(stop)),
+        }
+    }
+    Ok(Ok(seen))
+}
+
+/// What the twin does in a case, and perhaps in further steps.
+pub fn twin(worker: &mut Worker, case: &RealCase, look: impl Fn(usize) -> Look) -> Fallible<Arc<[Seen]>> {
+    let serves = |(other, _): &&(RealCase, _)| {
+        (other.layout.device, other.layout.dtype, &other.surgery)
+            == (case.layout.device, case.layout.dtype, &case.surgery)
+            && other.steps.starts_with(&case.steps)
+    };
+    if let Some((_, seen)) = worker.open.iter().flat_map(|open| &open.twins).find(serves) {
+        return Ok(Ok(seen.clone()));
+    }
+    let seen = walk(worker, case, true, look)?.map(Arc::<[Seen]>::from);
+    if let Some((open, seen)) = worker.open.as_mut().zip(seen.as_ref().ok()) {
+        // A step that failed says nothing of a case that leaves it out.
+        let steps = case.steps[..seen.len() - 1].to_vec();
+        open.twins.push((RealCase { steps, ..case.clone() }, seen.clone()));
+    }
+    Ok(seen)
+}
+
+/// The files of the checkpoint that the open model is loaded from, each with when it was last written.
+pub fn checkpoint(worker: &Worker) -> Vec<(PathBuf, Option<SystemTime>)> {
+    let root = folder(worker).join("checkpoint");
+    let entries = walkdir::WalkDir::new(&root).sort_by_file_name().into_iter().flatten();
+    let file = |entry: walkdir::DirEntry| {
+        let written = entry.metadata().ok().and_then(|it| it.modified().ok());
+        Some((entry.path().strip_prefix(&root).ok()?.to_owned(), written))
+            .filter(|_| entry.file_type().is_file())
+    };
+    entries.filter_map(file).collect()
+}
+
+fn folder(worker: &Worker) -> &Path {
+    worker.open.as_ref().expect("a model is open").folder.path()
+}

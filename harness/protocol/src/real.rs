@@ -1,0 +1,241 @@
+//! What offcheck asks its own Python worker about real models. No other worker is asked, so this is not
+//! part of the protocol that stays fixed.
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{DType, Device, DeviceMap, Line, Status, Tier};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Ask {
+    /// For the adapter's own steps.
+    Offer {},
+    /// Check what the user gave, and list the library's architectures if `every_type` is set.
+    Read {
+        every_type: bool,
+        map: Option<String>,
+        surgery: Option<String>,
+    },
+    /// Build a model. Its checkpoint goes to `checkpoint` in the folder, and the files of a case to `case`.
+    Open {
+        model: Model,
+        folder: PathBuf,
+    },
+    /// Start a case with a new copy of the open model: the twin if `plain` is set, and else the offloaded one.
+    Place {
+        layout: Layout,
+        plain: bool,
+        look: Look,
+    },
+    Step {
+        name: String,
+        surgery: Option<String>,
+        look: Look,
+    },
+    /// Compare two outputs of the open model, given their digests.
+    Gap {
+        twin: String,
+        offloaded: String,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Told {
+    /// `sample` is the model to try them on if the user names none.
+    Offer {
+        steps: Vec<OwnStep>,
+        sample: String,
+    },
+    Read {
+        types: Vec<String>,
+        map: Option<DeviceMap>,
+    },
+    Opened(Outline),
+    /// Why the model cannot be had.
+    Unbuilt(String),
+    BadInput(String),
+    Seen(Seen),
+    Gap(Gap),
+}
+
+/// Which real model. docs/models.md describes the fields.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Model {
+    pub source: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub full_size: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub retie: bool,
+    pub recipe: Option<String>,
+}
+
+/// How it is offloaded. A way takes at most one of the last three fields.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Layout {
+    pub way: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub device: Device,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub dtype: DType,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub map: Option<DeviceMap>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub budgets: Option<BTreeMap<Device, u64>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub to: Option<Tier>,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// What to report besides the result.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Look {
+    pub slots: bool,
+    /// The digests of the slots too.
+    pub values: bool,
+    /// `touch` and `calls`, which slow a forward down.
+    pub closely: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OwnStep {
+    pub name: String,
+    pub after: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Outline {
+    pub architecture: String,
+    pub recipe: String,
+    pub units: Vec<Unit>,
+    /// The paths of its modules and tensors.
+    pub names: Vec<String>,
+    pub decodes: bool,
+    /// Whether the library can be told to load a block whole.
+    pub preloads: bool,
+    pub ways: Vec<Way>,
+}
+
+/// A part of the model that a map may not split.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Unit {
+    pub path: String,
+    pub kind: UnitKind,
+    pub bytes: u64,
+    /// Units that share a tensor have one number.
+    pub group: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum UnitKind {
+    /// Of a class that the model says must not be split.
+    Block,
+    /// Outside the blocks, and without children.
+    Layer,
+    /// Outside the blocks, of a module that has children.
+    Tensor,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Way {
+    pub name: String,
+    pub takes: Takes,
+    /// Those that save the model, read it or make it plain.
+    pub steps: Vec<String>,
+    pub needs_accelerator: bool,
+    pub promised: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Takes {
+    Map,
+    Budgets,
+    Tier,
+    Nothing,
+}
+
+/// What came of placing a model, or of a step.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Seen {
+    pub status: Status,
+    pub unpromised: Vec<Unpromised>,
+    /// The type of the result, and its tensors.
+    pub class: String,
+    pub output: Vec<Summary>,
+    pub slots: Option<Vec<Slot>>,
+    /// The bytes on all accelerators.
+    pub live: Option<u64>,
+    /// The map that a planner made.
+    pub map: Option<DeviceMap>,
+    pub raised_at: Option<Spot>,
+    /// Where the model's code first computed with a placeholder.
+    pub touch: Option<Spot>,
+    /// The modules that ran, in the order in which they returned.
+    pub calls: Vec<Returned>,
+}
+
+/// As [`crate::Reply::Unpromised`], with the names of clauses or invariants.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Unpromised {
+    pub reason: String,
+    pub clauses: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Summary {
+    pub name: String,
+    pub dtype: String,
+    pub shape: Vec<usize>,
+    /// None if it has no value, or that was not asked for.
+    pub digest: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Slot {
+    #[serde(flatten)]
+    pub tensor: Summary,
+    pub parameter: bool,
+    /// None for a meta placeholder.
+    pub device: Option<Device>,
+    /// Whether the adapter says that its value rests elsewhere.
+    pub stored: bool,
+    /// The first name that has its storage.
+    pub tie: String,
+}
+
+/// A place in a model's source.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Spot {
+    /// The path and the class of the innermost module that runs.
+    pub module: String,
+    pub class: String,
+    /// Whether that module's code is torch's, in which case `line` is the one that called it.
+    #[serde(default)]
+    pub in_torch: bool,
+    pub tensor: Option<String>,
+    pub line: Line,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Returned {
+    pub spot: Spot,
+    pub digests: Vec<Option<String>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Gap {
+    /// The largest difference between two elements, unless it is not finite.
+    pub largest: Option<f64>,
+    /// The largest magnitude in the twin's.
+    pub scale: f64,
+}

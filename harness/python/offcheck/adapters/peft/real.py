@@ -1,0 +1,45 @@
+"""What peft does with a model of transformers."""
+
+from typing import Any
+
+from peft import LoraConfig, PeftModel, get_peft_model
+
+from offcheck import Step
+
+
+def add_adapter(model: Any) -> Any:
+    # A new LoRA is zero by default, and would change nothing.
+    return get_peft_model(model, LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False))
+
+
+def load_adapter(model: Any, fresh: Any, folder: str) -> Any:
+    add_adapter(fresh).save_pretrained(f"{folder}/adapter")
+    return PeftModel.from_pretrained(model, f"{folder}/adapter", offload_folder=f"{folder}/offload")
+
+
+def merge(model: Any) -> None:
+    model.merge_adapter()
+
+
+def unmerge(model: Any) -> None:
+    model.unmerge_adapter()
+
+
+def merge_and_unload(model: Any) -> Any:
+    return model.merge_and_unload()
+
+
+def unload(model: Any) -> Any:
+    return model.unload()
+
+
+_LOAD = Step(load_adapter)
+_MERGE = Step(merge, after=_LOAD)
+STEPS = (
+    Step(add_adapter),
+    _LOAD,
+    _MERGE,
+    Step(unmerge, after=_MERGE),
+    Step(merge_and_unload, after=_LOAD),
+    Step(unload, after=_LOAD),
+)

@@ -1,0 +1,93 @@
+"""From what `--model` names to a plain model that can be had again and again."""
+
+import sys
+from dataclasses import dataclass, replace
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from offcheck.importing import BadInput
+from offcheck.models import functions
+from offcheck.models.recipe import Recipe, Unbuildable, make_inputs
+from offcheck.models.steps import copied, pretrained, state_of
+
+FUNCTION = "function"
+"""The `library` of a recipe whose `architecture` is a user's function."""
+LIBRARIES = ("transformers", "diffusers")
+
+
+def library(name: str) -> Any:
+    """Our package for the models of a library."""
+    if name not in LIBRARIES:
+        raise BadInput(f"a recipe is for {' or '.join(LIBRARIES)}, not for `{name}`")
+    if find_spec(name) is None:
+        raise BadInput(f"{sys.executable} has no {name}: install it, or choose another Python with --python")
+    return import_module(f"offcheck.models.{name}")
+
+
+def recipe_for(source: str, preferred: str, full_size: bool, retie: bool) -> Recipe:
+    """A name is looked for in the `preferred` library first."""
+    if functions.is_function(source):
+        if retie:
+            raise Unbuildable("its ties are as its function made them")
+        return Recipe(FUNCTION, source, {}, {})
+    if source.startswith("type:"):
+        names = [preferred, *(name for name in LIBRARIES if name != preferred and find_spec(name))]
+        knows = (name for name in names if source[5:].lower() in map(str.lower, library(name).types()))
+        chosen = next(knows, preferred)
+    else:
+        chosen = (
+            "diffusers" if find_spec("diffusers") and library("diffusers").owns(source) else "transformers"
+        )
+    recipe: Recipe = library(chosen).recipe(source, full_size, retie)
+    return recipe
+
+
+@dataclass(frozen=True)
+class Specimen:
+    recipe: Recipe
+    model: Any
+    """It is only ever copied and read."""
+    inputs: Any
+    checkpoint: str | None
+    """Where `from_pretrained` finds it, if plain models are to be loaded and not copied."""
+
+    def plain(self, dtype: torch.dtype) -> Any:
+        if self.checkpoint is None:
+            return copied(self.model, dtype)
+        return pretrained(type(self.model), self.checkpoint, dtype)
+
+
+def specimen_of(recipe: Recipe, folder: str | None) -> Specimen:
+    """With a folder, the model gets a checkpoint if it can be loaded from one."""
+    inputs = None
+    if recipe.library == FUNCTION:
+        model, inputs = functions.build(recipe.architecture)
+        if inputs is None and not recipe.inputs:
+            recipe = replace(recipe, inputs=functions.guess_inputs(recipe.architecture, model))
+    elif recipe.weights:
+        library(recipe.library)
+        model = pretrained(class_of(recipe), recipe.weights, torch.float32)
+        return Specimen(recipe, model, make_inputs(recipe.inputs), recipe.weights)
+    else:
+        model = library(recipe.library).build(recipe.architecture, recipe.config)
+    inputs = make_inputs(recipe.inputs) if inputs is None else inputs
+    if folder is None or not hasattr(model, "save_pretrained"):
+        return Specimen(recipe, model, inputs, None)
+    model.save_pretrained(folder)
+    loaded = Specimen(recipe, model, inputs, folder)
+    return loaded if recipe.library != FUNCTION or _comes_back(loaded) else replace(loaded, checkpoint=None)
+
+
+def class_of(recipe: Recipe) -> Any:
+    return getattr(import_module(recipe.library), recipe.architecture)
+
+
+def _comes_back(specimen: Specimen) -> bool:
+    """A function may have changed its model in a way that no checkpoint keeps."""
+    try:
+        return state_of(specimen.plain(torch.float32)).keys() == state_of(specimen.model).keys()
+    except Exception:
+        return False

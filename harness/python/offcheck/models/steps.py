@@ -1,0 +1,98 @@
+"""The steps that any real model can take, and the calls around them."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def arguments(function: Callable[..., Any], offered: Mapping[str, Any], skip: int = 0) -> dict[str, Any]:
+    """What the function's parameters name, after the first `skip` of them."""
+    return {
+        name: offered[name] for name in list(inspect.signature(function).parameters)[skip:] if name in offered
+    }
+
+
+def root_of(model: Any) -> nn.Module:
+    """The model, or for a pipeline a module that has its components."""
+    if isinstance(model, nn.Module):
+        return model
+    return nn.ModuleDict(
+        {name: part for name, part in model.components.items() if isinstance(part, nn.Module)}
+    )
+
+
+def pretrained(cls: Any, checkpoint: str, dtype: torch.dtype) -> Any:
+    # transformers and diffusers name this differently.
+    return cls.from_pretrained(
+        checkpoint, **{"dtype" if hasattr(cls, "config_class") else "torch_dtype": dtype}
+    )
+
+
+def copied(model: Any, dtype: torch.dtype) -> Any:
+    return copy.deepcopy(model) if dtype == torch.float32 else copy.deepcopy(model).to(dtype)
+
+
+def moved(inputs: Any, device: str, dtype: torch.dtype) -> Any:
+    """A copy, since a model may write to its inputs."""
+    if isinstance(inputs, Tensor):
+        return inputs.to(device, dtype if inputs.dtype == torch.float32 else None, copy=True)
+    if isinstance(inputs, Mapping):
+        return {name: moved(each, device, dtype) for name, each in inputs.items()}
+    if type(inputs) in (list, tuple):
+        return type(inputs)(moved(each, device, dtype) for each in inputs)
+    return copy.deepcopy(inputs)
+
+
+def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield path, value
+    elif isinstance(value, (Mapping, list, tuple)):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from tensors_in(item, f"{path}.{key}".lstrip("."))
+    elif hasattr(value, "__dataclass_fields__"):
+        yield from tensors_in(vars(value), path)
+    elif hasattr(value, "__array_interface__"):
+        import numpy
+
+        yield path, torch.from_numpy(numpy.array(value))
+
+
+def forward(model: Any, inputs: Mapping[str, Any]) -> Any:
+    return model(**inputs)
+
+
+def state_of(model: Any) -> dict[str, Tensor]:
+    return root_of(model).state_dict()
+
+
+def saved_in(folder: str) -> dict[str, Tensor]:
+    from safetensors.torch import load_file
+
+    files = sorted(Path(folder).glob("*.safetensors"))
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}
+
+
+def reloaded(model: Any, folder: str) -> dict[str, Tensor]:
+    if Path(folder, "adapter_config.json").exists():
+        return saved_in(folder)
+    torch.manual_seed(2)  # Whatever the checkpoint lacks is drawn at random.
+    return state_of(type(model).from_pretrained(folder))
+
+
+def save_pretrained(model: Any, folder: str) -> dict[str, Tensor]:
+    model.save_pretrained(folder)
+    return reloaded(model, folder)
+
+
+def edited(model: Any, result: Any) -> Any:
+    """An edit works in place, or returns the model to go on with."""
+    return result if isinstance(result, nn.Module) or hasattr(result, "components") else model
+
+
+def unchanged(model: Any) -> None:
+    """The twin's part in a step that only undoes offloading."""

@@ -1,0 +1,162 @@
+"""The script of a finding in a real model. It holds copies of the functions that the worker called."""
+
+import json
+import pprint
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+from offcheck.adapter import Adapter
+from offcheck.models import functions, specimen, steps
+from offcheck.models.recipe import Recipe, make_inputs
+from offcheck.models.repertoire import READS, RUNS, Repertoire, takes
+from offcheck.models.ways import placing_of
+from offcheck.scripts import twins
+from offcheck.scripts.brief import Unscriptable
+from offcheck.scripts.definitions import Definitions
+from offcheck.scripts.syntax import indent
+from offcheck.scripts.write import CRASH, OTHER_ERRORS
+from offcheck.wire import Json
+from offcheck.worker.declaration import offered_by
+from offcheck.worker.real.outline import blocks_of
+
+_VARIABLES = ("source", "inputs", "checkpoint", "twin", "model", "expected", "observed", "device", "dtype")
+_OF_RESULTS = ("same-output", "round-trip.saved", "round-trip.state")
+
+
+class RealScript:
+    """Raises `Unscriptable` where there can be none."""
+
+    def __init__(self, finding: Json, adapter: Adapter) -> None:
+        self._finding, self._case = finding, finding["real"]
+        self._repertoire = Repertoire(adapter, offered_by(adapter))
+        self._way = self._repertoire.ways[self._case["layout"]["way"]]
+        self._placing = placing_of(self._case["layout"])
+        self._recipe = Recipe(**json.loads(self._case["model"]["recipe"]))
+        self._definitions = Definitions(adapter, _VARIABLES)
+
+    def text(self) -> str:
+        with_checkpoint = any(takes(way, "checkpoint") for way in self._repertoire.ways.values())
+        with tempfile.TemporaryDirectory() as folder:
+            self._specimen = specimen.specimen_of(self._recipe, folder if with_checkpoint else None)
+        names = self._case["steps"][: self._finding["step"]]
+        twin = [
+            f"twin = {self._plain()}.to(device)",
+            *(it for name in names for it in self._step(name, "twin")),
+        ]
+        offloaded = [self._place(), *(self._step(name, "model") for name in names)]
+        main = [*self._start(), "", *twin, "", *(it for each in offloaded[:-1] for it in each)]
+        main += [*self._judged(offloaded[-1]), "print('The bug does not show.')"]
+        first = [OTHER_ERRORS, *[CRASH] * (self._clause == "accepts-valid.no-crash")]
+        standard, others, copies = self._definitions.needed_by("\n".join([*first, *main]))
+        head = "\n\n".join(["\n".join(standard), *first, "\n".join(others)])
+        return "\n\n\n".join([head, *copies, "\n".join(main)]) + "\n"
+
+    @property
+    def _clause(self) -> str:
+        return str(self._finding["breach"]["clause"])
+
+    def _name(self, value: Any) -> str:
+        if (name := self._definitions.name_of(value)) is None:
+            raise Unscriptable(f"{value!r} is not defined at the top of a module")
+        return name
+
+    def _users(self, source: str) -> str:
+        return f"{self._name(twins.users_function)}({source!r})"
+
+    def _start(self) -> list[str]:
+        recipe, made = self._recipe, self._name(make_inputs)
+        lines = ["torch.set_grad_enabled(False)"]
+        lines.append(f"device, dtype = {self._placing['device']!r}, {self._placing['dtype']}")
+        if recipe.library == specimen.FUNCTION:
+            lines.append(
+                f"source, inputs = {self._name(functions.model_from)}({self._users(recipe.architecture)})"
+            )
+        elif recipe.weights:
+            lines.append(f"checkpoint = {recipe.weights!r}")
+        else:
+            build = self._name(specimen.library(recipe.library).build)
+            lines.append(f"source = {build}({recipe.architecture!r}, {_literal(recipe.config)})")
+        if recipe.inputs or recipe.library != specimen.FUNCTION:
+            lines.append(f"inputs = {made}({_literal(recipe.inputs)})")
+        if self._specimen.checkpoint and not recipe.weights:
+            lines += ["checkpoint = tempfile.mkdtemp()", "source.save_pretrained(checkpoint)"]
+        return lines
+
+    def _class(self) -> str:
+        return self._name(specimen.class_of(self._recipe)) if self._recipe.weights else "type(source)"
+
+    def _plain(self) -> str:
+        if self._specimen.checkpoint is None:
+            return f"{self._name(steps.copied)}(source, dtype)"
+        return f"{self._name(steps.pretrained)}({self._class()}, checkpoint, dtype)"
+
+    def _call(self, function: Callable[..., Any], first: list[str], name: str | None = None) -> str:
+        blocks = blocks_of(self._specimen.model) if self._repertoire.preloads else []
+        offered = {key: _literal(value) for key, value in (self._placing | {"blocks": blocks}).items()}
+        offered |= {key: key for key in ("device", "dtype", "adapter", "checkpoint")}
+        offered |= {"cls": self._class(), "folder": "tempfile.mkdtemp()", "model": self._plain()}
+        offered |= {"fresh": self._plain(), "inputs": f"{self._name(steps.moved)}(inputs, device, dtype)"}
+        given = {} if name else steps.arguments(function, offered, skip=len(first))
+        return f"{name or self._name(function)}({', '.join([*first, *map('='.join, given.items())])})"
+
+    def _place(self) -> list[str]:
+        return [f"model = {self._call(self._way.place, [])}"]
+
+    def _step(self, name: str, side: str) -> list[str]:
+        step = self._repertoire.step(name, self._way, self._case.get("surgery"))
+        if step is None:
+            raise Unscriptable(f"there is no step `{name}`")
+        function = step.plain if side == "twin" and step.plain else step.take
+        call = self._call(function, [side], self._users(self._case["surgery"]) if name == "surgery" else None)
+        if name in (*RUNS, *READS):
+            return ["torch.manual_seed(1)", f"{'expected' if side == 'twin' else 'observed'} = {call}"]
+        return ["torch.manual_seed(1)", f"{side} = {self._name(steps.edited)}({side}, {call})"]
+
+    def _judged(self, last: list[str]) -> list[str]:
+        subject = self._finding["breach"]["evidence"]["subject"]
+        if raised := self._finding["raised"]:
+            caught = [
+                f"if type(error).__name__ != {raised['error']!r}:",
+                "    raise",
+                "traceback.print_exc()",
+            ]
+            caught.append(
+                f"sys.exit({'BUG: the twin takes this step, but here it raises ' + raised['error']!r})"
+            )
+            return ["try:", *indent(last), "except Exception as error:", *indent(caught)]
+        if self._clause == "accepts-valid.no-crash":
+            return last
+        if self._clause.startswith(_OF_RESULTS):
+            return [*last, f"{self._name(twins.check_result)}(expected, observed, {subject.get('path')!r})"]
+        if self._clause == "bounded-memory.leak":
+            raise Unscriptable("a leak in a real model")
+        if subject["kind"] != "tensor":
+            raise Unscriptable(f"there is no check for {self._clause}")
+        expected = self._finding["breach"]["evidence"]["expected"]
+        path = repr(subject["path"])
+        if isinstance(expected, dict) and "storage" in expected:
+            return [*last, f"{self._name(twins.check_tie)}(model, {path}, {expected['storage']['path']!r})"]
+        if self._clause.startswith(("stays-meta", "placement")):
+            resident = "resident" in (expected.get("rest") or ())
+            return [*last, f"{self._name(twins.check_placeholder)}(model, {path}, {not resident})"]
+        removed = self._clause.startswith("clean-removal")
+        return [*last, f"{self._name(twins.check_tensor)}(twin, model, {path}, values={removed})"]
+
+
+def _literal(value: Any) -> str:
+    """A configuration may hold an infinity, which Python does not print as it reads it."""
+
+    class Spelled(float):
+        def __repr__(self) -> str:
+            return f"float('{float(self)}')"
+
+    def exact(each: Any) -> Any:
+        if isinstance(each, dict):
+            return {key: exact(item) for key, item in each.items()}
+        if isinstance(each, list):
+            return [exact(item) for item in each]
+        return Spelled(each) if isinstance(each, float) and each - each != 0 else each
+
+    text = pprint.pformat(exact(value), width=100, compact=True, sort_dicts=False)
+    return text.replace("\n", "\n    ")

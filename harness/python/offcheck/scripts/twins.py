@@ -1,0 +1,65 @@
+"""What the script of a real model calls to compare it with its twin. A script holds a copy of each."""
+
+import runpy
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from offcheck.models.steps import root_of, tensors_in
+
+
+def users_function(source: str) -> Any:
+    place, _, name = source.rpartition(":")
+    sys.path.insert(0, str(Path(place).resolve().parent))
+    return runpy.run_path(place)[name] if place.endswith(".py") else getattr(import_module(place), name)
+
+
+def compare(name: str, wanted: Tensor | None, found: Tensor | None) -> None:
+    if wanted is None or found is None or found.is_meta:
+        sys.exit(f"BUG: only one of the model and its twin has a value for {name}")
+    try:
+        torch.testing.assert_close(found.cpu(), wanted.cpu(), rtol=0, atol=0, equal_nan=True)
+    except AssertionError as error:
+        sys.exit(f"BUG: {name} is not the twin's. {error}")
+
+
+def check_result(expected: Any, observed: Any, name: str | None) -> None:
+    if name is not None:
+        compare(
+            name or "the output", dict(tensors_in(expected)).get(name), dict(tensors_in(observed)).get(name)
+        )
+    elif type(expected) is not type(observed):
+        sys.exit(f"BUG: the output is a {type(observed)}, and the twin's a {type(expected)}")
+
+
+def slot(model: Any, name: str) -> Any:
+    root = root_of(model)
+    return dict(
+        [*root.named_parameters(remove_duplicate=False), *root.named_buffers(remove_duplicate=False)]
+    ).get(name)
+
+
+def check_tensor(twin: Any, model: Any, name: str, values: bool) -> None:
+    wanted, found = slot(twin, name), slot(model, name)
+    if values or wanted is None or found is None:
+        compare(name, wanted, found)
+    elif (found.dtype, found.shape) != (wanted.dtype, wanted.shape):
+        sys.exit(
+            f"BUG: {name} is {found.dtype} {found.shape}, and the twin's is {wanted.dtype} {wanted.shape}"
+        )
+
+
+def check_tie(model: Any, name: str, other: str) -> None:
+    if slot(model, name).data_ptr() != slot(model, other).data_ptr():
+        sys.exit(f"BUG: {name} is no longer tied to {other}")
+
+
+def check_placeholder(model: Any, name: str, offloaded: bool) -> None:
+    if slot(model, name).is_meta != offloaded:
+        sys.exit(
+            f"BUG: {name} is on {slot(model, name).device}, and should {'' if offloaded else 'not '}be offloaded"
+        )

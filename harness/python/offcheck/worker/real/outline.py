@@ -1,0 +1,55 @@
+"""The parts of a real model that a device map may place apart."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from offcheck.models.steps import root_of
+from offcheck.wire import Json
+
+
+def blocks_of(model: Any) -> list[str]:
+    """The classes that the model, or any model in it, says must not be split."""
+    declared = (getattr(module, "_no_split_modules", None) or () for module in root_of(model).modules())
+    return sorted({name for names in declared for name in names})
+
+
+def units_of(model: Any) -> list[Json]:
+    """Units that share a tensor have one `group`."""
+    units: list[Json] = []
+    holders: dict[int, Json] = {}
+    counted: set[int] = set()
+    for path, kind, tensors in _parts("", root_of(model), blocks_of(model)):
+        size = sum(each.nbytes for each in tensors if id(each) not in counted)
+        counted.update(map(id, tensors))
+        unit = {"path": path, "kind": kind, "bytes": size, "group": len(units)}
+        units.append(unit)
+        joined = {holders.setdefault(id(each), unit)["group"] for each in tensors} | {unit["group"]}
+        for other in units:
+            if other["group"] in joined:
+                other["group"] = min(joined)
+    return units
+
+
+def _parts(path: str, module: nn.Module, blocks: list[str]) -> Iterator[tuple[str, str, list[Tensor]]]:
+    is_block = type(module).__name__ in blocks
+    # A parametrized layer is one layer, though its tensors are in a child.
+    if path and (is_block or module._modules.keys() <= {"parametrizations"}):
+        if tensors := [*module.parameters(), *module.buffers()]:
+            yield path, "block" if is_block else "layer", tensors
+        return
+    prefix = path and f"{path}."
+    for name, tensor in {**module._parameters, **module._buffers}.items():
+        if tensor is not None:
+            yield prefix + name, "tensor", [tensor]
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from _parts(prefix + name, child, blocks)
+
+
+def names_of(model: Any) -> list[str]:
+    """Whatever a map may name."""
+    root = root_of(model)
+    kinds = (root.named_modules, root.named_parameters, root.named_buffers)
+    return [name for named in kinds for name, _ in named(remove_duplicate=False)]
