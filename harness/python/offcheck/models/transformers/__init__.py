@@ -1,7 +1,8 @@
 """The architectures of transformers, shrunk from their configurations."""
 
+from offcheck.models.transformers.inputs import inputs_for
 from offcheck.models.transformers.running import build, can_decode, decode, generate
 from offcheck.models.transformers.search import recipe
 from offcheck.models.transformers.sources import types
 
-__all__ = ["build", "can_decode", "decode", "generate", "recipe", "types"]
+__all__ = ["build", "can_decode", "decode", "generate", "inputs_for", "recipe", "types"]

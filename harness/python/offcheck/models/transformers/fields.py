@@ -6,7 +6,6 @@ import inspect
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
 from typing import Any
 
 import transformers
@@ -17,10 +16,10 @@ from offcheck.wire import Json
 IGNORED = {
     *("transformers_version", "architectures", "_name_or_path", "dtype", "torch_dtype", "auto_map"),
     *("quantization_config", "task_specific_params", "id2label", "label2id", "output_attentions"),
+    *("suppress_tokens", "begin_suppress_tokens", "forced_decoder_ids"),
 }
 
 
-@cache
 def _declared(cls: Any) -> Json:
     """The arguments of a class of configuration, with their defaults."""
     found = {name: each.default for name, each in inspect.signature(cls.__init__).parameters.items()}
@@ -36,7 +35,9 @@ def _listed(value: Any) -> Any:
 def _derived(cls: Any) -> set[str]:
     """What the class works out from its arguments, and so must work out again from smaller ones."""
     try:
-        return set(cls().to_dict()) - set(_declared(cls)) - {"model_type", "per_layer_config"}
+        stored = {cls.attribute_map.get(name, name) for name in _declared(cls)}
+        given = {*stored, "model_type", "per_layer_config"}
+        return set(cls().to_dict()) - given
     except Exception:
         return set()
 
@@ -49,7 +50,7 @@ def _part(config: Any, name: str) -> Any:
 def fields_of(config: Any) -> Json:
     """The arguments that make it again, as JSON. Each part has its `model_type`."""
     derived = _derived(type(config)) - {"out_indices", "tie_word_embeddings"}
-    fields = {}
+    fields: Json = {}
     for name, value in config.to_dict().items():
         if part := _part(config, name):
             fields[name] = fields_of(part)
@@ -89,7 +90,7 @@ def shorten(cls: Any, fields: Json) -> Json:
 
     def same(candidate: Json) -> bool:
         with suppress(Exception):
-            return _listed_dict(make(cls, candidate)) == wanted
+            return bool(_listed_dict(make(cls, candidate)) == wanted)
         return False
 
     doubtful: list[tuple[Json, str]] = []

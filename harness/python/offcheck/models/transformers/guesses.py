@@ -7,7 +7,8 @@ from typing import Any
 from offcheck.models.transformers.fields import parts
 from offcheck.wire import Json
 
-TEXT = [5, 9, 14, 7, 11, 6, 13, 8]
+# Few models give any of these ids a special meaning.
+TEXT = [15, 19, 14, 17, 21, 16, 13, 18]
 
 
 def randn(*shape: int) -> Json:
@@ -27,7 +28,7 @@ class Guesses:
         self.has_video_tower = any(name.endswith("video_tower") for name, _ in model.named_modules())
 
     def field(self, *names: str, default: Any = None, within: str = "") -> Any:
-        """The first of these fields that is set, looking first in the parts whose name starts with `within`."""
+        """The first of these that is set, looking first in the parts whose name starts with `within`."""
         inner = [v for k, v in self.fields.items() if within and k.startswith(within) and isinstance(v, dict)]
         found = [part for each in (*inner, self.fields) for part in parts(each)]
         return next((v for name in names for part in found if (v := part.get(name))), default)
@@ -58,6 +59,8 @@ class Guesses:
                     yield {pixels: randn(16, *shape)} | grid
                 yield {pixels: randn(1, 16, channels, patch, patch)} | grid
                 yield {pixels: randn(16 // merge**2, merge * patch, merge * patch, channels)} | grid
+        if "image_grid_hw" in self.arguments and "image_token_id" in self.fields:
+            yield {"pixel_values": randn(16, flat), "image_grid_hw": tensor([[4, 4]])}
         if "target_sizes" in self.arguments:
             yield {"pixel_values": randn(1, channels, patch, 16 * patch), "target_sizes": tensor([[4, 4]])}
         if "flattened_patches" in self.arguments:
@@ -69,7 +72,11 @@ class Guesses:
             yield {
                 "pixel_values": randn(1, count, flat),
                 "image_token_pooling": tensor([[0, 1, 2, 3]]),
-            } | self.taken(image_grids=tensor([[1, 1, 0, 0]]), image_num_crops=tensor([1]))
+            } | self.taken(
+                image_grids=tensor([[1, 1, 0, 0]]),
+                image_num_crops=tensor([1]),
+                image_position_ids=tensor([[0, 1, 2, 3]]),
+            )
         if "image_patches" in self.arguments:
             yield {"image_patches": randn(1, 4, flat)}
         if "pixel_values" not in self.arguments:
@@ -140,4 +147,6 @@ class Guesses:
 
     def others(self) -> Json:
         """What goes with any of them."""
+        if self.fields.get("use_decoder_only_language_model"):
+            return {}
         return self.taken(decoder_input_ids=tensor([TEXT[:4]]))

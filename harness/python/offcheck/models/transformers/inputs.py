@@ -1,5 +1,6 @@
 """Finds inputs with which a model runs, and which reach as many of its parts as they can."""
 
+import copy
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -60,7 +61,7 @@ def find_inputs(model: Any) -> Found:
     forms = {"image": [*guesses.images()], "video": [*guesses.videos()], "audio": [*guesses.sounds()]}
     if unusual := unusual_form(guesses):
         forms["image"].insert(0, unusual)
-        if "input_features" in unusual:
+        if any(name.endswith("input_features") for name in unusual):
             forms["audio"].clear()
     media: Json = {}
     marks: list[tuple[str, int]] = []
@@ -87,6 +88,16 @@ def find_inputs(model: Any) -> Found:
     raise errors[0]
 
 
+def inputs_for(model: Any) -> Iterator[Json]:
+    """The inputs for a model that the user made, if any are found."""
+    found = None
+    # A forward may change a model, and draw random numbers.
+    with suppress(Exception), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        found = find_inputs(copy.deepcopy(model).float())
+    if found:
+        yield found.inputs
+
+
 def _marks(guesses: Guesses, kind: str, token: int, count: int) -> list[tuple[str, int]]:
     """The tokens that stand for one image or sound in the text, each with its kind."""
 
@@ -94,12 +105,16 @@ def _marks(guesses: Guesses, kind: str, token: int, count: int) -> list[tuple[st
         names = [f"{kind}_{side}_token_id", *[f"vision_{side}_token_id"] * (kind != "audio")]
         return [("text", found)] if count and (found := guesses.field(*names)) else []
 
-    return [*border("start"), *[(kind, token)] * count, *border("end")]
+    start = border("start")
+    # Some models skip the token after the last placeholder, though their configuration does not name it.
+    return [*start, *[(kind, token)] * count, *(border("end") or [("text", TEXT[0])] * len(start))]
 
 
 def _with_text(guesses: Guesses, media: Json, marks: list[tuple[str, int]]) -> Json:
     """The text has a placeholder token for each vector that an image or a sound becomes."""
-    ids = [TEXT[0], *(token for _, token in marks), *TEXT[1:]]
+    taken = {token for kind, token in marks if kind != "text"}
+    words = [word + 10 if word in taken else word for word in TEXT]
+    ids = [words[0], *(token for _, token in marks), *words[1:]]
     inputs = guesses.taken(input_ids=tensor([ids])) | guesses.others() | media
     if "input_ids" in media or "input_ids" not in inputs:
         return {name: value for name, value in inputs.items() if value is not None}
@@ -125,10 +140,10 @@ def _placeholders(
     first = 1
     with suppress(Exception):
         features = getattr(model, f"get_{kind}_features")(**make_inputs(form))
-        vectors = next(tensors_in(getattr(features, "pooler_output", features)))
+        vectors = next(tensors_in([getattr(features, "pooler_output", None), features]))
         first = min(vectors.numel() // vectors.shape[-1], MOST_PLACEHOLDERS)
     yield token, first
-    # That failed. If it was for the number, the message tends to hold the right one, or its product with the width.
+    # That failed. If for the number, the message tends to hold the right one, or that times the width.
     message = str(errors[-1])
     if re.search(r"tokens|placeholder|shape mismatch", message):
         width = guesses.field("hidden_size", default=1, within="text")

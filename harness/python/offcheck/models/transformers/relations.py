@@ -7,6 +7,7 @@ from offcheck.wire import Json
 # Where the first is less than the second the model has more to it: a projection, or heads that share keys.
 LESS = (
     *((name, "hidden_size") for name in ("embedding_size", "intra_bottleneck_size", "word_embed_proj_dim")),
+    ("entity_emb_size", "hidden_size"),
     *((name, "num_attention_heads") for name in ("num_key_value_heads", "num_kv_heads")),
 )
 # The heads of a state-space layer, their width, and the factor by which together they exceed the hidden size.
@@ -62,7 +63,7 @@ def _shrink_image(fields: Json, small: Json, most: int) -> None:
     patch, side = fields.get("patch_size"), 64
     if "depths" in fields and type(fields.get("window_size")) is int:
         small["window_size"] = 2  # It must fit in the last stage.
-    elif type(patch) is int and patch > 4 and "patch_stride" not in fields:
+    elif type(patch) is int and patch > 4 and not {"patch_stride", "depths"} & fields.keys():
         small["patch_size"] = min(patch, most)
         side = 4 * small["patch_size"]
     for name in SIDES:

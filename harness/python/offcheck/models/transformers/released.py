@@ -6,18 +6,25 @@ from offcheck.models.transformers.fields import merged, parts
 from offcheck.wire import Json
 
 _TOWERS: Json = {"vision_config": {}, "audio_config": {}}
-_FORECAST = {"prediction_length": 4, "context_length": 8, "num_time_features": 1}
+_FORECAST = {"prediction_length": 4, "context_length": 10, "num_time_features": 1}
 # Arguments from which a default configuration works out more, such as the whole of an optional part.
 ARGUMENTS: dict[str, Json] = {
     **dict.fromkeys(("gemma4", "gemma4_unified", "embedding_gemma2"), _TOWERS),
     **dict.fromkeys(("autoformer", "informer", "time_series_transformer"), _FORECAST),
+    "nemotron_h_omni": {
+        "audio_config": {
+            "model_type": "parakeet_encoder",
+            "projection_hidden_size": 4096,
+            "projection_bias": False,
+        }
+    },
     "lw_detr": {"projector_scale_factors": [1.0]},
 }
 
 # Switches that add weights or change which ones are read. Each is turned on wherever it is off.
 SWITCHES = (
     *("use_qk_norm", "qk_layernorm", "qk_layer_norms", "qk_layer_norms_perceiver", "use_resampler"),
-    *("do_stable_layer_norm", "conv_bias", "use_swiglu_ffn", "use_gated_mlp", "use_layerscale"),
+    *("do_stable_layer_norm", "conv_bias", "use_gated_mlp", "use_layerscale"),
     *("with_box_refine", "two_stage", "use_shared_attention_adapter", "use_mem_rope", "mamba_rms_norm"),
     *("use_relative_position_bias", "use_relative_position_embeddings", "relative_attention", "use_task_id"),
     *("enable_fusion", "use_fov_model", "use_conv_embed", "emb_layer_norm_before", "use_double_wide_mlp"),
@@ -26,8 +33,9 @@ SWITCHES = (
 # Values for fields that are None, or that are zero where 1 is given.
 UNSET: Json = {
     **{"head_dim": 128, "num_key_value_heads": 8, "vocab_size": 1000, "decoder_start_token_id": 0},
+    **{"image_token_id": 1001, "image_token_index": 1001, "video_token_index": 1002, "audio_token_id": 1003},
     **{"num_experts": 8, "n_routed_experts": 8, "num_experts_per_tok": 2, "top_k_experts": 2},
-    **{"moe_intermediate_size": 512, "n_shared_experts": 1, "first_k_dense_replace": 1, "q_lora_rank": 512},
+    **{"moe_intermediate_size": 512, "n_shared_experts": 1, "first_k_dense_replace": 1},
     **{"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 128, "indexer_budget": 4},
     **{"indexer_compress_ratio": 2, "moe_latent_size": 512, "pos_att_type": ["p2c", "c2p"]},
 }
@@ -38,15 +46,17 @@ _MULTIMODAL_ROPE = (
     *("glm4v_moe_text", "glm_image_text", "glm_ocr_text", "hunyuan_vl_text"),
 )
 _MIXED = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+# The words for the entries of an image codebook, whose digits are written as letters.
+_IMAGE_WORDS = {f"IMGIMG{letter}Z": 64 + i for i, letter in enumerate("ABCD")}
+_MUSIC = {"pad_token_id": 2048, "decoder_start_token_id": 2048}
 _GATED = {"feed_forward_proj": "gated-gelu"}
 # By model type, also of a part.
 FEATURES: dict[str, Json] = {
     **{name: {"rope_parameters": _SECTIONS} for name in _MULTIMODAL_ROPE},
     "bamba": {"attn_layer_indices": [1]},
     "bert-generation": {"is_decoder": True},
-    "blip-2": {"image_token_index": 1000},
     "blt": {"use_cache": False},
-    "chameleon": {"vocabulary_map": {"<image>": 127}},
+    "chameleon": {"vocabulary_map": {"<image>": 127} | _IMAGE_WORDS},
     "clap_audio_model": {"fusion_type": "aff_2d"},
     "cohere_compass_text": {
         "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4} | _SECTIONS}
@@ -57,7 +67,11 @@ FEATURES: dict[str, Json] = {
         **{"conv_kernel_size": 3, "conv_act": "gelu"},
     },
     "deepseek_ocr2_text": {"num_hidden_layers": 3, "mlp_layer_types": ["dense", "sparse", "sparse"]},
-    "emu3": {"vocabulary_map": {"<image>": 127, "<|extra_200|>": 126}},
+    "dinov2_with_registers": {"use_swiglu_ffn": True},
+    "emu3": {
+        "vocabulary_map": {"<image>": 127, "<|extra_200|>": 126}
+        | {f"<|visual token {i:06}|>": 64 + i for i in range(4)}
+    },
     "esm": {
         **{"position_embedding_type": "rotary", "token_dropout": True, "emb_layer_norm_before": True},
         **{"pad_token_id": 1, "mask_token_id": 32},
@@ -65,13 +79,13 @@ FEATURES: dict[str, Json] = {
     "granite4_vision": {"downsample_rate": "1/2", "deepstack_layer_map": [[-1, 0], [-2, 1]]},
     "granitemoehybrid": {"num_hidden_layers": 3, "layer_types": ["mamba", "attention", "mamba"]},
     "granitemoeshared": {"shared_intermediate_size": 1024},
-    "instructblip": {"image_token_index": 1000},
-    "instructblipvideo": {"video_token_index": 1000},
     "janus_vision_model": {"use_qk_norm": False},
     "lfm2": _MIXED | {"full_attn_idxs": None},
     "lfm2_moe": _MIXED,
     "longt5": _GATED | {"encoder_attention_type": "transient-global", "global_block_size": 4},
     "moonshine_streaming": {"num_key_value_heads": 8},
+    "musicgen": _MUSIC,
+    "musicgen_melody": _MUSIC,
     "opt": {"word_embed_proj_dim": 512},
     "phi3": {
         "rope_parameters": {"rope_type": "longrope", "short_factor": [1.0] * 48, "long_factor": [2.0] * 48}
@@ -82,7 +96,6 @@ FEATURES: dict[str, Json] = {
     "step3p5": {"sliding_window": 512},
     "t5": _GATED,
     "t5gemma2_encoder": {"text_config": {"dropout_rate": 0.0}},
-    "voxtral": {"audio_token_id": 24},
     "wav2vec2": {"feat_extract_norm": "layer", "adapter_attn_dim": 16},
     "wav2vec2-bert": {"add_adapter": True},
     "xmod": {"default_language": "en_XX"},

@@ -11,7 +11,7 @@ from offcheck.models.recipe import fill
 
 def build(architecture: str, config: dict[str, Any]) -> Any:
     cls: Any = getattr(transformers, architecture, None)
-    if not (isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)):
+    if transformers.PreTrainedModel not in getattr(cls, "__mro__", ()):
         raise ValueError(f"transformers has no model class {architecture}")
     torch.manual_seed(0)
     model = cls(cls.config_class(**copy.deepcopy(config))).float().eval()
@@ -26,10 +26,11 @@ def can_decode(model: Any) -> bool:
 def decode(model: Any, inputs: dict[str, Any]) -> Any:
     """The logits of one step that reads the cache of a prefill."""
     prefill = model(**inputs, use_cache=True)
-    names = ("past_key_values", "cache_params", "state", "mems", "past_buckets_states")
-    step = {name: prefill[name] for name in names if name in prefill}
-    if not step:
+    known = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
+    names = [name for name in known if name in prefill]
+    if not names:
         raise ValueError("the model returns no cache")
+    step = {names[0]: prefill[names[0]]}
     if "decoder_input_ids" in inputs:
         step |= inputs | {"decoder_input_ids": inputs["decoder_input_ids"][:, -1:]}
     else:

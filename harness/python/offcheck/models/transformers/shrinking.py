@@ -28,14 +28,20 @@ SCALES = (Scale(32, 2, 16, 4), Scale(-16, -4, -4, 16), Scale(128, 2, 64, 16), Sc
 # By the name of a field. The first that matches counts.
 CAPS = {
     # These say how wide the data is, count stages, or are not sizes at all.
-    r"^num_channels$|projection_input_dim|^(image|pos_emb|temperature)_width$|patch_dim$|encoder_blocks": None,
-    r"^global_attention_blocks$|^num_output_groups$|tokenizer_chunk_size|^model_in_dim$": None,
+    r"^num_channels$|projection_input_dim|^(image|pos_emb|temperature)_width$|patch_dim$": None,
+    r"(encoder|global_attention)_blocks$|^num_output_groups$": None,
+    r"tokenizer_chunk_size|^model_in_dim$": None,
     # Periods shrink with the depth, or what happens every nth layer would never happen.
-    r"(_every|_interval|_period|_freq|sparse_step|layer_step|window_pattern)$|layer_group_size|res_block$": 2,
+    r"(_every|_interval|_period|_freq|sparse_step|layer_step|window_pattern)$": 2,
+    r"layer_group_size|res_block$": 2,
     r"layer_offset$|first_k_dense|dense_layers$|full_attention_layers$|^(n|topk)_group$|num_expert_group": 1,
     r"experts_per_tok|moe_top_?k|moe_k$|^top_k|max_window_layers|layer_end_index|^group_detr$": 2,
     r"(num|n)_(\w+_)?experts$|zero_expert_num|^num_(codebooks|quantizers)$|^n_codebooks$": 4,
-    r"^depths?$|_blocks$|^block_sizes$|blocks_per_stage|block_repeats|numb_of_layers|_groups$|^num_filters$": 2,
+    r"^depths?$|_blocks$|^block_sizes$|blocks_per_stage|block_repeats|numb_of_layers|_groups$": 2,
+    r"^num_filters$|layer_index_end": 2,
+    r"layer_index_start": 1,
+    # Narrower than the hidden size, or there would be no projection between the two.
+    r"^conv_dim$": 16,
     r"vocab_size(_per_layer_input|_base)?$|_vocab$|^num_(embeddings|hash_buckets)$": VOCABULARY,
     r"^num_(\w+_)?(labels|classes)$|^num_(query_tokens|(\w+_)?latents)$|_latents$|^latent_query_num$": 4,
     r"^num_frames$|frames_per_clip|^(sliding_window|attention_window)(_size)?$|^mm_tokens_per_image$": 4,
@@ -78,7 +84,7 @@ def _part(fields: Json, scale: Scale, moved: dict[int, int], layers: int) -> Jso
 
     def smaller(name: str, value: Any) -> Any:
         if isinstance(value, dict):
-            return _part(value, scale, moved, layers)
+            return value if name == "vocabulary_map" else _part(value, scale, moved, layers)
         if isinstance(value, list):
             return [smaller(name, each) for each in value]
         if type(value) is not int or value <= 1:

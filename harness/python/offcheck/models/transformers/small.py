@@ -2,6 +2,7 @@
 
 from offcheck.wire import Json
 
+_MUSICGEN = {"text_encoder": {"d_model": 16}, "audio_encoder": {"codebook_size": 128}}
 _SAM_PROMPTS = {"vision_config": {"num_pos_feats": 16}}
 _SAM2 = {"prompt_encoder_config": {"image_size": 64, "patch_size": 16}}
 
@@ -12,11 +13,15 @@ SMALL: dict[str, Json] = {
     "align_vision_model": {"width_coefficient": 1.0, "depth_coefficient": 1.0, "in_channels": [32, *[8] * 6]},
     "apertus1p5": {"image_token_offset": 64, "audio_token_offset": 80},
     "aria": {"projector_patch_to_query_dict": {"16": 4}, "max_value_projector_patch_to_query_dict": 4},
-    "clap_audio_model": {"spec_size": 64, "num_mel_bins": 16, "patch_embeds_hidden_size": 4},
-    "cohere_asr_v2": {"alignment_head_config": {"word_timestamp_layer": 1}},
+    "bridgetower_vision_model": {"hidden_size": 64},
+    "bros": {"hidden_size": 64},
+    "chameleon_vqgan": {"num_embeddings": 4, "resolution": 64, "channel_multiplier": [1, 1, 1, 1, 2]},
+    "clap_audio_model": {"patch_embeds_hidden_size": 4},
+    "cohere_asr_v2": {"alignment_head_config": {"word_timestamp_layer": 1, "word_boundary_layer": 2}},
     "cvt": {"depth": [1, 2, 3]},
     "deepseek_vl_hybrid": {"high_res_vision_config": {"image_size": 64}},
-    "dia_decoder": {"num_channels": 9},
+    "dots3_note": {"audio_config": {"adapter_input_size": 32}},
+    "dots3_note_text": {"head_dim": 32},
     "dory": {
         "num_hidden_layers": 8,
         "layer_types": ["sliding_attention", "mlp", "full_attention", "mlp"] * 2,
@@ -24,11 +29,13 @@ SMALL: dict[str, Json] = {
         "n_recurrent_layers": 4,
         "n_output_layers": 2,
     },
-    "efficientloftr": {"out_features": [8, 8, 16, 32]},
+    "efficientloftr": {"out_features": [8, 8, 16, 32], "num_attention_heads": 8},
     "efficientnet": {"width_coefficient": 0.025, "depth_coefficient": 1.0, "hidden_dim": 32},
+    "emu3_vqgan": {"codebook_size": 4, "channel_multiplier": [1, 1, 1, 1]},
     "ernie4_5_vl_moe_text": {"rope_parameters": {"mrope_section": [3, 3, 2]}},
     "fun_asr_nano": {"adaptor_config": {"intermediate_size": 8}},
     "gpt_neo": {"num_layers": 4, "attention_types": [[["global", "local"], 2]], "window_size": 4},
+    "granite4_vision": {"vision_config": {"hidden_size": 64}},
     "groupvit_vision_model": {
         "num_hidden_layers": 3,
         "depths": [1, 1, 1],
@@ -42,12 +49,19 @@ SMALL: dict[str, Json] = {
     "llama4_vision_model": {"intermediate_size": 128},
     "lw_detr_vit": {"image_size": 64, "num_windows": 4},
     "markuplm": {"max_depth": 4, "xpath_unit_hidden_size": 4},
+    "mimi": {"vector_quantization_hidden_dimension": 16, "codebook_dim": 16},
     "mllama_vision_model": {"vision_output_dim": 192},
     "mobilenet_v1": {"depth_multiplier": 0.05},
     "mobilenet_v2": {"depth_multiplier": 0.1},
     "molmo2_vision": {"num_position_embeddings": 16},
+    "molmo3_vision": {"num_position_embeddings": 16},
+    "muse_glimmer": {"out_hidden_size": 128},
+    "muse_spark": {"out_hidden_size": 128},
     "radio": {"max_img_size": 16},
     "reformer": {"axial_pos_shape": [8, 16], "axial_pos_embds_dim": [16, 16], "hash_seed": 0},
+    "musicgen": _MUSICGEN,
+    "musicgen_melody": _MUSICGEN,
+    "rt_detr_resnet": {"embedding_size": 16},
     "sam": _SAM_PROMPTS,
     "sam2": _SAM2,
     "sam2_hiera_det_model": {
@@ -63,9 +77,13 @@ SMALL: dict[str, Json] = {
     "sam3_tracker": {"vision_config": {"backbone_feature_sizes": [[16, 16], [8, 8], [4, 4]]}},
     "sam_hq": _SAM_PROMPTS | {"mask_decoder_config": {"vit_dim": 32}},
     "seggpt": {"image_size": [32, 16], "merge_index": 0},
+    "switch_transformers": {
+        **{"num_layers": 4, "num_sparse_encoder_layers": 2},
+        **{"num_decoder_layers": 4, "num_sparse_decoder_layers": 2},
+    },
     "tvp": {"max_img_size": 64, "visual_prompt_size": 8},
-    "univnet": {"model_hidden_channels": 4, "kernel_predictor_hidden_channels": 4},
-    "uvdoc_backbone": {"resnet_head": [[3, 32], [32, 32]]},
+    "univnet": {"model_hidden_channels": 8, "model_in_channels": 8, "kernel_predictor_hidden_channels": 8},
+    "whisper": {"begin_suppress_tokens": None},
     "xcodec": {"codebook_dim": None},
     "xlstm": {"hidden_size": 128, "embedding_dim": 128},
     "zamba": {"attention_hidden_size": None, "attention_head_dim": None},

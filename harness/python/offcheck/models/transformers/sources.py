@@ -21,8 +21,8 @@ HEADS = (
 )
 
 
-def _tables() -> list[Any]:
-    return [getattr(modeling_auto, f"MODEL_{head}MAPPING_NAMES", {}) for head in HEADS]
+def _tables(*more: str) -> list[Any]:
+    return [getattr(modeling_auto, f"MODEL_{head}MAPPING_NAMES", {}) for head in (*HEADS, *more)]
 
 
 def types() -> list[str]:
@@ -60,10 +60,10 @@ def read_config(source: str) -> Any:
         raise BadInput(f"there is no file or folder {source}")
     try:
         fields, _ = transformers.PreTrainedConfig.get_config_dict(source)
+        name = fields.get("model_type")
     except Exception as error:
         what = "cannot be read" if path.exists() else "is not a folder, and the hub does not give it"
         raise BadInput(f"{source} {what}: {first_line(error)}") from error
-    name = fields.get("model_type")
     if not isinstance(name, str) or name not in transformers.CONFIG_MAPPING:
         if "auto_map" in fields:
             raise BadInput(f"{source} needs remote code, which offcheck never runs")
@@ -80,9 +80,10 @@ def read_config(source: str) -> Any:
 
 def classes(config: Any) -> list[Any]:
     """The class that the configuration names, or else those of its type, the richest head first."""
-    heads = [table[config.model_type] for table in _tables() if config.model_type in table]
+    tables = _tables("FOR_TEXT_TO_WAVEFORM_")
+    heads = [table[config.model_type] for table in tables if config.model_type in table]
     for names in (config.architectures or (), (each if isinstance(each, str) else each[0] for each in heads)):
-        found = [getattr(transformers, name, None) for name in dict.fromkeys(names)]
+        found: list[Any] = [getattr(transformers, name, None) for name in dict.fromkeys(names)]
         # A stand-in for a class whose package is missing raises ImportError here, naming the package.
         found = [cls for cls in found if isinstance(cls, type) and hasattr(cls, "config_class")]
         # Some types are other names for an architecture, whose class reads their configuration as its own.

@@ -104,6 +104,33 @@ def unusual_form(guesses: Guesses) -> Json | None:
             }
         case "liquid_codec" | "liquid_codec_encoder":
             return {"input_features": randn(1, 3 * (field("n_fft") // 2 + 1), 12)}
+        case "musicgen" | "musicgen_melody":
+            codes = tensor([TEXT[:2]] * field("num_codebooks", within="decoder"))
+            chroma = guesses.taken(input_features=randn(1, 4, field("num_chroma", default=1)))
+            return {"input_ids": ids, "decoder_input_ids": codes} | chroma
+        case "kyutai_speech_to_text":
+            return {"input_ids": tensor([[[token] * (field("num_codebooks") + 1) for token in TEXT[:2]]])}
+        case "phi4_multimodal":
+            side, sound = height // patch, field("input_size", within="audio")
+            return {
+                "input_ids": tensor(
+                    [[TEXT[0], *[field("image_token_id")] * 13, *[field("audio_token_id")] * 2, TEXT[1]]]
+                ),
+                "image_pixel_values": randn(1, 2, channels, height, width),
+                "image_sizes": tensor([[height, width]]),
+                "image_attention_mask": tensor([[[[1] * side] * side] * 2]),
+                "audio_input_features": randn(1, 16, sound),
+                "audio_embed_sizes": tensor([2]),
+            }
+        case "xcodec2" | "neucodec":
+            features = randn(1, 4, field("feature_projection_input_dim"))
+            return {"input_values": randn(1, 1, 1280), "input_features": features}
+        case "vibevoice_acoustic_tokenizer_encoder":
+            return {"hidden_states": randn(1, 1, 3200)}
+        case "vibevoice_acoustic_tokenizer_decoder":
+            return {"hidden_states": randn(1, hidden, 2)}
+        case "mimi_decoder":
+            return {"latents": randn(1, hidden, 2)}
         case "nemotron3_5_transcribe_word_timestamp":
             return {"inputs_embeds": randn(1, 8, hidden)}
     return None
