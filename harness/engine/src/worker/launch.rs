@@ -4,15 +4,14 @@ use std::{
     env,
     ffi::OsString,
     path::{Path, PathBuf},
-    process::{Command, Output, Stdio},
+    process::Command,
 };
 
+use super::release::{install_release, with_dependencies};
 use crate::support::{
     assets,
     error::{Error, Result},
-    interrupt,
     suggest::suggest,
-    version::is_plain,
 };
 
 const REFERENCE_WORKER: &str = "offcheck-reference-worker";
@@ -24,6 +23,8 @@ pub struct Launch {
     pub name: String,
     /// The interpreter, for a backend whose observations are made by our own Python code.
     pub python: Option<PathBuf>,
+    /// Whether a release gets what its models and pipelines need, and not only what trees need.
+    pub(super) real_models: bool,
     program: PathBuf,
     arguments: Vec<OsString>,
     environment: Vec<(&'static str, OsString)>,
@@ -32,9 +33,14 @@ pub struct Launch {
 impl Launch {
     /// Resolves a backend's name, installing the release that it asks for if need be.
     pub fn resolve(name: &str, python: Option<&Path>) -> Result<Self> {
+        Self::resolve_for(name, python, false)
+    }
+
+    fn resolve_for(name: &str, python: Option<&Path>, real_models: bool) -> Result<Self> {
         let program = |program: PathBuf, arguments| Self {
             name: name.to_owned(),
             python: None,
+            real_models,
             program,
             arguments,
             environment: Vec::new(),
@@ -51,14 +57,15 @@ impl Launch {
         }
         let python = python.map_or_else(find_python, Path::to_owned);
         let (adapter, release) = match name.split_once("==") {
-            _ if name.ends_with(".py") && Path::new(name).is_file() => (name.to_owned(), None),
+            _ if name.ends_with(".py") && Path::new(name).is_file() => (name.to_owned(), Vec::new()),
             _ if name.ends_with(".py") => {
                 return Err(Error::Usage(format!("there is no adapter file {name}")));
             }
-            None => (built_in(name)?, None),
+            None => (built_in(name)?, Vec::new()),
             Some((library, version)) => {
-                let library = built_in(library)?;
-                (library.clone(), Some(install_release(&python, &library, version.trim())?))
+                let (library, version) = (built_in(library)?, version.trim());
+                let own = install_release(&python, &library, version)?;
+                (library.clone(), with_dependencies(&python, &library, version, own, real_models)?)
             }
         };
         // -P keeps the current folder from shadowing the library.
@@ -90,12 +97,21 @@ impl Launch {
     }
 
     /// Has the worker import what real models need as it starts, and not in the fork of each.
-    pub fn for_real_models(mut self) -> Result<Self> {
+    pub fn for_real_models(self) -> Result<Self> {
         if self.python.is_none() {
             return Err(Error::Usage(format!("--model needs a Python adapter, and {} is none", self.name)));
         }
-        self.environment.push(("OFFCHECK_REAL_MODELS", "1".into()));
-        Ok(self)
+        let mut launch = Self::resolve_for(&self.name, self.python.as_deref(), true)?;
+        launch.environment.push(("OFFCHECK_REAL_MODELS", "1".into()));
+        Ok(launch)
+    }
+
+    /// This backend without the release that it names, whose dependencies may not suit another release.
+    pub fn without_release(&self) -> Result<Self> {
+        let mut launch = self.clone();
+        // Of two values for a variable, the later counts.
+        launch.environment.extend(python_environment(None)?);
+        Ok(launch)
     }
 
     pub fn command(&self) -> Command {
@@ -112,8 +128,11 @@ impl Launch {
     }
 }
 
-/// Puts our package on Python's path, and then a `release`. A fixed hash seed makes the order of sets repeat.
-pub fn python_environment(release: Option<PathBuf>) -> Result<Vec<(&'static str, OsString)>> {
+/// Puts our package on Python's path, and then the folders of a `release`.
+/// A fixed hash seed makes the order of sets repeat.
+pub fn python_environment(
+    release: impl IntoIterator<Item = PathBuf>,
+) -> Result<Vec<(&'static str, OsString)>> {
     let inherited = env::var_os("PYTHONPATH").unwrap_or_default();
     let inherited = env::split_paths(&inherited).filter(|path| path != Path::new(""));
     let search_path =
@@ -171,37 +190,4 @@ fn find_reference() -> Result<PathBuf> {
              target/release/{REFERENCE_WORKER} on the PATH makes it available here too."
         ))
     })
-}
-
-/// Installs one release into the cache, without its dependencies: those are the user's own.
-pub fn install_release(python: &Path, library: &str, version: &str) -> Result<PathBuf> {
-    if !library.starts_with(|c: char| c.is_ascii_alphanumeric()) || library.contains(['/', ' ', '@']) {
-        return Err(Error::Usage(format!("`{library}` is not the name of a package")));
-    }
-    if !is_plain(version) {
-        return Err(Error::Usage(format!("`{version}` is not a version: write {library}==1.2.3")));
-    }
-    assets::cached(&format!("{library}-{version}"), |folder| {
-        eprintln!("Installing {library} {version} into the cache");
-        let release = format!("{library}=={version}");
-        let mut arguments = vec!["install", "--quiet", "--no-deps", &release];
-        // These import pkg_resources, which later releases of setuptools lack.
-        if library == "accelerate" && (16..=20).any(|minor| version.starts_with(&format!("0.{minor}."))) {
-            arguments.push("setuptools==80.9.0");
-        }
-        let output = pip(python, |pip| pip.args(arguments).arg("--target").arg(folder))?;
-        let said = String::from_utf8_lossy(&output.stderr);
-        let message = format!("cannot install {library} {version}. pip said:\n{}", said.trim());
-        match output.status.success() {
-            true => Ok(()),
-            false if said.contains("(from versions: 0") => Err(Error::Usage(message)),
-            false => Err(Error::Backend(message)),
-        }
-    })
-}
-
-/// Runs the user's pip, with the arguments that `arguments` adds.
-pub fn pip(python: &Path, arguments: impl FnOnce(&mut Command) -> &mut Command) -> Result<Output> {
-    let output = arguments(Command::new(python).args(["-m", "pip"]).stdin(Stdio::null())).output();
-    interrupt::check().and(output.map_err(Error::io("run", python)))
 }

@@ -5,6 +5,7 @@ mod disk_fault;
 pub mod execute;
 mod launch;
 mod process;
+mod release;
 pub mod subject;
 
 use std::{
@@ -17,8 +18,9 @@ use offcheck_protocol::{Declaration, Devices, PROTOCOL, Reply, Request};
 use tempfile::TempDir;
 
 pub use disk_fault::{DiskFaults, Tally};
-pub use launch::{Launch, find_python, pip, python_environment};
+pub use launch::{Launch, find_python, python_environment};
 pub use process::{Process, Silence};
+pub use release::pip;
 pub use subject::Subject;
 
 use crate::{

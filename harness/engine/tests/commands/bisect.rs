@@ -7,7 +7,7 @@ use crate::support::{Desk, assert_has};
 const PYTHON: &str = r#"#!/bin/sh
 case "$*" in
   *"pip index"*) echo "Available versions: 0.12, 0.11, 0.10, 0.9"; exit ;;
-  *"pip install"*) exit ;;
+  *"pip install"* | *"pip list"*) exit ;;
 esac
 case "$PYTHONPATH" in
   *diffusers-0.9*) ;;

@@ -119,8 +119,8 @@ fn start_release(search: &Search, tested: &Worker, version: Option<&str>) -> Res
     if origin.installed(version).is_none() && !built_in_libraries().contains(library) {
         return Err(Error::Usage(format!("{release} is not installed")));
     }
-    let folders = vec![base::release_folder(python, &origin, library, version)?];
-    let source = base::Source::new(launch, &release, adapter.as_ref(), folders, &origin)?;
+    let folders = base::release_folders(python, &origin, library, version, launch)?;
+    let source = base::Source::new(&launch.without_release()?, &release, adapter.as_ref(), folders, &origin)?;
     let workers = start_workers(&search.subject, &source.launch, 1)?;
     Ok(Some(Baseline::new(source, workers, &tested.capabilities)))
 }

@@ -14,7 +14,10 @@ use std::{
 use offcheck_protocol::Devices;
 pub use origin::Origin;
 
-use super::{Launch, launch::install_release, pip};
+use super::{
+    Launch, pip,
+    release::{install_release, with_dependencies},
+};
 use crate::support::{
     assets,
     error::{Error, Result},
@@ -63,7 +66,7 @@ pub fn resolve(base: &str, launch: &Launch, devices: Devices) -> Result<Source> 
     };
     let origin = Origin::of(launch, adapter, devices)?;
     let folders = match (release, base.strip_prefix("git:")) {
-        (Some((library, version)), _) => vec![release_folder(python, &origin, library, version)?],
+        (Some((library, version)), _) => release_folders(python, &origin, library, version, launch)?,
         (_, Some(reference)) => folders_at(reference, python, &origin)?,
         _ => folders_in(Path::new(base), &origin)?,
     };
@@ -84,15 +87,24 @@ pub fn resolve(base: &str, launch: &Launch, devices: Devices) -> Result<Source> 
         Some(_) if origin.code.iter().all(|code| older(code).is_none()) => return Err(missing(&adapter)),
         Some(_) => adapter = older(&adapter).unwrap_or(adapter),
     }
+    let launch = if release.is_some() { &launch.without_release()? } else { launch };
     Source::new(launch, base, &adapter, folders, &origin)
 }
 
-/// The folder of a release that is at hand, or else installs it.
-pub fn release_folder(python: &Path, origin: &Origin, library: &str, version: &str) -> Result<PathBuf> {
+/// The folders of a release and of its dependencies. What is not at hand is installed.
+pub fn release_folders(
+    python: &Path,
+    origin: &Origin,
+    library: &str,
+    version: &str,
+    tested: &Launch,
+) -> Result<Vec<PathBuf>> {
     let at_hand = origin
         .installed(version)
         .filter(|_| origin.code.iter().any(|code| code.ends_with(library.to_lowercase().replace('-', "_"))));
-    at_hand.map_or_else(|| install_release(python, library, version), |folder| Ok(folder.to_owned()))
+    let own =
+        at_hand.map_or_else(|| install_release(python, library, version), |folder| Ok(folder.to_owned()))?;
+    with_dependencies(python, library, version, own, tested.real_models)
 }
 
 /// Users name the folder above the package, its project, or the package itself.
