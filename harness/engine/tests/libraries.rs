@@ -46,10 +46,12 @@ fn needs(finding: &Finding, need: &str) -> bool {
 
 #[rstest]
 fn a_library_is_green_with_its_known_failures_but_never_clean(
-    #[values("accelerate", "compressed-tensors", "diffusers")] library: &str,
+    #[values("accelerate", "compressed-tensors", "diffusers", "transformers", "peft")] library: &str,
 ) {
     let folder = tempdir().unwrap();
-    let (exit, report) = finish(&folder, &mut run(&folder, &[library, "--cases", "150"]));
+    // A load through transformers takes many times as long as a step of the others.
+    let cases = if matches!(library, "transformers" | "peft") { "60" } else { "150" };
+    let (exit, report) = finish(&folder, &mut run(&folder, &[library, "--cases", cases]));
     assert_eq!(exit, Some(0), "{report}");
     let entries =
         fs::read_to_string(format!("{CHECKOUT}/known/{library}.toml")).unwrap().matches("[[known]]").count();

@@ -89,8 +89,9 @@ def write_checkpoint(model: nn.Module, folder: str, shards: list[list[str]]) -> 
     state, index = model.state_dict(), dict[str, str]()
     for number, names in enumerate(shards):
         tensors = {name: state.get(name, torch.ones(8)).contiguous().clone() for name in names}
-        save_file(tensors, f"{folder}/{number}.safetensors", {"format": "pt"})
-        index |= dict.fromkeys(names, f"{number}.safetensors")
+        file = f"{number}.safetensors" if len(shards) > 1 else "model.safetensors"
+        save_file(tensors, f"{folder}/{file}", {"format": "pt"})
+        index |= dict.fromkeys(names, file)
     if len(shards) > 1:
         Path(folder, "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
 

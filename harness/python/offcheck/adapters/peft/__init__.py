@@ -1,23 +1,26 @@
 """peft's LoRA, on a model that transformers has offloaded."""
 
+import re
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 import peft
 import torch
 from torch import nn
 
-from offcheck import Declined, DeviceMap, Layout
+from offcheck import Adapter, Declined, DeviceMap, Layout, Target
 from offcheck.adapters.peft.real import STEPS
 from offcheck.adapters.transformers import Transformers
 from offcheck.adapters.transformers.real import WITH_A_MAP
+from offcheck.adapters.trees import ties
 
 
 class Peft(Transformers):
     """peft offloads nothing itself, and a tree's exact oracle knows no adapter.
 
-    So each load is followed by what must change nothing: a new LoRA, which is zero, is put on every
-    layer and then taken out.
+    So each load is followed by what must change nothing: a new LoRA, which is zero, is put on one
+    layer and then merged into it.
     """
 
     name = "peft"
@@ -25,6 +28,8 @@ class Peft(Transformers):
     packages: Collection[str] = ("peft", "transformers", "accelerate")
     own_steps = STEPS
     _ways = WITH_A_MAP
+    # These would only show bugs of transformers' again.
+    rejects: Collection[str] = (*Transformers.rejects, "offloaded-tie", "non-contiguous")
 
     def load(
         self,
@@ -35,10 +40,29 @@ class Peft(Transformers):
         dtype: torch.dtype | None,
         layout: Layout,
     ) -> nn.Module:
-        layers = [name for name, each in model.named_modules() if name and isinstance(each, nn.Linear)]
-        if not layers:
-            raise Declined("a LoRA needs a linear layer below the root")
+        if not device_map.keys() <= dict(model.named_modules()).keys():
+            raise Declined("transformers cannot always load by a map that names a tensor")
+        layer = _first_untied_linear(model)
         loaded = super().load(model, checkpoint, device_map, main, dtype, layout)
-        adapted = peft.get_peft_model(loaded, peft.LoraConfig(r=2, target_modules=layers))
+        adapted = peft.get_peft_model(loaded, peft.LoraConfig(r=2, target_modules=re.escape(layer)))
         merged: nn.Module = adapted.merge_and_unload()
         return merged
+
+    if Transformers.plan is not Adapter.plan:
+
+        def plan(
+            self, model: nn.Module, budgets: dict[Target, int], no_split: list[str], dtype: torch.dtype | None
+        ) -> Any:
+            try:
+                return super().plan(model, budgets, no_split, dtype)
+            except IndexError:
+                raise Declined("the planner is transformers', and fails on these ties") from None
+
+
+def _first_untied_linear(model: nn.Module) -> str:
+    """peft warns against merging into a tie."""
+    tied = {module for group in ties(model) for module, _ in group}
+    for name, module in model.named_modules():
+        if name and isinstance(module, nn.Linear) and module not in tied:
+            return name
+    raise Declined("a LoRA needs an untied linear layer below the root")

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import load_file
 from torch import nn
 from transformers.integrations import accelerate as integration
 
 from offcheck import Adapter, Declined, DeviceMap, Layout, Step, Stored, Target
 from offcheck.adapters.accelerate_store import stored_by_hook
-from offcheck.adapters.transformers.pretrained import as_pretrained, from_pretrained
+from offcheck.adapters.transformers.pretrained import as_pretrained, from_pretrained, tied_names
 from offcheck.adapters.transformers.real import STEPS, WAYS
 from offcheck.models.ways import Way
 
@@ -49,14 +50,16 @@ class Transformers(Adapter):
         "bounded-memory.leak",
     )
     accepts: Collection[str] = ("offloaded-buffers",)
-    # Its own models tie only parameters, and hold no wrappers. Inputs are moved by accelerate, so what
-    # that does to a `defaultdict` is no fault of this library's.
+    # Its own models tie only parameters, and hold no wrappers. What accelerate's hooks do to a
+    # `defaultdict`, a tie within one module or an empty tensor is no fault of this library's.
     rejects: Collection[str] = (
         "shared-module",
         "buffer-tie",
         "wrapper",
         "work-on-compiled",
         "defaultdict-io",
+        "same-module-tie",
+        "zero-size",
     )
 
     own_steps: Collection[Step] = STEPS
@@ -75,6 +78,8 @@ class Transformers(Adapter):
         layout: Layout,
     ) -> nn.Module:
         _decline_reserved_names(model)
+        if _has_a_tie_with_nan(model, checkpoint.parent):
+            self.unpromised("names that a checkpoint has twice are tied only if equal, which NaN never is")
         # Offloaded modules run on the map's first accelerator.
         device_map = dict(sorted(device_map.items(), key=lambda entry: entry[1] != main.index))
         options = {"offload_folder": str(layout.folder), "offload_buffers": layout.buffers}
@@ -83,6 +88,8 @@ class Transformers(Adapter):
 
     def save(self, model: nn.Module, folder: Path, shard_bytes: int | None) -> None:
         _decline_reserved_names(model)
+        if not any(parameter.is_floating_point() for parameter in model.parameters()):
+            self.unpromised("a model is saved with the dtype of its first floating-point parameter")
         options = {} if shard_bytes is None else {"max_shard_size": shard_bytes}
         as_pretrained(model).save_pretrained(folder, **options)
 
@@ -94,6 +101,13 @@ class Transformers(Adapter):
             """What `device_map="sequential"` does with `max_memory` and `_no_split_modules`."""
             _decline_reserved_names(model)
             return integration.infer_auto_device_map(as_pretrained(model), budgets, no_split)
+
+
+def _has_a_tie_with_nan(model: nn.Module, folder: Path) -> bool:
+    ties = tied_names(model)
+    files = folder.glob("*.safetensors") if ties else ()
+    state = {name: value for file in files for name, value in load_file(file).items()}
+    return any(state[name].float().isnan().any() for name in ties if name in state)
 
 
 def _decline_reserved_names(model: nn.Module) -> None:

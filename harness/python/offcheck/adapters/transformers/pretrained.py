@@ -13,12 +13,17 @@ def pretrained_class(root: type) -> Any:
     """A wrapper around the module would put a prefix before every name, so this takes the module's place."""
 
     class Pretrained(root, PreTrainedModel):  # type: ignore[misc]
+        base_model_prefix = "base"
+
         def __init__(self, config: Any, module: nn.Module, ties: dict[str, str]) -> None:
             PreTrainedModel.__init__(self, config)
             self.post_init()  # While it is empty, or this would overwrite the module's weights.
             self.__dict__.update(vars(module))
             self._tied_weights_keys = {f"^{re.escape(a)}$": f"{re.escape(b)}$" for a, b in ties.items()}
             self.all_tied_weights_keys = ties
+
+        def get_input_embeddings(self) -> nn.Module:
+            return nn.Identity()  # It takes no tokens.
 
         def _init_weights(self, module: nn.Module) -> None:
             # No checkpoint has the non-persistent buffers, so a model computes them here.
@@ -62,7 +67,9 @@ def from_pretrained(skeleton: nn.Module, folder: Path, dtype: torch.dtype | None
                 name,
                 nn.Parameter(empty, tensor.requires_grad) if name in module._parameters else empty,
             )
-    config = PretrainedConfig(tie_word_embeddings=True)
+    # A saved configuration records the model's dtype.
+    floats = (each.dtype for each in skeleton.parameters() if each.is_floating_point() and each.itemsize > 1)
+    config = PretrainedConfig(tie_word_embeddings=True, dtype=next(floats, torch.float32))
     return pretrained_class(type(skeleton)).from_pretrained(
         str(folder), skeleton, ties, config=config, dtype=dtype or "auto", **options
     )
