@@ -12,8 +12,9 @@ from torch import nn
 from offcheck import Adapter, Declined, DeviceMap, Layout, Target
 from offcheck.adapters.peft.real import STEPS
 from offcheck.adapters.transformers import Transformers
+from offcheck.adapters.transformers.pretrained import tied_names
 from offcheck.adapters.transformers.real import WITH_A_MAP
-from offcheck.adapters.trees import ties
+from offcheck.adapters.trees import target_of, ties
 
 
 class Peft(Transformers):
@@ -29,6 +30,7 @@ class Peft(Transformers):
     own_steps = STEPS
     _ways = WITH_A_MAP
     # These would only show bugs of transformers' again.
+    claims: Collection[str] = tuple(each for each in Transformers.claims if each != "map-valid.covers")
     rejects: Collection[str] = (*Transformers.rejects, "offloaded-tie", "non-contiguous")
 
     def load(
@@ -40,8 +42,15 @@ class Peft(Transformers):
         dtype: torch.dtype | None,
         layout: Layout,
     ) -> nn.Module:
+        offloading = {"disk"} if main.type == "cpu" else {"cpu", "disk"}
+        # A planned map is not held to `rejects`.
         if not device_map.keys() <= dict(model.named_modules()).keys():
             raise Declined("transformers cannot always load by a map that names a tensor")
+        if any(target_of(device_map, name) in offloading for name in tied_names(model)):
+            raise Declined("transformers cannot always load or save an offloaded tie")
+        if len(offloading.intersection(device_map.values())) > 1:
+            reason = "with both tiers in use, merging is tested only after `PeftModel.from_pretrained`"
+            self.unpromised(reason, "accepts-valid", "map-valid.runs")
         layer = _first_untied_linear(model)
         loaded = super().load(model, checkpoint, device_map, main, dtype, layout)
         adapted = peft.get_peft_model(loaded, peft.LoraConfig(r=2, target_modules=re.escape(layer)))
