@@ -82,6 +82,9 @@ pub struct Layout {
     pub device: Device,
     #[serde(default, skip_serializing_if = "is_default")]
     pub dtype: DType,
+    /// Whether the library is told to load each block whole.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub preload: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub map: Option<DeviceMap>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -108,6 +111,7 @@ pub struct Look {
 pub struct OwnStep {
     pub name: String,
     pub after: Option<String>,
+    pub promised: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -151,6 +155,8 @@ pub struct Way {
     /// Those that save the model, read it or make it plain.
     pub steps: Vec<String>,
     pub needs_accelerator: bool,
+    /// Whether `preload` makes a difference to it.
+    pub preloads: bool,
     pub promised: bool,
 }
 

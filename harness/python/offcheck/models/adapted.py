@@ -8,11 +8,21 @@ import torch
 from torch import Tensor, nn
 
 from offcheck.adapter import Adapter
-from offcheck.contract import DeviceMap, Layout, Step, Target, Tier
-from offcheck.models.steps import saved_in, state_of, unchanged
+from offcheck.contract import Declined, DeviceMap, Layout, Step, Target, Tier
+from offcheck.models.steps import blocks_of, saved_in, state_of, unchanged
 from offcheck.models.ways import Way
 
-WITHOUT_PRELOAD = "the model names classes that must be loaded whole, and this call is not told of them"
+
+def dispatch_by_hand(
+    adapter: Adapter, model: nn.Module, device_map: DeviceMap, device: str, blocks: list[str], folder: str
+) -> Any:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    moved = [key for key, target in device_map.items() if key not in modules and target != "cpu"]
+    if moved and "tensor-key" not in adapter.accepts:
+        raise Declined(
+            f"the map has to name the tensor {moved[0]}, and the adapter does not accept `tensor-key`"
+        )
+    return dispatch(adapter, model, device_map, device, blocks, folder)
 
 
 def dispatch(
@@ -32,7 +42,7 @@ def plan_and_dispatch(
     blocks: list[str],
     folder: str,
 ) -> Any:
-    planned: Any = adapter.plan(model, budgets, blocks, None)
+    planned: Any = adapter.plan(model, budgets, blocks_of(model), None)
     if device != "cpu" and {"cpu", "disk"}.issuperset(map(str, planned.values())):
         device = "cpu"
     placed = dispatch(adapter, model, dict(planned), device, blocks, folder)
@@ -62,7 +72,7 @@ def ways_from_methods(operations: Collection[str]) -> Iterator[Way]:
     steps = (Step(read_state, state_of), Step(save, state_of), Step(remove, unchanged))
     offered = tuple(step for step in steps if step.name in operations)
     ways = {
-        "dispatch": (dispatch, {"dispatch"}),
+        "dispatch": (dispatch_by_hand, {"dispatch"}),
         "planned": (plan_and_dispatch, {"plan", "dispatch"}),
         "offload": (offload, {"offload"}),
     }

@@ -62,7 +62,7 @@ def _own_steps(adapter: Adapter) -> dict[str, Step]:
                 f"`{step.name}` comes after `{step.after.name}`, so `own_steps` must list that first"
             )
         for function in filter(None, (step.take, step.plain)):
-            offered = steps.arguments(function, dict.fromkeys(("folder", "fresh")), skip=1)
+            offered = steps.arguments(function, dict.fromkeys(("folder", "fresh", "budgets")), skip=1)
             try:
                 inspect.signature(function).bind(None, **offered)
             except TypeError:

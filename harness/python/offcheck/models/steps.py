@@ -26,6 +26,12 @@ def root_of(model: Any) -> nn.Module:
     )
 
 
+def blocks_of(model: Any) -> list[str]:
+    """The classes that the model, or any model in it, says must not be split."""
+    declared = (getattr(module, "_no_split_modules", None) or () for module in root_of(model).modules())
+    return sorted({name for names in declared for name in names})
+
+
 def pretrained(cls: Any, checkpoint: str, dtype: torch.dtype) -> Any:
     # transformers and diffusers name this differently.
     return cls.from_pretrained(

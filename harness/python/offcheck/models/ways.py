@@ -22,7 +22,7 @@ class Way:
     - `device`: where offloaded modules run, such as `"cpu"` or `"cuda:0"`
     - `device_map`, or `budgets` for a planner, or `to`: `"cpu"` or `"disk"`. With none, all goes to the CPU
     - `folder`: an empty folder
-    - `blocks`: the names of the classes that the model says must not be split
+    - `blocks`: the names of the classes to load whole: none, unless the model fails without them
     - `adapter`
     """
     steps: tuple[Step, ...] = ()

@@ -18,7 +18,6 @@ from offcheck.scripts.syntax import indent
 from offcheck.scripts.write import CRASH, OTHER_ERRORS
 from offcheck.wire import Json
 from offcheck.worker.declaration import offered_by
-from offcheck.worker.real.outline import blocks_of
 
 _VARIABLES = ("source", "inputs", "checkpoint", "twin", "model", "expected", "observed", "device", "dtype")
 _OF_RESULTS = ("same-output", "round-trip.saved", "round-trip.state")
@@ -92,8 +91,11 @@ class RealScript:
         return f"{self._name(steps.pretrained)}({self._class()}, checkpoint, dtype)"
 
     def _call(self, function: Callable[..., Any], first: list[str], name: str | None = None) -> str:
-        blocks = blocks_of(self._specimen.model) if self._repertoire.preloads else []
-        offered = {key: _literal(value) for key, value in (self._placing | {"blocks": blocks}).items()}
+        blocks = steps.blocks_of(self._specimen.model) if self._case["layout"].get("preload") else []
+        offered = {
+            key: _literal(value)
+            for key, value in ({"budgets": None, "blocks": blocks} | self._placing).items()
+        }
         offered |= {key: key for key in ("device", "dtype", "adapter", "checkpoint")}
         offered |= {"cls": self._class(), "folder": "tempfile.mkdtemp()", "model": self._plain()}
         offered |= {"fresh": self._plain(), "inputs": f"{self._name(steps.moved)}(inputs, device, dtype)"}

@@ -42,7 +42,12 @@ impl Site {
         let tensor = named.or_else(|| spot?.tensor.clone());
         let symptom = match (&seen.status, differing) {
             (Status::Raised { error, origin, .. }, _) => {
-                format!("{error} in {}", origin.as_deref().unwrap_or(case.name(step)))
+                let line = seen
+                    .raised_at
+                    .as_ref()
+                    .filter(|_| case.purpose(step) == Purpose::Run && case.last_edit(step).is_none());
+                let line = line.map_or(String::new(), |spot| format!(", at `{}`", spot.line.text));
+                format!("{error} in {}{line}", origin.as_deref().unwrap_or(case.name(step)))
             }
             _ if case.last_edit(step).is_some() => "other values than the twin's".to_owned(),
             (_, None) if is_cast(&breach.1) => format!("{} of a tensor that is cast", breach.0),
@@ -54,6 +59,9 @@ impl Site {
             (Some(SURGERY), _) => format!("{}: {symptom}", case.surgery.as_deref().unwrap_or(SURGERY)),
             (Some(edit), _) => format!("{edit}: {symptom}"),
             (None, Some(spot)) if spot.in_torch => format!("a placeholder in torch's {}", spot.class),
+            (None, Some(spot)) if spot.tensor.is_none() && spot.line.text.contains("self.device") => {
+                "`self.device` is meta".to_owned()
+            }
             (None, Some(spot)) => format!("a placeholder in `{}`", spot.line.text),
             (None, None) => symptom,
         };

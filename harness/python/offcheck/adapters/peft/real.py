@@ -4,7 +4,7 @@ from typing import Any
 
 from peft import LoraConfig, PeftModel, get_peft_model
 
-from offcheck import Step
+from offcheck import Step, Target
 
 
 def add_adapter(model: Any) -> Any:
@@ -12,9 +12,14 @@ def add_adapter(model: Any) -> Any:
     return get_peft_model(model, LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False))
 
 
-def load_adapter(model: Any, fresh: Any, folder: str) -> Any:
+def load_adapter(model: Any, fresh: Any, folder: str, budgets: dict[Target, int] | None) -> Any:
     add_adapter(fresh).save_pretrained(f"{folder}/adapter")
-    return PeftModel.from_pretrained(model, f"{folder}/adapter", offload_folder=f"{folder}/offload")
+    # It dispatches the model again, by default over every device of the machine.
+    as_before = {f"base_model.model.{key}": to for key, to in getattr(model, "hf_device_map", {}).items()}
+    options = {"max_memory": budgets} if budgets else {"device_map": as_before}
+    return PeftModel.from_pretrained(
+        model, f"{folder}/adapter", offload_folder=f"{folder}/offload", **options
+    )
 
 
 def merge(model: Any) -> None:

@@ -24,12 +24,10 @@ def with_budgets(
     )
 
 
-def offload_by_block(cls: Any, checkpoint: str, dtype: torch.dtype, device: str, blocks: list[str]) -> Any:
-    return cpu_offload(cls.from_pretrained(checkpoint, dtype=dtype), device, preload_module_classes=blocks)
-
-
-def offload_by_leaf(cls: Any, checkpoint: str, dtype: torch.dtype, device: str) -> Any:
-    return cpu_offload(cls.from_pretrained(checkpoint, dtype=dtype), device)
+def offload(cls: Any, checkpoint: str, dtype: torch.dtype, device: str, blocks: list[str]) -> Any:
+    return cpu_offload(
+        cls.from_pretrained(checkpoint, dtype=dtype), device, preload_module_classes=blocks or None
+    )
 
 
 def save_pretrained(model: Any, folder: str) -> dict[str, Tensor]:
@@ -48,13 +46,8 @@ def resize_embeddings(model: Any) -> None:
 
 _SAVE = (Step(steps.save_pretrained),)
 _SAVE_WITH_STATE = (Step(save_pretrained, steps.save_pretrained),)
-_BY_LEAF = "`cpu_offload` was not given the model's `_no_split_modules` as `preload_module_classes`"
 _UNDOCUMENTED = "nothing is documented for this call on an offloaded model"
 
 WITH_A_MAP = (Way("map", with_map, _SAVE), Way("auto", with_budgets, _SAVE))
-WAYS = (
-    *WITH_A_MAP,
-    Way("offload", offload_by_block, _SAVE_WITH_STATE),
-    Way("offload-leaves", offload_by_leaf, _SAVE_WITH_STATE, unpromised=_BY_LEAF),
-)
+WAYS = (*WITH_A_MAP, Way("offload", offload, _SAVE_WITH_STATE))
 STEPS = (Step(tie_weights, unpromised=_UNDOCUMENTED), Step(resize_embeddings, unpromised=_UNDOCUMENTED))

@@ -5,14 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from offcheck.models.steps import root_of
+from offcheck.models.steps import blocks_of, root_of
 from offcheck.wire import Json
-
-
-def blocks_of(model: Any) -> list[str]:
-    """The classes that the model, or any model in it, says must not be split."""
-    declared = (getattr(module, "_no_split_modules", None) or () for module in root_of(model).modules())
-    return sorted({name for names in declared for name in names})
 
 
 def units_of(model: Any) -> list[Json]:

@@ -16,13 +16,13 @@ from offcheck.importing import BadInput, maps
 from offcheck.models import functions, specimen
 from offcheck.models.recipe import Recipe, Unbuildable
 from offcheck.models.repertoire import READS, RUNS, Repertoire, takes
-from offcheck.models.steps import arguments, edited, moved, root_of
+from offcheck.models.steps import arguments, blocks_of, edited, moved, root_of
 from offcheck.models.ways import Way, placing_of
 from offcheck.wire import Broken, Json, printable
 from offcheck.worker.blame import Blame
 from offcheck.worker.machine import Machine
 from offcheck.worker.real import digests
-from offcheck.worker.real.outline import blocks_of, names_of, units_of
+from offcheck.worker.real.outline import names_of, units_of
 from offcheck.worker.real.watch import Watch, raised_at
 
 
@@ -44,7 +44,10 @@ class Session:
 
     def _offer(self) -> Json:
         own = self._repertoire.own.values()
-        steps = [{"name": step.name, "after": step.after and step.after.name} for step in own]
+        steps = [
+            {"name": step.name, "after": step.after and step.after.name, "promised": not step.unpromised}
+            for step in own
+        ]
         loads = all(takes(way, "checkpoint") or way.unpromised for way in self._repertoire.ways.values())
         return {
             "offer": {"steps": steps, "sample": "type:llama" if loads else "offcheck.models.sample:model"}
@@ -83,7 +86,7 @@ class Session:
             "names": names_of(plain),
             "decodes": bool(decodes),
             "preloads": self._repertoire.preloads,
-            "ways": [_described(way) for way in usable],
+            "ways": [_described(way, self._repertoire.preloads and bool(blocks_of(plain))) for way in usable],
         }
         if self._machine.forks:
             gc.freeze()
@@ -111,7 +114,7 @@ class Session:
             if plain:
                 self._model = opened.plain(placing["dtype"]).to(placing["device"])
                 return
-            blocks = blocks_of(opened.model) if self._repertoire.preloads else []
+            blocks = blocks_of(opened.model) if layout.get("preload") else []
             offered = placing | self._offered() | {"cls": type(opened.model), "blocks": blocks}
             offered["model"] = opened.plain(placing["dtype"]) if takes(self._way, "model") else None
             self._model = self._way.place(**arguments(self._way.place, offered))
@@ -128,7 +131,11 @@ class Session:
                 raise Declined(f"the adapter has no step `{name}` here")
             function = step.plain if self._plain and step.plain else step.take
             inputs = moved(self._specimen.inputs, self._placing["device"], self._placing["dtype"])
-            offered = {} if name == "surgery" else self._offered() | {"inputs": inputs}
+            offered = (
+                {}
+                if name == "surgery"
+                else self._offered() | {"inputs": inputs, "budgets": self._placing.get("budgets")}
+            )
             given = arguments(function, offered, skip=1)
             if "fresh" in arguments(function, {"fresh": None}, skip=1):
                 given["fresh"] = self._specimen.plain(self._placing["dtype"])
@@ -187,12 +194,13 @@ def _named(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def _described(way: Way) -> Json:
+def _described(way: Way, has_blocks: bool) -> Json:
     kinds = {"device_map": "map", "budgets": "budgets", "to": "tier"}
     return {
         "name": way.name,
         "takes": next((kind for parameter, kind in kinds.items() if takes(way, parameter)), "nothing"),
         "steps": [step.name for step in way.steps],
         "needs_accelerator": way.needs_accelerator,
+        "preloads": has_blocks and takes(way, "blocks"),
         "promised": way.unpromised is None,
     }

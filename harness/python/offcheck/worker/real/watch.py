@@ -10,6 +10,7 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -43,9 +44,12 @@ def _running(frame: FrameType, paths: dict[int, str]) -> nn.Module | None:
     return module if id(module) in paths else None
 
 
-def _spot(frames: Frames, root: nn.Module, tensor: str | None) -> Json | None:
+def _paths(root: nn.Module) -> dict[int, str]:
+    return {id(module): path for path, module in root.named_modules()}
+
+
+def _spot(frames: Frames, paths: dict[int, str], tensor: str | None) -> Json | None:
     """The innermost line of a module's method that is not torch's, and the innermost module that runs."""
-    paths = {id(module): path for path, module in root.named_modules()}
     running = [
         (frame, line, module) for frame, line in frames if (module := _running(frame, paths)) is not None
     ]
@@ -67,7 +71,7 @@ def _is_torch(frame: FrameType) -> bool:
 
 
 def raised_at(error: BaseException, root: nn.Module) -> Json | None:
-    return _spot(list(traceback.walk_tb(error.__traceback__))[::-1], root, None)
+    return _spot(list(traceback.walk_tb(error.__traceback__))[::-1], _paths(root), None)
 
 
 class Watch(TorchDispatchMode):
@@ -75,7 +79,7 @@ class Watch(TorchDispatchMode):
 
     def __init__(self, root: nn.Module) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._root = root
+        self._root, self._paths = root, _paths(root)
         self._homes = {cls.__module__ for module in root.modules() for cls in type(module).__mro__}
         self.touch: Json | None = None
         self.calls: list[Json] = []
@@ -93,6 +97,10 @@ class Watch(TorchDispatchMode):
             function = inspect.unwrap(type(module).forward)
             if code := getattr(function, "__code__", None):
                 line = _line(code, function.__module__, code.co_firstlineno)
+                # For a layer of torch's, the line that calls it says more.
+                if function.__module__.startswith("torch."):
+                    caller = _spot(list(traceback.walk_stack(sys._getframe(1))), self._paths, None)
+                    line = caller["line"] if caller else line
                 spot = {"module": path, "class": type(module).__name__, "line": line}
                 self.calls.append({"spot": spot, "digests": [digest(each) for _, each in tensors_in(output)]})
 
@@ -102,21 +110,26 @@ class Watch(TorchDispatchMode):
         kwargs = kwargs or {}
         if self.touch is None:
             placeholders = [each for _, each in tensors_in((args, kwargs)) if each.is_meta]
-            if placeholders or str(kwargs.get("device")) == "meta":
-                self._note(placeholders)
+            goal = kwargs.get("device")
+            if placeholders or str(goal) == "meta":
+                self._note(
+                    placeholders,
+                    loads=func is torch.ops.aten._to_copy.default and str(goal or "meta") != "meta",
+                )
         return func(*args, **kwargs)
 
-    def _note(self, placeholders: Iterable[Tensor]) -> None:
+    def _note(self, placeholders: Iterable[Tensor], loads: bool) -> None:
         frames = list(traceback.walk_stack(sys._getframe(2)))
         outer = next((frame for frame, _ in frames if not _is_torch(frame)), None)
-        paths = {id(module): "" for module in self._root.modules()}
-        inner = next(frame for frame, _ in frames if frame is outer or _running(frame, paths) is not None)
-        # Offloading itself makes and moves placeholders all the time.
-        if _module_name(inner) in self._homes or _is_torch(inner) or _is_helper(inner):
+        inner = next(
+            frame for frame, _ in frames if frame is outer or _running(frame, self._paths) is not None
+        )
+        # Offloading itself makes placeholders all the time, but never reads one.
+        if loads or _module_name(inner) in self._homes or _is_torch(inner) or _is_helper(inner):
             named = [*self._root.named_parameters(), *self._root.named_buffers()]
             wanted = {id(each) for tensor in placeholders for each in (tensor, tensor._base)}
             self.touch = _spot(
-                frames, self._root, next((name for name, it in named if id(it) in wanted), None)
+                frames, self._paths, next((name for name, it in named if id(it) in wanted), None)
             )
 
 

@@ -224,7 +224,8 @@ impl Visit<'_> {
         let chain = |name: &String| {
             Vec::from_iter(std::iter::successors(Some(name.clone()), before)).into_iter().rev().collect()
         };
-        plan.own_steps.iter().map(|step| chain(&step.name)).collect()
+        let wanted = plan.own_steps.iter().filter(|step| step.promised || self.causes.named);
+        wanted.map(|step| chain(&step.name)).collect()
     }
 
     /// Runs a case without the steps that the twin cannot take, and returns it as it ran.
@@ -256,6 +257,9 @@ impl Visit<'_> {
     /// With `shown`, the case has its cell in the table. One that only prepares for an edit has none.
     fn note(&mut self, layout: &str, case: &RealCase, trial: &Trial, shown: bool) -> Result<Stop> {
         let edit = case.last_edit(case.steps.len()).map(|step| case.name(step));
+        // Each of the adapter's own steps has a column, for all the layouts that it was taken in.
+        let column =
+            edit.filter(|edit| *edit != SURGERY).map_or(layout.to_owned(), |edit| format!("then {edit}"));
         if let Some(why) = &trial.declined {
             let plainest =
                 edit.is_none() && (case.layout.device, case.layout.dtype) == (Device::Cpu, DType::F32);
@@ -264,7 +268,7 @@ impl Visit<'_> {
             }
             let what = edit.filter(|_| trial.twin_failed).unwrap_or(layout);
             self.result.untested.entry(what.to_owned()).or_insert(why.clone());
-            self.result.note(layout, Outcome::Unjudged);
+            self.result.note(&column, Outcome::Unjudged);
             return Ok(None);
         }
         self.causes.survey.ledger().count(&Case::from(case.clone()), &Tags::default(), trial);
@@ -288,9 +292,9 @@ impl Visit<'_> {
         };
         let Some(cause) = self.causes.weigh(layout, case, trial)? else {
             if outcome == Outcome::Held || outcome == Outcome::Advisory {
-                shown.then(|| self.result.note(layout, outcome));
+                shown.then(|| self.result.note(&column, outcome));
             } else {
-                self.result.note(layout, Outcome::Unjudged);
+                self.result.note(&column, Outcome::Unjudged);
                 self.result
                     .untested
                     .insert(layout.to_owned(), "it failed once, and not in a fresh process".into());
@@ -298,7 +302,7 @@ impl Visit<'_> {
             return Ok(None);
         };
         if shown {
-            self.result.note(layout, outcome);
+            self.result.note(&column, outcome);
             self.result.reason.get_or_insert(cause);
         } else if broken.is_some_and(|it| it.step == 0 || case.name(it.step) == FORWARD) {
             self.result.untested.insert(layout.to_owned(), format!("it fails without the edit too: {cause}"));

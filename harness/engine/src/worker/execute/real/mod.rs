@@ -6,7 +6,7 @@ use std::path::Path;
 
 use offcheck_protocol::{
     Clause, Status,
-    real::{Ask, Look, Outline, Seen, Told},
+    real::{Ask, Layout, Look, Outline, Seen, Told},
 };
 use open::{Fallible, Stop};
 
@@ -26,12 +26,37 @@ use crate::{
 };
 
 const ROUNDING: &str = "the outputs differ by no more than rounding, which a library may cause with a copy";
+const NO_PRELOAD: &str = "it holds if the model's `_no_split_modules` are loaded whole";
 const CHILD_READ: &str = "a module reads a child's tensor, and the adapter does not accept `ancestor-hook`";
 
 type Breaches = Vec<(Clause, Mismatch)>;
 
 /// A case that its twin fails is declined, with `cut_at` at that step.
+///
+/// A model may need its blocks loaded whole. If it does not run without that, it is tried so too, and
+/// what breaks only without it is an advisory.
 pub fn run(worker: &mut Worker, case: &RealCase) -> Result<Trial> {
+    let mut trial = run_as_it_is(worker, case)?;
+    let mut ways = worker.open.iter().flat_map(|open| &open.outline.ways);
+    let can_preload = !case.layout.preload && ways.any(|way| way.name == case.layout.way && way.preloads);
+    let in_a_run =
+        |it: &mut Failure| case.purpose(it.step) == Purpose::Run && case.last_edit(it.step).is_none();
+    let Some(failure) = trial.failure.take_if(|failure| can_preload && in_a_run(failure)) else {
+        return Ok(trial);
+    };
+    let layout = Layout { preload: true, ..case.layout.clone() };
+    let whole = run_as_it_is(
+        worker,
+        &RealCase { layout, steps: case.steps[..failure.step].to_vec(), ..case.clone() },
+    )?;
+    if whole.failure.is_some() {
+        return Ok(whole);
+    }
+    let advisory = Failure { unpromised: Some(NO_PRELOAD.into()), ..failure };
+    Ok(Trial { cut_at: Some(advisory.step), advisories: vec![advisory], ..trial })
+}
+
+fn run_as_it_is(worker: &mut Worker, case: &RealCase) -> Result<Trial> {
     let mut run = Run { worker, case: case.clone(), trial: Trial::default() };
     Ok(match run.all()? {
         Ok(()) => run.trial,
@@ -176,12 +201,12 @@ impl Run<'_> {
             unpromised = (rounding && breaches.len() == 1).then(|| ROUNDING.to_owned());
         }
         let values = !raised || case.last_edit(step).is_some();
-        let close = |each: usize| Look { slots: values, values, closely: each == step || raised };
+        let close = |each: usize| Look { slots: values, values, closely: each == step };
         let twin =
             if values { or_stop!(open::walk(self.worker, &case, true, close)) } else { sides.twin.to_vec() };
-        let offloaded = match case.purpose(step) {
-            Purpose::Place if raised => sides.offloaded.to_vec(),
-            _ => or_stop!(open::walk(self.worker, &case, false, close)),
+        let offloaded = match values || case.purpose(step) == Purpose::Run {
+            true => or_stop!(open::walk(self.worker, &case, false, close)),
+            false => sides.offloaded.to_vec(),
         };
         let close =
             Sides { case: &case, twin: &twin, offloaded: &offloaded[..offloaded.len().min(twin.len())] };
