@@ -57,6 +57,7 @@ SMALL: dict[str, Json] = {
     "molmo3_vision": {"num_position_embeddings": 16},
     "muse_glimmer": {"out_hidden_size": 128},
     "muse_spark": {"out_hidden_size": 128},
+    "oneformer": {"conv_dim": 32},
     "radio": {"max_img_size": 16},
     "reformer": {"axial_pos_shape": [8, 16], "axial_pos_embds_dim": [16, 16], "hash_seed": 0},
     "musicgen": _MUSICGEN,
