@@ -58,7 +58,8 @@ fn a_library_is_green_with_its_known_failures_but_never_clean(
     let witnessed: std::collections::BTreeSet<_> =
         report.findings.iter().map(|finding| &finding.cause).collect();
     assert_eq!(witnessed.len(), entries, "every witness ran, and failed as its entry says");
-    assert_eq!(report.invariants[&Invariant::AcceptsValid].status, Status::Violated);
+    let broken = if library == "peft" { Invariant::Placement } else { Invariant::AcceptsValid };
+    assert_eq!(report.invariants[&broken].status, Status::Violated);
 }
 
 #[test]

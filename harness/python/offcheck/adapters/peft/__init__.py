@@ -73,5 +73,5 @@ def _first_untied_linear(model: nn.Module) -> str:
     tied = {module for group in ties(model) for module, _ in group}
     for name, module in model.named_modules():
         if name and isinstance(module, nn.Linear) and module not in tied:
-            return name
+            return str(name)
     raise Declined("a LoRA needs an untied linear layer below the root")
