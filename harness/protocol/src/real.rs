@@ -114,7 +114,7 @@ pub struct OwnStep {
     pub promised: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Outline {
     pub architecture: String,
     pub recipe: String,

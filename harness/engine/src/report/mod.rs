@@ -11,6 +11,7 @@ mod junit;
 pub(crate) mod markdown;
 pub(crate) mod merge;
 pub(crate) mod models;
+mod phrases;
 mod standing;
 pub(crate) mod text;
 pub(crate) mod wording;

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Finding,
-    text::{count, plain},
+    phrases::{count, plain},
 };
 use crate::support::path;
 

@@ -157,3 +157,47 @@ pub fn given(outline: &Outline, map: &DeviceMap) -> Vec<Named> {
     };
     outline.ways.iter().filter(|way| way.takes == Takes::Map).map(named).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_map_covers_each_unit_once_and_keeps_ties_together() {
+        use UnitKind::{Block, Layer, Tensor};
+        let units = [
+            ("embed", Layer, 0),
+            ("h.0", Block, 1),
+            ("h.1", Block, 2),
+            ("head.out", Layer, 0),
+            ("head.bias", Tensor, 4),
+            ("bias", Layer, 4),
+        ];
+        let units = units.map(|(path, kind, group)| Unit { path: path.into(), kind, bytes: 64, group });
+        let way = Way {
+            name: "map".into(),
+            takes: Takes::Map,
+            steps: Vec::new(),
+            needs_accelerator: false,
+            preloads: false,
+            promised: true,
+        };
+        let outline = Outline { units: units.into(), ways: vec![way], ..Outline::default() };
+        let mut dice = Dice::new(1);
+        let all = fixed(&outline, true)
+            .into_iter()
+            .chain((0..200).filter_map(|_| random(&outline, true, &mut dice)));
+        let mut distinct = std::collections::BTreeSet::new();
+        for Layout { map, device, .. } in all.map(|named| named.layout) {
+            let map = map.unwrap();
+            assert_eq!((map.len(), map["embed"]), (6, map["head.out"]));
+            assert_eq!([map["head.bias"], map["bias"]], [Target::Device(device); 2]);
+            let short = shortened(&map, device);
+            for (unit, target) in &map {
+                assert_eq!(Vec::from_iter(path::ancestors(unit).filter_map(|key| short.get(key))), [target]);
+            }
+            distinct.insert(map);
+        }
+        assert!(distinct.len() > 15, "{distinct:?}");
+    }
+}

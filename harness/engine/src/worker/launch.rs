@@ -96,13 +96,15 @@ impl Launch {
         Ok(launch)
     }
 
-    /// Has the worker import what real models need as it starts, and not in the fork of each.
-    pub fn for_real_models(self) -> Result<Self> {
+    /// Has the worker import what named architectures need as it starts, and not in the fork of each.
+    pub fn for_real_models(self, sources: &[String]) -> Result<Self> {
         if self.python.is_none() {
             return Err(Error::Usage(format!("--model needs a Python adapter, and {} is none", self.name)));
         }
         let mut launch = Self::resolve_for(&self.name, self.python.as_deref(), true)?;
-        launch.environment.push(("OFFCHECK_REAL_MODELS", "1".into()));
+        if sources.iter().any(|source| !source.contains(".py")) {
+            launch.environment.push(("OFFCHECK_REAL_MODELS", "1".into()));
+        }
         Ok(launch)
     }
 

@@ -8,6 +8,7 @@ mod formats;
 mod import;
 mod losses;
 mod merge;
+mod models;
 mod new_adapter;
 mod support;
 mod update_known;

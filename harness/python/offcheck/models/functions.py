@@ -77,10 +77,9 @@ def guess_inputs(source: str, model: Any) -> Json:
 
 def _guesses(model: Any) -> Iterator[Json]:
     if hasattr(model, "config_class"):
-        from offcheck.models.transformers.inputs import find_inputs
+        from offcheck.models.transformers import inputs_for
 
-        with suppress(Exception):
-            yield find_inputs(copied(model, torch.float32)).inputs
+        yield from inputs_for(model)
     for name in list(inspect.signature(getattr(model, "forward", model)).parameters)[:1]:
         for layer in root_of(model).modules():
             if isinstance(layer, nn.Embedding):

@@ -87,6 +87,7 @@ def _try_real_models(job: _Job, findings: dict[int, Json], where: Where) -> None
         simcuda.install(2)
     if where != "real":
         _import_library(job.backend)
+    if where != "real" and any(".py" not in each["real"]["model"]["source"] for each in findings.values()):
         preload()
     for number, finding in findings.items():
         try:

@@ -103,7 +103,8 @@ fn entry(id: &str, group: &[Finding], version: &str, witness: &str) -> Table {
     let mut entry = Table::new();
     entry["id"] = value(id);
     entry["versions"] = value(range.as_deref().unwrap_or("*"));
-    entry["reason"] = value(plain(&group[0].message));
+    let place = group[0].site.as_ref().map_or(String::new(), |site| format!("in {}, ", site.architecture));
+    entry["reason"] = value(plain(&(place + &group[0].message)));
     entry["clauses"] = value(group.iter().map(|finding| finding.clause.to_string()).collect::<Array>());
     if let Some(error) = &group[0].error {
         entry["errors"] = value(Array::from_iter([error]));

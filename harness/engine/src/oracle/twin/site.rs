@@ -52,6 +52,9 @@ impl Site {
             _ if case.last_edit(step).is_some() => "other values than the twin's".to_owned(),
             (_, None) if is_cast(&breach.1) => format!("{} of a tensor that is cast", breach.0),
             (_, Some(spot)) => format!("{} in {}", breach.0, spot.class),
+            _ if tensor.as_ref().is_some_and(|it| !it.contains('.')) => {
+                format!("{} of a tensor of the root", breach.0)
+            }
             // The layers of one stack are alike.
             _ => format!("{} of {}", breach.0, tensor.as_deref().map_or(architecture, last_names)),
         };

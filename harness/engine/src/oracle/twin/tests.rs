@@ -1,1 +1,106 @@
+use offcheck_protocol::{DType, real::Layout};
+use rstest::rstest;
 
+use super::*;
+
+fn summary(name: &str) -> Summary {
+    Summary { name: name.into(), dtype: "float32".into(), shape: vec![2], digest: Some(name[..1].into()) }
+}
+
+/// A twin whose `a` and `a2` are tied, and a correct library that has put `b` on disk.
+fn sides(step: &str) -> (RealCase, Vec<Seen>, Vec<Seen>) {
+    let slot = |name: &str| Slot {
+        tensor: summary(name),
+        parameter: true,
+        device: Some(Device::Cpu),
+        stored: false,
+        tie: name[..1].into(),
+    };
+    let names = ["a", "a2", "b"];
+    let plain = Seen {
+        output: names.map(summary).into(),
+        slots: Some(names.map(slot).into()),
+        live: Some(8),
+        ..Seen::default()
+    };
+    let mut offloaded = plain.clone();
+    offloaded.slots.as_mut().unwrap()[2] = Slot { device: None, stored: true, ..slot("b") };
+    let map = [(String::new(), Target::CPU), ("b".into(), Target::Disk)].into();
+    let layout = Layout { map: Some(map), ..Layout::default() };
+    let after = if step == "remove" { plain.clone() } else { offloaded.clone() };
+    (
+        RealCase { layout, steps: vec![step.into()], ..RealCase::default() },
+        vec![plain.clone(), plain],
+        vec![offloaded, after],
+    )
+}
+
+fn broken(step: &str, flaw: fn(&mut Seen)) -> Vec<Clause> {
+    let (case, twin, mut offloaded) = sides(step);
+    flaw(&mut offloaded[1]);
+    let verdicts = Sides { case: &case, twin: &twin, offloaded: &offloaded }.judge();
+    verdicts.into_iter().filter_map(|(clause, mismatch)| mismatch.map(|_| clause)).collect()
+}
+
+fn slot(seen: &mut Seen, index: usize) -> &mut Slot {
+    &mut seen.slots.as_mut().unwrap()[index]
+}
+
+fn raise(seen: &mut Seen) {
+    seen.status = Status::Raised { error: "E".into(), message: String::new(), origin: None, refusal: None };
+}
+
+#[rstest]
+#[case("forward", raise, Clause::ValidNoError)]
+#[case("forward", |it: &mut Seen| it.output[2].digest = Some("other".into()), Clause::OutputValues)]
+#[case("generate", |it: &mut Seen| it.output[0].digest = None, Clause::OutputValues)]
+#[case("decode", |it: &mut Seen| it.output[0].dtype = "float16".into(), Clause::OutputDtype)]
+#[case("forward", |it: &mut Seen| it.class = "tuple".into(), Clause::OutputContainers)]
+#[case("forward", |it: &mut Seen| it.output.truncate(2), Clause::OutputContainers)]
+#[case("forward", |it: &mut Seen| it.slots.as_mut().unwrap().truncate(2), Clause::StateNames)]
+#[case("forward", |it: &mut Seen| slot(it, 2).tensor.shape = vec![3], Clause::StateMetadata)]
+#[case("forward", |it: &mut Seen| slot(it, 1).tie = "a2".into(), Clause::TiesStorage)]
+#[case("forward", |it: &mut Seen| slot(it, 2).device = Some(Device::Cpu), Clause::MetaParameters)]
+#[case("forward", |it: &mut Seen| slot(it, 0).device = None, Clause::PlacementParameters)]
+#[case("forward", |it: &mut Seen| it.live = Some(9), Clause::MemoryLeak)]
+#[case("save", |it: &mut Seen| it.output.truncate(2), Clause::TripSaved)]
+#[case("save", |it: &mut Seen| it.output.push(summary("c")), Clause::TripSaved)]
+#[case("save-pretrained", |it: &mut Seen| it.output[1].digest = Some("other".into()), Clause::TripSaved)]
+#[case("read-state", |it: &mut Seen| drop(it.output.remove(1)), Clause::TripState)]
+#[case("remove", |it: &mut Seen| slot(it, 2).tensor.digest = Some("other".into()), Clause::RemovalPlain)]
+#[case("remove", |it: &mut Seen| slot(it, 1).tie = "a2".into(), Clause::RemovalTies)]
+fn each_flaw_breaks_its_own_clause_and_no_other(
+    #[case] step: &str,
+    #[case] flaw: fn(&mut Seen),
+    #[case] clause: Clause,
+) {
+    assert_eq!(broken(step, |_| ()), []);
+    assert_eq!(broken(step, flaw), [clause]);
+}
+
+#[test]
+fn a_checkpoint_needs_one_name_of_a_tie() {
+    assert_eq!(broken("save", |it| drop(it.output.remove(0))), []);
+    assert_eq!(broken("save", |it| drop(it.output.drain(..2))), [Clause::TripSaved]);
+}
+
+#[test]
+fn an_edit_may_keep_its_tensors_where_it_likes() {
+    assert_eq!(
+        broken("surgery", |it| (slot(it, 2).device, slot(it, 2).stored) = (Some(Device::Cpu), false)),
+        []
+    );
+}
+
+#[test]
+fn a_library_that_leaves_everything_in_place_has_offloaded_nothing() {
+    let (case, twin, offloaded) = sides("forward");
+    assert!(Sides { case: &case, twin: &twin, offloaded: &offloaded }.offloaded_something());
+    assert!(!Sides { case: &case, twin: &twin, offloaded: &twin }.offloaded_something());
+}
+
+#[test]
+fn rounding_is_small_and_finite() {
+    let rounds = |largest| is_rounding(Gap { largest, scale: 1.0 }, DType::F32);
+    assert_eq!([Some(2e-7), Some(1e-3), None].map(rounds), [true, false, false]);
+}

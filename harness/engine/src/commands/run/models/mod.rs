@@ -22,7 +22,7 @@ use super::{Search, baselines::Baselines};
 use crate::{
     commands::{console::Watcher, ledger::Ledger, start::side_by_side},
     findings::known::Known,
-    report::{Model, ModelStatus},
+    report::{Model, ModelStatus, Outcome},
     support::{
         dice::Dice,
         error::{Error, Result},
@@ -137,6 +137,26 @@ impl Survey<'_> {
                     model.reason.as_ref().filter(|_| *named && model.status == ModelStatus::Skipped)
                 {
                     ledger.base.errors.push(format!("{source} got no verdict: {reason}"));
+                }
+                // With no model named, the sample is all that there is to test the adapter's own steps.
+                for step in self
+                    .plan
+                    .own_steps
+                    .iter()
+                    .filter(|_| self.search.model.is_empty() && self.search.shard.is_none())
+                {
+                    if model
+                        .layouts
+                        .get(&model::column_of(&step.name))
+                        .is_none_or(|it| *it == Outcome::Unjudged)
+                    {
+                        let why =
+                            model.untested.get(&step.name).map_or("no layout got as far", String::as_str);
+                        ledger.base.errors.push(format!(
+                            "the step `{}` got no verdict, so try it with --model: {why}",
+                            step.name
+                        ));
+                    }
                 }
                 ledger.base.models.insert(source.clone(), model);
             }

@@ -133,10 +133,13 @@ impl Visit<'_> {
         }
         let accelerator = self.causes.worker.capabilities.accelerators > 0;
         let mut all = layouts::fixed(outline, accelerator);
-        let few = !named || survey.search.full_size;
-        all.retain(|layout| layout.core || !few || survey.search.cases.is_some());
+        // Without --model, the model is the sample, and --cases counts trees.
+        let is_sample = survey.search.model.is_empty();
+        let (few, cases) =
+            (!named || survey.search.full_size || is_sample, survey.search.cases.filter(|_| !is_sample));
+        all.retain(|layout| layout.core || !few || cases.is_some());
         let usual = all.len() + if few { 0 } else { RANDOM_LAYOUTS };
-        let wanted = survey.search.cases.map_or(usual, |cases| cases.min(10_000) as usize);
+        let wanted = cases.map_or(usual, |cases| cases.min(10_000) as usize);
         let mut dice = Dice::new(survey.seed).with(source);
         let random = std::iter::from_fn(|| layouts::random(outline, accelerator, &mut dice));
         Ok(all.into_iter().chain(random).take(wanted).collect())
@@ -257,9 +260,7 @@ impl Visit<'_> {
     /// With `shown`, the case has its cell in the table. One that only prepares for an edit has none.
     fn note(&mut self, layout: &str, case: &RealCase, trial: &Trial, shown: bool) -> Result<Stop> {
         let edit = case.last_edit(case.steps.len()).map(|step| case.name(step));
-        // Each of the adapter's own steps has a column, for all the layouts that it was taken in.
-        let column =
-            edit.filter(|edit| *edit != SURGERY).map_or(layout.to_owned(), |edit| format!("then {edit}"));
+        let column = edit.filter(|edit| *edit != SURGERY).map_or(layout.to_owned(), column_of);
         if let Some(why) = &trial.declined {
             let plainest =
                 edit.is_none() && (case.layout.device, case.layout.dtype) == (Device::Cpu, DType::F32);
@@ -272,6 +273,7 @@ impl Visit<'_> {
             return Ok(None);
         }
         self.causes.survey.ledger().count(&Case::from(case.clone()), &Tags::default(), trial);
+        self.result.untested.extend(trial.caveat.clone().map(|caveat| ("bit for bit".to_owned(), caveat)));
         let broken = trial.failure.as_ref().or(trial.advisories.first());
         case.steps
             .iter()
@@ -309,6 +311,11 @@ impl Visit<'_> {
         }
         Ok(None)
     }
+}
+
+/// Each of the adapter's own steps has a column, for all the layouts that it was taken in.
+pub fn column_of(step: &str) -> String {
+    format!("then {step}")
 }
 
 fn check_map(map: &DeviceMap, outline: &Outline, source: &str) -> Result<()> {

@@ -25,7 +25,10 @@ use crate::{
     worker::Worker,
 };
 
-const ROUNDING: &str = "the outputs differ by no more than rounding, which a library may cause with a copy";
+/// Weights that are mapped from a file lie at other addresses than the twin's, and kernels then sum in
+/// another order.
+const ROUNDING: &str = "outputs differ from the twin's by rounding";
+const AFTER_ROUNDING: &str = "rounding in an earlier step may have changed which token or expert is chosen";
 const NO_PRELOAD: &str = "it holds if the model's `_no_split_modules` are loaded whole";
 const CHILD_READ: &str = "a module reads a child's tensor, and the adapter does not accept `ancestor-hook`";
 
@@ -130,8 +133,14 @@ impl Run<'_> {
             let always = [Clause::ValidNoCrash, Clause::ValidNoHang];
             self.trial.checked.extend(verdicts.iter().map(|(clause, _)| *clause).chain(always));
             self.trial.exercised.clone_from(&self.trial.checked);
-            let breaches: Breaches =
+            let mut breaches: Breaches =
                 verdicts.into_iter().filter_map(|(clause, it)| Some((clause, it?))).collect();
+            if let Some(index) = breaches.iter().position(|(clause, _)| *clause == Clause::OutputValues)
+                && or_stop!(self.measure(sides.now().0, sides.now().1, &mut breaches[index].1))
+            {
+                breaches.remove(index);
+                self.trial.caveat = Some(ROUNDING.into());
+            }
             if !breaches.is_empty() {
                 return self.explain(&outline, sides, breaches);
             } else if sides.now().1.status != Status::Done {
@@ -195,11 +204,6 @@ impl Run<'_> {
             );
             return self.decline(step, reason);
         }
-        let mut unpromised = None;
-        if let Some((_, mismatch)) = breaches.iter_mut().find(|(clause, _)| *clause == Clause::OutputValues) {
-            let rounding = or_stop!(self.measure(plain, seen, mismatch));
-            unpromised = (rounding && breaches.len() == 1).then(|| ROUNDING.to_owned());
-        }
         let values = !raised || case.last_edit(step).is_some();
         let close = |each: usize| Look { slots: values, values, closely: each == step };
         let twin =
@@ -214,7 +218,13 @@ impl Run<'_> {
         let is_child_read = close.now().1.touch.as_ref().is_some_and(|spot| {
             spot.tensor.as_ref().is_some_and(|tensor| path::split(tensor).0 != spot.module)
         });
-        unpromised = unpromised.or((is_child_read && !outline.preloads).then(|| CHILD_READ.to_owned()));
+        let may_be_rounding = self.trial.caveat.is_some()
+            && breaches[0].0 == Clause::OutputValues
+            && close.now().1.touch.is_none();
+        let mut unpromised = match () {
+            () if is_child_read && !outline.preloads => Some(CHILD_READ.to_owned()),
+            () => may_be_rounding.then(|| AFTER_ROUNDING.to_owned()),
+        };
         let covers = |names: &[String], clause| {
             names.is_empty() || names.iter().any(|it| Clause::named(it).any(|it| it == clause))
         };

@@ -1,0 +1,159 @@
+//! `--model` and `--surgery`, on small models that a function gives.
+
+use serde_json::{Value, json};
+
+use crate::support::{Desk, assert_has};
+
+const OFFLOADS: &str = include_str!("toys/offloads.py");
+const MODELS: &str = include_str!("toys/models.py");
+const OWN_STEP: &str = include_str!("../../../../examples/own_step.py");
+
+fn desk() -> Desk {
+    let desk = Desk::new();
+    desk.write("m.py", MODELS);
+    desk.write(
+        "offloads.py",
+        &OFFLOADS.replace("    rejects =", "    accepts = ('ancestor-hook',)\n    rejects ="),
+    );
+    desk
+}
+
+/// Runs a command whose last argument is a folder, and returns what it said and the report there.
+fn run(desk: &Desk, line: &str, status: i32) -> (String, Value) {
+    let said = desk.offcheck(&format!("run {line} --seed 1 --out out"), status);
+    (said, desk.json("out/report.json"))
+}
+
+#[test]
+fn one_cause_in_two_models_is_one_finding_that_says_where_and_can_be_excused() {
+    let desk = desk();
+    let models = "accelerate --devices cpu --cases 2 --model m.py:Peeks --model m.py:PeeksToo --model m.py:Sound --jobs 1";
+    let (said, report) = run(&desk, &format!("{models} --no-known"), 1);
+    let [finding] = &report["findings"].as_array().unwrap()[..] else { panic!("{said}") };
+    assert_eq!(finding["models"], json!(["m.py:Peeks", "m.py:PeeksToo"]));
+    let site = &finding["site"];
+    assert_eq!((&site["offloaded"], &site["tensor"]), (&json!(["middle"]), &json!("middle.bias")));
+    assert_eq!((&site["architecture"], &site["line"]["line"]), (&json!("Peeks"), &json!(22)));
+    assert_eq!(report["models"]["m.py:Sound"]["status"], "held");
+    assert_eq!(report["models"]["m.py:Peeks"]["status"], "violated");
+    for page in [said, desk.read("out/summary.md"), desk.read("out/report.html")] {
+        assert_has(&page, &["dispatch disk", "raises", "1 held, 2 violated", "m.py:22, in Peeks.forward"]);
+    }
+    let script = desk.read(&format!("out/{}", finding["script"].as_str().unwrap()));
+    assert!(!script.contains("import offcheck") && !script.contains("from offcheck"), "{script}");
+    let replay = format!(
+        "replay accelerate --devices cpu --no-scripts --out again out/{}",
+        finding["case"].as_str().unwrap()
+    );
+    assert_has(&desk.offcheck(&replay, 1), &["middle.bias"]);
+
+    desk.write("known.toml", "format = 1\n");
+    run(&desk, &format!("{models} --no-scripts --update-known known.toml"), 0);
+    let (_, report) = run(&desk, &format!("{models} --known known.toml"), 0);
+    assert_eq!(report["findings"][0]["known"], true);
+    desk.write("m.py", &MODELS.replace("x + self.middle.bias", "self.middle(x)"));
+    assert_has(&run(&desk, &format!("{models} --known known.toml"), 1).0, &["STALE"]);
+}
+
+#[test]
+fn what_holds_once_its_blocks_are_loaded_whole_is_an_advisory() {
+    let (said, report) =
+        run(&desk(), "accelerate --devices cpu --cases 1 --no-scripts --model m.py:PeeksInBlock", 0);
+    assert_eq!(report["advisories"][0]["site"]["tensor"], "block.middle.bias", "{said}");
+}
+
+#[test]
+fn a_model_that_cannot_be_judged_is_skipped_with_its_reason_and_the_run_goes_on() {
+    let desk = desk();
+    // Apart, so that a slow machine cannot reach the one limit before the other.
+    for (limit, skips) in [
+        ("--step-timeout 10", &[("crashes", "SIGABRT"), ("hangs", "no reply"), ("wavers", "itself")][..]),
+        ("--step-timeout 300 --memory-limit 1500", &[("grows", "MiB")]),
+    ] {
+        let models: String = skips.iter().map(|(name, _)| format!(" --model m.py:{name}")).collect();
+        let (said, report) =
+            run(&desk, &format!("offloads.py --devices cpu --jobs 1 {limit}{models} --model m.py:Sound"), 3);
+        for (name, why) in skips {
+            let model = &report["models"][format!("m.py:{name}")];
+            assert_eq!(model["status"], "skipped", "{said}");
+            assert_has(model["reason"].as_str().unwrap(), &[why]);
+        }
+        assert_eq!(report["models"]["m.py:Sound"]["status"], "held");
+        assert_eq!(report["findings"], json!([]));
+    }
+}
+
+#[test]
+fn an_edit_is_lost_holds_or_gets_no_verdict() {
+    let desk = desk();
+    let edit = |name: &str, status| {
+        run(&desk, &format!("offloads.py --devices cpu --model m.py:Sound --surgery m.py:{name}"), status)
+    };
+    let (said, report) = edit("in_slot", 1);
+    assert_eq!(report["models"]["m.py:Sound"]["layouts"]["offload cpu"], "lost", "{said}");
+    assert_eq!(report["findings"][0]["site"]["tensor"], "middle.weight");
+    assert!(report["findings"][0]["script"].is_string());
+    edit("swap", 0);
+    assert_has(&edit("nothing", 3).0, &["the edit changes nothing on the twin"]);
+}
+
+#[test]
+fn a_step_of_an_adapters_own_holds_and_a_bug_planted_in_it_is_found() {
+    let desk = desk();
+    desk.write("own.py", OWN_STEP);
+    let (said, report) = run(&desk, "own.py --cases 2 --jobs 1", 0);
+    let sample = report["models"].as_object().unwrap().values().next().unwrap();
+    assert_eq!(sample["layouts"]["then halve-biases"], "held", "{said}");
+    desk.write("own.py", &OWN_STEP.replace("if has_offloaded_params(layer):", "if False:"));
+    let (said, report) = run(&desk, "own.py --cases 2 --jobs 1", 1);
+    assert_has(&said, &["halve-biases", "the values that it was loaded with"]);
+    assert!(report["findings"][0]["script"].is_string());
+}
+
+#[test]
+fn shards_merge_into_the_whole_run() {
+    let desk = desk();
+    let line = "run offloads.py --devices cpu --seed 1 --no-scripts --model m.py:Peeks --model m.py:PeeksToo";
+    (1..=2).for_each(|index| drop(desk.offcheck(&format!("{line} --shard {index}/2 --out {index}"), 1)));
+    assert_eq!(desk.json("1/report.json")["models"].as_object().unwrap().len(), 1);
+    desk.offcheck("merge 1 2 --out out", 1);
+    let report = desk.json("out/report.json");
+    assert_eq!(report["models"].as_object().unwrap().len(), 2);
+    assert_eq!(report["findings"].as_array().unwrap().len(), 1);
+    assert_eq!(report["findings"][0]["models"], json!(["m.py:Peeks", "m.py:PeeksToo"]));
+}
+
+#[test]
+fn a_baseline_excuses_only_what_it_fails_too() {
+    let desk = desk();
+    desk.write("old/offloads.py", &desk.read("offloads.py"));
+    let line = "offloads.py --devices cpu --jobs 1 --no-scripts --baseline old --model m.py:Peeks --model m.py:Sound";
+    let (_, report) = run(&desk, line, 0);
+    assert_eq!(report["findings"][0]["known"], true);
+    desk.write(
+        "offloads.py",
+        &desk
+            .read("offloads.py")
+            .replace("value.detach().to(device)", "value.detach().to(device).half().float()"),
+    );
+    let (said, report) = run(&desk, line, 1);
+    assert_eq!(report["findings"][0]["passes_on"], "old", "{said}");
+    assert_has(&said, &[".half().float()"]);
+}
+
+#[test]
+fn bad_input_is_refused_with_its_cause() {
+    let desk = desk();
+    for (arguments, message) in [
+        ("cmd:true --model m.py:Sound", "needs a Python adapter"),
+        ("offloads.py --surgery m.py:swap", "--model"),
+        ("offloads.py --model m.py:Absent", "has no function `Absent`"),
+        ("offloads.py --model m.py", "m.py:function"),
+        ("offloads.py --model m.py:Sound --surgery m.py:crashes", "must take one argument"),
+        ("accelerate --model m.py:Sound --map \"{'frist': 'disk'}\"", "did you mean `first`?"),
+        ("accelerate --model m.py:Sound --map \"{'first': 'disk'}\"", "no key covers `middle`"),
+    ] {
+        let line = format!("run {arguments} --devices cpu --out out");
+        assert_has(&desk.offcheck(&line, 2), &[message]);
+    }
+}

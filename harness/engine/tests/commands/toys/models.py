@@ -1,0 +1,79 @@
+"""Small models with the habits of real ones, and edits of them."""
+
+import os
+import time
+
+import torch
+from torch import nn
+
+
+class Sound(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.middle, self.last = nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.last(self.middle(self.first(x)))
+
+
+class Peeks(Sound):
+    def forward(self, x):
+        x = self.first(x)
+        return self.last(x + self.middle.bias)
+
+
+class PeeksToo(Sound):
+    def forward(self, x):
+        x = self.first(x).relu()
+        return self.last(x + self.middle.bias)
+
+
+class PeeksInBlock(nn.Module):
+    _no_split_modules = ("Peeks",)
+
+    def __init__(self):
+        super().__init__()
+        self.block = Peeks()
+
+    def forward(self, x):
+        return self.block(x)
+
+
+class Crashes(Sound):
+    def forward(self, x):
+        os.abort()
+
+
+class Hangs(Sound):
+    def forward(self, x):
+        time.sleep(600)
+
+
+class Grows(Sound):
+    def forward(self, x):
+        self.ballast = b"x" * (1500 << 20)
+        time.sleep(600)
+
+
+class Wavers(Sound):
+    def forward(self, x):
+        return super().forward(x) + int.from_bytes(os.urandom(2))
+
+
+def given(cls):
+    return lambda: (cls(), {"x": torch.ones(2, 4)})
+
+
+crashes, hangs, grows, wavers = map(given, (Crashes, Hangs, Grows, Wavers))
+
+
+def in_slot(model):
+    model.middle.weight.data.mul_(2)
+
+
+def swap(model):
+    model.middle = nn.Tanh()
+
+
+def nothing(model):
+    pass
