@@ -53,8 +53,8 @@ fn a_library_is_green_with_its_known_failures_but_never_clean(
     let cases = if matches!(library, "transformers" | "peft") { "60" } else { "150" };
     let (exit, report) = finish(&folder, &mut run(&folder, &[library, "--cases", cases]));
     assert_eq!(exit, Some(0), "{report}");
-    let entries =
-        fs::read_to_string(format!("{CHECKOUT}/known/{library}.toml")).unwrap().matches("[[known]]").count();
+    let file = fs::read_to_string(format!("{CHECKOUT}/known/{library}.toml")).unwrap();
+    let entries = file.matches("[[known]]").count() - file.matches("\nsite = ").count();
     let witnessed: std::collections::BTreeSet<_> =
         report.findings.iter().map(|finding| &finding.cause).collect();
     assert_eq!(witnessed.len(), entries, "every witness ran, and failed as its entry says");

@@ -79,7 +79,12 @@ pub fn replay(options: &Replay) -> Result<Report> {
 fn replay_watched(options: &Replay, watcher: &dyn Watcher) -> Result<Report> {
     let Replay { subject, paths, out, same_process, no_scripts } = options;
     let cases = stored::read_all(paths)?;
-    let launch = subject.launch()?;
+    let mut launch = subject.launch()?;
+    let models: Vec<_> =
+        cases.iter().filter_map(|(_, case)| Some(case.real.as_ref()?.model.source.clone())).collect();
+    if !models.is_empty() && launch.python.is_some() {
+        launch = launch.for_real_models(&models)?;
+    }
     let out = OutFolder::create(out.as_deref(), &subject.backend, "replay")?;
     let mut worker = start_worker(subject, &launch)?;
     let mut ledger = Ledger::new(subject, &worker, out);

@@ -39,12 +39,19 @@ class RealScript:
         with tempfile.TemporaryDirectory() as folder:
             self._specimen = specimen.specimen_of(self._recipe, folder if with_checkpoint else None)
         names = self._case["steps"][: self._finding["step"]]
-        twin = [
-            f"twin = {self._plain()}.to(device)",
-            *(it for name in names for it in self._step(name, "twin")),
-        ]
+        twin = [[f"twin = {self._plain()}.to(device)"], *(self._step(name, "twin") for name in names)]
         offloaded = [self._place(), *(self._step(name, "model") for name in names)]
-        main = [*self._start(), "", *twin, "", *(it for each in offloaded[:-1] for it in each)]
+        if self._clause == "bounded-memory.leak":
+            for side in (twin, offloaded):
+                side[0].append("before = allocated(device)")
+            twin.append(["del expected", "allowed = allocated(device) - before"])
+        main = [
+            *self._start(),
+            "",
+            *(it for each in twin for it in each),
+            "",
+            *(it for each in offloaded[:-1] for it in each),
+        ]
         main += [*self._judged(offloaded[-1]), "print('The bug does not show.')"]
         first = [OTHER_ERRORS, *[CRASH] * (self._clause == "accepts-valid.no-crash")]
         standard, others, copies = self._definitions.needed_by("\n".join([*first, *main]))
@@ -132,7 +139,9 @@ class RealScript:
         if self._clause.startswith(_OF_RESULTS):
             return [*last, f"{self._name(twins.check_result)}(expected, observed, {subject.get('path')!r})"]
         if self._clause == "bounded-memory.leak":
-            raise Unscriptable("a leak in a real model")
+            more = "f'BUG: {kept} more bytes stay on the device than for the twin'"
+            grown = ["del observed", "if (kept := allocated(device) - before - allowed) > 0:"]
+            return [*last, *grown, f"    sys.exit({more})"]
         if subject["kind"] != "tensor":
             raise Unscriptable(f"there is no check for {self._clause}")
         expected = self._finding["breach"]["evidence"]["expected"]

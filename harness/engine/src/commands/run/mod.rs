@@ -2,6 +2,7 @@
 
 mod aim;
 mod baselines;
+mod campaign;
 mod job;
 mod models;
 pub mod search;

@@ -30,6 +30,11 @@ pub fn reduce(
     let mut reducer = Reducer { worker, best: failure, deadline, wanted };
     let step = reducer.best.step;
     reducer.edit(|case| case.steps.truncate(step))?;
+    // The state is looked at after the last step, whichever step harmed it.
+    while reducer.case().steps.len() > 1
+        && reducer.best.breaches[0].0.is_general()
+        && reducer.edit(|case| drop(case.steps.pop()))?
+    {}
     let last = reducer.case().steps.len().saturating_sub(1);
     if !reducer.edit(|case| drop(case.steps.drain(..last)))? {
         for index in (0..last).rev() {

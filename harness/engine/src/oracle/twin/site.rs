@@ -1,6 +1,6 @@
 //! Where in a real model a failure lies, and what tells its cause from others.
 
-use offcheck_protocol::{Clause, Line, Status, real::Spot};
+use offcheck_protocol::{Clause, Line, Status, Tier, real::Spot};
 use serde::{Deserialize, Serialize};
 
 use super::{Sides, by_name, tensor, values};
@@ -57,6 +57,13 @@ impl Site {
             }
             // The layers of one stack are alike.
             _ => format!("{} of {}", breach.0, tensor.as_deref().map_or(architecture, last_names)),
+        };
+        // What is silently wrong has little else to be told apart by. A map is left out, as reducing ends in one.
+        let whole = case.layout.map.is_none() && case.layout.budgets.is_none();
+        let symptom = match case.layout.to {
+            _ if !whole || seen.status != Status::Done || case.last_edit(step).is_some() => symptom,
+            Some(Tier::Disk) => format!("{symptom}, under {} to disk", case.layout.way),
+            _ => format!("{symptom}, under {}", case.layout.way),
         };
         let key = match (case.last_edit(step).map(|edit| case.name(edit)), touch) {
             (Some(SURGERY), _) => format!("{}: {symptom}", case.surgery.as_deref().unwrap_or(SURGERY)),

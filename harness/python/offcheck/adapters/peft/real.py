@@ -41,7 +41,7 @@ def unload(model: Any) -> Any:
 _LOAD = Step(load_adapter)
 _MERGE = Step(merge, after=_LOAD)
 STEPS = (
-    Step(add_adapter),
+    Step(add_adapter, unpromised="only loading an adapter is documented for an offloaded model"),
     _LOAD,
     _MERGE,
     Step(unmerge, after=_MERGE),

@@ -44,7 +44,7 @@ def _derived(cls: Any) -> set[str]:
 
 def _part(config: Any, name: str) -> Any:
     part = vars(config).get(name)
-    return part if isinstance(part, transformers.PreTrainedConfig) else None
+    return part if isinstance(part, transformers.PretrainedConfig) else None
 
 
 def fields_of(config: Any) -> Json:

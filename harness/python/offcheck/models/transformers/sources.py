@@ -59,7 +59,7 @@ def read_config(source: str) -> Any:
     if not path.exists() and (source.startswith(("/", ".", "~")) or source.endswith((".json", "/"))):
         raise BadInput(f"there is no file or folder {source}")
     try:
-        fields, _ = transformers.PreTrainedConfig.get_config_dict(source)
+        fields, _ = transformers.PretrainedConfig.get_config_dict(source)
         name = fields.get("model_type")
     except Exception as error:
         what = "cannot be read" if path.exists() else "is not a folder, and the hub does not give it"

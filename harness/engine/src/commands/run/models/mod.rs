@@ -1,6 +1,7 @@
 //! `offcheck run --model`: real models on several workers, each in its layouts.
 
 mod causes;
+mod choice;
 mod model;
 
 use std::{

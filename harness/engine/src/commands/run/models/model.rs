@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 
 use offcheck_protocol::{
-    Clause, DType, Device, DeviceMap,
+    Clause, DType, Device,
     real::{self, Layout, Look, Outline},
 };
 
-use super::{Survey, causes::Causes};
+use super::{Survey, causes::Causes, choice::layouts_for};
 use crate::{
     case::{
         Case, Tags,
@@ -15,21 +15,15 @@ use crate::{
     },
     oracle::evidence::Fact,
     report::{Model, ModelStatus, Outcome},
-    source::layouts::{self, Named},
     support::{
-        dice::Dice,
         error::{Error, Result},
-        interrupt, path,
-        suggest::suggest,
+        interrupt,
     },
     worker::{
         Worker,
         execute::{self, Trial, real::open},
     },
 };
-
-/// The layouts that the seed chooses for a model that the user named, unless `--cases` says otherwise.
-const RANDOM_LAYOUTS: usize = 4;
 
 /// Tests a model in a process of its own. What keeps it from a verdict is its reason, unless that is bad input.
 pub fn examine(
@@ -94,7 +88,7 @@ impl Visit<'_> {
         };
         model.recipe = Some(outline.recipe.clone());
         self.result.architecture = Some(outline.architecture.clone());
-        let chosen = self.chosen(&outline)?;
+        let chosen = layouts_for(&self.causes, &outline)?;
         let Some(first) = chosen.first() else {
             return Ok(Some("the backend has no way to offload a model of its kind: try accelerate".into()));
         };
@@ -113,36 +107,19 @@ impl Visit<'_> {
                 case.model = real::Model { retie: true, recipe: None, ..model.clone() };
                 // Its ties, and so its maps, are not those of the other form.
                 let Ok(other) = open::open(self.causes.worker, &case.model)? else { continue };
-                let Some(again) = self.chosen(&other)?.into_iter().find(|it| it.retie) else { continue };
+                let Some(again) = layouts_for(&self.causes, &other)?.into_iter().find(|it| it.retie) else {
+                    continue;
+                };
                 case.layout = again.layout;
             }
-            // With every architecture, there is time for the adapter's own steps in one layout.
-            let edits =
-                survey.search.surgery.is_some() || if self.causes.named { named.core } else { index == 0 };
+            // With every architecture, or real weights, there is time for the adapter's own steps in one layout.
+            let edits = survey.search.surgery.is_some()
+                || if self.causes.named && !model.full_size { named.core } else { index == 0 };
             if let Some(stop) = self.layout(&named.name, case, &outline, edits)? {
                 return Ok(Some(stop));
             }
         }
         self.causes.check_witnesses().map(|()| None)
-    }
-
-    fn chosen(&self, outline: &Outline) -> Result<Vec<Named>> {
-        let Causes { survey, source, named, .. } = self.causes;
-        if let Some(map) = &survey.plan.map {
-            return check_map(map, outline, source).map(|()| layouts::given(outline, map));
-        }
-        let accelerator = self.causes.worker.capabilities.accelerators > 0;
-        let mut all = layouts::fixed(outline, accelerator);
-        // Without --model, the model is the sample, and --cases counts trees.
-        let is_sample = survey.search.model.is_empty();
-        let (few, cases) =
-            (!named || survey.search.full_size || is_sample, survey.search.cases.filter(|_| !is_sample));
-        all.retain(|layout| layout.core || !few || cases.is_some());
-        let usual = all.len() + if few { 0 } else { RANDOM_LAYOUTS };
-        let wanted = cases.map_or(usual, |cases| cases.min(10_000) as usize);
-        let mut dice = Dice::new(survey.seed).with(source);
-        let random = std::iter::from_fn(|| layouts::random(outline, accelerator, &mut dice));
-        Ok(all.into_iter().chain(random).take(wanted).collect())
     }
 
     /// An edit that fails on the twin, or changes nothing there, gets no verdict.
@@ -316,19 +293,4 @@ impl Visit<'_> {
 /// Each of the adapter's own steps has a column, for all the layouts that it was taken in.
 pub fn column_of(step: &str) -> String {
     format!("then {step}")
-}
-
-fn check_map(map: &DeviceMap, outline: &Outline, source: &str) -> Result<()> {
-    let wrong = |problem: String| Err(Error::Usage(format!("--map does not fit {source}: {problem}")));
-    if let Some(key) = map.keys().find(|key| !outline.names.contains(key)) {
-        let shrunk = "A shrunk model has fewer layers than the real one, which --full-size loads";
-        return wrong(format!("it has no `{key}`{}\n{shrunk}.", suggest(key, &outline.names)));
-    }
-    let covers = |unit: &real::Unit| {
-        map.keys().any(|key| path::within(&unit.path, key) || path::within(key, &unit.path))
-    };
-    match outline.units.iter().find(|unit| !covers(unit)) {
-        Some(unit) => wrong(format!("no key covers `{}`", unit.path)),
-        None => Ok(()),
-    }
 }

@@ -1,16 +1,27 @@
 //! Running the case of a real model: first on its twin, and then offloaded.
 
+/// Passes on why a model stopped, as `?` does for an error.
+macro_rules! or_stop {
+    ($fallible:expr) => {
+        match $fallible? {
+            Ok(value) => value,
+            Err(stop) => return Ok(Err(stop)),
+        }
+    };
+}
+
+mod explain;
 pub mod open;
 
 use std::path::Path;
 
 use offcheck_protocol::{
-    Clause, Status,
-    real::{Ask, Layout, Look, Outline, Seen, Told},
+    Clause, Device, DeviceMap, Status, Target,
+    real::{Layout, Look, Outline, Seen, Takes},
 };
 use open::{Fallible, Stop};
 
-use super::{Failure, Raised, Trial};
+use super::{Failure, Trial};
 use crate::{
     case::{
         Case, Stance, Tags,
@@ -19,18 +30,16 @@ use crate::{
     oracle::{
         evidence::{Fact, Mismatch, Topic},
         exact::World,
-        twin::{self, Sides, Site},
+        twin::{Sides, Site},
     },
-    support::{error::Result, path},
+    support::error::Result,
     worker::Worker,
 };
 
 /// Weights that are mapped from a file lie at other addresses than the twin's, and kernels then sum in
 /// another order.
 const ROUNDING: &str = "outputs differ from the twin's by rounding";
-const AFTER_ROUNDING: &str = "rounding in an earlier step may have changed which token or expert is chosen";
 const NO_PRELOAD: &str = "it holds if the model's `_no_split_modules` are loaded whole";
-const CHILD_READ: &str = "a module reads a child's tensor, and the adapter does not accept `ancestor-hook`";
 
 type Breaches = Vec<(Clause, Mismatch)>;
 
@@ -67,16 +76,6 @@ fn run_as_it_is(worker: &mut Worker, case: &RealCase) -> Result<Trial> {
     })
 }
 
-/// Passes on why a model stopped, as `?` does for an error.
-macro_rules! or_stop {
-    ($fallible:expr) => {
-        match $fallible? {
-            Ok(value) => value,
-            Err(stop) => return Ok(Err(stop)),
-        }
-    };
-}
-
 struct Run<'a> {
     worker: &'a mut Worker,
     case: RealCase,
@@ -87,6 +86,10 @@ impl Run<'_> {
     fn decline(&mut self, step: usize, reason: String) -> Fallible<()> {
         (self.trial.cut_at, self.trial.declined) = (Some(step), Some(reason));
         Ok(Ok(()))
+    }
+
+    fn claims(&self, clause: Clause) -> bool {
+        self.worker.capabilities.stance(clause) == Stance::Claimed
     }
 
     fn all(&mut self) -> Fallible<()> {
@@ -114,7 +117,10 @@ impl Run<'_> {
         for step in 0..=case.steps.len() {
             match open::take(self.worker, &case, step, false, look(step, step == case.steps.len()))? {
                 Ok(next) => seen.push(next),
-                Err(Stop::Died(how)) => return self.crashed(&outline, step, Fact::Breakdown(how)).map(Ok),
+                Err(Stop::Died(how)) if self.claims(Clause::ValidNoCrash) => {
+                    self.crashed(&outline, step, Fact::Breakdown(how));
+                    break;
+                }
                 Err(stop) => return Ok(Err(stop)),
             }
             let sides = Sides { case: &case, twin: plain, offloaded: &seen };
@@ -156,7 +162,6 @@ impl Run<'_> {
         let Some(way) = outline.ways.iter().find(|way| way.name == layout.way) else {
             return Some(format!("the backend has no way `{}` for this model", layout.way));
         };
-        use offcheck_protocol::{Device, Target, real::Takes};
         let mapped = layout.map.iter().flat_map(|map| map.values()).filter_map(|target| target.accelerator());
         let absent =
             |device| matches!(device, Device::Cuda(index) if index >= self.worker.capabilities.accelerators);
@@ -172,102 +177,18 @@ impl Run<'_> {
     }
 
     /// The twin has taken this step, so it is offloading that ended the process.
-    fn crashed(&mut self, outline: &Outline, step: usize, how: Fact) -> Result<()> {
+    fn crashed(&mut self, outline: &Outline, step: usize, how: Fact) {
         let architecture = outline.architecture.clone();
         let key = format!("a crash in {} of {architecture}", self.case.name(step));
         let breach = (Clause::ValidNoCrash, Topic::Worker.mismatch(Fact::Present(true), how));
         let failure = self.failure(step, vec![breach], Site { key, architecture, ..Site::default() });
         self.trial.failure = Some(Failure { stderr: self.worker.take_stderr(), ..failure });
-        Ok(())
     }
 
     fn failure(&self, step: usize, breaches: Breaches, site: Site) -> Failure {
         let case = Case::from(self.case.clone());
         let net = World::new(&case, Path::new("")).expect("an empty tree is valid").nets.swap_remove(0);
         Failure { site: Some(site), ..Failure::new(&case, step, net, Tags::default(), breaches) }
-    }
-
-    /// Makes sure that the twin agrees with itself, and then runs both sides again to see where they part.
-    fn explain(&mut self, outline: &Outline, sides: Sides<'_>, mut breaches: Breaches) -> Fallible<()> {
-        let (step, (plain, seen)) = (sides.step(), sides.now());
-        let case = RealCase { steps: sides.case.steps[..step].to_vec(), ..sides.case.clone() };
-        let raised = seen.status != Status::Done;
-        if !raised
-            && or_stop!(open::walk(self.worker, &case, true, |_| Look::default()))
-                .last()
-                .is_none_or(|again| again.output != plain.output)
-        {
-            self.trial.twin_failed = true;
-            let reason = format!(
-                "the twin differs from itself in {}, so it cannot be judged exactly",
-                case.name(step)
-            );
-            return self.decline(step, reason);
-        }
-        let values = !raised || case.last_edit(step).is_some();
-        let close = |each: usize| Look { slots: values, values, closely: each == step };
-        let twin =
-            if values { or_stop!(open::walk(self.worker, &case, true, close)) } else { sides.twin.to_vec() };
-        let offloaded = match values || case.purpose(step) == Purpose::Run {
-            true => or_stop!(open::walk(self.worker, &case, false, close)),
-            false => sides.offloaded.to_vec(),
-        };
-        let close =
-            Sides { case: &case, twin: &twin, offloaded: &offloaded[..offloaded.len().min(twin.len())] };
-        let site = Site::of(&outline.architecture, &breaches[0], sides, close);
-        let is_child_read = close.now().1.touch.as_ref().is_some_and(|spot| {
-            spot.tensor.as_ref().is_some_and(|tensor| path::split(tensor).0 != spot.module)
-        });
-        let may_be_rounding = self.trial.caveat.is_some()
-            && breaches[0].0 == Clause::OutputValues
-            && close.now().1.touch.is_none();
-        let mut unpromised = match () {
-            () if is_child_read && !outline.preloads => Some(CHILD_READ.to_owned()),
-            () => may_be_rounding.then(|| AFTER_ROUNDING.to_owned()),
-        };
-        let covers = |names: &[String], clause| {
-            names.is_empty() || names.iter().any(|it| Clause::named(it).any(|it| it == clause))
-        };
-        let mut marks = sides.offloaded.iter().flat_map(|seen| &seen.unpromised);
-        let mark = marks.find(|mark| breaches.iter().all(|(clause, _)| covers(&mark.clauses, *clause)));
-        unpromised = mark.map(|mark| mark.reason.clone()).or(unpromised);
-        let claimed =
-            |(clause, _): &(Clause, Mismatch)| self.worker.capabilities.stance(*clause) == Stance::Claimed;
-        let advisory = unpromised.is_some() || !breaches.iter().any(claimed);
-        breaches.retain(|breach| advisory || claimed(breach));
-        let mut failure = Failure { unpromised, ..self.failure(step, breaches, site) };
-        let values_claimed = self.worker.capabilities.stance(Clause::StateValues) == Stance::Claimed;
-        let lost = twin::lost_value(close).filter(|_| values && values_claimed);
-        failure.breaches.extend(lost.map(|mismatch| (Clause::StateValues, mismatch)));
-        if let Status::Raised { error, origin, .. } = &seen.status {
-            failure.raised = Some(Raised { error: error.clone(), origin: origin.clone() });
-        }
-        if advisory {
-            (self.trial.cut_at, self.trial.advisories) = (Some(step), vec![failure]);
-        } else {
-            self.trial.failure = Some(failure);
-        }
-        Ok(Ok(()))
-    }
-
-    /// Adds to a mismatch of outputs how large it is. Returns whether every difference is rounding.
-    fn measure(&mut self, plain: &Seen, seen: &Seen, mismatch: &mut Mismatch) -> Fallible<bool> {
-        for wanted in &plain.output {
-            let found = seen.output.iter().find(|it| it.name == wanted.name && it.digest != wanted.digest);
-            let Some(found) = found else { continue };
-            let Some((twin, offloaded)) = wanted.digest.clone().zip(found.digest.clone()) else {
-                return Ok(Ok(false));
-            };
-            let Told::Gap(gap) = or_stop!(open::ask(self.worker, Ask::Gap { twin, offloaded })) else {
-                return Err(open::owes(self.worker));
-            };
-            let part = Topic::OutputPart { path: wanted.name.clone() };
-            *mismatch = part.mismatch(Fact::AsTwin, Fact::Unlike { by: gap.largest });
-            if !twin::is_rounding(gap, self.case.layout.dtype) {
-                return Ok(Ok(false));
-            }
-        }
-        Ok(Ok(true))
     }
 }
 
@@ -287,16 +208,14 @@ pub fn twin_failure(case: &RealCase, plain: &[Seen]) -> Option<String> {
 /// Why the last step says nothing about offloading.
 fn unjudged(sides: Sides<'_>) -> Option<String> {
     let (_, seen) = sides.now();
-    let on_device = |map: &offcheck_protocol::DeviceMap| map.values().any(|to| to.accelerator().is_some());
+    let on_device = |map: &DeviceMap| map.values().any(|to| to.accelerator().is_some());
     match &seen.status {
         Status::Declined { reason } => Some(reason.clone()),
         Status::Done if sides.step() == 0 && !sides.offloaded_something() => {
             Some("nothing was offloaded".into())
         }
         // The twin ran on the accelerator.
-        _ if sides.case.offloads(offcheck_protocol::Target::CPU)
-            && seen.map.as_ref().is_some_and(|map| !on_device(map)) =>
-        {
+        _ if sides.case.offloads(Target::CPU) && seen.map.as_ref().is_some_and(|map| !on_device(map)) => {
             Some("the planner put nothing on the accelerator".into())
         }
         _ => None,

@@ -1,0 +1,54 @@
+//! Which layouts a model gets.
+
+use offcheck_protocol::{
+    DeviceMap,
+    real::{self, Outline},
+};
+
+use super::causes::Causes;
+use crate::{
+    source::layouts::{self, Named},
+    support::{
+        dice::Dice,
+        error::{Error, Result},
+        path,
+        suggest::suggest,
+    },
+};
+
+/// The layouts that the seed chooses for a model that the user named, unless `--cases` says otherwise.
+const RANDOM_LAYOUTS: usize = 4;
+
+pub fn layouts_for(causes: &Causes<'_>, outline: &Outline) -> Result<Vec<Named>> {
+    let Causes { survey, source, named, .. } = *causes;
+    if let Some(map) = &survey.plan.map {
+        return check_map(map, outline, source).map(|()| layouts::given(outline, map));
+    }
+    let accelerator = causes.worker.capabilities.accelerators > 0;
+    let mut all = layouts::fixed(outline, accelerator);
+    // Without --model, the model is the sample, and --cases counts trees.
+    let is_sample = survey.search.model.is_empty();
+    let (few, cases) =
+        (!named || survey.search.full_size || is_sample, survey.search.cases.filter(|_| !is_sample));
+    all.retain(|layout| layout.core || !few || cases.is_some());
+    let usual = all.len() + if few { 0 } else { RANDOM_LAYOUTS };
+    let wanted = cases.map_or(usual, |cases| cases.min(10_000) as usize);
+    let mut dice = Dice::new(survey.seed).with(source);
+    let random = std::iter::from_fn(|| layouts::random(outline, accelerator, &mut dice));
+    Ok(all.into_iter().chain(random).take(wanted).collect())
+}
+
+fn check_map(map: &DeviceMap, outline: &Outline, source: &str) -> Result<()> {
+    let wrong = |problem: String| Err(Error::Usage(format!("--map does not fit {source}: {problem}")));
+    if let Some(key) = map.keys().find(|key| !outline.names.contains(key)) {
+        let shrunk = "A shrunk model has fewer layers than the real one, which --full-size loads";
+        return wrong(format!("it has no `{key}`{}\n{shrunk}.", suggest(key, &outline.names)));
+    }
+    let covers = |unit: &real::Unit| {
+        map.keys().any(|key| path::within(&unit.path, key) || path::within(key, &unit.path))
+    };
+    match outline.units.iter().find(|unit| !covers(unit)) {
+        Some(unit) => wrong(format!("no key covers `{}`", unit.path)),
+        None => Ok(()),
+    }
+}
