@@ -44,10 +44,12 @@ pub enum Ask {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Told {
-    /// `sample` is the model to try them on if the user names none.
     Offer {
         steps: Vec<OwnStep>,
+        /// The model to try them on if the user names none.
         sample: String,
+        /// False for a library that only edits what another has offloaded.
+        offloads: bool,
     },
     Read {
         types: Vec<String>,

@@ -11,6 +11,7 @@ from offcheck.adapter import Adapter
 from offcheck.contract import Declined, DeviceMap, Layout, Step, Target, Tier
 from offcheck.models.steps import blocks_of, saved_in, state_of, unchanged
 from offcheck.models.ways import Way
+from offcheck.networks.values import decode_map, encode_target
 
 
 def dispatch_by_hand(
@@ -42,10 +43,12 @@ def plan_and_dispatch(
     blocks: list[str],
     folder: str,
 ) -> Any:
-    planned: Any = adapter.plan(model, budgets, blocks_of(model), None)
-    if device != "cpu" and {"cpu", "disk"}.issuperset(map(str, planned.values())):
+    answer = adapter.plan(model, budgets, blocks_of(model), None)
+    # A planner may answer with `torch.device`s, which a map does not hold.
+    planned = decode_map({key: encode_target(target) for key, target in answer.items()})
+    if not any(isinstance(target, int) for target in planned.values()):
         device = "cpu"
-    placed = dispatch(adapter, model, dict(planned), device, blocks, folder)
+    placed = dispatch(adapter, model, planned, device, blocks, folder)
     placed.hf_device_map = planned
     return placed
 

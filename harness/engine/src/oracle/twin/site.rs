@@ -50,6 +50,7 @@ impl Site {
                 format!("{error} in {}{line}", origin.as_deref().unwrap_or(case.name(step)))
             }
             _ if case.last_edit(step).is_some() => "other values than the twin's".to_owned(),
+            _ if case.purpose(step) == Purpose::Remove => breach.0.to_string(),
             (_, None) if is_cast(&breach.1) => format!("{} of a tensor that is cast", breach.0),
             (_, Some(spot)) => format!("{} in {}", breach.0, spot.class),
             _ if tensor.as_ref().is_some_and(|it| !it.contains('.')) => {

@@ -10,10 +10,9 @@ import torch
 from torch import nn
 
 from offcheck import Adapter, Declined, DeviceMap, Layout, Target
-from offcheck.adapters.peft.real import STEPS
+from offcheck.adapters.peft.real import STEPS, WAYS
 from offcheck.adapters.transformers import Transformers
 from offcheck.adapters.transformers.pretrained import tied_names
-from offcheck.adapters.transformers.real import WITH_A_MAP
 from offcheck.adapters.trees import target_of, ties
 
 
@@ -28,7 +27,8 @@ class Peft(Transformers):
     version = peft.__version__
     packages: Collection[str] = ("peft", "transformers", "accelerate")
     own_steps = STEPS
-    _ways = WITH_A_MAP
+    _ways = WAYS
+    _offloads = False
     # These would only show bugs of transformers' again.
     claims: Collection[str] = tuple(each for each in Transformers.claims if each != "map-valid.covers")
     rejects: Collection[str] = (*Transformers.rejects, "offloaded-tie", "non-contiguous")

@@ -4,7 +4,10 @@ from typing import Any
 
 from peft import LoraConfig, PeftModel, get_peft_model
 
-from offcheck import Step, Target
+from offcheck import Adapter, Step, Target
+from offcheck.adapters.transformers.real import with_budgets, with_map
+from offcheck.models import steps
+from offcheck.models.ways import Way
 
 
 def add_adapter(model: Any) -> Any:
@@ -38,6 +41,14 @@ def unload(model: Any) -> Any:
     return model.unload()
 
 
+def save_pretrained(model: Any, adapter: Adapter, folder: str) -> Any:
+    if isinstance(model, PeftModel):
+        adapter.unpromised("nothing is documented for saving an adapter that is offloaded")
+    return steps.save_pretrained(model, folder)
+
+
+_SAVE = (Step(save_pretrained, steps.save_pretrained),)
+WAYS = (Way("map", with_map, _SAVE), Way("auto", with_budgets, _SAVE))
 _LOAD = Step(load_adapter)
 _MERGE = Step(merge, after=_LOAD)
 STEPS = (

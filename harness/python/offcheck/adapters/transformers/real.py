@@ -48,6 +48,9 @@ _SAVE = (Step(steps.save_pretrained),)
 _SAVE_WITH_STATE = (Step(save_pretrained, steps.save_pretrained),)
 _UNDOCUMENTED = "nothing is documented for this call on an offloaded model"
 
-WITH_A_MAP = (Way("map", with_map, _SAVE), Way("auto", with_budgets, _SAVE))
-WAYS = (*WITH_A_MAP, Way("offload", offload, _SAVE_WITH_STATE))
+WAYS = (
+    Way("map", with_map, _SAVE),
+    Way("auto", with_budgets, _SAVE),
+    Way("offload", offload, _SAVE_WITH_STATE),
+)
 STEPS = (Step(tie_weights, unpromised=_UNDOCUMENTED), Step(resize_embeddings, unpromised=_UNDOCUMENTED))

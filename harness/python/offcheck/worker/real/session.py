@@ -49,8 +49,9 @@ class Session:
             for step in own
         ]
         loads = all(takes(way, "checkpoint") or way.unpromised for way in self._repertoire.ways.values())
+        sample = "type:llama" if loads else "offcheck.models.sample:model"
         return {
-            "offer": {"steps": steps, "sample": "type:llama" if loads else "offcheck.models.sample:model"}
+            "offer": {"steps": steps, "sample": sample, "offloads": getattr(self._adapter, "_offloads", True)}
         }
 
     def _read(self, every_type: bool, map: str | None, surgery: str | None) -> Json:
@@ -104,7 +105,7 @@ class Session:
     def _place(self, layout: Json, plain: bool, look: Json) -> Json:
         self._model = None
         self._adapter.reset()
-        self._machine.begin("immediate")
+        self._machine.begin("never")
         gc.collect()
         self._way, self._plain = self._repertoire.ways[layout["way"]], plain
         self._placing = placing = placing_of(layout)

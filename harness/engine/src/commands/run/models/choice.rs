@@ -28,8 +28,10 @@ pub fn layouts_for(causes: &Causes<'_>, outline: &Outline) -> Result<Vec<Named>>
     let mut all = layouts::fixed(outline, accelerator);
     // Without --model, the model is the sample, and --cases counts trees.
     let is_sample = survey.search.model.is_empty();
-    let (few, cases) =
-        (!named || survey.search.full_size || is_sample, survey.search.cases.filter(|_| !is_sample));
+    let (few, cases) = (
+        !named || survey.search.full_size || (survey.plan.only_edits && survey.search.surgery.is_none()),
+        survey.search.cases.filter(|_| !is_sample),
+    );
     all.retain(|layout| layout.core || !few || cases.is_some());
     let usual = all.len() + if few { 0 } else { RANDOM_LAYOUTS };
     let wanted = cases.map_or(usual, |cases| cases.min(10_000) as usize);

@@ -2,6 +2,7 @@
 
 mod causes;
 mod choice;
+mod edits;
 mod model;
 
 use std::{
@@ -40,6 +41,8 @@ pub struct Plan {
     sources: Vec<(String, bool)>,
     map: Option<DeviceMap>,
     own_steps: Vec<OwnStep>,
+    /// Whether the question is about edits alone, so that what fails without them is no finding.
+    only_edits: bool,
 }
 
 /// How many workers the sources can keep busy.
@@ -63,7 +66,7 @@ impl Plan {
         if worker.launch.python.is_none() {
             return Ok(None);
         }
-        let Told::Offer { steps: own_steps, sample } = ask(worker, Ask::Offer {})? else {
+        let Told::Offer { steps: own_steps, sample, offloads } = ask(worker, Ask::Offer {})? else {
             return Err(open::owes(worker));
         };
         let mut named: Vec<_> = search.model.iter().map(|source| tidy(source)).collect();
@@ -88,7 +91,8 @@ impl Plan {
             named.chain(types.iter().map(|name| (format!("type:{name}"), false))).collect();
         let mut seen = BTreeSet::new();
         sources.retain(|(source, _)| seen.insert(source.clone()));
-        Ok(Some(Self { sources, map, own_steps }))
+        let only_edits = !offloads || search.surgery.is_some() || search.model.is_empty();
+        Ok(Some(Self { sources, map, own_steps, only_edits }))
     }
 
     /// Shards are of one run only if they have the same digest.

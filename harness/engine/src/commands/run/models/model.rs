@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 
 use offcheck_protocol::{
     Clause, DType, Device,
-    real::{self, Layout, Look, Outline},
+    real::{self, Layout, Outline},
 };
 
 use super::{Survey, causes::Causes, choice::layouts_for};
 use crate::{
     case::{
         Case, Tags,
-        real::{FORWARD, Purpose, REMOVE, RealCase, SURGERY},
+        real::{FORWARD, Purpose, RealCase, SURGERY},
     },
     oracle::evidence::Fact,
     report::{Model, ModelStatus, Outcome},
@@ -48,8 +48,9 @@ pub fn examine(
         stop => stop?,
     };
     let Visit { mut result, judged_edit, .. } = visit;
-    let unedited = survey.search.surgery.is_some() && !judged_edit;
-    let stop = stop.or_else(|| unedited.then(|| "in no layout could the edit be judged".to_owned()));
+    let unedited = survey.plan.only_edits && !judged_edit;
+    let why = result.untested.values().next().map_or(String::new(), |why| format!(": {why}"));
+    let stop = stop.or_else(|| unedited.then(|| format!("in no layout could an edit be judged{why}")));
     let worst = result.layouts.values().copied().max();
     result.status = match worst {
         Some(Outcome::Raises | Outcome::Wrong | Outcome::Lost) if !unedited => ModelStatus::Violated,
@@ -67,16 +68,16 @@ pub fn examine(
     Ok(result)
 }
 
-struct Visit<'a> {
-    causes: Causes<'a>,
+pub struct Visit<'a> {
+    pub causes: Causes<'a>,
     result: Model,
     /// The steps that the twin cannot take, each on a device and in a dtype.
     impossible: BTreeSet<(String, Device, String)>,
-    judged_edit: bool,
+    pub judged_edit: bool,
 }
 
 /// Why a model is left before its last layout.
-type Stop = Option<String>;
+pub type Stop = Option<String>;
 
 impl Visit<'_> {
     fn layouts(&mut self, is_over: &dyn Fn() -> bool) -> Result<Stop> {
@@ -113,39 +114,18 @@ impl Visit<'_> {
                 case.layout = again.layout;
             }
             // With every architecture, or real weights, there is time for the adapter's own steps in one layout.
+            let is_quick = self.causes.named && !model.full_size;
             let edits = survey.search.surgery.is_some()
-                || if self.causes.named && !model.full_size { named.core } else { index == 0 };
+                || index == 0
+                || (is_quick && (named.core || survey.plan.only_edits));
+            if survey.plan.only_edits && !edits {
+                continue;
+            }
             if let Some(stop) = self.layout(&named.name, case, &outline, edits)? {
                 return Ok(Some(stop));
             }
         }
         self.causes.check_witnesses().map(|()| None)
-    }
-
-    /// An edit that fails on the twin, or changes nothing there, gets no verdict.
-    fn check_surgery(&mut self, model: &real::Model, way: &str) -> Result<Stop> {
-        let Some(surgery) = self.causes.survey.search.surgery.clone() else { return Ok(None) };
-        let layout = Layout { way: way.to_owned(), ..Layout::default() };
-        let mut sights = Vec::new();
-        for steps in [&[FORWARD][..], &[SURGERY, FORWARD]] {
-            let steps = steps.iter().map(ToString::to_string).collect();
-            let case = RealCase {
-                model: model.clone(),
-                layout: layout.clone(),
-                surgery: Some(surgery.clone()),
-                steps,
-            };
-            let look = |_| Look { slots: true, values: true, closely: false };
-            let mut seen = match open::walk(self.causes.worker, &case, true, look)? {
-                Ok(seen) => seen,
-                Err(stop) => return Ok(Some(stop.to_string())),
-            };
-            if let Some(why) = execute::real::twin_failure(&case, &seen) {
-                return Ok(Some(why));
-            }
-            sights.extend(seen.pop().map(|last| (last.output, last.slots)));
-        }
-        Ok((sights[0] == sights[1]).then(|| "the edit changes nothing on the twin".to_owned()))
     }
 
     /// Edits come last, and without the steps that fail unedited, so that what breaks then is their doing.
@@ -154,12 +134,10 @@ impl Visit<'_> {
         let way = outline.ways.iter().find(|way| way.name == case.layout.way);
         let own = way.map_or(&[][..], |way| &way.steps).iter().map(String::as_str);
         let decoding = ["decode", "generate"].into_iter().filter(|_| outline.decodes);
-        let steps: Vec<_> = match &survey.search.surgery {
-            Some(_) => [FORWARD, FORWARD].into_iter().chain(own.filter(|step| *step != REMOVE)).collect(),
-            None => [FORWARD, FORWARD].into_iter().chain(decoding).chain(own).collect(),
-        };
-        let mut steps: Vec<_> = steps.into_iter().map(str::to_owned).collect();
-        let judged = survey.search.surgery.is_none();
+        let judged = !survey.plan.only_edits;
+        let steps = [FORWARD, FORWARD].into_iter().chain(decoding).chain(own);
+        let steps = steps.filter(|step| judged || *step == FORWARD || Purpose::of(step) == Purpose::Save);
+        let mut steps: Vec<_> = steps.map(str::to_owned).collect();
         let mut runs = false;
         while !runs {
             let (ran, trial) = self.run(RealCase { steps, ..case.clone() })?;
@@ -182,34 +160,11 @@ impl Visit<'_> {
             }
         }
         steps.retain(|step| step == FORWARD || Purpose::of(step) == Purpose::Save);
-        for chain in self.edits().into_iter().filter(|_| edits) {
-            let surgery = survey.search.surgery.clone();
-            let (ran, trial) =
-                self.run(RealCase { steps: [chain, steps.clone()].concat(), surgery, ..case.clone() })?;
-            if let Some(stop) = self.note(name, &ran, &trial, true)? {
-                return Ok(Some(stop));
-            }
-            self.judged_edit |= trial.declined.is_none();
-        }
-        Ok(None)
-    }
-
-    /// The user's edit, or else each of the adapter's own steps after those that it needs.
-    fn edits(&self) -> Vec<Vec<String>> {
-        let Survey { search, plan, .. } = self.causes.survey;
-        if search.surgery.is_some() {
-            return vec![vec![SURGERY.to_owned()]];
-        }
-        let before = |name: &String| plan.own_steps.iter().find(|step| step.name == *name)?.after.clone();
-        let chain = |name: &String| {
-            Vec::from_iter(std::iter::successors(Some(name.clone()), before)).into_iter().rev().collect()
-        };
-        let wanted = plan.own_steps.iter().filter(|step| step.promised || self.causes.named);
-        wanted.map(|step| chain(&step.name)).collect()
+        if edits { self.edit(name, &RealCase { steps, ..case }) } else { Ok(None) }
     }
 
     /// Runs a case without the steps that the twin cannot take, and returns it as it ran.
-    fn run(&mut self, mut case: RealCase) -> Result<(RealCase, Trial)> {
+    pub fn run(&mut self, mut case: RealCase) -> Result<(RealCase, Trial)> {
         let setting =
             |step: &str, layout: &Layout| (step.to_owned(), layout.device, layout.dtype.to_string());
         let edited = case.last_edit(case.steps.len()).is_some();
@@ -234,8 +189,8 @@ impl Visit<'_> {
         }
     }
 
-    /// With `shown`, the case has its cell in the table. One that only prepares for an edit has none.
-    fn note(&mut self, layout: &str, case: &RealCase, trial: &Trial, shown: bool) -> Result<Stop> {
+    /// A case that is not `shown` only prepares for an edit: it has no cell in the table, and is no finding.
+    pub fn note(&mut self, layout: &str, case: &RealCase, trial: &Trial, shown: bool) -> Result<Stop> {
         let edit = case.last_edit(case.steps.len()).map(|step| case.name(step));
         let column = edit.filter(|edit| *edit != SURGERY).map_or(layout.to_owned(), column_of);
         if let Some(why) = &trial.declined {
@@ -249,9 +204,17 @@ impl Visit<'_> {
             self.result.note(&column, Outcome::Unjudged);
             return Ok(None);
         }
+        let broken = trial.failure.as_ref().or(trial.advisories.first());
+        if let Some(broken) = broken.filter(|_| !shown) {
+            let why = format!("it fails without any edit too: {}", broken.key().unwrap_or_default());
+            self.result.untested.insert(format!("{} in {layout}", case.name(broken.step)), why);
+            return Ok(None);
+        }
         self.causes.survey.ledger().count(&Case::from(case.clone()), &Tags::default(), trial);
         self.result.untested.extend(trial.caveat.clone().map(|caveat| ("bit for bit".to_owned(), caveat)));
-        let broken = trial.failure.as_ref().or(trial.advisories.first());
+        if !shown {
+            return Ok(None);
+        }
         case.steps
             .iter()
             .take(broken.map_or(usize::MAX, |it| it.step))
@@ -271,7 +234,7 @@ impl Visit<'_> {
         };
         let Some(cause) = self.causes.weigh(layout, case, trial)? else {
             if outcome == Outcome::Held || outcome == Outcome::Advisory {
-                shown.then(|| self.result.note(&column, outcome));
+                self.result.note(&column, outcome);
             } else {
                 self.result.note(&column, Outcome::Unjudged);
                 self.result
@@ -280,12 +243,8 @@ impl Visit<'_> {
             }
             return Ok(None);
         };
-        if shown {
-            self.result.note(&column, outcome);
-            self.result.reason.get_or_insert(cause);
-        } else if broken.is_some_and(|it| it.step == 0 || case.name(it.step) == FORWARD) {
-            self.result.untested.insert(layout.to_owned(), format!("it fails without the edit too: {cause}"));
-        }
+        self.result.note(&column, outcome);
+        self.result.reason.get_or_insert(cause);
         Ok(None)
     }
 }
