@@ -307,3 +307,12 @@ class TestMisuse:
             simcuda.fail_allocation(-1)
         with pytest.raises(ValueError, match="'later'"):
             simcuda.set_address_reuse("later")  # type: ignore[arg-type]
+
+
+@pytest.mark.parametrize("batch", [(), (2,), (2, 3)])
+@pytest.mark.parametrize("masked", [False, True])
+def test_attention_of_any_rank_is_bit_equal_to_the_cpus(batch, masked):
+    x = torch.randn(*batch, 5, 8)
+    inputs = [x, x + 1, x * 2, *[torch.randn(*batch, 5, 5)] * masked]
+    attend = nn.functional.scaled_dot_product_attention
+    assert torch.equal(attend(*(each.cuda() for each in inputs)).cpu(), attend(*inputs))

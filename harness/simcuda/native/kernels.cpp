@@ -73,6 +73,13 @@ Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value,
     bias = at::zeros_like(*mask, query.options().device(mask->device()))
                .masked_fill_(mask->logical_not(), -INFINITY);
   }
+  // The choice allows for inputs without a batch, but the kernel does not.
+  if (choice == at::SDPBackend::flash_attention && query.dim() == 3) {
+    if (bias && bias->defined() && bias->dim() == 3) bias = bias->unsqueeze(0);
+    return attention(query.unsqueeze(0), key.unsqueeze(0), value.unsqueeze(0), bias, dropout, causal,
+                     scale, grouped)
+        .squeeze(0);
+  }
   if (choice == at::SDPBackend::flash_attention) {
     return std::get<0>(at::_scaled_dot_product_flash_attention_for_cpu(query, key, value, dropout,
                                                                        causal, bias, scale));

@@ -69,7 +69,13 @@ impl Site {
         let key = match (case.last_edit(step).map(|edit| case.name(edit)), touch) {
             (Some(SURGERY), _) => format!("{}: {symptom}", case.surgery.as_deref().unwrap_or(SURGERY)),
             (Some(edit), _) => format!("{edit}: {symptom}"),
-            (None, Some(spot)) if spot.in_torch => format!("a placeholder in torch's {}", spot.class),
+            // Such as the attention layer, which reads its child's weight in whatever model it is.
+            (None, Some(spot))
+                if spot.in_torch
+                    && spot.tensor.as_ref().is_some_and(|it| path::split(it).0 != spot.module) =>
+            {
+                format!("a placeholder in torch's {}", spot.class)
+            }
             (None, Some(spot)) if spot.tensor.is_none() && spot.line.text.contains("self.device") => {
                 "`self.device` is meta".to_owned()
             }
