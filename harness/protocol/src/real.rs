@@ -14,6 +14,7 @@ pub enum Ask {
     Offer {},
     /// Check what the user gave, and list the library's architectures if `every_type` is set.
     Read {
+        sources: Vec<String>,
         every_type: bool,
         map: Option<String>,
         surgery: Option<String>,
@@ -121,8 +122,10 @@ pub struct Outline {
     pub architecture: String,
     pub recipe: String,
     pub units: Vec<Unit>,
-    /// The paths of its modules and tensors.
-    pub names: Vec<String>,
+    /// The paths of its modules.
+    pub modules: Vec<String>,
+    /// The path of each tensor, and the first path of its tie.
+    pub tensors: BTreeMap<String, String>,
     pub decodes: bool,
     /// Whether the library can be told to load a block whole.
     pub preloads: bool,

@@ -1,12 +1,13 @@
 //! The case of a real model: which one, how it is offloaded, and the steps that it and its twin take.
 
 use offcheck_protocol::{
-    Device, Target,
+    Device, DeviceMap, Target,
     real::{Layout, Model},
 };
 use serde::{Deserialize, Serialize};
 
 use super::Case;
+use crate::support::path;
 
 pub const FORWARD: &str = "forward";
 pub const SURGERY: &str = "surgery";
@@ -94,4 +95,9 @@ impl From<RealCase> for Case {
     fn from(real: RealCase) -> Self {
         Self { real: Some(real), ..Self::default() }
     }
+}
+
+/// Where a map sends a module or tensor.
+pub fn target_of(map: &DeviceMap, name: &str) -> Option<Target> {
+    path::ancestors(name).find_map(|key| map.get(key)).copied()
 }

@@ -154,7 +154,7 @@ pub fn whereabouts(finding: &Finding) -> Vec<(&'static str, String)> {
     let line = site.line.as_ref();
     let rows = [
         ("architecture", Some(site.architecture.clone())),
-        ("offloaded", some_of(&site.offloaded)),
+        ("offloaded", some_of(&Vec::from_iter(site.offloaded.iter().map(|it| path::shown(it).to_owned())))),
         ("module", site.module.as_deref().map(|module| path::shown(module).to_owned())),
         ("tensor", site.tensor.clone()),
         ("source", line.map(|line| format!("{}:{}, in {}", line.file, line.line, line.function))),

@@ -1,14 +1,17 @@
 //! The layouts that a real model is tried in. Maps are only such as its library would allow: they split no
 //! block, and keep ties together.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use offcheck_protocol::{
     DType, Device, DeviceMap, Target, Tier,
     real::{Layout, Outline, Takes, Unit, UnitKind, Way},
 };
 
-use crate::support::{dice::Dice, path};
+use crate::{
+    case::real::target_of,
+    support::{dice::Dice, path, suggest::suggest},
+};
 
 const CUDA: Device = Device::Cuda(0);
 
@@ -47,7 +50,7 @@ fn of_way(way: &Way, outline: &Outline) -> Vec<Named> {
         ..on(budgets[0].0)
     };
     let to = |tier, device| Layout { to: Some(tier), ..on(device) };
-    let layouts = match way.takes {
+    let mut layouts = match way.takes {
         Takes::Map => vec![
             ("disk", true, mapped(Device::Cpu, alternate(units, Device::Cpu, Target::Disk, [true, false]))),
             ("cuda", true, mapped(CUDA, alternate(units, CUDA, Target::CPU, [true, true]))),
@@ -68,15 +71,27 @@ fn of_way(way: &Way, outline: &Outline) -> Vec<Named> {
             ("cuda", true, to(Tier::Cpu, CUDA)),
             ("disk", true, to(Tier::Disk, Device::Cpu)),
             ("cpu", false, to(Tier::Cpu, Device::Cpu)),
-            ("cuda disk", false, to(Tier::Disk, CUDA)),
+            ("cuda disk", way.needs_accelerator, to(Tier::Disk, CUDA)),
         ],
         Takes::Nothing if way.needs_accelerator => vec![("cuda", true, on(CUDA))],
         Takes::Nothing => vec![("cpu", true, on(Device::Cpu)), ("cuda", false, on(CUDA))],
     };
+    if let Some(budget) = between_tensors(units).filter(|_| way.takes == Takes::Budgets) {
+        layouts.push(("split", true, planned(&[(Device::Cpu, budget)])));
+    }
     let usable = layouts.into_iter().filter(|(.., layout)| !way.needs_accelerator || layout.device == CUDA);
     let named =
         |(name, core, layout)| Named { name: format!("{} {name}", way.name), layout, retie: false, core };
     usable.map(named).collect()
+}
+
+/// A budget that runs out between two tensors of one module. Planners keep room for the largest layer.
+fn between_tensors(units: &[Unit]) -> Option<u64> {
+    let owner = |unit: &Unit| (unit.kind == UnitKind::Tensor).then(|| path::split(&unit.path).0.to_owned());
+    let cut =
+        units.windows(2).position(|pair| owner(&pair[0]).is_some() && owner(&pair[0]) == owner(&pair[1]))?;
+    let (before, after) = units.split_at(cut + 1);
+    Some(before.iter().map(|unit| unit.bytes).sum::<u64>() + after.iter().map(|unit| unit.bytes).max()? + 1)
 }
 
 fn size(outline: &Outline) -> u64 {
@@ -84,23 +99,25 @@ fn size(outline: &Outline) -> u64 {
 }
 
 /// Sends every other block and every other layer away. `first` says of each kind whether its first goes.
-fn alternate(units: &[Unit], main: Device, away: Target, mut first: [bool; 2]) -> DeviceMap {
+/// Ties go too if both do, since they are where saving breaks.
+fn alternate(units: &[Unit], main: Device, away: Target, first: [bool; 2]) -> DeviceMap {
+    let mut goes = first;
     map_of(units, main, |unit| {
-        let turn = &mut first[usize::from(unit.kind == UnitKind::Layer)];
+        let is_tied = units.iter().filter(|other| other.group == unit.group).count() > 1;
+        let turn = &mut goes[usize::from(unit.kind == UnitKind::Layer)];
         *turn = !*turn;
-        if *turn { Target::Device(main) } else { away }
+        if !*turn || (is_tied && first == [true; 2]) { away } else { Target::Device(main) }
     })
 }
 
-/// The map in which the first unit of each tie decides for all. A bare tensor stays, as it has no hook.
+/// The map in which the first module of each tie decides for all. A tensor that is tied to no module stays.
 pub fn map_of(units: &[Unit], main: Device, mut choose: impl FnMut(&Unit) -> Target) -> DeviceMap {
-    let bare = units.iter().filter(|unit| unit.kind == UnitKind::Tensor);
-    let mut targets: BTreeMap<_, _> = bare.map(|unit| (unit.group, Target::Device(main))).collect();
-    let entry = |unit: &Unit| {
-        let chosen = if unit.kind == UnitKind::Tensor { Target::Device(main) } else { choose(unit) };
-        (unit.path.clone(), *targets.entry(unit.group).or_insert(chosen))
-    };
-    units.iter().map(entry).collect()
+    let mut targets = BTreeMap::new();
+    for unit in units.iter().filter(|unit| unit.kind != UnitKind::Tensor) {
+        targets.entry(unit.group).or_insert(choose(unit));
+    }
+    let target = |unit: &Unit| targets.get(&unit.group).copied().unwrap_or(Target::Device(main));
+    units.iter().map(|unit| (unit.path.clone(), target(unit))).collect()
 }
 
 /// The same map with one key for each module, other than the root, that is all resident on one device.
@@ -146,6 +163,28 @@ pub fn random(outline: &Outline, accelerator: bool, dice: &mut Dice) -> Option<N
     Some(Named { name: "random".into(), layout, retie: false, core: false })
 }
 
+/// Why no library would take a map that somebody wrote.
+pub fn misfit(map: &DeviceMap, outline: &Outline) -> Option<String> {
+    let names = || outline.modules.iter().chain(outline.tensors.keys());
+    if let Some(key) = map.keys().find(|key| names().all(|name| name != *key)) {
+        let shrunk = "A shrunk model has fewer layers than the real one, which --full-size loads";
+        return Some(format!("it has no `{key}`{}\n{shrunk}.", suggest(key, names())));
+    }
+    let uncovered = outline.tensors.keys().find(|name| target_of(map, name).is_none());
+    let split = || outline.tensors.iter().find(|(name, tie)| target_of(map, name) != target_of(map, tie));
+    let apart =
+        || split().map(|(name, tie)| format!("it sends `{name}` and `{tie}`, which are tied, to two places"));
+    uncovered.map(|name| format!("no key covers `{name}`")).or_else(apart)
+}
+
+/// Whether a map sends the tensors of some block to several places.
+pub fn splits_a_block(map: &DeviceMap, outline: &Outline) -> bool {
+    outline.units.iter().filter(|unit| unit.kind == UnitKind::Block).any(|block| {
+        let inside = outline.tensors.keys().filter(|name| path::within(name, &block.path));
+        inside.map(|name| target_of(map, name)).collect::<BTreeSet<_>>().len() > 1
+    })
+}
+
 /// The user's own map, in each way that takes one.
 pub fn given(outline: &Outline, map: &DeviceMap) -> Vec<Named> {
     let device = map.values().find_map(|target| target.accelerator()).unwrap_or_default();
@@ -187,11 +226,11 @@ mod tests {
         let all = fixed(&outline, true)
             .into_iter()
             .chain((0..200).filter_map(|_| random(&outline, true, &mut dice)));
-        let mut distinct = std::collections::BTreeSet::new();
+        let mut distinct = BTreeSet::new();
         for Layout { map, device, .. } in all.map(|named| named.layout) {
             let map = map.unwrap();
             assert_eq!((map.len(), map["embed"]), (6, map["head.out"]));
-            assert_eq!([map["head.bias"], map["bias"]], [Target::Device(device); 2]);
+            assert_eq!(map["head.bias"], map["bias"]);
             let short = shortened(&map, device);
             for (unit, target) in &map {
                 assert_eq!(Vec::from_iter(path::ancestors(unit).filter_map(|key| short.get(key))), [target]);

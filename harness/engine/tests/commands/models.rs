@@ -56,9 +56,15 @@ fn one_cause_in_two_models_is_one_finding_that_says_where_and_can_be_excused() {
 }
 
 #[test]
-fn what_holds_once_its_blocks_are_loaded_whole_is_an_advisory() {
-    let (said, report) =
-        run(&desk(), "accelerate --devices cpu --cases 1 --no-scripts --model m.py:PeeksInBlock", 0);
+fn only_what_holds_to_the_end_once_its_blocks_are_loaded_whole_is_an_advisory() {
+    let line =
+        "accelerate --devices cpu --cases 1 --no-scripts --no-known --jobs 1 --model m.py:PeeksInBlock";
+    let (said, report) = run(&desk(), &format!("{line} --model m.py:CountsInBlock --model m.py:Opaque"), 1);
+    let wrong =
+        report["findings"].as_array().unwrap().iter().filter(|it| it["clause"] == "same-output.values");
+    let mut models: Vec<_> = wrong.map(|it| it["models"].to_string()).collect();
+    models.sort();
+    assert_eq!(models, [r#"["m.py:CountsInBlock"]"#, r#"["m.py:Opaque"]"#], "{said}");
     assert_eq!(report["advisories"][0]["site"]["tensor"], "block.middle.bias", "{said}");
 }
 
@@ -92,6 +98,10 @@ fn an_edit_is_lost_holds_or_gets_no_verdict() {
     let (said, report) = edit("in_slot", 1);
     assert_eq!(report["models"]["m.py:Sound"]["layouts"]["offload cpu"], "lost", "{said}");
     assert_eq!(report["findings"][0]["site"]["tensor"], "middle.weight");
+    assert!(report["findings"][0]["script"].is_string());
+    let (said, report) =
+        run(&desk, "offloads.py --devices cpu --model m.py:Spare --surgery m.py:in_spare", 1);
+    assert_eq!(report["findings"][0]["clause"], "same-state.values", "{said}");
     assert!(report["findings"][0]["script"].is_string());
     edit("swap", 0);
     assert_has(&edit("nothing", 3).0, &["the edit changes nothing on the twin"]);
@@ -151,7 +161,11 @@ fn bad_input_is_refused_with_its_cause() {
         ("offloads.py --model m.py", "m.py:function"),
         ("offloads.py --model m.py:Sound --surgery m.py:crashes", "must take one argument"),
         ("accelerate --model m.py:Sound --map \"{'frist': 'disk'}\"", "did you mean `first`?"),
-        ("accelerate --model m.py:Sound --map \"{'first': 'disk'}\"", "no key covers `middle`"),
+        ("accelerate --model m.py:Sound --map \"{'first': 'disk'}\"", "no key covers `last.bias`"),
+        (
+            "accelerate --model m.py:Tied --map \"{'first': 'disk', 'middle': 'cpu', 'last': 'cpu'}\"",
+            "which are tied",
+        ),
     ] {
         let line = format!("run {arguments} --devices cpu --out out");
         assert_has(&desk.offcheck(&line, 2), &[message]);

@@ -4,6 +4,7 @@ import re
 import runpy
 import sys
 from collections.abc import Callable
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -29,11 +30,17 @@ def build(source: str) -> nn.Module:
     return model
 
 
+@cache
+def _run(file: Path) -> dict[str, object]:
+    """Once, so that two functions of a file see the same classes."""
+    return runpy.run_path(str(file))
+
+
 def find_function(place: str, name: str) -> Callable[..., object]:
     # As `python file.py` and `python -m module` would, let it import what is beside it.
     is_file = place.endswith(".py")
     sys.path.insert(0, str(Path(place).resolve().parent if is_file else Path.cwd()))
-    found = runpy.run_path(place).get(name) if is_file else getattr(import_module(place), name, None)
+    found = _run(Path(place).resolve()).get(name) if is_file else getattr(import_module(place), name, None)
     if not callable(found):
         raise BadInput(f"{place} has no function `{name}`")
     function: Callable[[], object] = found

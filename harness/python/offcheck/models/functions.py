@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -58,7 +58,8 @@ def build(source: str) -> tuple[Any, Any]:
     function = function_at(source)
     try:
         model, inputs = model_from(function)
-        dict(inputs or {})
+        if not isinstance(inputs, (Mapping, type(None))):
+            raise TypeError(f"the inputs are a {type(inputs).__name__}")
     except (Exception, SystemExit) as error:
         wanted = "it must return a module, or a module and a dict of its inputs"
         raise BadInput(f"cannot build {source} ({wanted}): {type(error).__name__}: {error}") from error
@@ -86,5 +87,6 @@ def _guesses(model: Any) -> Iterator[Json]:
                 yield {name: {"tensor": [[index % layer.num_embeddings for index in range(1, 9)]]}}
             elif isinstance(layer, nn.Linear):
                 yield {name: {"randn": [2, 4, layer.in_features]}}
+                yield {name: {"randn": [2, layer.in_features]}}
             elif isinstance(layer, (nn.Conv1d, nn.Conv2d, nn.Conv3d)):
                 yield {name: {"randn": [2, layer.in_channels, *[32] * len(layer.kernel_size)]}}

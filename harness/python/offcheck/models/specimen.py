@@ -1,5 +1,6 @@
 """From what `--model` names to a plain model that can be had again and again."""
 
+import difflib
 import sys
 from dataclasses import dataclass, replace
 from importlib import import_module
@@ -11,7 +12,7 @@ import torch
 from offcheck.importing import BadInput
 from offcheck.models import functions
 from offcheck.models.recipe import Recipe, Unbuildable, make_inputs
-from offcheck.models.steps import copied, pretrained, state_of
+from offcheck.models.steps import copied, forward, moved, pretrained, root_of, state_of, tensors_in
 
 FUNCTION = "function"
 """The `library` of a recipe whose `architecture` is a user's function."""
@@ -27,6 +28,27 @@ def library(name: str) -> Any:
     return import_module(f"offcheck.models.{name}")
 
 
+def _type_of(source: str, preferred: str) -> tuple[str, str]:
+    """The library that has a `type:`, and its own spelling of it."""
+    wanted, known = source.removeprefix("type:"), []
+    for name in (preferred, *(name for name in LIBRARIES if name != preferred and find_spec(name))):
+        known += library(name).types()
+        if found := next((each for each in known if each.lower() == wanted.lower()), None):
+            return name, f"type:{found}"
+    close = difflib.get_close_matches(wanted, known, n=3)
+    raise BadInput(
+        f"there is no model type {wanted!r}" + f": did you mean {' or '.join(close)}?" * bool(close)
+    )
+
+
+def check_source(source: str, preferred: str) -> None:
+    """Refuses a mistyped name before any model takes time."""
+    if functions.is_function(source):
+        functions.function_at(source)
+    elif source.startswith("type:"):
+        _type_of(source, preferred)
+
+
 def recipe_for(source: str, preferred: str, full_size: bool, retie: bool) -> Recipe:
     """A name is looked for in the `preferred` library first."""
     if functions.is_function(source):
@@ -34,9 +56,7 @@ def recipe_for(source: str, preferred: str, full_size: bool, retie: bool) -> Rec
             raise Unbuildable("its ties are as its function made them")
         return Recipe(FUNCTION, source, {}, {})
     if source.startswith("type:"):
-        names = [preferred, *(name for name in LIBRARIES if name != preferred and find_spec(name))]
-        knows = (name for name in names if source[5:].lower() in map(str.lower, library(name).types()))
-        chosen = next(knows, preferred)
+        chosen, source = _type_of(source, preferred)
     else:
         chosen = (
             "diffusers" if find_spec("diffusers") and library("diffusers").owns(source) else "transformers"
@@ -87,7 +107,19 @@ def class_of(recipe: Recipe) -> Any:
 
 def _comes_back(specimen: Specimen) -> bool:
     """A function may have changed its model in a way that no checkpoint keeps."""
+
+    def seen(model: Any) -> list[dict[str, torch.Tensor]]:
+        torch.manual_seed(1)
+        return [
+            dict(tensors_in(forward(model, moved(specimen.inputs, "cpu", torch.float32)))),
+            state_of(model),
+        ]
+
     try:
-        return state_of(specimen.plain(torch.float32)).keys() == state_of(specimen.model).keys()
+        torch.testing.assert_close(
+            seen(specimen.plain(torch.float32)), seen(copied(specimen.model, torch.float32))
+        )
     except Exception:
         return False
+    hooks = (each._forward_hooks or each._forward_pre_hooks for each in root_of(specimen.model).modules())
+    return not any(hooks)

@@ -60,12 +60,20 @@ def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
     elif isinstance(value, (Mapping, list, tuple)):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from tensors_in(item, f"{path}.{key}".lstrip("."))
-    elif hasattr(value, "__dataclass_fields__"):
-        yield from tensors_in(vars(value), path)
+    elif isinstance(value, (int, float, str)):
+        yield path, torch.tensor([*value.encode()] if isinstance(value, str) else value, dtype=torch.float64)
     elif hasattr(value, "__array_interface__"):
         import numpy
 
         yield path, torch.from_numpy(numpy.array(value))
+    # A cache shows in the next step's output. An object may hold itself.
+    elif (
+        hasattr(value, "__dict__")
+        and not callable(value)
+        and "Cache" not in type(value).__name__
+        and path.count(".") < 6
+    ):
+        yield from tensors_in(vars(value), path)
 
 
 def forward(model: Any, inputs: Mapping[str, Any]) -> Any:

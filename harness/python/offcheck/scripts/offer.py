@@ -107,6 +107,7 @@ def _write_real(job: _Job, finding: Json, where: Where) -> tuple[str | None, str
     layout = json.dumps(finding["real"]["layout"])
     gpus = len(set(re.findall(r'"cuda:(\d)"', layout)))
     about = [f"In {site['architecture']}: {site['key']}"]
+    about += ["The fault may be the edit's, and not the library's."] * ("surgery" in finding["real"]["steps"])
     about += [f"This is not promised, as {why}" for why in [finding["unpromised"]] if why]
     header = _header(adapter, [breach["clause"], breach["promise"], *about], where if gpus else "cpu", gpus)
     try:

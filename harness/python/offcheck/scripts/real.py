@@ -151,6 +151,8 @@ class RealScript:
         if self._clause.startswith(("stays-meta", "placement")):
             resident = "resident" in (expected.get("rest") or ())
             return [*last, f"{self._name(twins.check_placeholder)}(model, {path}, {not resident})"]
+        if self._clause == "same-state.values":
+            return [*last, f"{self._name(twins.check_stored)}(twin, model, adapter, {path})"]
         removed = self._clause.startswith("clean-removal")
         return [*last, f"{self._name(twins.check_tensor)}(twin, model, {path}, values={removed})"]
 

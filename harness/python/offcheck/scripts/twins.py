@@ -2,6 +2,7 @@
 
 import runpy
 import sys
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,19 @@ from torch import Tensor
 from offcheck.models.steps import root_of, tensors_in
 
 
+@cache
+def users_file(file: Path) -> dict[str, Any]:
+    return runpy.run_path(str(file))
+
+
 def users_function(source: str) -> Any:
     place, _, name = source.rpartition(":")
     sys.path.insert(0, str(Path(place).resolve().parent))
-    return runpy.run_path(place)[name] if place.endswith(".py") else getattr(import_module(place), name)
+    return (
+        users_file(Path(place).resolve())[name]
+        if place.endswith(".py")
+        else getattr(import_module(place), name)
+    )
 
 
 def compare(name: str, wanted: Tensor | None, found: Tensor | None) -> None:
@@ -51,6 +61,12 @@ def check_tensor(twin: Any, model: Any, name: str, values: bool) -> None:
         sys.exit(
             f"BUG: {name} is {found.dtype} {found.shape}, and the twin's is {wanted.dtype} {wanted.shape}"
         )
+
+
+def check_stored(twin: Any, model: Any, adapter: Any, name: str) -> None:
+    with adapter.inspecting(root_of(model)):
+        stored = adapter.stored(root_of(model), name)
+        compare(name, slot(twin, name), stored.read() if stored else slot(model, name))
 
 
 def check_tie(model: Any, name: str, other: str) -> None:

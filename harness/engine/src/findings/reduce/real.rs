@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use offcheck_protocol::{
-    DType, Device, Target,
+    DType, Device, Invariant, Target,
     real::{Layout, Model, Outline, Takes, UnitKind},
 };
 
@@ -33,6 +33,7 @@ pub fn reduce(
     // The state is looked at after the last step, whichever step harmed it.
     while reducer.case().steps.len() > 1
         && reducer.best.breaches[0].0.is_general()
+        && reducer.best.breaches[0].0.invariant() != Invariant::SameOutput
         && reducer.edit(|case| drop(case.steps.pop()))?
     {}
     let last = reducer.case().steps.len().saturating_sub(1);

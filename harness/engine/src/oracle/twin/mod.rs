@@ -17,10 +17,7 @@ use super::{
     evidence::{Fact, Mismatch, Name, Topic, When},
     exact::Rest,
 };
-use crate::{
-    case::real::{Purpose, RealCase},
-    support::path,
-};
+use crate::case::real::{Purpose, RealCase, target_of};
 
 /// The clauses that a step put to the test, each with how it was broken if it was.
 pub type Verdicts = Vec<(Clause, Option<Mismatch>)>;
@@ -94,20 +91,38 @@ impl<'a> Sides<'a> {
             });
             verdicts.push((Clause::RemovalPlain, left));
         } else if !edited {
-            verdicts.extend(self.placement(slots));
+            verdicts.extend(self.placement(plain, slots));
+        } else if slots.iter().any(|slot| slot.tensor.digest.is_some()) {
+            let mut readable = pairs().filter(|(_, slot)| slot.tensor.digest.is_some());
+            verdicts.push((
+                Clause::StateValues,
+                readable.find_map(|(twin, slot)| values(tensor(slot), &twin.tensor, &slot.tensor)),
+            ));
         }
         verdicts
     }
 
     /// Only for a model that no step has edited, since an edit may put its tensors where it likes.
-    fn placement(&self, slots: &[Slot]) -> Verdicts {
-        let parameters = || slots.iter().filter(|slot| slot.parameter);
+    fn placement(&self, plain: &[Slot], slots: &[Slot]) -> Verdicts {
+        // A key that names a tensor brings no hook, so where the names of its tie rest is not promised.
+        let is_key = |slot: &&Slot| {
+            self.case.layout.map.as_ref().is_some_and(|map| map.contains_key(&slot.tensor.name))
+        };
+        let keyed: Vec<_> = plain.iter().filter(is_key).map(|slot| &slot.tie).collect();
+        let is_loose = |name: &str| {
+            plain.iter().any(|it| {
+                keyed.contains(&&it.tie)
+                    && it.tie != it.tensor.name
+                    && [&it.tie, &it.tensor.name].iter().any(|each| *each == name)
+            })
+        };
+        let parameters = || slots.iter().filter(|slot| slot.parameter && !is_loose(&slot.tensor.name));
         let loaded = parameters().find(|slot| slot.stored && slot.device.is_some());
         let loaded = loaded.map(|slot| tensor(slot).mismatch(Fact::Slot(None), Fact::Slot(slot.device)));
         let mut verdicts = vec![(Clause::MetaParameters, loaded)];
         if let Some(map) = &self.case.layout.map {
             let misplaced = parameters().find_map(|slot| {
-                let target = *path::ancestors(&slot.tensor.name).find_map(|key| map.get(key))?;
+                let target = target_of(map, &slot.tensor.name)?;
                 let rest = match target {
                     Target::Device(device) if !self.case.offloads(target) => Rest::Resident(device),
                     Target::Device(_) => Rest::Offloaded(Tier::Cpu),

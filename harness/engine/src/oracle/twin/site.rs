@@ -66,9 +66,15 @@ impl Site {
             Some(Tier::Disk) => format!("{symptom}, under {} to disk", case.layout.way),
             _ => format!("{symptom}, under {}", case.layout.way),
         };
+        let map = case.layout.map.as_ref().or(sides.offloaded[0].map.as_ref());
+        let has_own_key =
+            |spot: &Spot| map.zip(spot.tensor.as_ref()).is_some_and(|(map, it)| map.contains_key(it));
         let key = match (case.last_edit(step).map(|edit| case.name(edit)), touch) {
             (Some(SURGERY), _) => format!("{}: {symptom}", case.surgery.as_deref().unwrap_or(SURGERY)),
             (Some(edit), _) => format!("{edit}: {symptom}"),
+            (None, Some(spot)) if has_own_key(spot) => {
+                "a placeholder that has its own key in the map".to_owned()
+            }
             // Such as the attention layer, which reads its child's weight in whatever model it is.
             (None, Some(spot))
                 if spot.in_torch
@@ -82,7 +88,6 @@ impl Site {
             (None, Some(spot)) => format!("a placeholder in `{}`", spot.line.text),
             (None, None) => symptom,
         };
-        let map = case.layout.map.as_ref().or(sides.offloaded[0].map.as_ref());
         let offloaded = map.into_iter().flatten().filter(|(_, target)| case.offloads(**target));
         Self {
             key,
@@ -123,15 +128,15 @@ fn first_difference(close: Sides<'_>) -> Option<&Spot> {
 }
 
 /// The first tensor whose value is not the twin's, in a case that was looked at with its values.
-///
-/// This only ever explains a failure. An edit may keep its values where the adapter cannot read them.
 pub fn lost_value(close: Sides<'_>) -> Option<Mismatch> {
     let last = close.offloaded.iter().rposition(|seen| seen.slots.is_some())?;
     let (now, first) =
         (by_name(close.offloaded[last].slots.as_ref()?), by_name(close.twin[0].slots.as_ref()?));
     close.twin[last].slots.iter().flatten().find_map(|twin| {
         let name = twin.tensor.name.as_str();
-        let slot = now.get(name).filter(|slot| slot.tensor.digest.is_some() || !slot.stored)?;
+        let slot = now.get(name).filter(|slot| {
+            slot.tensor.digest.is_some() || (!slot.stored && close.case.last_edit(last).is_some())
+        })?;
         let mismatch = values(tensor(slot), &twin.tensor, &slot.tensor)?;
         let unedited = first.get(name).is_some_and(|first| first.tensor.digest == slot.tensor.digest);
         Some(if unedited { Mismatch { observed: Fact::Unedited, ..mismatch } } else { mismatch })

@@ -79,6 +79,15 @@ fn each_flaw_breaks_its_own_clause_and_no_other(
 }
 
 #[test]
+fn after_an_edit_the_values_that_can_be_read_are_compared() {
+    assert_eq!(
+        broken("surgery", |it| slot(it, 2).tensor.digest = Some("other".into())),
+        [Clause::StateValues]
+    );
+    assert_eq!(broken("surgery", |it| slot(it, 2).tensor.digest = None), []);
+}
+
+#[test]
 fn a_checkpoint_needs_one_name_of_a_tie() {
     assert_eq!(broken("save", |it| drop(it.output.remove(0))), []);
     assert_eq!(broken("save", |it| drop(it.output.drain(..2))), [Clause::TripSaved]);

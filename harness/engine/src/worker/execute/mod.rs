@@ -125,6 +125,8 @@ pub struct Trial {
     pub caveat: Option<String>,
     /// Whether a real model's case was declined because its twin failed.
     pub twin_failed: bool,
+    /// Whether its last edit left every tensor of the twin as it was.
+    pub idle_edit: bool,
     /// Whether it was declined because the model could not be built, or crashed or passed a limit.
     pub stopped: bool,
     /// The steps whose fault has no `at`, each with its number of points.

@@ -39,6 +39,37 @@ class PeeksInBlock(nn.Module):
         return self.block(x)
 
 
+class Counts(Peeks):
+    def forward(self, x):
+        self.first.bias.data = self.first.bias + 1
+        return super().forward(x)
+
+
+class CountsInBlock(PeeksInBlock):
+    _no_split_modules = ("Counts",)
+
+    def __init__(self):
+        super().__init__()
+        self.block = Counts()
+
+
+class Opaque(Sound):
+    def forward(self, x):
+        return torch.distributions.Normal(super().forward(x) + self.middle.bias.is_meta, 1)
+
+
+class Tied(Sound):
+    def __init__(self):
+        super().__init__()
+        self.last.weight = self.first.weight
+
+
+class Spare(Sound):
+    def __init__(self):
+        super().__init__()
+        self.spare = nn.Linear(4, 4)
+
+
 class Crashes(Sound):
     def forward(self, x):
         os.abort()
@@ -71,7 +102,12 @@ def in_slot(model):
     model.middle.weight.data.mul_(2)
 
 
+def in_spare(model):
+    model.spare.weight.data.mul_(2)
+
+
 def swap(model):
+    assert isinstance(model, Sound)
     model.middle = nn.Tanh()
 
 

@@ -63,13 +63,19 @@ def read_config(source: str) -> Any:
         name = fields.get("model_type")
     except Exception as error:
         what = "cannot be read" if path.exists() else "is not a folder, and the hub does not give it"
-        raise BadInput(f"{source} {what}: {first_line(error)}") from error
+        # That says what is wrong with the JSON, such as a byte order mark.
+        cause = error.__context__ if isinstance(error.__context__, ValueError) else error
+        raise BadInput(f"{source} {what}: {first_line(cause)}") from error
     if not isinstance(name, str) or name not in transformers.CONFIG_MAPPING:
         if "auto_map" in fields:
             raise BadInput(f"{source} needs remote code, which offcheck never runs")
         if not isinstance(name, str):
             raise BadInput(f"the configuration of {source} has no model_type")
         check_type(name)
+    if "auto_map" in fields and not all(
+        hasattr(transformers, each) for each in fields.get("architectures") or ()
+    ):
+        raise BadInput(f"{source} needs remote code, which offcheck never runs")
     try:
         return transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
     except ImportError:

@@ -42,8 +42,12 @@ def _parts(path: str, module: nn.Module, blocks: list[str]) -> Iterator[tuple[st
             yield from _parts(prefix + name, child, blocks)
 
 
-def names_of(model: Any) -> list[str]:
+def names_of(model: Any) -> Json:
     """Whatever a map may name."""
     root = root_of(model)
-    kinds = (root.named_modules, root.named_parameters, root.named_buffers)
-    return [name for named in kinds for name, _ in named(remove_duplicate=False)]
+    first: dict[int, str] = {}
+    tensors = [*root.named_parameters(remove_duplicate=False), *root.named_buffers(remove_duplicate=False)]
+    return {
+        "modules": [name for name, _ in root.named_modules(remove_duplicate=False)],
+        "tensors": {name: first.setdefault(id(tensor), name) for name, tensor in tensors},
+    }

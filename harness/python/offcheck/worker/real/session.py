@@ -54,9 +54,13 @@ class Session:
             "offer": {"steps": steps, "sample": sample, "offloads": getattr(self._adapter, "_offloads", True)}
         }
 
-    def _read(self, every_type: bool, map: str | None, surgery: str | None) -> Json:
+    def _read(
+        self, every_type: bool, map: str | None, surgery: str | None, sources: Collection[str] = ()
+    ) -> Json:
         if not self._repertoire.ways:
             raise BadInput("--model needs an adapter that has `dispatch` or `offload`")
+        for source in sources:
+            specimen.check_source(source, self._repertoire.library)
         if surgery is not None:
             functions.check_surgery(surgery)
         types = specimen.library(self._repertoire.library).types() if every_type else []
@@ -84,7 +88,7 @@ class Session:
             "architecture": type(plain).__name__,
             "recipe": json.dumps(asdict(opened.recipe)),
             "units": units_of(plain),
-            "names": names_of(plain),
+            **names_of(plain),
             "decodes": bool(decodes),
             "preloads": self._repertoire.preloads,
             "ways": [_described(way, self._repertoire.preloads and bool(blocks_of(plain))) for way in usable],
@@ -98,9 +102,14 @@ class Session:
             flags = model.get("full_size", False), model.get("retie", False)
             return specimen.recipe_for(model["source"], self._repertoire.library, *flags)
         try:
-            return Recipe(**json.loads(model["recipe"]))
+            recipe = Recipe(**json.loads(model["recipe"]))
         except (ValueError, TypeError) as error:
             raise BadInput(f"the case's `recipe` is damaged ({error}): delete that line") from None
+        if recipe.library == specimen.FUNCTION and recipe.architecture != model["source"]:
+            raise BadInput(
+                f"the case's `recipe` is for {recipe.architecture}, not its `source`: delete that line"
+            )
+        return recipe
 
     def _place(self, layout: Json, plain: bool, look: Json) -> Json:
         self._model = None

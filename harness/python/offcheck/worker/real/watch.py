@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from offcheck.models.steps import tensors_in
 from offcheck.wire import Json, printable
@@ -109,7 +110,7 @@ class Watch(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self.touch is None:
-            placeholders = [each for _, each in tensors_in((args, kwargs)) if each.is_meta]
+            placeholders = [it for it in tree_leaves((args, kwargs)) if isinstance(it, Tensor) and it.is_meta]
             goal = kwargs.get("device")
             if placeholders or str(goal) == "meta":
                 self._note(

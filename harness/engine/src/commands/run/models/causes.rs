@@ -146,7 +146,10 @@ impl Causes<'_> {
         for Known { entry, witness } in self.survey.known {
             let is_ours = witness.real.as_ref().is_some_and(|real| real.model.source == self.source);
             let is_it = |cause: &Cause| cause.known.as_ref().is_some_and(|known| known.id == entry.id);
-            if !is_ours || !self.survey.has_layout(0) || self.survey.ledger().causes.iter().any(is_it) {
+            if !is_ours
+                || !self.survey.has_layout(0, usize::MAX)
+                || self.survey.ledger().causes.iter().any(is_it)
+            {
                 continue;
             }
             let trial = execute::run(self.worker, witness)?;

@@ -1,9 +1,6 @@
 //! Which layouts a model gets.
 
-use offcheck_protocol::{
-    DeviceMap,
-    real::{self, Outline},
-};
+use offcheck_protocol::real::Outline;
 
 use super::causes::Causes;
 use crate::{
@@ -11,8 +8,6 @@ use crate::{
     support::{
         dice::Dice,
         error::{Error, Result},
-        path,
-        suggest::suggest,
     },
 };
 
@@ -22,7 +17,10 @@ const RANDOM_LAYOUTS: usize = 4;
 pub fn layouts_for(causes: &Causes<'_>, outline: &Outline) -> Result<Vec<Named>> {
     let Causes { survey, source, named, .. } = *causes;
     if let Some(map) = &survey.plan.map {
-        return check_map(map, outline, source).map(|()| layouts::given(outline, map));
+        return match layouts::misfit(map, outline) {
+            Some(problem) => Err(Error::Usage(format!("--map does not fit {source}: {problem}"))),
+            None => Ok(layouts::given(outline, map)),
+        };
     }
     let accelerator = causes.worker.capabilities.accelerators > 0;
     let mut all = layouts::fixed(outline, accelerator);
@@ -38,19 +36,4 @@ pub fn layouts_for(causes: &Causes<'_>, outline: &Outline) -> Result<Vec<Named>>
     let mut dice = Dice::new(survey.seed).with(source);
     let random = std::iter::from_fn(|| layouts::random(outline, accelerator, &mut dice));
     Ok(all.into_iter().chain(random).take(wanted).collect())
-}
-
-fn check_map(map: &DeviceMap, outline: &Outline, source: &str) -> Result<()> {
-    let wrong = |problem: String| Err(Error::Usage(format!("--map does not fit {source}: {problem}")));
-    if let Some(key) = map.keys().find(|key| !outline.names.contains(key)) {
-        let shrunk = "A shrunk model has fewer layers than the real one, which --full-size loads";
-        return wrong(format!("it has no `{key}`{}\n{shrunk}.", suggest(key, &outline.names)));
-    }
-    let covers = |unit: &real::Unit| {
-        map.keys().any(|key| path::within(&unit.path, key) || path::within(key, &unit.path))
-    };
-    match outline.units.iter().find(|unit| !covers(unit)) {
-        Some(unit) => wrong(format!("no key covers `{}`", unit.path)),
-        None => Ok(()),
-    }
 }

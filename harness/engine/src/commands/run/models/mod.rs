@@ -84,7 +84,12 @@ impl Plan {
                 "--full-size and --map are for a model that you name, not {EVERY_TYPE}"
             )));
         }
-        let request = Ask::Read { every_type, map: search.map.clone(), surgery: search.surgery.clone() };
+        let request = Ask::Read {
+            sources: named.iter().filter(|source| *source != EVERY_TYPE).cloned().collect(),
+            every_type,
+            map: search.map.clone(),
+            surgery: search.surgery.clone(),
+        };
         let Told::Read { types, map } = ask(worker, request)? else { return Err(open::owes(worker)) };
         let named = named.into_iter().filter(|source| source != EVERY_TYPE).map(|source| (source, true));
         let mut sources: Vec<_> =
@@ -187,8 +192,9 @@ impl Survey<'_> {
         self.divides_layouts() || self.has(index)
     }
 
-    fn has_layout(&self, index: usize) -> bool {
-        !self.divides_layouts() || self.has(index)
+    /// A shard that would have none of a model's layouts repeats the first, as it must have a verdict.
+    fn has_layout(&self, index: usize, all: usize) -> bool {
+        !self.divides_layouts() || self.has(index) || (index == 0 && !(0..all).any(|other| self.has(other)))
     }
 
     fn causes<'w>(&'w self, worker: &'w mut Worker, source: &'w str, named: bool) -> Causes<'w> {

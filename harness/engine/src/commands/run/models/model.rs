@@ -91,12 +91,14 @@ impl Visit<'_> {
         self.result.architecture = Some(outline.architecture.clone());
         let chosen = layouts_for(&self.causes, &outline)?;
         let Some(first) = chosen.first() else {
-            return Ok(Some("the backend has no way to offload a model of its kind: try accelerate".into()));
+            return Ok(Some("the backend loads only what a checkpoint keeps whole, or cannot offload this kind of model: try accelerate".into()));
         };
         if let Some(stop) = self.check_surgery(&model, &first.layout.way)? {
             return Ok(Some(stop));
         }
-        for (index, named) in chosen.iter().enumerate().filter(|(index, _)| survey.has_layout(*index)) {
+        for (index, named) in
+            chosen.iter().enumerate().filter(|(index, _)| survey.has_layout(*index, chosen.len()))
+        {
             interrupt::check()?;
             if is_over() {
                 self.result.untested.insert(named.name.clone(), "the run ended before its turn".into());
@@ -147,6 +149,8 @@ impl Visit<'_> {
             let broken = trial.failure.as_ref().map(|failure| failure.step).or(trial.cut_at);
             steps = ran.steps.clone();
             match broken {
+                // It holds only with its blocks loaded whole, under which no edit is promised to work.
+                None if trial.advisories.iter().any(|it| ran.name(it.step) == FORWARD) => return Ok(None),
                 None => runs = true,
                 // One step that fails must not hide those after it.
                 Some(step) if step > 0 && ran.name(step) != FORWARD => {
@@ -207,17 +211,26 @@ impl Visit<'_> {
         let broken = trial.failure.as_ref().or(trial.advisories.first());
         if let Some(broken) = broken.filter(|_| !shown) {
             let why = format!("it fails without any edit too: {}", broken.key().unwrap_or_default());
-            self.result.untested.insert(format!("{} in {layout}", case.name(broken.step)), why);
+            let what = if broken.step == 0 {
+                layout.to_owned()
+            } else {
+                format!("{} in {layout}", case.name(broken.step))
+            };
+            self.result.untested.insert(what, why);
             return Ok(None);
         }
         self.causes.survey.ledger().count(&Case::from(case.clone()), &Tags::default(), trial);
         self.result.untested.extend(trial.caveat.clone().map(|caveat| ("bit for bit".to_owned(), caveat)));
+        if let Some(edit) = edit.filter(|edit| trial.idle_edit && *edit != SURGERY) {
+            let why = "it changes no tensor of the twin, so it was only seen to do no harm";
+            self.result.untested.insert(edit.to_owned(), why.into());
+        }
         if !shown {
             return Ok(None);
         }
         case.steps
             .iter()
-            .take(broken.map_or(usize::MAX, |it| it.step))
+            .take(trial.failure.as_ref().map(|it| it.step).or(trial.cut_at).unwrap_or(usize::MAX))
             .for_each(|step| self.result.took(step));
         let outcome = match &trial.failure {
             _ if !trial.advisories.is_empty() => Outcome::Advisory,

@@ -15,11 +15,13 @@ use crate::{
         evidence::{Fact, Mismatch, Topic},
         twin::{self, Sides, Site},
     },
+    source::layouts,
     support::path,
     worker::execute::{Failure, Raised},
 };
 
 const AFTER_ROUNDING: &str = "rounding in an earlier step may have changed which token or expert is chosen";
+const SPLIT_BLOCK: &str = "the map splits a module of the model's `_no_split_modules`";
 const CHILD_READ: &str = "a module reads a child's tensor, and the adapter does not accept `ancestor-hook`";
 
 impl Run<'_> {
@@ -61,7 +63,10 @@ impl Run<'_> {
         let site = Site::of(&outline.architecture, &breaches[0], sides, close);
         let mut failure = Failure { unpromised, ..self.failure(step, breaches, site) };
         let lost = twin::lost_value(close).filter(|_| values && self.claims(Clause::StateValues));
-        failure.breaches.extend(lost.map(|mismatch| (Clause::StateValues, mismatch)));
+        if let Some(lost) = lost {
+            failure.breaches.retain(|(clause, _)| *clause != Clause::StateValues);
+            failure.breaches.push((Clause::StateValues, lost));
+        }
         if let Status::Raised { error, origin, .. } = &seen.status {
             failure.raised = Some(Raised { error: error.clone(), origin: origin.clone() });
         }
@@ -87,6 +92,9 @@ impl Run<'_> {
         let mark = marks.find(|mark| breaches.iter().all(|(clause, _)| covers(&mark.clauses, *clause)));
         let reason = match (mark, touch) {
             (Some(mark), _) => &mark.reason,
+            _ if sides.case.layout.map.as_ref().is_some_and(|map| layouts::splits_a_block(map, outline)) => {
+                SPLIT_BLOCK
+            }
             (_, Some(Spot { module, tensor: Some(tensor), .. }))
                 if !outline.preloads && path::split(tensor).0 != module =>
             {

@@ -25,13 +25,14 @@ use super::{Failure, Trial};
 use crate::{
     case::{
         Case, Stance, Tags,
-        real::{Purpose, RealCase},
+        real::{FORWARD, Purpose, RealCase},
     },
     oracle::{
         evidence::{Fact, Mismatch, Topic},
         exact::World,
         twin::{Sides, Site},
     },
+    source::layouts,
     support::error::Result,
     worker::Worker,
 };
@@ -57,15 +58,13 @@ pub fn run(worker: &mut Worker, case: &RealCase) -> Result<Trial> {
         return Ok(trial);
     };
     let layout = Layout { preload: true, ..case.layout.clone() };
-    let whole = run_as_it_is(
-        worker,
-        &RealCase { layout, steps: case.steps[..failure.step].to_vec(), ..case.clone() },
-    )?;
-    if whole.failure.is_some() {
-        return Ok(whole);
+    let whole = run_as_it_is(worker, &RealCase { layout, ..case.clone() })?;
+    // Preloading is no cure if it cannot be had.
+    if whole.cut_at.or(whole.failure.as_ref().map(|it| it.step)) == Some(0) {
+        return Ok(Trial { failure: Some(failure), ..trial });
     }
-    let advisory = Failure { unpromised: Some(NO_PRELOAD.into()), ..failure };
-    Ok(Trial { cut_at: Some(advisory.step), advisories: vec![advisory], ..trial })
+    let advisories = vec![Failure { unpromised: Some(NO_PRELOAD.into()), ..failure }];
+    Ok(if whole.is_clean() { Trial { advisories, ..whole } } else { whole })
 }
 
 fn run_as_it_is(worker: &mut Worker, case: &RealCase) -> Result<Trial> {
@@ -102,20 +101,28 @@ impl Run<'_> {
             return self.decline(0, reason);
         }
         let case = self.case.clone();
-        let look = |step: usize, slots: bool| Look {
-            slots: slots || !matches!(case.purpose(step), Purpose::Run | Purpose::Read | Purpose::Save),
-            values: case.purpose(step) == Purpose::Remove,
+        let (last, edit) = (case.steps.len(), case.last_edit(case.steps.len()));
+        let is_removal = |step: usize| case.purpose(step) == Purpose::Remove;
+        let at_twin = |step| Look { slots: true, values: edit.is_some() || is_removal(step), closely: false };
+        // A save shows the values as users get them. Without one, the adapter's word on its store must do.
+        let unsaved = edit.is_some() && (0..=last).all(|step| case.purpose(step) != Purpose::Save);
+        let look = |step: usize| Look {
+            slots: step == last
+                || matches!(case.purpose(step), Purpose::Place | Purpose::Remove | Purpose::Edit),
+            values: is_removal(step) || (unsaved && step == last),
             closely: false,
         };
-        let plain = or_stop!(open::twin(self.worker, &case, |step| look(step, true)));
+        let plain = or_stop!(open::twin(self.worker, &case, at_twin));
         let plain = &plain[..plain.len().min(case.steps.len() + 1)];
         if let Some(why) = twin_failure(&case, plain) {
             self.trial.twin_failed = true;
-            return self.decline(plain.len() - 1, why);
+            let failed = plain.iter().position(|seen| seen.status != Status::Done);
+            return self.decline(failed.unwrap_or(0), why);
         }
+        self.trial.idle_edit = edit.is_some_and(|edit| plain[edit].slots == plain[edit - 1].slots);
         let (files, mut seen) = (open::checkpoint(self.worker), Vec::new());
         for step in 0..=case.steps.len() {
-            match open::take(self.worker, &case, step, false, look(step, step == case.steps.len()))? {
+            match open::take(self.worker, &case, step, false, look(step))? {
                 Ok(next) => seen.push(next),
                 Err(Stop::Died(how)) if self.claims(Clause::ValidNoCrash) => {
                     self.crashed(&outline, step, Fact::Breakdown(how));
@@ -162,6 +169,9 @@ impl Run<'_> {
         let Some(way) = outline.ways.iter().find(|way| way.name == layout.way) else {
             return Some(format!("the backend has no way `{}` for this model", layout.way));
         };
+        if let Some(problem) = layout.map.as_ref().and_then(|map| layouts::misfit(map, outline)) {
+            return Some(format!("the map does not fit the model: {problem}"));
+        }
         let mapped = layout.map.iter().flat_map(|map| map.values()).filter_map(|target| target.accelerator());
         let absent =
             |device| matches!(device, Device::Cuda(index) if index >= self.worker.capabilities.accelerators);
@@ -197,7 +207,9 @@ pub fn twin_failure(case: &RealCase, plain: &[Seen]) -> Option<String> {
     let step = plain.len() - 1;
     let name = if step == 0 { "loading" } else { case.name(step) };
     match &plain[step].status {
-        Status::Done => None,
+        Status::Done => (1..=step)
+            .any(|step| case.name(step) == FORWARD && plain[step].output.is_empty())
+            .then(|| "its forward returns nothing that can be compared".into()),
         Status::Raised { error, message, .. } => {
             Some(format!("the twin fails in {name}: {error}: {message}"))
         }
