@@ -60,7 +60,7 @@ pub enum Told {
     /// Why the model cannot be had.
     Unbuilt(String),
     BadInput(String),
-    Seen(Seen),
+    Seen(Box<Seen>),
     Gap(Gap),
 }
 

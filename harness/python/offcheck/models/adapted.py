@@ -74,7 +74,7 @@ def remove(model: nn.Module, adapter: Adapter) -> Any:
 def ways_from_methods(operations: Collection[str]) -> Iterator[Way]:
     steps = (Step(read_state, state_of), Step(save, state_of), Step(remove, unchanged))
     offered = tuple(step for step in steps if step.name in operations)
-    ways = {
+    ways: dict[str, tuple[Any, set[str]]] = {
         "dispatch": (dispatch_by_hand, {"dispatch"}),
         "planned": (plan_and_dispatch, {"plan", "dispatch"}),
         "offload": (offload, {"offload"}),

@@ -76,6 +76,5 @@ def check_tie(model: Any, name: str, other: str) -> None:
 
 def check_placeholder(model: Any, name: str, offloaded: bool) -> None:
     if slot(model, name).is_meta != offloaded:
-        sys.exit(
-            f"BUG: {name} is on {slot(model, name).device}, and should {'' if offloaded else 'not '}be offloaded"
-        )
+        wanted = "offloaded" if offloaded else "resident"
+        sys.exit(f"BUG: {name} is on {slot(model, name).device}, and should be {wanted}")

@@ -66,10 +66,8 @@ impl<'a> Sides<'a> {
         let pairs = || plain.iter().filter_map(|twin| Some((twin, *found.get(twin.tensor.name.as_str())?)));
         let (wanted, known) = (plain.iter().map(|it| &it.tensor), slots.iter().map(|it| &it.tensor));
         let metadata = pairs().find_map(|(twin, slot)| types(tensor(slot), &twin.tensor, &slot.tensor));
-        let mut verdicts = vec![
-            (Clause::StateNames, names(wanted, known, |name| tensor_at(name))),
-            (Clause::StateMetadata, metadata),
-        ];
+        let mut verdicts =
+            vec![(Clause::StateNames, names(wanted, known, tensor_at)), (Clause::StateMetadata, metadata)];
         let removed = (1..=step).any(|step| self.case.purpose(step) == Purpose::Remove);
         let edited = self.case.last_edit(step).is_some();
         let mut tied = pairs().filter(|(twin, _)| twin.parameter && twin.tie != twin.tensor.name).peekable();

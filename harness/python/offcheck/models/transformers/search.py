@@ -46,7 +46,11 @@ def recipe(source: str, full_size: bool, retie: bool) -> Recipe:
             if name is not None:
                 with _failing_as(INCOMPLETE):
                     config = sources.default_config(name)
-            return _small(config, name is not None, retie)
+            small = _small(config, name is not None, retie)
+    # A type that borrows another's classes has its own names for the tensors in a checkpoint.
+    if (alias := name or config.model_type) != type(config).model_type:
+        small.config["model_type"] = alias
+    return small
 
 
 def _small(config: Any, add_features: bool, retie: bool) -> Recipe:

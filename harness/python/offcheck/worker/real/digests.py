@@ -18,7 +18,7 @@ def digest(tensor: Tensor) -> str | None:
         return None
     flat = tensor.detach().to_dense().cpu().resolve_conj().flatten()
     whole = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
-    data = whole.view(torch.uint8).numpy() if whole.numel() else b""
+    data: Any = whole.view(torch.uint8).numpy() if whole.numel() else b""
     return hashlib.sha1(data, usedforsecurity=False).hexdigest()[:16]
 
 

@@ -17,7 +17,7 @@ def units_of(model: Any) -> list[Json]:
     for path, kind, tensors in _parts("", root_of(model), blocks_of(model)):
         size = sum(each.nbytes for each in tensors if id(each) not in counted)
         counted.update(map(id, tensors))
-        unit = {"path": path, "kind": kind, "bytes": size, "group": len(units)}
+        unit: Json = {"path": path, "kind": kind, "bytes": size, "group": len(units)}
         units.append(unit)
         joined = {holders.setdefault(id(each), unit)["group"] for each in tensors} | {unit["group"]}
         for other in units:

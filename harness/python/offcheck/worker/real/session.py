@@ -156,7 +156,7 @@ class Session:
             self._model = edited(self._model, result)
             return None
 
-        return {"seen": self._observe(take, look, name, step and step.unpromised)}
+        return {"seen": self._observe(take, look, name, step.unpromised if step else None)}
 
     def _gap(self, twin: str, offloaded: str) -> Json:
         return {"gap": self._outputs.gap(twin, offloaded)}

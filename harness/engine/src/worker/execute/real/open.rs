@@ -105,7 +105,7 @@ pub fn take(worker: &mut Worker, case: &RealCase, step: usize, plain: bool, look
         Ask::Step { name: case.name(step).to_owned(), surgery: case.surgery.clone(), look }
     };
     match ask(worker, request)? {
-        Ok(Told::Seen(seen)) => Ok(Ok(seen)),
+        Ok(Told::Seen(seen)) => Ok(Ok(*seen)),
         Ok(_) => Err(owes(worker)),
         Err(stop) => Ok(Err(stop)),
     }
