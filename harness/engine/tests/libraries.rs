@@ -11,7 +11,7 @@ use std::{
 use offcheck::{
     Report,
     protocol::{Clause, Invariant},
-    report::{Finding, Status},
+    report::{Finding, ModelStatus, Status},
 };
 use rstest::rstest;
 use tempfile::{TempDir, tempdir};
@@ -184,4 +184,18 @@ fn a_signal_leaves_an_incomplete_report_with_its_findings_and_nothing_else(
         offcheck::Case::read(&report.folder.join(&finding.case)).unwrap();
     }
     assert_eq!(fs::read_dir(scratch.path()).unwrap().count(), 0);
+}
+
+#[rstest]
+#[case("transformers", "llama", "rwkv")]
+#[case("peft", "llama", "gpt2")]
+#[case("diffusers", "DDPMPipeline", "SD3Transformer2DModel")]
+fn real_models_hold_or_fail_as_is_known(#[case] library: &str, #[case] sound: &str, #[case] broken: &str) {
+    let folder = tempdir().unwrap();
+    let [sound, broken] = [sound, broken].map(|name| format!("type:{name}"));
+    let (exit, report) =
+        finish(&folder, &mut run(&folder, &[library, "--model", &sound, "--model", &broken]));
+    assert_eq!(exit, Some(0), "{report}");
+    assert_eq!(report.models[&sound].status, ModelStatus::Held, "{report}");
+    assert_eq!(report.models[&broken].status, ModelStatus::Violated, "{report}");
 }

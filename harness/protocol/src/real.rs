@@ -138,6 +138,8 @@ pub struct Unit {
     pub path: String,
     pub kind: UnitKind,
     pub bytes: u64,
+    /// For a layer whose weight is computed from several tensors, the bytes of all but the last of them.
+    pub lead: Option<u64>,
     /// Units that share a tensor have one number.
     pub group: usize,
 }

@@ -324,9 +324,11 @@ impl Ledger {
     }
 
     /// Gives each new finding its plain script. This comes last, so that it takes no time from the search.
-    pub fn add_scripts(&mut self, worker: &Worker) -> Result<()> {
+    /// Those of real models' `advisories` are optional, as they would slow down a run that has found nothing new.
+    pub fn add_scripts(&mut self, worker: &Worker, advisories: bool) -> Result<()> {
         self.save()?;
-        let is_new = |cause: &Cause| cause.known.is_none() && !cause.old && cause.face_of.is_none();
+        let is_new =
+            |cause: &Cause| (cause.is_new() || (cause.advisory && advisories)) && cause.face_of.is_none();
         let new: Vec<_> = (0..self.causes.len()).filter(|index| is_new(&self.causes[*index])).collect();
         let causes: Vec<_> = new.iter().map(|index| &self.causes[*index]).collect();
         for (index, script) in new.iter().zip(script::write_and_check(worker, &causes)?) {

@@ -100,7 +100,7 @@ fn replay_watched(options: &Replay, watcher: &dyn Watcher) -> Result<Report> {
         }
         Ok(())
     });
-    let ending = ending.and_then(|()| if *no_scripts { Ok(()) } else { ledger.add_scripts(&worker) });
+    let ending = ending.and_then(|()| if *no_scripts { Ok(()) } else { ledger.add_scripts(&worker, false) });
     ledger.finish(ending)
 }
 

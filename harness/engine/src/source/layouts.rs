@@ -76,7 +76,7 @@ fn of_way(way: &Way, outline: &Outline) -> Vec<Named> {
         Takes::Nothing if way.needs_accelerator => vec![("cuda", true, on(CUDA))],
         Takes::Nothing => vec![("cpu", true, on(Device::Cpu)), ("cuda", false, on(CUDA))],
     };
-    if let Some(budget) = between_tensors(units).filter(|_| way.takes == Takes::Budgets) {
+    for budget in between_tensors(units).filter(|_| way.takes == Takes::Budgets) {
         layouts.push(("split", true, planned(&[(Device::Cpu, budget)])));
     }
     let usable = layouts.into_iter().filter(|(.., layout)| !way.needs_accelerator || layout.device == CUDA);
@@ -85,13 +85,20 @@ fn of_way(way: &Way, outline: &Outline) -> Vec<Named> {
     usable.map(named).collect()
 }
 
-/// A budget that runs out between two tensors of one module. Planners keep room for the largest layer.
-fn between_tensors(units: &[Unit]) -> Option<u64> {
+/// The budgets that run out between two tensors of one module, and within a weight that is computed from
+/// several. Planners keep room for the largest layer.
+fn between_tensors(units: &[Unit]) -> impl Iterator<Item = u64> {
     let owner = |unit: &Unit| (unit.kind == UnitKind::Tensor).then(|| path::split(&unit.path).0.to_owned());
-    let cut =
-        units.windows(2).position(|pair| owner(&pair[0]).is_some() && owner(&pair[0]) == owner(&pair[1]))?;
-    let (before, after) = units.split_at(cut + 1);
-    Some(before.iter().map(|unit| unit.bytes).sum::<u64>() + after.iter().map(|unit| unit.bytes).max()? + 1)
+    let pair =
+        units.windows(2).position(|pair| owner(&pair[0]).is_some() && owner(&pair[0]) == owner(&pair[1]));
+    let computed = units.iter().enumerate().find_map(|(index, unit)| Some((index, unit.lead?)));
+    pair.map(|index| (index + 1, 0)).into_iter().chain(computed).map(|(cut, lead)| {
+        let bytes = |units: &[Unit]| Vec::from_iter(units.iter().map(|unit| unit.bytes));
+        bytes(&units[..cut]).iter().sum::<u64>()
+            + lead
+            + bytes(&units[cut..]).into_iter().max().unwrap_or(0)
+            + 1
+    })
 }
 
 fn size(outline: &Outline) -> u64 {
@@ -212,7 +219,8 @@ mod tests {
             ("head.bias", Tensor, 4),
             ("bias", Layer, 4),
         ];
-        let units = units.map(|(path, kind, group)| Unit { path: path.into(), kind, bytes: 64, group });
+        let units =
+            units.map(|(path, kind, group)| Unit { path: path.into(), kind, bytes: 64, lead: None, group });
         let way = Way {
             name: "map".into(),
             takes: Takes::Map,

@@ -134,7 +134,7 @@ pub fn run_watched(search: &Search, extras: &Extras<'_>, watcher: &dyn Watcher) 
     let ending = match workers {
         // A source is only read when its turn comes.
         Err(Error::Usage(problem)) if of_models => return ledger.save().and(Err(Error::Usage(problem))),
-        Ok(workers) if !search.no_scripts => ledger.add_scripts(&workers[0]),
+        Ok(workers) if !search.no_scripts => ledger.add_scripts(&workers[0], search.no_known),
         workers => workers.map(drop),
     };
     ledger.finish(ending)

@@ -18,6 +18,8 @@ def units_of(model: Any) -> list[Json]:
         size = sum(each.nbytes for each in tensors if id(each) not in counted)
         counted.update(map(id, tensors))
         unit: Json = {"path": path, "kind": kind, "bytes": size, "group": len(units)}
+        if kind == "layer" and len(getattr(root_of(model).get_submodule(path), "parametrizations", ())) > 0:
+            unit["lead"] = size - tensors[-1].nbytes
         units.append(unit)
         joined = {holders.setdefault(id(each), unit)["group"] for each in tensors} | {unit["group"]}
         for other in units:
