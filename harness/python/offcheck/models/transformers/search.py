@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 
 from offcheck.importing import BadInput
 from offcheck.models.recipe import Recipe, Unbuildable
@@ -48,8 +49,8 @@ def recipe(source: str, full_size: bool, retie: bool) -> Recipe:
                     config = sources.default_config(name)
             small = _small(config, name is not None, retie)
     # A type that borrows another's classes has its own names for the tensors in a checkpoint.
-    if (alias := name or config.model_type) != type(config).model_type:
-        small.config["model_type"] = alias
+    if config.model_type != getattr(transformers, small.architecture).config_class.model_type:
+        small.config["model_type"] = config.model_type
     return small
 
 
