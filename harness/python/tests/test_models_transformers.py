@@ -92,9 +92,11 @@ def test_finding_inputs_for_a_model_leaves_it_as_it_was():
     assert model(**make_inputs(inputs)).logits.isfinite().all()
 
 
-def test_a_type_that_borrows_its_classes_keeps_its_own_name():
+def test_a_type_that_borrows_its_classes_keeps_its_own_name(tmp_path):
     model, _ = small("type:param2moe")
     assert (type(model).__name__, model.config.model_type) == ("Glm4MoeForCausalLM", "param2moe")
+    model.save_pretrained(tmp_path)
+    assert not type(model).from_pretrained(tmp_path, output_loading_info=True)[1]["missing_keys"]
 
 
 def test_features_of_released_checkpoints_are_on():

@@ -14,7 +14,9 @@ def build(architecture: str, config: dict[str, Any]) -> Any:
     if transformers.PreTrainedModel not in getattr(cls, "__mro__", ()):
         raise ValueError(f"transformers has no model class {architecture}")
     torch.manual_seed(0)
-    model = cls(cls.config_class(**copy.deepcopy(config))).float().eval()
+    # Only a type's own class writes its name to a checkpoint, and so gets its tensors back.
+    kind = transformers.CONFIG_MAPPING[config["model_type"]] if "model_type" in config else cls.config_class
+    model = cls(kind(**copy.deepcopy(config))).float().eval()
     fill(model)
     return model
 

@@ -3,9 +3,11 @@
 import copy
 import logging
 import re
+import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -48,9 +50,20 @@ def recipe(source: str, full_size: bool, retie: bool) -> Recipe:
                 with _failing_as(INCOMPLETE):
                     config = sources.default_config(name)
             small = _small(config, name is not None, retie)
-    # A type that borrows another's classes has its own names for the tensors in a checkpoint.
-    if config.model_type != getattr(transformers, small.architecture).config_class.model_type:
-        small.config["model_type"] = config.model_type
+            return _under_its_own_name(small, config.model_type)
+
+
+def _under_its_own_name(small: Recipe, model_type: str) -> Recipe:
+    """A type that borrows another's classes has its own names for the tensors in a checkpoint."""
+    cls = getattr(transformers, small.architecture)
+    if model_type == cls.config_class.model_type:
+        return small
+    named = replace(small, config=small.config | {"model_type": model_type})
+    # Those names may be for another head. Tensors would then be missing, through no fault of offloading.
+    with suppress(Exception), tempfile.TemporaryDirectory() as folder:
+        build(named.architecture, named.config).save_pretrained(folder)
+        if not cls.from_pretrained(folder, output_loading_info=True)[1]["missing_keys"]:
+            return named
     return small
 
 
