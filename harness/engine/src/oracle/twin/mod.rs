@@ -107,13 +107,7 @@ impl<'a> Sides<'a> {
             self.case.layout.map.as_ref().is_some_and(|map| map.contains_key(&slot.tensor.name))
         };
         let keyed: Vec<_> = plain.iter().filter(is_key).map(|slot| &slot.tie).collect();
-        let is_loose = |name: &str| {
-            plain.iter().any(|it| {
-                keyed.contains(&&it.tie)
-                    && it.tie != it.tensor.name
-                    && [&it.tie, &it.tensor.name].iter().any(|each| *each == name)
-            })
-        };
+        let is_loose = |name: &str| plain.iter().any(|it| it.tensor.name == name && keyed.contains(&&it.tie));
         let parameters = || slots.iter().filter(|slot| slot.parameter && !is_loose(&slot.tensor.name));
         let loaded = parameters().find(|slot| slot.stored && slot.device.is_some());
         let loaded = loaded.map(|slot| tensor(slot).mismatch(Fact::Slot(None), Fact::Slot(slot.device)));
