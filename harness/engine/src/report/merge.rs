@@ -66,7 +66,7 @@ fn shard_of(report: &Report, first: &Report) -> Result<Shard> {
             ("seed", report.seed.map_or("none".into(), |seed| seed.to_string())),
             ("number of shards", report.shard.map_or(0, |shard| shard.count).to_string()),
             ("--cases", report.cases_asked.map_or("none".into(), |cases| cases.to_string())),
-            ("--from or --model", report.from_digest.clone().unwrap_or("none".into())),
+            ("--model or --from", report.from_digest.clone().unwrap_or("none".into())),
             ("backend", report.library.name.clone()),
             ("version", report.library.version.clone()),
             ("devices", text::hardware(&report.library, report.devices)),
