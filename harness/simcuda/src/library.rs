@@ -24,6 +24,8 @@ const SOURCES: &[(&str, &str)] = embed![
     "c_interface.cpp",
     "cpu_fallback.cpp",
     "cpu_fallback.h",
+    "gaps.cpp",
+    "gaps.h",
     "host_aliases.cpp",
     "host_aliases.h",
     "kernels.cpp",
@@ -36,6 +38,8 @@ const SOURCES: &[(&str, &str)] = embed![
     "runtime.h",
     "self_test.cpp",
     "self_test.h",
+    "substitutes.cpp",
+    "substitutes.h",
 ];
 
 /// The library that `OFFCHECK_SIMCUDA_LIB` names, or else the cached one, built if need be.
