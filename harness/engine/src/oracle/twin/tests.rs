@@ -16,7 +16,7 @@ fn sides(step: &str) -> (RealCase, Vec<Seen>, Vec<Seen>) {
         stored: false,
         tie: name[..1].into(),
     };
-    let names = ["a", "a2", "b"];
+    let names = ["a", "a2", "b.w"];
     let plain = Seen {
         output: names.map(summary).into(),
         slots: Some(names.map(slot).into()),
@@ -24,7 +24,7 @@ fn sides(step: &str) -> (RealCase, Vec<Seen>, Vec<Seen>) {
         ..Seen::default()
     };
     let mut offloaded = plain.clone();
-    offloaded.slots.as_mut().unwrap()[2] = Slot { device: None, stored: true, ..slot("b") };
+    offloaded.slots.as_mut().unwrap()[2] = Slot { device: None, stored: true, ..slot("b.w") };
     let map = [(String::new(), Target::CPU), ("b".into(), Target::Disk)].into();
     let layout = Layout { map: Some(map), ..Layout::default() };
     let after = if step == "remove" { plain.clone() } else { offloaded.clone() };
