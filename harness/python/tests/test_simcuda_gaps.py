@@ -1,5 +1,7 @@
 """What only CUDA has either works on simulated devices, or raises `SimulatorError`."""
 
+import copy
+
 import pytest
 import torch
 from offcheck import simcuda
@@ -74,6 +76,78 @@ def test_ctc_loss_agrees_with_the_cpu():
     assert torch.equal(actual.cpu(), functional.ctc_loss(scores, targets, [6], [2]))
 
 
+def test_a_storage_keeps_its_bytes_and_its_device_when_resized():
+    values = torch.arange(4.0, device=DEVICE)
+    storage, others = values.untyped_storage(), simcuda.device_usage(1).live - 16
+    for size in (64, 8):
+        assert storage.resize_(size) is storage
+        assert (storage.nbytes(), simcuda.device_usage(1).live - others) == (size, size)
+        assert storage.device == torch.device(DEVICE)
+    storage.resize_(16)
+    assert values[:2].tolist() == [0, 1]
+    assert storage.resize_(0).data_ptr() == 0
+    simcuda.fail_allocation(0)
+    with pytest.raises(torch.OutOfMemoryError):
+        storage.resize_(16)
+    assert simcuda.disarm()
+
+
+def test_registered_host_memory_is_pinned():
+    runtime, host = torch.cuda.cudart(), torch.ones(8)
+    assert int(runtime.cudaHostRegister(host.data_ptr(), host.nbytes, 0)) == 0
+    assert host[4:].is_pinned()
+    again = runtime.cudaHostRegister(host.data_ptr() + 4, 4, 0)
+    assert "already mapped" in runtime.cudaGetErrorString(again)
+    assert [int(runtime.cudaHostUnregister(host.data_ptr())) for _ in range(2)] == [0, 713]
+    assert not host.is_pinned()
+
+
+def test_streams_have_handles_and_come_in_rotation():
+    handles = [torch.cuda.Stream().cuda_stream for _ in range(33)]
+    others = [torch.cuda.default_stream(), torch.cuda.Stream(1), torch.cuda.Stream(priority=-1)]
+    assert handles[32] == handles[0]
+    assert len({*handles, *(each.cuda_stream for each in others)}) == 35
+
+
+def test_foreach_needs_only_each_pair_on_one_device():
+    values = [torch.ones(2, device=device) for device in ("cuda:0", "cuda:1", "cpu")]
+    torch._foreach_add_(values, [each.clone() for each in values])
+    assert [each.tolist() for each in values] == [[2, 2]] * 3
+    with pytest.raises(RuntimeError, match="same device"):
+        torch._foreach_add_(values, values[::-1])
+    torch._foreach_copy_(values, [ones(2)] * 3)
+    assert [each.tolist() for each in values] == [[1, 1]] * 3
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda:0", DEVICE])
+def test_fill_takes_its_value_from_any_device(target):
+    assert torch.zeros(2, device=target).fill_(ones()).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("shapes", [[(2,), (2,)], [(2, 2), (2,)], [(2, 2), (2, 2)], [(3, 2, 2), (3, 2, 2)]])
+def test_integers_have_no_matmul(shapes):
+    with pytest.raises(RuntimeError, match="not implemented for 'Long'"):
+        torch.matmul(*(ones(*shape, dtype=torch.int64) for shape in shapes))
+
+
+def test_a_generator_serves_only_its_own_kind_of_device():
+    ours, hosts = torch.Generator(DEVICE).manual_seed(1), torch.Generator().manual_seed(1)
+    twin = copy.deepcopy(ours)
+    assert ours.device == twin.device == torch.cuda.default_generators[1].device == torch.device(DEVICE)
+    draws = [torch.rand(4, device=DEVICE, generator=each) for each in (ours, twin, ours)]
+    assert torch.equal(draws[0], draws[1]) and not torch.equal(draws[0], draws[2])
+    with pytest.raises(RuntimeError, match="Expected a 'cuda' device type for generator but found 'cpu'"):
+        torch.rand(4, device=DEVICE, generator=hosts)
+    with pytest.raises(RuntimeError, match="Expected a 'cpu' device type for generator but found 'cuda'"):
+        torch.rand(4, generator=ours)
+
+
+def test_a_devices_random_state_can_be_restored():
+    state, first = torch.cuda.get_rng_state(1), torch.rand(4, device=DEVICE)
+    torch.cuda.set_rng_state(state, 1)
+    assert torch.equal(torch.rand(4, device=DEVICE, generator=torch.cuda.default_generators[1]), first)
+
+
 GAPS = {
     "operator": lambda: torch.batch_norm_stats(ones(2, 2), 0.1),
     "backward": lambda: nn.LSTM(2, 2, device=DEVICE)(ones(1, 2))[0].sum().backward(),
@@ -85,7 +159,7 @@ GAPS = {
     "runtime": lambda: torch.cuda.cudart().cudaProfilerStart(),
     "sensor": lambda: torch.cuda.utilization(),
     "graph": lambda: torch.cuda.CUDAGraph(),
-    "storage": lambda: ones(2).untyped_storage().resize_(64),
+    "offset": lambda: torch.Generator(DEVICE).set_offset(4),
 }
 
 

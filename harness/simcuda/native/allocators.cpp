@@ -4,6 +4,7 @@
 #include <c10/core/CachingDeviceAllocator.h>
 
 #include "memory.h"
+#include "order.h"
 #include "runtime.h"
 
 namespace simcuda {
@@ -14,9 +15,11 @@ constexpr uint8_t kHighestPriority = 255;
 thread_local int scratch_depth = 0;
 
 void release_block(void* start) {
+  if (!start) return;
+  order::releasing(start, memory().unregister(start));
   // oneDNN frees through whichever CPU allocator is current, so scratch blocks and blocks from
   // before the installation arrive here too.
-  if (start && !memory().release(start)) c10::GetDefaultCPUAllocator()->raw_deallocate(start);
+  if (!memory().release(start)) c10::GetDefaultCPUAllocator()->raw_deallocate(start);
 }
 
 template <class Allocate>
@@ -48,7 +51,9 @@ struct HostAllocator final : BlockAllocator<c10::Allocator> {
 
 struct PinnedAllocator final : BlockAllocator<c10::Allocator> {
   c10::DataPtr allocate(size_t size) override {
-    return data_ptr_from([&] { return memory().allocate_pinned(size); }, c10::kCPU);
+    c10::DataPtr block = data_ptr_from([&] { return memory().allocate_pinned(size); }, c10::kCPU);
+    order::allocated(block.get(), size, std::nullopt);
+    return block;
   }
 };
 
@@ -56,7 +61,10 @@ struct PinnedAllocator final : BlockAllocator<c10::Allocator> {
 struct DeviceAllocator final : BlockAllocator<c10::DeviceAllocator> {
   c10::DataPtr allocate(size_t size) override {
     const c10::Device device = current_device();
-    return data_ptr_from([&] { return memory().allocate_on_device(device.index(), size); }, device);
+    c10::DataPtr block =
+        data_ptr_from([&] { return memory().allocate_on_device(device.index(), size); }, device);
+    order::allocated(block.get(), size, current_stream(device.index()));
+    return block;
   }
 
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
@@ -86,8 +94,10 @@ struct DeviceAllocator final : BlockAllocator<c10::DeviceAllocator> {
   }
 
   bool initialized() override { return true; }
-  void emptyCache(c10::MempoolId_t) override {}
-  void recordStream(const c10::DataPtr&, c10::Stream) override {}
+  void emptyCache(c10::MempoolId_t) override { order::empty_cache(); }
+  void recordStream(const c10::DataPtr& block, c10::Stream stream) override {
+    order::record_stream(block.get(), key_of(stream));
+  }
   void resetAccumulatedStats(c10::DeviceIndex) override {}
 };
 
@@ -111,5 +121,6 @@ void register_allocators() {
 
 ScratchScope::ScratchScope() { ++scratch_depth; }
 ScratchScope::~ScratchScope() { --scratch_depth; }
+bool ScratchScope::active() { return scratch_depth > 0; }
 
 }  // namespace simcuda

@@ -18,6 +18,7 @@ class ScratchScope {
  public:
   ScratchScope();
   ~ScratchScope();
+  static bool active();
   ScratchScope(const ScratchScope&) = delete;
   ScratchScope& operator=(const ScratchScope&) = delete;
 };

@@ -6,8 +6,10 @@
 #include <string>
 
 #include "allocators.h"
+#include "host_accesses.h"
 #include "kernels.h"
 #include "memory.h"
+#include "order.h"
 #include "runtime.h"
 #include "self_test.h"
 
@@ -92,4 +94,45 @@ EXPORT bool offcheck_simcuda_disarm() { return simcuda::memory().disarm(); }
 EXPORT void offcheck_simcuda_set_address_reuse(bool immediate) {
   using simcuda::AddressReuse;
   simcuda::memory().set_address_reuse(immediate ? AddressReuse::Immediate : AddressReuse::Never);
+}
+
+EXPORT bool offcheck_simcuda_register_host(const void* start, uint64_t size) {
+  return simcuda::memory().register_range(start, size);
+}
+
+EXPORT bool offcheck_simcuda_unregister_host(const void* start) {
+  if (!simcuda::memory().unregister(start)) return false;
+  simcuda::order::unregistered(start);
+  return true;
+}
+
+EXPORT void offcheck_simcuda_track_races(bool on) {
+  simcuda::order::set_tracking(on);
+  if (!on) simcuda::watch_host_operators(false);
+}
+
+EXPORT void offcheck_simcuda_reset_races() {
+  simcuda::watch_host_operators(false);
+  simcuda::order::reset();
+}
+
+// JSON that lasts until this thread calls again.
+EXPORT const char* offcheck_simcuda_take_races() {
+  thread_local std::string races;
+  races = simcuda::order::take_races();
+  return races.c_str();
+}
+
+EXPORT void offcheck_simcuda_observe(bool begin) {
+  begin ? simcuda::order::begin_observing() : simcuda::order::end_observing();
+}
+
+// `tensor` is Python's `Tensor._cdata`.
+EXPORT void offcheck_simcuda_host_reads_tensor(const char* name, const c10::TensorImpl* tensor,
+                                               bool lends) {
+  simcuda::failure_of([&] { simcuda::note_host_read(name, *tensor, lends); });
+}
+
+EXPORT void offcheck_simcuda_host_reads_storage(const char* name, const void* start, uint64_t size) {
+  simcuda::note_host_read(name, start, size);
 }

@@ -2,9 +2,12 @@
 
 #include <c10/core/DeviceGuard.h>
 
+#include "accesses.h"
 #include "allocators.h"
 #include "gaps.h"
+#include "generators.h"
 #include "host_aliases.h"
+#include "refusals.h"
 #include "runtime.h"
 
 namespace simcuda {
@@ -72,11 +75,20 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack,
                  c10::function_ref<void()> compute) {
   const c10::FunctionSchema& schema = op.schema();
   const size_t first = stack->size() - schema.arguments().size();
+  const auto top = [&] { return c10::ArrayRef<c10::IValue>(*stack).slice(first); };
+  const std::vector<c10::IValue> tracked = order::active() ? top().vec() : std::vector<c10::IValue>();
   HostAliases aliases;
   CallArguments arguments(schema, aliases);
   for (size_t i = first; i < stack->size(); ++i) {
     arguments.move_to_host(schema.arguments()[i - first], (*stack)[i]);
   }
+  // A device's generator brings even host tensors here, and then the CPU's kernel must refuse it.
+  if (arguments.device() && arguments.device()->is_cuda()) {
+    for (c10::IValue& value : std::span(*stack).subspan(first)) {
+      if (value.isGenerator()) value = generator_for_host(value.toGenerator());
+    }
+  }
+  refuse_as_cuda_does(schema, top());
 
   c10::OptionalDeviceGuard on_device(arguments.device());
   {
@@ -95,11 +107,16 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack,
   for (size_t i = first; i < stack->size(); ++i) {
     map_tensors((*stack)[i], [&](const at::Tensor& result) { return aliases.to_device(result); });
   }
+  if (!tracked.empty()) note_operator(op, current_device(), tracked, top());
 }
 
 void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   run_on_host(op, stack,
               [&] { op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack); });
+}
+
+void run_on_each(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
 }
 
 void run_on_metadata(const c10::OperatorHandle& op, torch::jit::Stack* stack) {

@@ -14,6 +14,10 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack,
 // The same, with the operator's own CPU kernel.
 void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack);
 
+// For the `_foreach_` operators, whose CPU kernels call an operator for each tensor. So does CUDA
+// when the tensors are on several devices.
+void run_on_each(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+
 // For views, set_ and resize_, whose CPU kernels touch only metadata and the storage's own
 // allocator, and so can take device tensors as they are.
 void run_on_metadata(const c10::OperatorHandle& op, torch::jit::Stack* stack);

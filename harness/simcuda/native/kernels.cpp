@@ -9,13 +9,17 @@
 #include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
 
+#include <cstring>
 #include <set>
 #include <string>
 
+#include "accesses.h"
 #include "allocators.h"
 #include "cpu_fallback.h"
 #include "gaps.h"
+#include "generators.h"
 #include "host_aliases.h"
+#include "runtime.h"
 #include "substitutes.h"
 
 namespace simcuda {
@@ -44,7 +48,8 @@ Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride,
 }
 
 // The one operator whose arguments may be on different devices.
-Tensor& copy_across(Tensor& self, const Tensor& source, bool /*non_blocking*/) {
+Tensor& copy_across(Tensor& self, const Tensor& source, bool non_blocking) {
+  if (order::active()) note_copy(self, source, non_blocking);
   c10::impl::ExcludeDispatchKeyGuard below_autograd(
       c10::autograd_dispatch_keyset_with_ADInplaceOrView);
   ScratchScope scratch;
@@ -59,8 +64,30 @@ Tensor& set_empty(Tensor& self) {
   return self.set_(c10::Storage({}, 0, device_allocator(), /*resizable=*/true), 0, {0}, {});
 }
 
-// Streams are synchronous, so no stream can still be using a block when it is freed.
-void record_stream(Tensor&, c10::Stream) {}
+void record_stream(Tensor& self, c10::Stream stream) {
+  order::record_stream(self.storage().data(), key_of(stream));
+}
+
+// The value may be on any device.
+void fill_from_tensor(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const Tensor &self = (stack->end() - 2)->toTensor(), &value = stack->back().toTensor();
+  if (value.dim() != 0 || value.is_cpu() || value.device() == self.device()) return run_on_cpu(op, stack);
+  self.fill_(value.item());
+  stack->pop_back();
+}
+
+// Torch's own would call the driver.
+void resize_storage(c10::Storage storage, int64_t size) {
+  TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+  TORCH_CHECK(size >= 0, "Trying to resize storage to a negative size: ", size);
+  c10::DeviceGuard on_device(storage.device());
+  c10::DataPtr block = device_allocator()->allocate(size);
+  const size_t kept = storage.data() ? std::min<size_t>(size, storage.nbytes()) : 0;
+  note_move(block.get(), storage, kept);
+  if (kept > 0) std::memcpy(block.get(), storage.data(), kept);
+  storage.set_data_ptr_noswap(std::move(block));
+  storage.set_nbytes(size);
+}
 
 // The composite picks its kernel by device type. Pick as it does for the CPU, to stay bit-equal.
 Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value,
@@ -110,6 +137,9 @@ void register_generic_kernels(torch::Library& library) {
 
     if (metadata_only.contains(name)) {
       library.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<run_on_metadata>());
+    } else if (name.starts_with("_foreach_") &&
+               op->hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd)) {
+      library.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<run_on_each>());
     } else if (!op->hasComputedKernelForDispatchKey(DispatchKey::CPU)) {
       // A build of torch without CUDA does not show which of these CUDA has.
       if (op->hasKernelForDispatchKey(DispatchKey::CUDA) || !built_with_cuda) {
@@ -143,6 +173,15 @@ void refuse_other_layouts() {
   }
 }
 
+// What the Python loader needs, and cannot pass through the C interface.
+void define_own_operators() {
+  auto& own = *new torch::Library(torch::Library::FRAGMENT, "offcheck_simcuda", std::nullopt, __FILE__,
+                                  __LINE__);
+  own.def("resize_storage(Storage storage, int size) -> ()", TORCH_FN(resize_storage));
+  own.def("default_generator(int index) -> Generator?",
+          [](int64_t index) -> optional<at::Generator> { return default_generator(index); });
+}
+
 struct IgnoreWarnings final : c10::WarningHandler {
   void process(const c10::Warning&) override {}
 };
@@ -160,11 +199,13 @@ void register_kernels() {
   library.impl("empty.memory_format", TORCH_FN(empty));
   library.impl("empty_strided", TORCH_FN(empty_strided));
   library.impl("copy_", TORCH_FN(copy_across));
+  library.impl("fill_.Tensor", torch::CppFunction::makeFromBoxedFunction<fill_from_tensor>());
   library.impl("set_", TORCH_FN(set_empty));
   library.impl("record_stream", TORCH_FN(record_stream));
   library.impl("scaled_dot_product_attention", TORCH_FN(attention));
   aten_library(DispatchKey::AutogradCUDA).impl("scaled_dot_product_attention", TORCH_FN(attention));
   refuse_other_layouts();
+  define_own_operators();
 }
 
 }  // namespace simcuda

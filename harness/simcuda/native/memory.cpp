@@ -113,7 +113,31 @@ std::optional<int> Memory::device_of(const void* address) {
 
 bool Memory::is_pinned(const void* address) {
   std::lock_guard lock(memory_mutex);
-  return pinned_.contains(address);
+  return pinned_.contains(address) || overlaps_registered(address, 1);
+}
+
+bool Memory::overlaps_registered(const void* start, size_t size) const {
+  const auto after = registered_.lower_bound(static_cast<const char*>(start) + size);
+  return after != registered_.begin() && std::prev(after)->first + std::prev(after)->second > start;
+}
+
+bool Memory::register_range(const void* start, size_t size) {
+  std::lock_guard lock(memory_mutex);
+  if (pinned_.contains(start) || overlaps_registered(start, size)) return false;
+  registered_.emplace(static_cast<const char*>(start), size);
+  ever_registered_ = true;
+  return true;
+}
+
+bool Memory::unregister(const void* start) {
+  if (!ever_registered_) return false;
+  std::lock_guard lock(memory_mutex);
+  return registered_.erase(static_cast<const char*>(start)) > 0;
+}
+
+bool Memory::is_registered(const void* address) {
+  std::lock_guard lock(memory_mutex);
+  return overlaps_registered(address, 1);
 }
 
 DeviceCounters Memory::device_counters(int index) {

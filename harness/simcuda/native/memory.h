@@ -2,6 +2,7 @@
 // Nothing here depends on torch.
 #pragma once
 
+#include <atomic>
 #include <stdexcept>
 
 #include "pool.h"
@@ -45,6 +46,12 @@ class Memory {
   std::optional<int> device_of(const void* address);
   bool is_pinned(const void* address);
 
+  // As cudaHostRegister and cudaHostUnregister. False if a part is pinned already, or if no range
+  // starts there.
+  bool register_range(const void* start, size_t size);
+  bool unregister(const void* start);
+  bool is_registered(const void* address);
+
   DeviceCounters device_counters(int index);
   Usage host_usage();
   void reset_device_peaks(int index);
@@ -64,12 +71,15 @@ class Memory {
   };
 
   void* allocate_on_host(Pool& pool, size_t size);
+  bool overlaps_registered(const void* start, size_t size) const;
   [[noreturn]] void refuse(int index, size_t size, const char* reason);
 
   const uint64_t capacity_;
   std::vector<Device> devices_;
   Pool pageable_;
   Pool pinned_;
+  std::map<const char*, size_t> registered_;
+  std::atomic<bool> ever_registered_ = false;  // spares each free a second lock
   Usage host_;
   uint64_t attempts_ = 0;
   std::optional<uint64_t> failing_attempt_;

@@ -1,15 +1,15 @@
 #include "runtime.h"
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
-#include <atomic>
 #include <cstdlib>
 
 #include "allocators.h"
+#include "generators.h"
 #include "memory.h"
+#include "order.h"
 
 namespace simcuda {
 namespace {
@@ -45,28 +45,40 @@ struct GuardImpl final : c10::impl::DeviceGuardImplInterface {
     return stream_on(device, current_streams[resolve_index(device.index())]);
   }
   Stream getDefaultStream(Device device) const override { return stream_on(device, 0); }
-  Stream getNewStream(Device device, int) const override {
-    static std::atomic<c10::StreamId> last_id;
-    return stream_on(device, ++last_id);
+  Stream getNewStream(Device device, int priority) const override {
+    return stream_on(device, order::next_stream(resolve_index(device.index()), priority).id);
   }
-  Stream getStreamFromGlobalPool(Device device, bool) const override {
-    return getNewStream(device, 0);
+  Stream getStreamFromGlobalPool(Device device, bool high_priority) const override {
+    return getNewStream(device, high_priority ? std::numeric_limits<int8_t>::min() : 0);
   }
   Stream exchangeStream(Stream stream) const override {
     c10::StreamId& current = current_streams[resolve_index(stream.device_index())];
     return stream_on(stream.device(), std::exchange(current, stream.id()));
   }
 
-  // Work is done when its call returns, so there is never anything to wait for.
-  void record(void** event, const Stream&, DeviceIndex, c10::EventFlag) const override {
-    *event = &memory();  // torch only needs a handle that is not null
+  void record(void** event, const Stream& stream, DeviceIndex, c10::EventFlag) const override {
+    if (!*event) *event = new order::Event;
+    order::record(*static_cast<order::Event*>(*event), key_of(stream));
   }
-  void block(void*, const Stream&) const override {}
-  bool queryEvent(void*) const override { return true; }
-  bool queryStream(const Stream&) const override { return true; }
-  void synchronizeStream(const Stream&) const override {}
-  void synchronizeEvent(void*) const override {}
-  void synchronizeDevice(DeviceIndex) const override {}
+  void destroyEvent(void* event, DeviceIndex) const noexcept override {
+    delete static_cast<order::Event*>(event);
+  }
+  void block(void* event, const Stream& stream) const override {
+    if (event) order::stream_waits(key_of(stream), *static_cast<order::Event*>(event));
+  }
+  void synchronizeEvent(void* event) const override {
+    if (event) order::host_waits(*static_cast<order::Event*>(event));
+  }
+  void synchronizeStream(const Stream& stream) const override { order::host_waits(key_of(stream)); }
+  void synchronizeDevice(DeviceIndex index) const override {
+    order::host_waits_for_device(resolve_index(index));
+  }
+  // The answer is always yes, and who is told so has waited.
+  bool queryEvent(void* event) const override { return synchronizeEvent(event), true; }
+  bool queryStream(const Stream& stream) const override { return synchronizeStream(stream), true; }
+  void recordDataPtrOnStream(const c10::DataPtr& block, const Stream& stream) const override {
+    order::record_stream(block.get(), key_of(stream));
+  }
   double elapsedTime(void*, void*, DeviceIndex) const override { return 0; }
 };
 
@@ -88,7 +100,9 @@ struct Hooks final : at::CUDAHooksInterface {
   DeviceIndex maybeExchangeDevice(DeviceIndex index) const override {
     return exchange_index(index);
   }
-  void deviceSynchronize(DeviceIndex) const override {}
+  void deviceSynchronize(DeviceIndex index) const override {
+    order::host_waits_for_device(resolve_index(index));
+  }
 
   c10::Allocator* getCUDADeviceAllocator() const override { return device_allocator(); }
   c10::Allocator* getPinnedMemoryAllocator() const override { return pinned_allocator(); }
@@ -99,13 +113,10 @@ struct Hooks final : at::CUDAHooksInterface {
     return Device(c10::kCUDA, *index);
   }
 
-  // CPU kernels do the work, and they accept only CPU generators.
-  const at::Generator& getDefaultGenerator(DeviceIndex) const override {
-    return at::detail::getDefaultCPUGenerator();
+  const at::Generator& getDefaultGenerator(DeviceIndex index) const override {
+    return default_generator(index);
   }
-  at::Generator getNewGenerator(DeviceIndex) const override {
-    return at::detail::createCPUGenerator();
-  }
+  at::Generator getNewGenerator(DeviceIndex index) const override { return new_generator(index); }
 };
 
 // Asks torch's allocator and not the driver, because asking the driver starts it.
@@ -118,6 +129,10 @@ bool real_gpu_in_use() {
 }  // namespace
 
 Device current_device() { return Device(c10::kCUDA, current_index); }
+
+StreamKey current_stream(DeviceIndex index) { return {index, current_streams[index]}; }
+
+StreamKey key_of(const Stream& stream) { return {resolve_index(stream.device_index()), stream.id()}; }
 
 DeviceIndex resolve_index(DeviceIndex index) {
   if (index < 0) return current_index;

@@ -3,27 +3,41 @@
     import offcheck.simcuda
     offcheck.simcuda.install(2)  # before importing accelerate, transformers or diffusers
 
-`docs/simulated-devices.md` describes them and their limits. Importing this does not import torch.
+`docs/simulated-devices.md` describes them and their limits, and `docs/races.md` how they find races
+between streams. Importing this does not import torch.
 """
 
 import ctypes
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal, NamedTuple
 
-from offcheck.simcuda import _library
+from offcheck.simcuda import _library, _races
 from offcheck.simcuda._library import SimulatorError
+from offcheck.simcuda._races import Access, Frame, Race, Storage, Stream, Wait
 
 __all__ = [
+    "Access",
+    "Frame",
+    "Race",
     "SimulatorError",
+    "Storage",
+    "Stream",
     "Usage",
+    "Wait",
     "allocations",
     "device_usage",
     "disarm",
     "fail_allocation",
     "host_usage",
     "install",
+    "observing",
     "reset_peaks",
+    "reset_races",
     "set_address_reuse",
+    "take_races",
+    "track_races",
 ]
 
 # Bytes per device, as in Rust. Only what is in use costs memory or address space.
@@ -67,7 +81,7 @@ def install(count: int = 2, capacity: int = DEFAULT_CAPACITY) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     # Otherwise transformers fetches real CUDA kernels once it sees a GPU.
     os.environ.setdefault("USE_HUB_KERNELS", "0")
-    _torch_cuda.attach(count, capacity)
+    _torch_cuda.attach(library, count, capacity)
     library.offcheck_simcuda_reset_peaks()
     _installation = _Installation(library, count)
 
@@ -125,6 +139,45 @@ def set_address_reuse(reuse: Literal["immediate", "never"]) -> None:
     if reuse not in ("immediate", "never"):
         raise ValueError(f'reuse must be "immediate" or "never", not {reuse!r}')
     _installed().library.offcheck_simcuda_set_address_reuse(reuse == "immediate")
+
+
+def track_races(on: bool = True) -> None:
+    """Start or stop looking for races between streams. It is off after `install`.
+
+    What happened while it was off counts as finished. The races found so far stay until they are taken.
+    """
+    library = _installed().library
+    from offcheck.simcuda import _host_reads
+
+    _host_reads.watch(library if on else None)
+    library.offcheck_simcuda_track_races(on)
+
+
+def reset_races() -> None:
+    """Forget the races found, and count all work so far as finished. Call it at the start of every case."""
+    _installed().library.offcheck_simcuda_reset_races()
+
+
+def take_races() -> list[Race]:
+    """The races found since the last call, in the order found, and one for each pair of lines.
+
+    It adds no order: work that was unfinished still is.
+    """
+    return _races.parse(_installed().library.offcheck_simcuda_take_races())
+
+
+@contextmanager
+def observing() -> Iterator[None]:
+    """Inside, what this thread reads and writes is no access, and what it waits for orders nothing.
+
+    Outside, a `.cpu()` or `item()` waits for its stream, and so can hide a race.
+    """
+    observe = _installed().library.offcheck_simcuda_observe
+    observe(True)
+    try:
+        yield
+    finally:
+        observe(False)
 
 
 def _installed() -> _Installation:

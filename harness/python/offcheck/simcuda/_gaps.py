@@ -32,7 +32,6 @@ def report_as_our_own() -> None:
         setattr(torch.cuda, name, _missing(f"torch.cuda.{name}"))
     graph: Any = torch.cuda.CUDAGraph
     graph.__new__ = staticmethod(_missing("CUDA graphs"))
-    _report_resizing()
     _report_inductor()
 
 
@@ -71,17 +70,10 @@ def _if_it_fails(binding: Callable[..., Any], what: str) -> Callable[..., Any]:
 def _operators() -> object:
     """The operator through which `native/gaps.cpp` raises."""
     library: Any = torch.library
-    operators = library.Library("offcheck_simcuda", "DEF")
+    operators = library.Library("offcheck_simcuda", "FRAGMENT")
     operators.define("gap(str what) -> ()")
     operators.impl("gap", _report, "CompositeExplicitAutograd")
     return operators
-
-
-def _report_resizing() -> None:
-    resize = _C.StorageBase.resize_
-    on_a_device = _if_it_fails(resize, "`UntypedStorage.resize_` to a size other than 0")
-    storage_type: Any = torch.UntypedStorage
-    storage_type.resize_ = lambda storage, size: (on_a_device if storage.is_cuda else resize)(storage, size)
 
 
 def _report_inductor() -> None:

@@ -34,6 +34,14 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "offcheck_simcuda_fail_allocation": (None, [ctypes.c_uint64]),
     "offcheck_simcuda_disarm": (ctypes.c_bool, []),
     "offcheck_simcuda_set_address_reuse": (None, [ctypes.c_bool]),
+    "offcheck_simcuda_register_host": (ctypes.c_bool, [ctypes.c_void_p, ctypes.c_uint64]),
+    "offcheck_simcuda_unregister_host": (ctypes.c_bool, [ctypes.c_void_p]),
+    "offcheck_simcuda_track_races": (None, [ctypes.c_bool]),
+    "offcheck_simcuda_reset_races": (None, []),
+    "offcheck_simcuda_take_races": (ctypes.c_char_p, []),
+    "offcheck_simcuda_observe": (None, [ctypes.c_bool]),
+    "offcheck_simcuda_host_reads_tensor": (None, [ctypes.c_char_p, ctypes.c_void_p, ctypes.c_bool]),
+    "offcheck_simcuda_host_reads_storage": (None, [ctypes.c_char_p, ctypes.c_void_p, ctypes.c_uint64]),
 }
 
 

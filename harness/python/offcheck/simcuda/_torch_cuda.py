@@ -4,6 +4,7 @@ Its private bindings call the CUDA driver, or are absent from a CPU build. With 
 device-neutral ones, its own Python runs unchanged.
 """
 
+import ctypes
 import os
 from types import SimpleNamespace
 from typing import Any
@@ -18,14 +19,22 @@ _C: Any = torch._C
 
 _CUDA_DEVICE_TYPE = 1  # c10::DeviceType::CUDA
 
+_INVALID_VALUE, _ALREADY_REGISTERED, _NOT_REGISTERED = 1, 712, 713  # of cudaError_t
+_ERRORS = {
+    0: "no error",
+    _INVALID_VALUE: "invalid argument",
+    _ALREADY_REGISTERED: "part or all of the requested memory range is already mapped",
+    _NOT_REGISTERED: "pointer does not correspond to a registered memory region",
+}
 
-def attach(count: int, capacity: int) -> None:
+
+def attach(library: ctypes.CDLL, count: int, capacity: int) -> None:
     """Point `torch.cuda` at the native library's devices, and check that it sees them."""
     try:
         _gaps.report_as_our_own()
         _replace_bindings(count)
         _answer_for_cudnn()
-        _replace_module_state(count, capacity)
+        _replace_module_state(library, count, capacity)
         _allow_device_storages()
         _self_test(count, capacity)
     except Exception as error:
@@ -71,7 +80,7 @@ class Event(torch.Event):
 
 
 def _nothing_to_do(*_arguments: object) -> None:
-    """Simulated devices have no driver to start, no cache to empty and no work to wait for."""
+    """Simulated devices have no driver to start, and keep no time."""
 
 
 def _current_stream(index: int) -> tuple[int, int, int]:
@@ -86,8 +95,8 @@ def _exchange_device(index: int) -> int:
 def _replace_bindings(count: int) -> None:
     bindings = {
         "init": _nothing_to_do,
-        "emptyCache": _nothing_to_do,
-        "synchronize": _nothing_to_do,
+        "emptyCache": _C._accelerator_emptyCache,
+        "synchronize": lambda: _C._accelerator_synchronizeDevice(_C._accelerator_getDeviceIndex()),
         "ipc_collect": _nothing_to_do,
         "sleep": _nothing_to_do,
         "hasPrimaryContext": lambda _index: True,
@@ -123,7 +132,27 @@ def _answer_for_cudnn() -> None:
         cudnn.getVersionInt = lambda: major * 10_000 + minor * 100 + patch
 
 
-def _replace_module_state(count: int, capacity: int) -> None:
+def _runtime(library: ctypes.CDLL) -> SimpleNamespace:
+    """The calls of `torch.cuda.cudart()` that are simulated."""
+    error = _C._cudart.cudaError if hasattr(_C, "_cudart") else int
+
+    def register(start: int, size: int, _flags: int) -> object:
+        if start <= 0 or size <= 0:
+            return error(_INVALID_VALUE)
+        return error(0 if library.offcheck_simcuda_register_host(start, size) else _ALREADY_REGISTERED)
+
+    def unregister(start: int) -> object:
+        return error(0 if library.offcheck_simcuda_unregister_host(start) else _NOT_REGISTERED)
+
+    return _gaps.runtime(
+        cudaMemGetInfo=_C._accelerator_getMemoryInfo,
+        cudaHostRegister=register,
+        cudaHostUnregister=unregister,
+        cudaGetErrorString=lambda code: _ERRORS.get(int(code), "unrecognized error code"),
+    )
+
+
+def _replace_module_state(library: ctypes.CDLL, count: int, capacity: int) -> None:
     def properties(index: int) -> SimpleNamespace:
         # Libraries divide by these and choose kernels by them, so they are those of an A100.
         return SimpleNamespace(
@@ -159,16 +188,16 @@ def _replace_module_state(count: int, capacity: int) -> None:
         _exchange_device=_exchange_device,
         _maybe_exchange_device=lambda index: _exchange_device(index),  # torch._dynamo wants two objects
         _get_device_properties=properties,
-        _cudart=_gaps.runtime(cudaMemGetInfo=_C._accelerator_getMemoryInfo),
-        default_generators=(torch.default_generator,) * count,  # the one that CPU kernels draw from
+        _cudart=_runtime(library),
+        default_generators=tuple(map(torch.ops.offcheck_simcuda.default_generator, range(count))),
         Stream=Stream,
         Event=Event,
     )
 
 
 def _allow_device_storages() -> None:
-    """deepcopy and torch.load need CUDA storages, which torch makes only with its real allocator."""
-    construct = _C.StorageBase.__new__
+    """deepcopy and torch.load need CUDA storages, which torch makes and resizes only with its own allocator."""
+    construct, resize = _C.StorageBase.__new__, _C.StorageBase.resize_
 
     def new_storage(cls: type, *args: Any, device: Any = None, **kwargs: Any) -> Any:
         if device is None:
@@ -180,8 +209,13 @@ def _allow_device_storages() -> None:
         create = torch.empty if isinstance(content, int) else torch.tensor
         return create(content, dtype=torch.uint8, device=device).untyped_storage()
 
+    def resize_storage(storage: Any, size: int) -> Any:
+        (torch.ops.offcheck_simcuda.resize_storage if storage.is_cuda else resize)(storage, size)
+        return storage
+
     storage_type: Any = torch.UntypedStorage
     storage_type.__new__ = staticmethod(new_storage)
+    storage_type.resize_ = resize_storage
 
 
 def _self_test(count: int, capacity: int) -> None:
