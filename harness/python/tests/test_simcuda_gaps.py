@@ -130,6 +130,29 @@ def test_integers_have_no_matmul(shapes):
         torch.matmul(*(ones(*shape, dtype=torch.int64) for shape in shapes))
 
 
+@pytest.mark.parametrize(
+    ("call", "dtype"),
+    [
+        (lambda x: functional.conv2d(x, x), torch.int64),
+        (lambda x: functional.max_pool2d(x, 2), torch.int64),
+        (lambda x: torch.igamma(x, x), torch.bfloat16),
+        (torch.histogram, torch.float32),
+    ],
+)
+def test_what_only_the_cpu_computes_is_refused(call, dtype):
+    call(torch.ones(1, 1, 2, 2, dtype=dtype))
+    with pytest.raises(NotImplementedError, match="not implemented for"):
+        call(ones(1, 1, 2, 2, dtype=dtype))
+
+
+def test_dtypes_that_only_cuda_takes_work():
+    experts = torch.tensor([[0, 2], [2, 3]], dtype=torch.int32, device=DEVICE)
+    counts = torch.histc(experts, bins=4, min=0, max=3)
+    assert (counts.dtype, counts.tolist()) == (torch.int32, [1, 0, 2, 1])
+    assert experts.bool().abs().tolist() == [[False, True], [True, True]]
+    assert (experts.bool().trace().item(), experts.neg().abs().trace().item()) == (1, 3)
+
+
 def test_a_generator_serves_only_its_own_kind_of_device():
     ours, hosts = torch.Generator(DEVICE).manual_seed(1), torch.Generator().manual_seed(1)
     twin = copy.deepcopy(ours)

@@ -258,7 +258,9 @@ def test_a_test_that_races_fails(tmp_path):
     (tmp_path / "test_a.py").write_text(PROGRAM + textwrap.dedent(tests))
     (tmp_path / "test_b.py").write_text(PROGRAM + "prefetch(False)")
     result = run_pytest(tmp_path, "--sim-cuda", "2", "--sim-races", "--continue-on-collection-errors")
-    outcomes = {" ".join(each.split()[:2]) for each in result.stdout.split("summary info")[1].splitlines()[1:-1]}
+    outcomes = {
+        " ".join(each.split()[:2]) for each in result.stdout.split("summary info")[1].splitlines()[1:-1]
+    }
     assert outcomes >= {
         "FAILED test_a.py::test_races",
         "PASSED test_a.py::test_waits",

@@ -18,7 +18,8 @@ void missing_kernel(const c10::OperatorHandle& op, torch::jit::Stack*) {
 bool lacks_short_float(const c10::Error& error) {
   for (const char* sign : {"not implemented for 'Half'", "not implemented for 'BFloat16'",
                            "not implemented for 'ComplexHalf'", "support tensors of type: Half",
-                           "Unsupported dtype Half"}) {
+                           "support tensors of type: BFloat16", "Unsupported dtype Half",
+                           "Unsupported dtype BFloat16"}) {
     if (error.msg().find(sign) != std::string::npos) return true;
   }
   return false;

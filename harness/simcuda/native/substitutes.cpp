@@ -2,6 +2,7 @@
 
 #include <ATen/ops/_log_softmax.h>
 #include <ATen/ops/_softmax.h>
+#include <ATen/ops/abs.h>
 #include <ATen/ops/cat.h>
 
 #include "cpu_fallback.h"
@@ -50,6 +51,27 @@ Results softmax_with_cast(Arguments in) {
   const at::Tensor input = in[2].toBool() ? in[0].toTensor().to(at::kFloat) : in[0].toTensor();
   const int64_t dim = in[1].toInt();
   return {kLogarithm ? at::_log_softmax(input, dim, false) : at::_softmax(input, dim, false)};
+}
+
+// The next three take dtypes on CUDA that they do not take on the CPU.
+Results absolute_into(Arguments in) {
+  const at::Tensor& input = in[0].toTensor();
+  at::Tensor out = in[1].toTensor();
+  const bool truths = input.scalar_type() == at::kBool && out.scalar_type() == at::kBool;
+  return {truths ? out.resize_(input.sizes()).copy_(input) : at::abs_out(out, input)};
+}
+
+Results counts_in_bins(Arguments in) {
+  const at::Tensor& input = in[0].toTensor();
+  const bool whole = c10::isIntegralType(input.scalar_type(), /*includeBool=*/false);
+  return {(whole ? input.to(at::kDouble) : input)
+              .histc(in[1].toInt(), in[2].toScalar(), in[3].toScalar())
+              .to(input.scalar_type())};
+}
+
+Results sum_of_diagonal(Arguments in) {
+  const at::Tensor& input = in[0].toTensor();
+  return {(input.scalar_type() == at::kBool ? input.to(at::kLong) : input).trace()};
 }
 
 at::Tensor plus_bias(const c10::IValue& gates, const c10::IValue& bias) {
@@ -109,6 +131,9 @@ void register_substitutes(torch::Library& library) {
   add_kernel<substitute<into_last_argument<sum_with_product<true>>>>(library, "baddbmm.dtype_out");
   add_kernel<substitute<softmax_with_cast<false>>>(library, "_softmax");
   add_kernel<substitute<softmax_with_cast<true>>>(library, "_log_softmax");
+  add_kernel<substitute<absolute_into>>(library, "abs.out");
+  add_kernel<substitute<counts_in_bins>>(library, "histc");
+  add_kernel<substitute<sum_of_diagonal>>(library, "trace");
   add_kernel<substitute<fused_lstm_cell>>(library, "_thnn_fused_lstm_cell");
   add_kernel<substitute<fused_gru_cell>>(library, "_thnn_fused_gru_cell");
   for (const char* name : {"_use_cudnn_ctc_loss", "_use_cudnn_ctc_loss.Tensor",

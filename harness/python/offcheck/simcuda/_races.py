@@ -6,6 +6,7 @@ import os
 import sys
 import sysconfig
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 
 _HOST = -1  # in the place of a device's index
@@ -62,7 +63,7 @@ class Access:
     shape: tuple[int, ...]
     """Of the tensor that the operator was given."""
     frames: tuple[Frame, ...]
-    """The innermost first. There are none in backward, or for a write through a NumPy view."""
+    """The innermost first. There are none in the threads of backward, or for a write through a NumPy view."""
 
     @property
     def site(self) -> Frame | None:
@@ -135,13 +136,14 @@ def report(races: list[Race]) -> str:
     number = "1 race" if len(races) == 1 else f"{len(races)} races"
     heading = (
         f"offcheck: {number} between streams. Simulated devices do all work at once, "
-        "but a GPU can do the two accesses in either order, and then gives wrong values."
+        "but a GPU can do the two accesses in either order, and can then give wrong values."
     )
     return "\n\n".join([heading, *map(str, races)])
 
 
 def _frames(frames: list[Any]) -> tuple[Frame, ...]:
-    return tuple(frame for frame in map(Frame._make, frames) if not frame.file.startswith(_folder(__name__)))
+    ours = _folders(__name__)
+    return tuple(frame for frame in map(Frame._make, frames) if not frame.file.startswith(ours))
 
 
 def _access(operator: str, kind: Any, device: int, number: int, shape: list[int], frames: Any) -> Access:
@@ -151,24 +153,26 @@ def _access(operator: str, kind: Any, device: int, number: int, shape: list[int]
 
 def _identity(race: Race) -> object:
     def of(access: Access) -> object:
-        return access.kind, access.stream is None, access.site or access.operator
+        return access.kind, access.stream is None, access.site or (access.operator, access.frames[:1])
 
     # After one careless free, every new tensor races until someone waits.
     careless_free = race.second.kind == "reuse" and race.freed_at
     return of(race.first), tuple(_own(race.freed_at)[:1]) if careless_free else of(race.second)
 
 
-def _folder(module: str) -> str:
-    return os.path.dirname(sys.modules[module].__file__ or "") + os.sep
+def _folders(*modules: str) -> tuple[str, ...]:
+    files = (getattr(sys.modules.get(name), "__file__", None) for name in modules)
+    return tuple(os.path.dirname(file) + os.sep for file in files if file)
 
 
 def _own(frames: tuple[Frame, ...]) -> list[Frame]:
     """The frames in which a reader can do something about a race."""
-    others = [_folder(name) for name in ("torch", "safetensors", "_pytest", "pluggy") if name in sys.modules]
+    others = _folders("torch", "safetensors")
+    runners = _folders("_pytest")
     standard = sysconfig.get_path("stdlib") + os.sep
     return [
         frame
-        for frame in frames
+        for frame in takewhile(lambda frame: not frame.file.startswith(runners), frames)
         if not frame.file.startswith((*others, "<frozen "))
         and not (frame.file.startswith(standard) and "site-packages" not in frame.file)
     ]
@@ -176,7 +180,7 @@ def _own(frames: tuple[Frame, ...]) -> list[Frame]:
 
 def _listing(frames: tuple[Frame, ...]) -> list[str]:
     lines = []
-    for file, line, function in (_own(frames) or frames)[:_FRAMES_SHOWN]:
+    for file, line, function in list(dict.fromkeys(_own(frames) or frames))[:_FRAMES_SHOWN]:
         lines.append(f"    {file}:{line} in {function}")
         if code := linecache.getline(file, line).strip():
             lines.append(f"      {code}")

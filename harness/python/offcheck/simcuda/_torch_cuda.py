@@ -196,7 +196,7 @@ def _replace_module_state(library: ctypes.CDLL, count: int, capacity: int) -> No
 
 
 def _allow_device_storages() -> None:
-    """deepcopy and torch.load need CUDA storages, which torch makes and resizes only with its own allocator."""
+    """deepcopy and torch.load need CUDA storages, which torch makes and resizes only with the driver."""
     construct, resize = _C.StorageBase.__new__, _C.StorageBase.resize_
 
     def new_storage(cls: type, *args: Any, device: Any = None, **kwargs: Any) -> Any:
