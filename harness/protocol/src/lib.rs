@@ -11,6 +11,8 @@
 mod operations;
 
 mod action;
+#[doc(hidden)]
+pub mod adapter;
 mod backend;
 mod clause;
 mod device;

@@ -60,6 +60,10 @@ pub enum Request {
     #[doc(hidden)]
     #[schemars(skip)]
     Real(Box<crate::real::Ask>),
+    /// About a Python adapter. Only sent to offcheck's own Python worker.
+    #[doc(hidden)]
+    #[schemars(skip)]
+    Adapter(crate::adapter::Ask),
 }
 
 /// A line from a worker.
@@ -109,6 +113,10 @@ pub enum Reply {
     #[doc(hidden)]
     #[schemars(skip)]
     Real(Box<crate::real::Told>),
+    /// About a Python adapter.
+    #[doc(hidden)]
+    #[schemars(skip)]
+    Adapter(crate::adapter::Told),
 }
 
 /// A line of the source of the library under test.

@@ -16,12 +16,14 @@ from offcheck.contract import (
     Tier,
     UserHook,
 )
+from offcheck.options import Options
 
 __all__ = [
     "Adapter",
     "Declined",
     "DeviceMap",
     "Layout",
+    "Options",
     "Refusal",
     "Refused",
     "Step",

@@ -41,6 +41,9 @@ class Adapter:
     """The library's version."""
     packages: Collection[str] = ()
     """The library's top-level packages, in which errors are located. By default, its name."""
+    offloading_code: Collection[str] = ()
+    """For `--coverage`: patterns for the files that count, such as `"mylib/offload/*"`. By default, all of
+    `packages`. A pattern that starts with `!` leaves out the files or functions that it matches."""
     claims: Collection[str] = ()
     """What it promises: clauses such as `"clean-removal.ties"`, or whole invariants."""
     advisories: Collection[str] = ()

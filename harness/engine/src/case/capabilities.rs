@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use offcheck_protocol::{Clause, Declaration, Feature, Operation};
+use offcheck_protocol::{Clause, Declaration, Feature, Operation, adapter::Offered};
 use strum::VariantArray;
 
 use super::tags::{Tag, Tags};
@@ -22,13 +22,17 @@ pub struct Capabilities {
     allowed: BTreeSet<Tag>,
     stances: BTreeMap<Clause, Stance>,
     pub(crate) accelerators: u8,
+    pub(crate) options: Vec<Offered>,
+    /// Whether a stored case may have options that were not declared.
+    any_option: bool,
 }
 
 impl Capabilities {
     /// Every operation and feature, on a machine with so many accelerators.
     pub fn everything(accelerators: u8) -> Self {
         let stances = Clause::VARIANTS.iter().map(|clause| (*clause, Stance::Claimed)).collect();
-        Self { allowed: Tag::all().collect(), stances, accelerators }.within_machine()
+        Self { allowed: Tag::all().collect(), stances, accelerators, options: Vec::new(), any_option: true }
+            .within_machine()
     }
 
     /// What a backend declared, or what is wrong with its declaration.
@@ -52,7 +56,19 @@ impl Capabilities {
                 stances.extend(Clause::named(name).map(|clause| (clause, stance)));
             }
         }
-        Ok(Self { allowed, stances, accelerators: declaration.accelerators }.within_machine())
+        let accelerators = declaration.accelerators;
+        Ok(Self { allowed, stances, accelerators, options: Vec::new(), any_option: false }.within_machine())
+    }
+
+    pub(crate) fn offer(&mut self, options: Vec<Offered>) {
+        self.options = options;
+        self.allowed.extend(self.option_tags(false));
+    }
+
+    /// The tags of the declared options, or of only those that cases are generated with.
+    pub(crate) fn option_tags(&self, generated: bool) -> Vec<Tag> {
+        let options = self.options.iter().filter(|option| option.generated || !generated);
+        options.flat_map(|it| it.values.iter().flat_map(|value| Tag::of_option(&it.name, value))).collect()
     }
 
     fn within_machine(mut self) -> Self {
@@ -73,7 +89,8 @@ impl Capabilities {
     }
 
     pub(crate) fn allows(&self, tag: impl Into<Tag>) -> bool {
-        self.allowed.contains(&tag.into())
+        let tag = tag.into();
+        self.allowed.contains(&tag) || (self.any_option && matches!(tag, Tag::Option(_)))
     }
 
     /// The first of these tags that cases may not have.
@@ -96,6 +113,10 @@ impl Capabilities {
             }
             Tag::Operation(operation) => format!("the backend does not offer `{operation}`"),
             Tag::Feature(feature) => format!("the backend does not accept `{feature}`"),
+            option @ Tag::Option(_) => {
+                let declared = self.option_tags(false).into_iter().map(String::from);
+                format!("the backend does not declare `{option}`{}", suggest(&option.to_string(), declared))
+            }
         })
     }
 

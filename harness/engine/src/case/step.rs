@@ -3,7 +3,7 @@
 use std::{any::Any, collections::BTreeMap};
 
 use offcheck_protocol::{
-    DType, Device, DeviceMap, Feature, Kind, Operation, Tier, WrapperStyle, with_operations,
+    DType, Device, DeviceMap, Feature, Kind, Operation, Tier, WrapperStyle, adapter::Chosen, with_operations,
 };
 use serde::{Deserialize, Serialize};
 
@@ -24,13 +24,24 @@ pub struct Step {
     // Left out of JSON too, from which a case gets its fingerprint.
     #[serde(default, skip_serializing_if = "is_default")]
     pub main: Option<Device>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) options: Chosen,
     pub fault: Option<FaultKind>,
     pub at: Option<u64>,
 }
 
 impl From<Op> for Step {
     fn from(op: Op) -> Self {
-        Self { op, model: 0, probe: true, bad_map: false, main: None, fault: None, at: None }
+        Self {
+            op,
+            model: 0,
+            probe: true,
+            bad_map: false,
+            main: None,
+            options: Chosen::new(),
+            fault: None,
+            at: None,
+        }
     }
 }
 

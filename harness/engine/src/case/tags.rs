@@ -1,28 +1,61 @@
-//! Tags: the features and operations that a case contains.
+//! Tags: the features, operations and options that a case contains.
 
-use std::{collections::BTreeMap, fmt, str::FromStr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    str::FromStr,
+    sync::{Mutex, PoisonError},
+};
 
-use offcheck_protocol::{Feature, Operation, Property};
+use offcheck_protocol::{Feature, Operation, Property, adapter::Setting};
 use serde::{Deserialize, Serialize};
 use strum::VariantArray;
 
 use crate::support::suggest::suggest;
 
-/// A feature or an operation of a case.
+const OPTION: &str = "option:";
+
+/// A feature, an operation or an option of a case.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub enum Tag {
     Feature(Feature),
     Operation(Operation),
+    /// `name`, or `name=value`.
+    Option(Spelling),
 }
 
+/// Text that is kept once for the whole process, so that a tag can be copied.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Spelling(&'static str);
+
 impl Tag {
+    fn option(text: &str) -> Self {
+        static KEPT: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
+        let mut kept = KEPT.lock().unwrap_or_else(PoisonError::into_inner);
+        let text = kept.get(text).copied().unwrap_or_else(|| text.to_owned().leak());
+        kept.insert(text);
+        Self::Option(Spelling(text))
+    }
+
+    /// A bug may need an option at all, or one value of it. A switch that is on has only its name.
+    pub fn of_option(name: &str, value: &Setting) -> impl Iterator<Item = Self> + use<> {
+        let valued = match value {
+            Setting::Flag(true) => None,
+            Setting::Flag(false) => Some(format!("{name}=false")),
+            Setting::Number(number) => Some(format!("{name}={number}")),
+            Setting::Text(text) => Some(format!("{name}={text}")),
+        };
+        [Self::option(name)].into_iter().chain(valued.as_deref().map(Self::option))
+    }
+
     /// Whether a small case would only have this if its bug needed it. Nearly any has one or
     /// another of the rest, whatever its bug.
     pub fn is_unusual(self) -> bool {
         match self {
             Self::Feature(feature) => !feature.is_usual(),
             Self::Operation(operation) => !operation.is(Property::Usual),
+            Self::Option(_) => true,
         }
     }
 
@@ -30,6 +63,7 @@ impl Tag {
         matches!(self, Self::Feature(feature) if feature.is_placement())
     }
 
+    /// Every feature and operation. Options are whatever an adapter declares.
     pub fn all() -> impl Iterator<Item = Self> {
         let features = Feature::VARIANTS.iter().copied().map(Self::Feature);
         features.chain(Operation::VARIANTS.iter().copied().map(Self::Operation))
@@ -53,6 +87,7 @@ impl fmt::Display for Tag {
         match self {
             Self::Feature(feature) => feature.fmt(f),
             Self::Operation(operation) => operation.fmt(f),
+            Self::Option(Spelling(text)) => write!(f, "{OPTION}{text}"),
         }
     }
 }
@@ -67,6 +102,9 @@ impl TryFrom<String> for Tag {
     type Error = String;
 
     fn try_from(name: String) -> Result<Self, String> {
+        if let Some(text) = name.strip_prefix(OPTION) {
+            return Ok(Self::option(text));
+        }
         let known =
             Feature::from_str(&name).map(Self::Feature).or_else(|_| name.parse().map(Self::Operation));
         known.map_err(|_| {

@@ -102,6 +102,7 @@ impl Ledger {
                 .filter(|feature| capabilities.allows(**feature))
                 .map(|feature| (*feature, 0))
                 .collect(),
+            options: capabilities.option_tags(true).into_iter().map(|tag| (tag.to_string(), 0)).collect(),
             faults: BTreeMap::new(),
             declined: BTreeMap::new(),
             declined_cases: Some(0),
@@ -114,6 +115,7 @@ impl Ledger {
             unchecked_excuses: Vec::new(),
             aimed_at: Vec::new(),
             models: BTreeMap::new(),
+            coverage: None,
             errors: Vec::new(),
             replays: Vec::new(),
             folder: out.path.clone(),
@@ -166,8 +168,10 @@ impl Ledger {
             *base.unpromised.entry(reason.clone()).or_default() += 1;
         }
         for tag in tags.iter() {
-            if let Tag::Feature(feature) = tag {
-                *base.features.entry(feature).or_default() += 1;
+            match tag {
+                Tag::Feature(feature) => *base.features.entry(feature).or_default() += 1,
+                Tag::Option(_) => *base.options.entry(tag.to_string()).or_default() += 1,
+                Tag::Operation(_) => {}
             }
         }
         *base.declined_cases.get_or_insert(0) += u64::from(trial.declined.is_some());

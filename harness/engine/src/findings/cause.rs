@@ -204,5 +204,5 @@ pub fn possible_needs(failure: &Failure) -> [Vec<Tag>; 2] {
 }
 
 fn is_unusual_feature(tag: Tag) -> bool {
-    matches!(tag, Tag::Feature(_)) && tag.is_unusual()
+    !matches!(tag, Tag::Operation(_)) && tag.is_unusual()
 }

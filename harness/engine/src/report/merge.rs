@@ -90,7 +90,7 @@ fn check_same_declaration(report: &Report, first: &Report) -> Result<()> {
     fn names(items: impl IntoIterator<Item = impl ToString>) -> Option<BTreeSet<String>> {
         Some(items.into_iter().map(|item| item.to_string()).collect())
     }
-    let declared = |Report { clauses, library, features, .. }: &Report| {
+    let declared = |Report { clauses, library, features, options, .. }: &Report| {
         let claimed = clauses.iter().filter(|(_, tally)| tally.status != Status::NotClaimed);
         [
             ("claims", names(claimed.map(|(clause, _)| clause))),
@@ -98,6 +98,7 @@ fn check_same_declaration(report: &Report, first: &Report) -> Result<()> {
             ("offers", names(&library.operations)),
             ("has its adapter add", names(&library.added_by_adapter)),
             ("accepts", names(features.keys())),
+            ("declares", names(options.keys())),
             ("makes", names(library.self_observed.then_some("its own observations"))),
         ]
     };
@@ -206,6 +207,8 @@ fn add_tallies(sum: &mut Report, report: &Report) -> Result<()> {
     tallies(&mut sum.clauses, &report.clauses);
     counts(&mut sum.operations, &report.operations);
     counts(&mut sum.features, &report.features);
+    counts(&mut sum.options, &report.options);
+    sum.coverage = sum.coverage.take().zip(report.coverage.as_ref()).map(|(ours, more)| ours.joined(more));
     counts(&mut sum.faults, &report.faults);
     counts(&mut sum.declined, &report.declined);
     sum.declined_cases = sum.declined_cases.zip(report.declined_cases).map(|(ours, more)| ours + more);

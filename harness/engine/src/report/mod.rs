@@ -3,6 +3,7 @@
 
 mod baseline;
 pub(crate) mod comparison;
+mod coverage;
 mod drawing;
 mod finding;
 mod folder;
@@ -25,6 +26,7 @@ use offcheck_protocol::{Clause, Devices, Feature, Invariant, Operation};
 use serde::{Deserialize, Serialize};
 
 pub use baseline::{Baseline, Fixed};
+pub use coverage::{Coverage, Function};
 pub use drawing::Row;
 pub use finding::Finding;
 pub(crate) use finding::{by_cause, findings_of};
@@ -66,6 +68,8 @@ pub struct Report {
     pub clauses: BTreeMap<Clause, Tally>,
     pub operations: BTreeMap<Operation, u64>,
     pub features: BTreeMap<Feature, u64>,
+    #[serde(default)]
+    pub options: BTreeMap<String, u64>,
     pub faults: BTreeMap<FaultKind, u64>,
     pub declined: BTreeMap<String, u64>,
     pub declined_cases: Option<u64>,
@@ -83,6 +87,8 @@ pub struct Report {
     pub aimed_at: Vec<Operation>,
     #[serde(default)]
     pub models: BTreeMap<String, Model>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub coverage: Option<Coverage>,
     pub errors: Vec<String>,
     pub replays: Vec<Replayed>,
     /// The folder that the paths in it are relative to.

@@ -212,6 +212,7 @@ impl Display for Summary<'_> {
                 .try_for_each(|(what, why)| writeln!(f, "  {what}: {}", plain(why)))?;
             writeln!(f)?;
         }
+        report.coverage.iter().try_for_each(|coverage| writeln!(f, "{coverage}"))?;
         self.remarks(f)?;
         let (cases, hardware) =
             (count(report.cases as usize, "case"), hardware(&report.library, report.devices));

@@ -135,7 +135,8 @@ fn tidy(table: &mut Table) {
                 }
             }
             Value::Table(map) if key == "map" => *map = flatten("", std::mem::take(map)),
-            Value::Table(inner) => tidy(inner),
+            // The names and values of options are the adapter's words.
+            Value::Table(inner) if key != "options" => tidy(inner),
             Value::Array(items) => items.iter_mut().filter_map(Value::as_table_mut).for_each(tidy),
             _ => {}
         }

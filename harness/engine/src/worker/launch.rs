@@ -7,7 +7,10 @@ use std::{
     process::Command,
 };
 
-use super::release::{install_release, with_dependencies};
+use super::{
+    coverage::Reached,
+    release::{install_release, with_dependencies},
+};
 use crate::support::{
     assets,
     error::{Error, Result},
@@ -25,6 +28,8 @@ pub struct Launch {
     pub python: Option<PathBuf>,
     /// Whether a release gets what its models and pipelines need, and not only what trees need.
     pub(super) real_models: bool,
+    /// Where its workers put what they run of the library, if that is asked for.
+    pub coverage: Option<Reached>,
     program: PathBuf,
     arguments: Vec<OsString>,
     environment: Vec<(&'static str, OsString)>,
@@ -41,6 +46,7 @@ impl Launch {
             name: name.to_owned(),
             python: None,
             real_models,
+            coverage: None,
             program,
             arguments,
             environment: Vec::new(),
@@ -84,7 +90,7 @@ impl Launch {
 
     /// This Python backend under another name, with whatever `folders` hold imported from there.
     pub fn redirected(&self, name: &str, adapter: &Path, folders: &[PathBuf]) -> Result<Self> {
-        let mut launch = Self { name: name.to_owned(), ..self.clone() };
+        let mut launch = Self { name: name.to_owned(), coverage: None, ..self.clone() };
         let folders = env::join_paths(folders)
             .map_err(|error| Error::Usage(format!("cannot import from the baseline {name}: {error}")))?;
         // Without the second, Python would write its caches into the baseline's folder.

@@ -1,6 +1,7 @@
 //! A backend's worker: starting it, talking to it, and starting it again.
 
 pub mod base;
+pub mod coverage;
 mod disk_fault;
 pub mod execute;
 mod launch;
@@ -14,7 +15,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use offcheck_protocol::{Declaration, Devices, PROTOCOL, Reply, Request};
+use offcheck_protocol::{
+    Declaration, Devices, PROTOCOL, Reply, Request,
+    adapter::{Ask, Told},
+};
 use tempfile::TempDir;
 
 pub use disk_fault::{DiskFaults, Tally};
@@ -49,6 +53,7 @@ pub struct Worker {
     pub disk_faults: DiskFaults,
     pub lens: Option<execute::Lens>,
     pub open: Option<execute::real::open::Open>,
+    pub coverage: Option<coverage::Log>,
     /// Declared before `scratch`, so that it has ended by the time that is removed.
     process: Option<Process>,
     scratch: TempDir,
@@ -72,6 +77,11 @@ impl Worker {
             disk_faults: DiskFaults::new(scratch.path(), &scratch.path().join("case-"))?,
             lens: None,
             open: None,
+            coverage: launch
+                .coverage
+                .clone()
+                .map(|it| coverage::Log::create(scratch.path(), it))
+                .transpose()?,
             process: None,
             scratch,
             used: false,
@@ -80,6 +90,12 @@ impl Worker {
         };
         worker.declaration = worker.spawn()?;
         worker.capabilities = worker.check_declaration().map_err(|problem| worker.broken(&problem))?;
+        if launch.python.is_some() {
+            match worker.exchange(&Request::Adapter(Ask::Options {}), limits.start)? {
+                Ok(Reply::Adapter(Told::Options(options))) => worker.capabilities.offer(options),
+                _ => return Err(worker.broken("it does not list its options")),
+            }
+        }
         Ok(worker)
     }
 
@@ -87,6 +103,8 @@ impl Worker {
         let mut command = self.launch.command();
         // Whatever a library leaves in temporary files goes when we do.
         command.env("TMPDIR", self.scratch.path().join("tmp"));
+        let log = self.coverage.as_ref().map(|_| self.scratch.path().join(coverage::Log::FILE));
+        command.envs(log.map(|log| ("OFFCHECK_COVERAGE_LOG", log)));
         self.disk_faults.load_into(&mut command)?;
         let program = PathBuf::from(command.get_program());
         self.process =

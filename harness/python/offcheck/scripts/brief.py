@@ -20,6 +20,7 @@ class Step:
     refused: bool
     """Whether the step is invalid, so that the library should raise."""
     fault: str | None
+    options: Json
     own_map: bool
     """Whether it uses the map that the library made, in place of the one in `action`."""
     tree: Json

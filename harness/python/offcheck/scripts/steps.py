@@ -9,6 +9,7 @@ from offcheck.scripts import syntax, tree
 from offcheck.scripts.brief import Brief, Step, Unscriptable, tensors
 from offcheck.scripts.classes import Classes
 from offcheck.scripts.syntax import assign, call, module_at, tensor_at
+from offcheck.wire import Json
 from offcheck.worker.actions import fields_of
 from offcheck.worker.vocabulary import OPERATIONS
 
@@ -54,6 +55,7 @@ class Written:
     """The part in which the library runs."""
     before: list[str] = field(default_factory=list)
     refused: bool = False
+    options: Json = field(default_factory=dict)
 
 
 class Steps:
@@ -75,7 +77,7 @@ class Steps:
         if step.refused:
             written.before = [line for line in written.before if not isinstance(line, Mirror)]
         written.before += ["device_map = with_indices(device_map)"] * step.own_map
-        written.refused = step.refused
+        written.refused, written.options = step.refused, step.options
         return written
 
     def folder(self, path: str, stem: str) -> str:

@@ -63,11 +63,13 @@ class Script:
         return self._assemble(session.statements(self._definitions.members))
 
     def _lines(self, recorded: Mapping[Call, list[str]]) -> list[str]:
-        lines = list(self._start)
+        lines, has_options = list(self._start), any(step.options for step in self._steps)
         for step in self._steps:
             action = step.action
             calls = recorded.get(action, [str(action)]) if isinstance(action, Call) else action
             lines += step.before
+            if has_options and isinstance(action, Call) and action not in recorded:
+                lines.append(f"vars(adapter)['_offcheck_chosen'] = {step.options!r}")
             if self._breach.subject["kind"] == "checkpoint-file" and "checkpoint" in used_names(*calls):
                 lines.append("original = contents(checkpoint.parent)")
             if step is self._steps[-1] and not self._brief.at_end:

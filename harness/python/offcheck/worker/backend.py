@@ -9,10 +9,12 @@ from offcheck.contract import UNPROMISED
 from offcheck.networks.trace import TRACE
 from offcheck.networks.values import UnusableResult, encode
 from offcheck.wire import Broken, Json, printable
-from offcheck.worker import answers
+from offcheck.worker import answers, choices
 from offcheck.worker.actions import Action
 from offcheck.worker.blame import Blame
 from offcheck.worker.case import Case
+from offcheck.worker.coverage.scope import Scope
+from offcheck.worker.coverage.summary import summarise
 from offcheck.worker.declaration import clauses_named
 from offcheck.worker.lines import Tracer
 from offcheck.worker.look import snapshot
@@ -28,8 +30,19 @@ class Backend:
         self._blame = Blame(adapter, machine.own_errors)
         self._case = Case()
         self._dirty = False
+        self._options = choices.declared(adapter, operations)
+        self._chosen: Json = {}
         self.tracer = Tracer(adapter)
         self.real = Session(adapter, machine, operations)
+
+    def about_adapter(self, request: Json) -> Json:
+        """Returns the whole reply."""
+        if "options" in request:
+            return {"adapter": {"options": self._options}}
+        if "coverage" in request:
+            return {"adapter": {"coverage": summarise(Scope(self._adapter), request["coverage"])}}
+        self._chosen = request["choose"]
+        return {"ready": {}}
 
     def begin(self, reuse: str) -> None:
         self._clear()
@@ -56,11 +69,15 @@ class Backend:
         """Returns the whole reply."""
         if action["op"] not in self._operations:
             raise Broken(f"the adapter does not offer `{action['op']}`")
+        chosen, self._chosen = self._chosen, {}
+        if chosen and (reason := choices.lacking(self._options, action["op"], chosen)):
+            return {"acted": {"status": {"is": "declined", "reason": printable(reason)}}}
         self._dirty = True
         UNPROMISED.clear()
         self._machine.reset_peaks()
         before = self._live()
-        outcome, during = self._measure(Action(self._adapter, self._case, model, action), fault)
+        with choices.choosing(self._adapter, chosen):
+            outcome, during = self._measure(Action(self._adapter, self._case, model, action), fault)
         # A collection costs a millisecond, and a forward that left no more bytes needs none.
         if during and (action["op"] != "forward" or self._live() != before):
             # The arguments, the result and any exception went with that frame, but for cycles.

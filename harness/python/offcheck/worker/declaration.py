@@ -37,13 +37,15 @@ def declare(adapter: Adapter, machine: Machine) -> Json:
     accepts = sorted({*accepts, *departures & OPT_IN_FEATURES})
     rejects = _names(adapter, "rejects", STANDARD_FEATURES, "a standard feature")
     if "kill" in accepts and not _defines(adapter, "reopen"):
-        raise Broken(f"{_place(adapter, 'kill')}: to accept `kill`, define the method `reopen`")
+        raise Broken(f"{place_of(adapter, 'kill')}: to accept `kill`, define the method `reopen`")
     claims = _names(adapter, "claims", CLAIMS, "an invariant or clause")
     advisories = _names(adapter, "advisories", CLAIMS, "an invariant or clause")
     if not claims and not advisories:
-        raise Broken(f'{_place(adapter)}: the adapter claims nothing: add `claims = ["accepts-valid", ...]`')
+        raise Broken(
+            f'{place_of(adapter)}: the adapter claims nothing: add `claims = ["accepts-valid", ...]`'
+        )
     for refusal in adapter.refusals.values():
-        _check_name(adapter, "refusals", refusal, get_args(Refusal), "a refusal")
+        check_name(adapter, "refusals", refusal, get_args(Refusal), "a refusal")
     added = {*_names(adapter, "added", offered, "one of its operations"), *_added_to_built_in(adapter)}
     return {
         "protocol": PROTOCOL,
@@ -66,7 +68,7 @@ def declare(adapter: Adapter, machine: Machine) -> Json:
 def clauses_named(adapter: Adapter, names: Collection[str]) -> set[str]:
     """The clauses that the arguments of `unpromised` stand for."""
     for name in names:
-        _check_name(adapter, "unpromised", name, CLAIMS, "an invariant or clause")
+        check_name(adapter, "unpromised", name, CLAIMS, "an invariant or clause")
     return {each for each in CLAUSES if not names or each in names or each.partition(".")[0] in names}
 
 
@@ -111,7 +113,7 @@ def _check_spelling(adapter: Adapter) -> None:
         close = difflib.get_close_matches(name, missing, n=1, cutoff=0.85)
         if close and not name.startswith("_") and not hasattr(Adapter, name):
             advice = f"did you mean `{close[0]}`? If it is a helper, start its name with `_`"
-            raise Broken(f"{_place(adapter, f'def {name}(')}: `{name}` is not an operation: {advice}")
+            raise Broken(f"{place_of(adapter, f'def {name}(')}: `{name}` is not an operation: {advice}")
 
 
 def _check_stored(adapter: Adapter, offered: set[str]) -> None:
@@ -122,17 +124,17 @@ def _check_stored(adapter: Adapter, offered: set[str]) -> None:
     offloading = offered & ({"offload"} if only_moves else {"offload", "dispatch", "load"})
     if offloading and not _defines(adapter, "stored"):
         method = min(offloading)
-        place = _place(adapter, f"def {method}(")
+        place = place_of(adapter, f"def {method}(")
         raise Broken(f"{place}: `{method}` needs the method `stored`, which says where offloaded values rest")
 
 
 def _check_operations(adapter: Adapter, offered: set[str]) -> None:
     if not offered:
         methods = ", ".join(METHODS.values())
-        raise Broken(f"{_place(adapter)}: the adapter offers no operation: define one of {methods}")
+        raise Broken(f"{place_of(adapter)}: the adapter offers no operation: define one of {methods}")
     for operation in sorted(offered):
         if (needed := OPERATIONS[operation].requires) and needed not in offered:
-            place = _place(adapter, f"def {METHODS[operation]}(")
+            place = place_of(adapter, f"def {METHODS[operation]}(")
             raise Broken(f"{place}: `{METHODS[operation]}` cannot be used alone: define `{METHODS[needed]}`")
     for method in (*METHODS.values(), *_HELPERS):
         if not _defines(adapter, method):
@@ -141,28 +143,28 @@ def _check_operations(adapter: Adapter, offered: set[str]) -> None:
         try:
             inspect.signature(getattr(adapter, method)).bind(*expected[1:])
         except TypeError:
-            place = _place(adapter, f"def {method}(")
+            place = place_of(adapter, f"def {method}(")
             raise Broken(f"{place}: write this method as `def {method}({', '.join(expected)})`") from None
 
 
 def _names(adapter: Adapter, attribute: str, known: Collection[str], what: str) -> list[str]:
     names = getattr(adapter, attribute)
     if isinstance(names, str) or not isinstance(names, Collection):
-        raise Broken(f"{_place(adapter, attribute)}: `{attribute}` must be a list of names, not {names!r}")
+        raise Broken(f"{place_of(adapter, attribute)}: `{attribute}` must be a list of names, not {names!r}")
     for name in names:
-        _check_name(adapter, attribute, name, known, what)
+        check_name(adapter, attribute, name, known, what)
     return sorted(set(names))
 
 
-def _check_name(adapter: Adapter, attribute: str, name: object, known: Collection[str], what: str) -> None:
+def check_name(adapter: Adapter, attribute: str, name: object, known: Collection[str], what: str) -> None:
     if isinstance(name, str) and name in known:
         return
     close = difflib.get_close_matches(str(name), known, n=1)
     advice = f"did you mean {close[0]!r}?" if close else f"use one of {', '.join(sorted(known))}"
-    raise Broken(f"{_place(adapter, str(name))}: {name!r} in `{attribute}` is not {what}: {advice}")
+    raise Broken(f"{place_of(adapter, str(name))}: {name!r} in `{attribute}` is not {what}: {advice}")
 
 
-def _place(adapter: Adapter, text: str = "") -> str:
+def place_of(adapter: Adapter, text: str = "") -> str:
     """The file and line of `text` in the adapter's class, or else of the class itself."""
     cls = type(adapter)
     try:

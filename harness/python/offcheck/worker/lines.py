@@ -26,11 +26,15 @@ class Tracer:
         own = getattr(sys.modules.get(USER_MODULE), "__file__", None)
         self._folder = Path(own).parent if own else None
         self._files: dict[str, str | None] = {}
+        self._interrupted: Any = None
+        """What traces otherwise, as under `--coverage`."""
         self._ran: dict[tuple[str, int], str] = {}
 
     def switch(self, on: bool) -> list[Json]:
         """Starts or stops. Returns the lines run since the last start, in the order that each first ran."""
-        sys.settrace(self._enter if on else None)
+        if sys.gettrace() != self._enter:
+            self._interrupted = sys.gettrace()
+        sys.settrace(self._enter if on else self._interrupted)
         ran, self._ran = self._ran, {}
         return [
             {"file": self._files[path], "function": function, "line": number, "text": printable(text)}

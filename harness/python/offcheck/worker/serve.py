@@ -110,6 +110,8 @@ def _reply(backend: Backend, request: str, fields: Json) -> Json:
             return {"traced": backend.tracer.switch(fields["on"])}
         case "real":
             return {"real": backend.real.answer(fields)}
+        case "adapter":
+            return backend.about_adapter(fields)
         case "hello":
             raise Broken("hello was already said")
     raise Broken(f"{request!r} is not a request that this worker knows")

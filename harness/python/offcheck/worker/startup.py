@@ -10,6 +10,8 @@ import warnings
 from typing import TYPE_CHECKING
 
 from offcheck.wire import PROTOCOL, Broken, Json
+from offcheck.worker.coverage import log
+from offcheck.worker.coverage.scope import Scope
 from offcheck.worker.declaration import declare
 from offcheck.worker.loading import load_adapter
 from offcheck.worker.redirect import redirect_imports
@@ -63,6 +65,8 @@ def start(adapter_name: str, hello: Json) -> tuple[Backend, Json]:
         preload()
     # Some libraries change the filters as they are imported.
     warnings.simplefilter("ignore")
+    if path := os.environ.get(log.VARIABLE):
+        log.Log(Scope(adapter), path)
     gc.collect()
     gc.freeze()
     return Backend(adapter, machine, declaration["operations"]), declaration

@@ -81,6 +81,12 @@ pub struct Search {
     /// Run this edit on the offloaded model and on its twin, in every layout
     #[arg(long, value_name = "FILE.py:FUNCTION", requires = "model", help_heading = "Real models")]
     pub surgery: Option<String>,
+    /// Report which statements, branches and parameters of the library's offloading code ran
+    #[arg(long)]
+    pub coverage: bool,
+    /// With --coverage: keep the cases that reach new branches, and vary them. Cases then depend on more than the seed
+    #[arg(long, requires = "coverage", conflicts_with_all = ["shard", "model"])]
+    pub guided: bool,
     /// Run only the Kth of N equal shares of the cases, counting from 1
     #[arg(long, value_name = "K/N", requires = "seed")]
     pub shard: Option<Shard>,

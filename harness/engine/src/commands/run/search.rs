@@ -31,7 +31,7 @@ use crate::{
     oracle::exact,
     report::{self, OutFolder, Report},
     support::error::{Error, Result},
-    worker::{Worker, execute},
+    worker::{Worker, coverage, execute},
 };
 
 pub const DEFAULT_CASES: u64 = 2000;
@@ -69,10 +69,15 @@ pub fn run_watched(search: &Search, extras: &Extras<'_>, watcher: &dyn Watcher) 
     let cores = thread::available_parallelism().map_or(1, usize::from);
     let jobs = search.jobs.map_or(cores.min(MOST_DEFAULT_JOBS), usize::from);
     let jobs = if of_models { jobs.min(models::most_jobs(&search.model)) } else { jobs };
+    if search.coverage && launch.python.is_none() {
+        return Err(Error::Usage(format!("--coverage needs a Python adapter, and {} is none", launch.name)));
+    }
+    let mut tested = launch.clone();
+    tested.coverage = search.coverage.then(Default::default);
     let (workers, chosen) = thread::scope(|threads| {
         let chosen = threads.spawn(|| baselines::start_chosen(search, &launch, jobs));
         (
-            start_workers(&search.subject, &launch, jobs),
+            start_workers(&search.subject, &tested, jobs),
             chosen.join().unwrap_or_else(|panic| resume_unwind(panic)),
         )
     });
@@ -131,6 +136,12 @@ pub fn run_watched(search: &Search, extras: &Extras<'_>, watcher: &dyn Watcher) 
     }
     let mut ledger = ledger.into_inner().unwrap_or_else(PoisonError::into_inner);
     ledger.stopped = Some(Instant::now());
+    if let Some(reached) = &tested.coverage {
+        workers = workers.and_then(|mut workers| {
+            ledger.base.coverage = Some(report::Coverage::of(coverage::functions(&mut workers, reached)?));
+            Ok(workers)
+        });
+    }
     let ending = match workers {
         // A source is only read when its turn comes.
         Err(Error::Usage(problem)) if of_models => return ledger.save().and(Err(Error::Usage(problem))),

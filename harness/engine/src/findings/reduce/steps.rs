@@ -61,6 +61,10 @@ pub fn simplify(case: &Case) -> Vec<Edit> {
         edits.push(at_step(index, |step| step.model = 0));
         edits.push(at_step(index, |step| (step.fault, step.at) = (None, None)));
         edits.push(at_step(index, |step| step.main = None));
+        edits.push(at_step(index, |step| step.options.clear()));
+        edits.extend(
+            step.options.keys().cloned().map(|name| at_step(index, move |it| drop(it.options.remove(&name)))),
+        );
         edits.extend(simplify_op(index, &step.op));
         if let Some(map) = step.op.map() {
             edits.extend(simplify_map(case, index, map));

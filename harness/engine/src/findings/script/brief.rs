@@ -57,6 +57,7 @@ fn describe(step: &Step, plan: &StepPlan, before: &Net) -> Json {
         "action": plan.action,
         "refused": plan.is_refused(),
         "fault": step.fault,
+        "options": step.options,
         "own_map": matches!(step.op, Op::Dispatch { map: None, .. } | Op::Load { map: None, .. }),
         "tree": before.to_wire(before.root, false),
         "writes": plan.written.is_some(),

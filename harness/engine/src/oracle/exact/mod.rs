@@ -31,7 +31,7 @@ pub use net::{CellId, Hooks, Named, Net, Node, NodeId, OpenScope, Rest, is_layer
 pub use placement::{ABSENT_DEVICE, accelerators_of, only_device, target_of};
 
 use crate::{
-    case::{Case, FaultKind, Op, Step, Tags},
+    case::{Case, FaultKind, Op, Step, Tag, Tags},
     support::{dice::Dice, suggest::suggest},
 };
 
@@ -180,6 +180,8 @@ impl<'a> World<'a> {
         plan.tags.add(step.op.operation());
         plan.tags.extend(&features::state_features(&self.nets[step.model], step.op.operation()));
         plan.tags.add_if(later_main, Feature::LaterMain);
+        let options = step.options.iter().flat_map(|(name, value)| Tag::of_option(name, value));
+        options.for_each(|tag| plan.tags.add(tag));
         if plan.is_refused() {
             next = self.unmoved();
         }

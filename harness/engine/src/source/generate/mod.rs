@@ -15,6 +15,7 @@
 //! ```
 
 mod maps;
+mod options;
 mod propose;
 mod steps;
 mod tensors;
@@ -54,6 +55,7 @@ impl<'a> Swarm<'a> {
         let index = match tag {
             Tag::Feature(feature) => feature as u64,
             Tag::Operation(operation) => 1000 + operation as u64,
+            Tag::Option(_) => return false,
         };
         self.capabilities.allows(tag) && Dice::new(self.seed ^ Dice::new(index).roll()).percent(self.breadth)
     }
@@ -107,6 +109,8 @@ pub(crate) struct Choices {
     tensors: Vec<u64>,
     ties: Vec<u64>,
     steps: Vec<u64>,
+    /// Other than 0 only in a case that was varied from another.
+    options: u64,
 }
 
 fn draws(most: usize) -> impl Strategy<Value = Vec<u64>> {
@@ -115,8 +119,16 @@ fn draws(most: usize) -> impl Strategy<Value = Vec<u64>> {
 
 impl Choices {
     fn strategy() -> impl Strategy<Value = Self> {
-        (any::<u64>(), draws(10), draws(5), draws(3), draws(8))
-            .prop_map(|(swarm, modules, tensors, ties, steps)| Self { swarm, modules, tensors, ties, steps })
+        (any::<u64>(), draws(10), draws(5), draws(3), draws(8)).prop_map(
+            |(swarm, modules, tensors, ties, steps)| Self {
+                swarm,
+                modules,
+                tensors,
+                ties,
+                steps,
+                options: 0,
+            },
+        )
     }
 
     /// The choices of one case of a run, which depend on nothing but these two numbers.
@@ -139,8 +151,35 @@ impl Choices {
         let swarm = Swarm::new(capabilities, self.swarm);
         let tied = swarm.grow(self.tree(&swarm), &self.ties, tensors::add_tie);
         let mut case = swarm.grow(tied, &[self.swarm], tree::vary_forwards);
-        case.steps = steps::resolve(&case, &swarm, &self.steps);
+        case.steps = self.steps(&case, &swarm);
         case
+    }
+
+    fn steps(&self, tree: &Case, swarm: &Swarm<'_>) -> Vec<Step> {
+        let mut steps = steps::resolve(tree, swarm, &self.steps);
+        options::choose(&mut steps, swarm, self.options);
+        steps
+    }
+
+    /// These choices with a few drawn again, added or dropped.
+    pub(crate) fn varied(&self, dice: &mut Dice) -> Self {
+        let mut next = self.clone();
+        for _ in 0..=dice.below(3) {
+            let draws = match dice.below(8) {
+                0 | 1 => &mut next.modules,
+                2 => &mut next.tensors,
+                3 => &mut next.ties,
+                4 => {
+                    next.options = dice.roll();
+                    continue;
+                }
+                _ => &mut next.steps,
+            };
+            let at = dice.below(draws.len() + 1);
+            let (dropped, added) = dice.one_of([(0, 1), (1, 1), (1, 0)]);
+            draws.splice(at..draws.len().min(at + dropped), (0..added).map(|_| dice.roll()));
+        }
+        next
     }
 }
 
@@ -195,7 +234,7 @@ fn for_tree<T: std::fmt::Debug>(
 impl Choices {
     /// The given tree with other steps.
     pub(crate) fn resolve_on(&self, tree: &Case, capabilities: &Capabilities) -> Case {
-        let steps = steps::resolve(tree, &Swarm::new(capabilities, self.swarm), &self.steps);
+        let steps = self.steps(tree, &Swarm::new(capabilities, self.swarm));
         Case { steps, about: Default::default(), ..tree.clone() }
     }
 }

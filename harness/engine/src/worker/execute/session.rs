@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use offcheck_protocol::{
-    Action, Answer, Clause, Fault, Feature, Operation, Outcome, Reply, Request, Status, Value,
+    Action, Answer, Clause, Fault, Feature, Operation, Outcome, Reply, Request, Status, Value, adapter::Ask,
 };
 use strum::VariantArray;
 
@@ -308,6 +308,9 @@ impl<'a> Session<'a> {
             (Some(FaultKind::Forward), Some(at)) => Some(Fault::Forward(at)),
             _ => None,
         };
+        if !step.options.is_empty() {
+            self.set_up(&Request::Adapter(Ask::Choose(step.options.clone())))?;
+        }
         let on_disk = kind.map_or(Ok(false), |kind| self.worker.disk_faults.arm(kind, step.at))?;
         let reply = self.ask(&Request::Act { model: plan.model, action: plan.action.clone(), fault });
         let tally = if on_disk { self.worker.disk_faults.disarm()? } else { Tally::default() };

@@ -38,6 +38,11 @@ class Accelerate(Adapter):
     name = "accelerate"
     version = accelerate.__version__
     packages: Collection[str] = ("accelerate",)
+    offloading_code: Collection[str] = (
+        *("accelerate/hooks.py", "accelerate/big_modeling.py"),
+        *("accelerate/utils/offload.py", "accelerate/utils/modeling.py"),
+        *("!get_mixed_precision_context_manager", "!get_grad_scaler", "!is_peft_model", "!*.__repr__"),
+    )
     copies = True
     # Not claimed, by design:
     # - single-device-collapse.planned-tight: the planner keeps room for the largest layer.

@@ -38,6 +38,7 @@ class CompressedTensors(Adapter):
     name = "compressed-tensors"
     version = compressed_tensors.__version__
     packages: Collection[str] = ("compressed_tensors", "accelerate")
+    offloading_code: Collection[str] = ("compressed_tensors/offload/*", "!*.__repr__")
     # Not claimed, by design:
     # - stays-meta, placement.scope: a slot holds the stored tensor, and only a read loads it.
     # - placement.buffers, bounded-memory.host and .disk: every buffer is offloaded with the parameters.

@@ -27,6 +27,9 @@ class Diffusers(Adapter):
     name = "diffusers"
     version = diffusers.__version__
     packages: Collection[str] = ("diffusers", "accelerate")
+    offloading_code: Collection[str] = (
+        *("diffusers/hooks/group_offloading.py", "diffusers/hooks/hooks.py", "!*.__repr__"),
+    )
     # Not claimed, by design:
     # - stays-meta, bounded-memory.host: a slot keeps a host tensor, uninitialised if the value is on disk.
     # - placement.buffers, bounded-memory.disk: every buffer is offloaded with the parameters.

@@ -14,6 +14,7 @@ from offcheck.scripts.recording.spelling import Event, Speller
 from offcheck.scripts.recording.tape import Tape
 from offcheck.scripts.steps import Call, Expectation, Written
 from offcheck.scripts.syntax import used_names
+from offcheck.worker.choices import choosing
 
 
 class Session:
@@ -31,7 +32,8 @@ class Session:
         exec("\n".join(line for line in step.before if not isinstance(line, Expectation)), self._namespace)
         self._tape.dry = fatal
         if isinstance(step.action, Call):
-            self._record(step.action, may_raise=last or step.refused)
+            with choosing(self._adapter, step.options):
+                self._record(step.action, may_raise=last or step.refused)
         elif not last:
             with self._tape.recording() as events:
                 exec("\n".join(step.action), self._namespace)

@@ -1,0 +1,28 @@
+//! The options of steps, from among those that an adapter declares.
+
+use super::Swarm;
+use crate::{
+    case::{Step, Tag},
+    support::dice::Dice,
+};
+
+/// This has dice of its own, so that declaring an option changes nothing else in a case.
+pub fn choose(steps: &mut [Step], swarm: &Swarm<'_>, salt: u64) {
+    let seed = Dice::new(swarm.seed ^ salt).with("options");
+    // The percentage of options that are switched on. Defaults are what most users get.
+    let breadth = seed.clone().one_of([0, 15, 30, 60]);
+    for (index, step) in steps.iter_mut().enumerate() {
+        let operation = step.op.operation();
+        for option in swarm.capabilities.options.iter().filter(|it| it.generated && it.operation == operation)
+        {
+            let mut for_case = seed.clone().with(&option.name);
+            let mut dice = Dice::new(for_case.roll() ^ index as u64);
+            let allowed =
+                |value: &&_| Tag::of_option(&option.name, value).all(|it| swarm.capabilities.allows(it));
+            if for_case.percent(breadth) && dice.percent(80) {
+                let value = dice.pick(option.values.iter().filter(allowed));
+                step.options.extend(value.map(|value| (option.name.clone(), value.clone())));
+            }
+        }
+    }
+}

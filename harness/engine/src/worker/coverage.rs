@@ -1,0 +1,66 @@
+//! What has run of the library, from the logs that Python workers keep under `--coverage`.
+
+use std::{
+    collections::BTreeSet,
+    fs::File,
+    io::{BufRead, BufReader},
+    path::Path,
+    sync::{Arc, Mutex, PoisonError},
+};
+
+use offcheck_protocol::{
+    Reply, Request,
+    adapter::{Ask, Function, Told},
+};
+
+use super::Worker;
+use crate::support::error::{Error, Result};
+
+/// The lines of every worker's log. Each is one way from a line to the next, or one use of a parameter.
+pub type Reached = Arc<Mutex<BTreeSet<String>>>;
+
+/// A file outlives the forks that write to it, and so has what ran before a crash too.
+pub struct Log {
+    reader: BufReader<File>,
+    unfinished: String,
+    reached: Reached,
+}
+
+impl Log {
+    pub const FILE: &str = "coverage.log";
+
+    pub fn create(scratch: &Path, reached: Reached) -> Result<Self> {
+        let path = scratch.join(Self::FILE);
+        let file = File::create_new(&path).map_err(Error::io("create", &path))?;
+        Ok(Self { reader: BufReader::new(file), unfinished: String::new(), reached })
+    }
+
+    /// Reads on, and returns whether this worker has reached something that none had before.
+    pub fn has_news(&mut self) -> bool {
+        let (mut reached, mut news) = (self.reached.lock().unwrap_or_else(PoisonError::into_inner), false);
+        while self.reader.read_line(&mut self.unfinished).is_ok_and(|read| read > 0) {
+            if self.unfinished.ends_with('\n') {
+                news |= reached.insert(std::mem::take(&mut self.unfinished));
+            }
+        }
+        news
+    }
+}
+
+impl Drop for Log {
+    fn drop(&mut self) {
+        self.has_news();
+    }
+}
+
+/// Every function of the library's offloading code, with what these workers have left of it.
+pub fn functions(workers: &mut [Worker], reached: &Reached) -> Result<Vec<Function>> {
+    for log in workers.iter_mut().filter_map(|worker| worker.coverage.as_mut()) {
+        log.has_news();
+    }
+    let lines = reached.lock().unwrap_or_else(PoisonError::into_inner).iter().cloned().collect();
+    match workers[0].ask(&Request::Adapter(Ask::Coverage(lines)))? {
+        Ok(Reply::Adapter(Told::Coverage(functions))) => Ok(functions),
+        _ => Err(workers[0].broken("it cannot say what of the library has run")),
+    }
+}

@@ -1,0 +1,60 @@
+//! What offcheck asks of a Python adapter beyond the protocol: its options, and the code that it reaches.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Operation;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Ask {
+    Options {},
+    /// Sets the options of the next action. Answered by `ready`.
+    Choose(Chosen),
+    /// Makes sense of the lines that workers have written to their coverage logs.
+    Coverage(Vec<String>),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Told {
+    Options(Vec<Offered>),
+    Coverage(Vec<Function>),
+}
+
+/// The options of one step. Those left out keep the library's default.
+pub type Chosen = BTreeMap<String, Setting>;
+
+/// The value of an option, as a case file has it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(untagged, expecting = "an option is true, false, a whole number or text")]
+pub enum Setting {
+    Flag(bool),
+    Number(i64),
+    Text(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Offered {
+    pub operation: Operation,
+    pub name: String,
+    pub values: Vec<Setting>,
+    /// False for one that the adapter only inherits, in an operation that it has made its own. A stored
+    /// case may still use that.
+    pub generated: bool,
+}
+
+/// A function of the library's, and what of it did not run. docs/coverage.md describes the fields.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Function {
+    pub file: String,
+    pub name: String,
+    pub statements: u64,
+    pub missed: Vec<u32>,
+    pub branches: u64,
+    pub missed_branches: Vec<(u32, bool)>,
+    pub always_default: Vec<String>,
+    pub never_default: Vec<String>,
+}

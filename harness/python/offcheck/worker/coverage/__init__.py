@@ -1,0 +1,1 @@
+"""`--coverage`: which code counts, a log of what runs of it, and what that leaves."""
