@@ -1,4 +1,4 @@
-//! What offcheck asks of a Python adapter beyond the protocol: its options, and the code that it reaches.
+//! What offcheck asks of a Python adapter beyond the protocol: its options, its work, and the code that it reaches.
 
 use std::collections::BTreeMap;
 
@@ -14,6 +14,8 @@ pub enum Ask {
     Choose(Chosen),
     /// Makes sense of the lines that workers have written to their coverage logs.
     Coverage(Vec<String>),
+    /// About the last action.
+    Traffic {},
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -21,6 +23,16 @@ pub enum Ask {
 pub enum Told {
     Options(Vec<Offered>),
     Coverage(Vec<Function>),
+    /// Only simulated devices count it.
+    Traffic(Option<Traffic>),
+}
+
+/// In bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Traffic {
+    pub allocated: u64,
+    pub to_devices: u64,
+    pub to_host: u64,
 }
 
 /// The options of one step. Those left out keep the library's default.

@@ -55,6 +55,7 @@ macro_rules! clauses {
 enum Mark {
     Derails,
     General,
+    OptIn,
 }
 
 // After a change, run `ci/generate`.
@@ -175,6 +176,11 @@ clauses! {
             "A step writes to the offload folders only what is offloaded to disk."
         MemoryDiskFreed "bounded-memory.disk-freed":
             "What is no longer offloaded to disk is deleted from there."
+        MemoryMoved "bounded-memory.moved" [OptIn]:
+            "A step copies between devices only the tensors that it works on, and each no more often than it must."
+        MemoryRead "bounded-memory.read" [OptIn]: "A step reads from disk only the tensors that it works on."
+        MemoryAllocated "bounded-memory.allocated" [OptIn]:
+            "In all, a step allocates no more than a few copies of the tensors that it works on."
     }
     Recovers [Derails] {
         RecoversForward "recovers.forward": "After a fault in a forward, the state is as before."
@@ -187,13 +193,17 @@ clauses! {
 }
 
 impl Clause {
-    /// The clauses that a claim names: one, or all of an invariant. None if the name is unknown.
+    /// The clauses that a claim names: one, or those of an invariant that are not opt-in. None if the name is unknown.
     pub fn named(name: &str) -> impl Iterator<Item = Self> {
         let (clause, invariant) = (name.parse().ok(), name.parse().ok());
-        Self::VARIANTS
-            .iter()
-            .copied()
-            .filter(move |each| Some(*each) == clause || Some(each.invariant()) == invariant)
+        Self::VARIANTS.iter().copied().filter(move |each| {
+            Some(*each) == clause || (Some(each.invariant()) == invariant && !each.is_opt_in())
+        })
+    }
+
+    /// Whether a backend takes it on only by its own name, and not by that of its invariant.
+    pub fn is_opt_in(self) -> bool {
+        self.has(Mark::OptIn)
     }
 
     /// Whether a library may define this in its own way, and then hold another state than the oracle's.

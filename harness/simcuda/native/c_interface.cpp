@@ -10,6 +10,7 @@
 #include "memory.h"
 #include "runtime.h"
 #include "self_test.h"
+#include "traffic.h"
 
 namespace simcuda {
 namespace {
@@ -82,6 +83,9 @@ EXPORT simcuda::Usage offcheck_simcuda_host_usage() { return simcuda::memory().h
 EXPORT void offcheck_simcuda_reset_peaks() { simcuda::memory().reset_peaks(); }
 
 EXPORT uint64_t offcheck_simcuda_allocations() { return simcuda::memory().allocations(); }
+
+// The caller checks `kind`.
+EXPORT uint64_t offcheck_simcuda_traffic(uint64_t kind) { return simcuda::traffic[kind]; }
 
 EXPORT void offcheck_simcuda_fail_allocation(uint64_t nth) {
   simcuda::memory().fail_allocation(nth);

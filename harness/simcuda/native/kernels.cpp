@@ -17,6 +17,7 @@
 #include "gaps.h"
 #include "host_aliases.h"
 #include "substitutes.h"
+#include "traffic.h"
 
 namespace simcuda {
 namespace {
@@ -50,6 +51,9 @@ Tensor& copy_across(Tensor& self, const Tensor& source, bool /*non_blocking*/) {
   ScratchScope scratch;
   HostAliases aliases;
   aliases.to_host(self).copy_(aliases.to_host(source));
+  if (self.device() != source.device()) {
+    traffic[self.is_cpu() ? kMovedToHost : kMovedToDevices] += std::min(self.nbytes(), source.nbytes());
+  }
   return self;
 }
 

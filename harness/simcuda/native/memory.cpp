@@ -7,6 +7,8 @@
 #include <mutex>
 #include <string>
 
+#include "traffic.h"
+
 namespace simcuda {
 namespace {
 
@@ -53,6 +55,7 @@ void* Memory::allocate_on_device(int index, size_t size) {
   char* start = pool.acquire(size);
   if (!start) refuse(index, size, "the host is out of memory or address space");
 
+  traffic[kAllocated] += size;
   add(counters.requested, size);
   add(counters.padded, pool.padded(size));
   add(counters.blocks, 1);
@@ -79,6 +82,7 @@ void* Memory::allocate_on_host(Pool& pool, size_t size) {
     throw OutOfMemory("DefaultCPUAllocator: can't allocate memory: you tried to allocate " +
                       std::to_string(size) + " bytes.");
   }
+  traffic[kAllocated] += size;
   add(host_, size);
   // Whoever chose a rule wants repeatable runs. Other CPU code should behave as it always has.
   return pool.reuse() == AddressReuse::BestFit ? start : poisoned(start, size);

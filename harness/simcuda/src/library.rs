@@ -40,6 +40,7 @@ const SOURCES: &[(&str, &str)] = embed![
     "self_test.h",
     "substitutes.cpp",
     "substitutes.h",
+    "traffic.h",
 ];
 
 /// The library that `OFFCHECK_SIMCUDA_LIB` names, or else the cached one, built if need be.

@@ -84,6 +84,12 @@ impl Capabilities {
         self
     }
 
+    pub(crate) fn with_every_opt_in(&self) -> Self {
+        let mut widened = self.clone();
+        widened.allowed.extend(Feature::VARIANTS.iter().filter(|it| it.is_opt_in()).map(|it| Tag::from(*it)));
+        widened.within_machine()
+    }
+
     pub(crate) fn forbid(&mut self, tag: Tag) {
         self.allowed.remove(&tag);
     }

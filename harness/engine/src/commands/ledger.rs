@@ -90,7 +90,12 @@ impl Ledger {
                 .iter()
                 .map(|invariant| (*invariant, of_invariant(invariant)))
                 .collect(),
-            clauses: Clause::VARIANTS.iter().map(|clause| (*clause, tally(claimed(clause)))).collect(),
+            // An invariant is claimed whole without its opt-in clauses.
+            clauses: Clause::VARIANTS
+                .iter()
+                .filter(|it| !it.is_opt_in() || claimed(it))
+                .map(|clause| (*clause, tally(claimed(clause))))
+                .collect(),
             operations: declared
                 .operations
                 .iter()
@@ -116,6 +121,7 @@ impl Ledger {
             aimed_at: Vec::new(),
             models: BTreeMap::new(),
             coverage: None,
+            could_take_on: Vec::new(),
             errors: Vec::new(),
             replays: Vec::new(),
             folder: out.path.clone(),

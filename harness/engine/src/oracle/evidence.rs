@@ -94,6 +94,19 @@ pub enum Topic {
     OutputPart {
         path: String,
     },
+    /// The bytes that the step did this to.
+    Work {
+        work: Work,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Work {
+    MovedToDevices,
+    MovedToHost,
+    Read,
+    Allocated,
 }
 
 /// A tensor of the first model (0) or the second (1).

@@ -89,6 +89,8 @@ pub struct Report {
     pub models: BTreeMap<String, Model>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub coverage: Option<Coverage>,
+    #[serde(default)]
+    pub could_take_on: Vec<String>,
     pub errors: Vec<String>,
     pub replays: Vec<Replayed>,
     /// The folder that the paths in it are relative to.

@@ -46,6 +46,7 @@ pub fn caveats(library: &Library) -> Vec<String> {
 
 const UNCHECKED: &str =
     "The excuses of known failures went unchecked, and may hide a regression that --baseline would show. Why";
+pub const UNTAKEN: &str = "Not tested, as the backend has not opted in";
 const UNCLEAR: &str = "The baseline does not pass this case either, so the change may only have uncovered it";
 
 /// What went unjudged, each with a word on why that may be the backend's own text.
@@ -204,6 +205,9 @@ impl Display for Summary<'_> {
         }
         writeln!(f, "\n  {}", caveats(&report.library).join(" "))?;
         omissions(report).iter().try_for_each(|(what, why)| writeln!(f, "  {what}: {}", plain(why)))?;
+        if !report.could_take_on.is_empty() {
+            writeln!(f, "  {UNTAKEN}: {}", plain(&report.could_take_on.join(", ")))?;
+        }
         writeln!(f)?;
         if !report.models.is_empty() {
             writeln!(f, "{}\n  {}.", models::aligned(&report.models), models::tally(&report.models))?;

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use offcheck_protocol::{Clause, Device, Value};
 
 use crate::{
-    oracle::evidence::{Fact, Layout, Mismatch, Name, Thrown, Topic, When},
+    oracle::evidence::{Fact, Layout, Mismatch, Name, Thrown, Topic, When, Work},
     support::{
         path,
         values::{decode, type_of},
@@ -84,6 +84,10 @@ fn subject(topic: &Topic, expected: &Fact) -> String {
             }
         }
         Topic::Worker => "the worker".into(),
+        Topic::Work { work: Work::MovedToDevices } => "what the step copied to accelerators".into(),
+        Topic::Work { work: Work::MovedToHost } => "what the step copied to the host".into(),
+        Topic::Work { work: Work::Read } => "what the step read from disk".into(),
+        Topic::Work { work: Work::Allocated } => "what the step allocated in all".into(),
         Topic::Call { name } => name.clone(),
         Topic::OutputPart { path } if path.is_empty() => "the output".into(),
         Topic::OutputPart { path } => format!("the output's {path}"),

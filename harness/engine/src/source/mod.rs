@@ -6,6 +6,8 @@ mod numbered;
 mod read;
 mod shard;
 pub mod stored;
+mod untaken;
 
 pub use numbered::Source;
 pub use shard::Shard;
+pub use untaken::untaken;

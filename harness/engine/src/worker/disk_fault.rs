@@ -19,9 +19,12 @@ use crate::{
 };
 
 /// The injector's `struct Control`: mode, point to fail, points counted, whether it fired and whether it
-/// has seen any call, as native 64-bit integers, and then the folder to watch.
+/// has seen any call, as native 64-bit integers, and then the folder to watch. After that come whether to
+/// note the files that are read, their number, and the inode and size of each.
 const FIELDS: usize = 5;
 const PATH_MAX: usize = 4096;
+const READS_AT: usize = 8 * FIELDS + PATH_MAX;
+const READS: usize = 2 + 2 * 256;
 
 pub struct DiskFaults {
     control: File,
@@ -42,7 +45,7 @@ impl DiskFaults {
     pub fn new(scratch: &Path, watched: &Path) -> Result<Self> {
         let path = scratch.join("faults");
         let mut contents = [&[0; 8 * FIELDS], watched.as_os_str().as_bytes()].concat();
-        contents.resize(8 * FIELDS + PATH_MAX, 0);
+        contents.resize(READS_AT + 8 * READS, 0);
         let opened =
             fs::write(&path, contents).and_then(|()| File::options().read(true).write(true).open(&path));
         let injector = assets::disk_fault_library()?;
@@ -71,11 +74,11 @@ impl DiskFaults {
             FaultKind::Kill => 3,
             FaultKind::OutOfMemory | FaultKind::Forward => return Ok(false),
         };
-        self.set([mode, at.unwrap_or(u64::MAX), 0, 0]).map(|()| true)
+        self.set(0, [mode, at.unwrap_or(u64::MAX), 0, 0]).map(|()| true)
     }
 
     pub fn disarm(&self) -> Result<Tally> {
-        let [_, _, points, fired, heard] = self.get()?;
+        let [_, _, points, fired, heard] = self.get::<FIELDS>(0)?;
         if heard == 0 {
             let source = std::io::Error::other(
                 "the worker's calls do not reach the library in LD_PRELOAD. Link it dynamically and pass its \
@@ -83,19 +86,32 @@ impl DiskFaults {
             );
             return Err(Error::Io { action: "inject disk faults".into(), source });
         }
-        self.set([0; FIELDS - 1])?;
+        self.set(0, [0; FIELDS - 1])?;
         Ok(Tally { points, fired: fired != 0 })
     }
 
-    fn get(&self) -> Result<[u64; FIELDS]> {
-        let mut bytes = [[0; 8]; FIELDS];
-        self.control.read_exact_at(bytes.as_flattened_mut(), 0).map_err(Error::io("read", &self.path))?;
+    pub fn watch_reads(&self) -> Result<()> {
+        self.set(READS_AT, [1, 0])
+    }
+
+    /// The sizes of the files that were opened since, unless the worker's calls do not reach the injector.
+    pub fn files_read(&self) -> Result<Option<Vec<u64>>> {
+        let ([.., heard], [_, count, files @ ..]) = (self.get::<FIELDS>(0)?, self.get::<READS>(READS_AT)?);
+        self.set(READS_AT, [0])?;
+        Ok((heard != 0).then(|| files.chunks(2).take(count as usize).map(|file| file[1]).collect()))
+    }
+
+    fn get<const N: usize>(&self, at: usize) -> Result<[u64; N]> {
+        let mut bytes = [[0; 8]; N];
+        self.control
+            .read_exact_at(bytes.as_flattened_mut(), at as u64)
+            .map_err(Error::io("read", &self.path))?;
         Ok(bytes.map(u64::from_ne_bytes))
     }
 
-    fn set(&self, fields: [u64; FIELDS - 1]) -> Result<()> {
+    fn set<const N: usize>(&self, at: usize, fields: [u64; N]) -> Result<()> {
         self.control
-            .write_all_at(fields.map(u64::to_ne_bytes).as_flattened(), 0)
+            .write_all_at(fields.map(u64::to_ne_bytes).as_flattened(), at as u64)
             .map_err(Error::io("write", &self.path))
     }
 }

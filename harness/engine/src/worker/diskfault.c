@@ -7,6 +7,8 @@
 //   kill:  the process gets SIGKILL before the call, or halfway through a write.
 // Writes through a memory map, through stdio or by a raw system call are not seen. A kill keeps
 // the page cache, so it tests the order of calls and not a loss of power.
+//
+// On request it also notes the size of each file in that folder that is opened for reading.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
@@ -24,6 +26,8 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+#define MOST_FILES 256
+
 enum Mode { OFF, FULL, SHORT, KILL };
 enum Call { CHANGE, REMOVAL, WRITE };
 enum Fate { PROCEED, FAIL, HALVE };
@@ -31,6 +35,8 @@ enum Fate { PROCEED, FAIL, HALVE };
 static volatile struct Control {
   uint64_t mode, at, count, fired, heard;
   char folder[PATH_MAX];
+  uint64_t watching, opened;
+  struct { uint64_t inode, size; } files[MOST_FILES];
 } *control;
 
 #define REAL(name) ({ static typeof(&name) real; real ? real : (real = dlsym(RTLD_NEXT, #name)); })
@@ -110,6 +116,21 @@ CHANGES(linkat, (int a, const char *from, int b, const char *to, int flags), (a,
 CHANGES(unlink, (const char *path), (path), REMOVAL, AT_FDCWD, path)
 CHANGES(unlinkat, (int fd, const char *path, int flags), (fd, path, flags), REMOVAL, fd, path)
 
+static int noted(int opened, int flags, int fd, const char *path) {
+  struct stat file;
+  if (opened < 0 || !control || !control->watching) return opened;
+  if ((flags & O_ACCMODE) != O_RDONLY || !in_folder(fd, path)) return opened;
+  if (fstat(opened, &file) != 0 || !S_ISREG(file.st_mode)) return opened;
+  uint64_t at = 0, count = control->opened;
+  while (at < count && control->files[at].inode != file.st_ino) at++;
+  if (at == count && at < MOST_FILES) {
+    control->files[at].inode = file.st_ino;
+    control->files[at].size = file.st_size;
+    control->opened = at + 1;
+  }
+  return opened;
+}
+
 #define OPENS(name, fd, ...)                                                      \
   {                                                                               \
     va_list rest;                                                                 \
@@ -118,7 +139,7 @@ CHANGES(unlinkat, (int fd, const char *path, int flags), (fd, path, flags), REMO
     mode_t mode = creates ? va_arg(rest, mode_t) : 0;                             \
     va_end(rest);                                                                 \
     if ((creates || (flags & O_TRUNC)) && fate(CHANGE, fd, path) == FAIL) return -1; \
-    return REAL(name)(__VA_ARGS__, flags, mode);                                  \
+    return noted(REAL(name)(__VA_ARGS__, flags, mode), flags, fd, path);          \
   }
 
 int open(const char *path, int flags, ...) OPENS(open, AT_FDCWD, path)

@@ -19,7 +19,8 @@ pub fn yes_if(holds: bool) -> &'static str {
 
 pub fn clauses() -> String {
     let rows = Clause::VARIANTS.iter().map(|clause| {
-        let row = format!("| `{clause}` | {} | {} |\n", clause.promise(), yes_if(clause.derails()));
+        let opt_in = if clause.is_opt_in() { " *Opt-in.*" } else { "" };
+        let row = format!("| `{clause}` | {}{opt_in} | {} |\n", clause.promise(), yes_if(clause.derails()));
         (clause.invariant().to_string(), row)
     });
     format!(
@@ -28,7 +29,8 @@ pub fn clauses() -> String {
 
 A clause is one promise that offcheck can check. An invariant is a group of clauses, and each heading below is one.
 A backend *claims* the clauses that it promises, by their names or by that of a whole invariant. It can list others as
-*advisories*, which are reported and never fail a run. The reference claims them all.
+*advisories*, which are reported and never fail a run. An *opt-in* clause is taken on only by its own name. The reference
+claims all the others.
 
 "Ends the case" marks behaviour that a library may define in its own way. If a backend breaks such a clause without
 claiming it, offcheck can no longer predict its state. The case ends, and what follows is not held against the backend.

@@ -99,6 +99,12 @@ def allocations() -> int:
     return int(_installed().library.offcheck_simcuda_allocations())
 
 
+def _traffic() -> dict[str, int]:
+    """The bytes that have been allocated anywhere, and copied between devices. They never decrease."""
+    total = _installed().library.offcheck_simcuda_traffic
+    return {name: total(kind) for kind, name in enumerate(("allocated", "to_devices", "to_host"))}
+
+
 def fail_allocation(nth: int) -> None:
     """Make one device allocation raise `torch.OutOfMemoryError`: the `nth` from now on any device.
 

@@ -31,6 +31,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "offcheck_simcuda_host_usage": (_Usage, []),
     "offcheck_simcuda_reset_peaks": (None, []),
     "offcheck_simcuda_allocations": (ctypes.c_uint64, []),
+    "offcheck_simcuda_traffic": (ctypes.c_uint64, [ctypes.c_uint64]),
     "offcheck_simcuda_fail_allocation": (None, [ctypes.c_uint64]),
     "offcheck_simcuda_disarm": (ctypes.c_bool, []),
     "offcheck_simcuda_set_address_reuse": (None, [ctypes.c_bool]),

@@ -32,6 +32,7 @@ class Backend:
         self._dirty = False
         self._options = choices.declared(adapter, operations)
         self._chosen: Json = {}
+        self._traffic: dict[str, int] = {}
         self.tracer = Tracer(adapter)
         self.real = Session(adapter, machine, operations)
 
@@ -39,6 +40,8 @@ class Backend:
         """Returns the whole reply."""
         if "options" in request:
             return {"adapter": {"options": self._options}}
+        if "traffic" in request:
+            return {"adapter": {"traffic": self._traffic or None}}
         if "coverage" in request:
             return {"adapter": {"coverage": summarise(Scope(self._adapter), request["coverage"])}}
         self._chosen = request["choose"]
@@ -98,7 +101,7 @@ class Backend:
         prepared = action.prepare()
         kind, at = (fault["kind"], fault["at"]) if fault else (None, 0)
         TRACE.start(at if kind == "forward" else None)
-        allocations = machine.allocations()
+        allocations, traffic = machine.allocations(), machine.traffic()
         if kind == "out-of-memory":
             machine.fail_allocation(at)
         status, result, answer = {"is": "done"}, None, None
@@ -111,6 +114,7 @@ class Backend:
         # Before the answer is read, since that allocates too.
         points = {"allocations": machine.allocations() - allocations, "forwards": len(TRACE.calls)}
         during = machine.counters()
+        self._traffic = {name: total - traffic[name] for name, total in machine.traffic().items()}
         if status["is"] == "done":
             try:
                 answer = prepared.finish(result)

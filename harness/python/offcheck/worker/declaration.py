@@ -40,6 +40,7 @@ def declare(adapter: Adapter, machine: Machine) -> Json:
         raise Broken(f"{place_of(adapter, 'kill')}: to accept `kill`, define the method `reopen`")
     claims = _names(adapter, "claims", CLAIMS, "an invariant or clause")
     advisories = _names(adapter, "advisories", CLAIMS, "an invariant or clause")
+    advisories = sorted({*advisories, *(departures & CLAUSES) - {*claims}})
     if not claims and not advisories:
         raise Broken(
             f'{place_of(adapter)}: the adapter claims nothing: add `claims = ["accepts-valid", ...]`'
@@ -92,10 +93,11 @@ def _added_to_built_in(adapter: Adapter) -> set[str]:
 
 
 def _departures(adapter: Adapter) -> set[str]:
-    """The features for which a built-in adapter departs from the default, as far as a subclass follows.
+    """The features and clauses for which a built-in adapter departs from the default, as far as a subclass follows.
 
     Its `_departures` maps each to the operations that it concerns, or to none if it concerns all. An
-    opt-in feature is then accepted and a standard one rejected, unless one of those is the subclass's own.
+    opt-in feature is then accepted, a standard one rejected and a clause made an advisory, unless one of
+    those is the subclass's own.
     """
     cls = _built_in(adapter)
     if cls is None:

@@ -47,6 +47,10 @@ class Machine:
         """How many allocations that could have been failed there have been."""
         return 0
 
+    def traffic(self) -> dict[str, int]:
+        """Running totals of the bytes allocated and moved, where those are counted."""
+        return {}
+
     def fail_allocation(self, nth: int) -> None:
         raise Broken("only simulated devices can run out of memory on demand: use --devices sim")
 
@@ -84,6 +88,9 @@ class Simulated(Machine):
 
     def allocations(self) -> int:
         return self._simulator.allocations()
+
+    def traffic(self) -> dict[str, int]:
+        return self._simulator._traffic()
 
     def fail_allocation(self, nth: int) -> None:
         self._simulator.fail_allocation(nth)

@@ -16,7 +16,7 @@ use crate::{
     commands::ledger::Ledger,
     findings::baseline::Baseline,
     report::Report,
-    source::{Source, generate::Choices, stored},
+    source::{Source, generate::Choices, stored, untaken},
     support::{error::Result, interrupt},
     worker::{Worker, coverage::Log},
 };
@@ -66,6 +66,12 @@ impl<'a> Campaign<'a> {
             .map(|cause| cause.needs.clone())
             .collect();
         let source = Source::new(seed, worker.capabilities.clone(), tree, steering)?;
+        // What a built-in adapter leaves out, it leaves out on purpose.
+        if worker.launch.adapter().is_none_or(|name| name.ends_with(".py"))
+            && worker.launch.name != "reference"
+        {
+            ledger.base.could_take_on = untaken(&worker.capabilities);
+        }
         let surveyed = if baselines.chosen.is_some() { stored::corpus()? } else { Vec::new() };
         let (first, step) = search.shard.map_or((0, 1), |shard| (shard.index - 1, shard.count));
         let surveyed = surveyed.into_iter().skip(first as usize).step_by(step as usize).collect();

@@ -24,6 +24,8 @@ pub struct Pass {
     pub container: Container,
     /// Each call of a layer or block, with what its input comes in.
     pub calls: Vec<(NodeId, Container)>,
+    /// Each call of any module.
+    pub entered: Vec<NodeId>,
     pub hooks: Vec<usize>,
     /// The most that is loaded on each device at once.
     pub loaded: BTreeMap<Device, Loaded>,
@@ -59,6 +61,7 @@ pub fn forward(net: &Net, dice: &mut Dice) -> Result<Pass, Invalid> {
         output: encode(x),
         container: Container::Tensor,
         calls: Vec::new(),
+        entered: Vec::new(),
         hooks: Vec::new(),
         loaded: BTreeMap::new(),
         depth: 0,
@@ -109,6 +112,7 @@ impl Run<'_> {
         ensure!(self.steps <= MAX_CALLS, "a forward may make at most {MAX_CALLS} calls");
         self.pass.depth = self.pass.depth.max(depth);
         let node = &self.net.nodes[id];
+        self.pass.entered.push(id);
         let loads = self.loads(id);
         loads.iter().for_each(|load| self.account(*load, true));
         let output = match node.kind {

@@ -7,7 +7,7 @@ use offcheck_protocol::{Device, Role, Tier};
 use super::{Named, Net, Rest, World};
 
 /// Room in a store for a tensor's header or index entry, beside twice the length of its name.
-const DISK_OVERHEAD: u64 = 1024;
+pub(super) const DISK_OVERHEAD: u64 = 1024;
 
 /// Bytes on one device.
 #[derive(Clone, Copy, Debug, Default)]

@@ -6,6 +6,7 @@
 
 mod build;
 mod checkpoint;
+pub mod cost;
 mod features;
 mod forward;
 mod grow;

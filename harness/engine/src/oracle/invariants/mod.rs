@@ -4,6 +4,7 @@ mod accepts_valid;
 mod atomic_commit;
 mod bounded_memory;
 mod clean_removal;
+mod cost;
 mod fails_closed;
 mod map_valid;
 mod placement;
@@ -26,6 +27,7 @@ use offcheck_protocol::{Answer, Clause, Memory, Operation, Outcome, Snapshot, St
 
 pub use atomic_commit::judge_reopened;
 pub use bounded_memory::judge_end;
+pub use cost::Cost;
 pub use recovers::clause_for as recovery_clause;
 pub use state_diff::StateDiff;
 
@@ -43,6 +45,8 @@ pub struct Observation {
     pub memory: Option<Memory>,
     /// The bytes in the offload folders.
     pub disk: u64,
+    /// Of the step before it.
+    pub cost: Cost,
     /// What a `save` wrote, or why that does not open.
     pub saved: Option<Result<BTreeMap<String, Value>, String>>,
     /// Present once a checkpoint was loaded: the first of its files that has changed.
@@ -176,6 +180,7 @@ pub fn judge(record: &StepRecord<'_>) -> Verdicts {
         round_trip::judge,
         clean_removal::judge,
         bounded_memory::judge,
+        cost::judge,
     ];
     of_endings.iter().for_each(|invariant| invariant(record, &mut verdicts));
     if record.ending == Ending::Taken {

@@ -52,6 +52,15 @@ type Flaw = (&'static str, &'static [&'static str], fn(&mut Scene), &'static [Cl
 const FLAWS: &[Flaw] = &[
     (TREE, &[DISK], |s| s.seen("b.bias").device = Some(Device::Cpu), &[MetaParameters]),
     (TREE, &[DISK], |s| s.seen("b.z").device = Some(Device::Cpu), &[MetaBuffers]),
+    (TREE, &[DISK, INFER], |s| s.now.cost.traffic.get_or_insert_default().to_devices = 4, &[MemoryMoved]),
+    (TREE, &[DISK, FORWARD], |s| s.now.cost.traffic.get_or_insert_default().to_host = 9999, &[MemoryMoved]),
+    (
+        TREE,
+        &[DISK, UPDATE],
+        |s| s.now.cost.traffic.get_or_insert_default().allocated = 9999,
+        &[MemoryAllocated],
+    ),
+    (TREE, &[DISK, INFER], |s| s.now.cost.opened = Some(vec![256]), &[MemoryRead]),
     (TREE, &[DISK, SCOPE], |s| s.seen("c.d.bias").device = Some(Device::Cpu), &[]),
     (TREE, &[DISK, CHECKOUT], |s| s.spoil("a.weight"), &[CommitIsolated, StateValues]),
     (

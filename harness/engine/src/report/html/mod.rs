@@ -35,6 +35,7 @@ pub fn render(report: &Report) -> String {
         grid => Serde(models::table(&report.models, true)),
         tally => models::tally(&report.models),
         coverage => report.coverage.as_ref().map(|it| context! { headline => it.headline(), gaps => Serde(it.gaps()) }),
+        untaken => text::UNTAKEN,
         stale_advice => text::STALE,
         invariants => report.invariants.keys().map(|each| invariant(report, *each)).collect::<Vec<_>>(),
         new => causes(&report.findings, false),

@@ -1,6 +1,7 @@
 //! Running one case on a worker, and what came of it.
 
 mod contact;
+mod cost;
 mod files;
 mod lines;
 pub mod real;

@@ -10,6 +10,7 @@ use strum::VariantArray;
 use super::{
     Failure, Raised, Trial,
     contact::{self, Contact},
+    cost,
     files::{self, Files},
     scratch,
 };
@@ -237,7 +238,9 @@ impl<'a> Session<'a> {
         next: &World<'a>,
         retry: bool,
     ) -> Flow<(Ending, Option<Answer>)> {
+        cost::start(self.worker)?;
         let outcome = self.act(step, plan, next, retry)?;
+        let cost = cost::finish(self.worker)?;
         if let Status::Declined { reason } = &outcome.status {
             return Err(self.decline(reason.clone()));
         }
@@ -249,6 +252,7 @@ impl<'a> Session<'a> {
             Ending::Taken => self.look(&outcome, self.wants_values(step, next), next.nets.len())?,
             Ending::Refused | Ending::Faulted => self.look(&outcome, true, self.world.nets.len())?,
         };
+        now.cost = cost;
         if let (Ending::Taken, Action::Save { folder, .. }) = (ending, &plan.action) {
             now.saved = Some(files::read_saved(folder));
         }
@@ -393,11 +397,10 @@ impl<'a> Session<'a> {
         Ok(Observation {
             models,
             values,
-            damaged: false,
             memory: outcome.memory.clone(),
             disk,
-            saved: None,
             tampered: self.files.tampered(),
+            ..Observation::default()
         })
     }
 
