@@ -1,5 +1,7 @@
 //! The command against real libraries: what it finds, what it excuses, and how it stops.
 
+mod unreached;
+
 use std::{
     fs,
     path::{Path, PathBuf},
@@ -46,13 +48,21 @@ fn needs(finding: &Finding, need: &str) -> bool {
 
 #[rstest]
 fn a_library_is_green_with_its_known_failures_but_never_clean(
-    #[values("accelerate", "compressed-tensors", "diffusers", "transformers", "peft")] library: &str,
+    #[values("accelerate", "compressed-tensors", "diffusers", "cache-dit", "transformers", "peft")]
+    library: &str,
 ) {
     let folder = tempdir().unwrap();
-    // A load through transformers takes many times as long as a step of the others.
-    let cases = if matches!(library, "transformers" | "peft") { "60" } else { "150" };
-    let (exit, report) = finish(&folder, &mut run(&folder, &[library, "--cases", cases]));
+    // These two leave the offloading to accelerate, and a load takes many times as long as a step of the others.
+    let effort: &[_] = if matches!(library, "transformers" | "peft") {
+        &["--cases=60"]
+    } else {
+        &["--cases=600", "--coverage"]
+    };
+    let (exit, report) = finish(&folder, run(&folder, &[library]).args(effort));
     assert_eq!(exit, Some(0), "{report}");
+    if let Some(coverage) = &report.coverage {
+        assert_eq!(unreached::complaints(library, coverage), [""; 0], "drive these, or excuse them");
+    }
     let file = fs::read_to_string(format!("{CHECKOUT}/known/{library}.toml")).unwrap();
     let entries = file.matches("[[known]]").count() - file.matches("\nsite = ").count();
     let witnessed: std::collections::BTreeSet<_> =

@@ -10,6 +10,7 @@ mod losses;
 mod merge;
 mod models;
 mod new_adapter;
+mod options;
 mod support;
 mod update_known;
 mod vacuous;

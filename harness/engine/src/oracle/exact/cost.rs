@@ -4,8 +4,8 @@ use offcheck_protocol::{Action, Device, Operation, Role, Tier};
 
 use super::{Net, NodeId, OpenScope, Pass, Rest, StepPlan, World, memory::DISK_OVERHEAD};
 
-/// An input or output that is moved between devices, with room for a few copies.
-const MOVED_PER_CALL: u64 = 512;
+/// A call may move its input, and its caller may move the output or a residual.
+const MOVES_PER_CALL: u64 = 2;
 const ALLOCATED_PER_CALL: u64 = 8192;
 /// A tensor may be read from a file, made dense, cast and moved.
 const COPIES: u64 = 4;
@@ -153,9 +153,11 @@ fn forward(net: &Net, pass: &Pass) -> Budget {
         computed += read.chain(folded).map(|cell| net.cells[cell].bytes()).sum::<u64>();
     }
     let (calls, loads) = (pass.entered.len() as u64, used.there_and_back());
+    let reads: usize = pass.entered.iter().map(|id| net.nodes[*id].program.reads.len()).sum();
+    let activations = (MOVES_PER_CALL * calls + reads as u64) * pass.input.bytes.len() as u64;
     Budget {
-        to_devices: loads.to_devices + MOVED_PER_CALL * calls,
-        to_host: loads.to_host + MOVED_PER_CALL * calls,
+        to_devices: loads.to_devices + activations,
+        to_host: loads.to_host + activations,
         allocated: loads.allocated + WIDEST_CAST * computed + ALLOCATED_PER_CALL * calls,
         ..loads
     }
