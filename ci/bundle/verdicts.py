@@ -45,3 +45,18 @@ def differences(real: Json, simulated: Json) -> list[str]:
     found += [f"only on real devices: {each}" for each in sorted(findings(real) - findings(simulated))]
     found += [f"only on simulated devices: {each}" for each in sorted(findings(simulated) - findings(real))]
     return found
+
+
+def model_differences(real: Json, simulated: Json) -> list[str]:
+    """The cells in which the tables of real models differ."""
+
+    def cells(report: Json) -> dict[str, str]:
+        models = report["models"].items()
+        return {f"{name}, {layout}": cell for name, it in models for layout, cell in it["layouts"].items()}
+
+    ours, theirs = cells(real), cells(simulated)
+    return [
+        f"{cell}: {ours.get(cell, 'not run')} on real devices, {theirs.get(cell, 'not run')} on simulated ones"
+        for cell in sorted(ours | theirs)
+        if ours.get(cell) != theirs.get(cell)
+    ]

@@ -1,9 +1,13 @@
 """What the CUDA bundle counts as a difference. Only a machine with a GPU runs this code for real."""
 
 import runpy
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
-verdicts = runpy.run_path(str(Path(__file__).parents[3] / "ci" / "bundle" / "verdicts.py"))
+BUNDLE = Path(__file__).parents[3] / "ci" / "bundle"
+verdicts = runpy.run_path(str(BUNDLE / "verdicts.py"))
 differences = verdicts["differences"]
 
 
@@ -41,3 +45,30 @@ def test_both_sides_get_what_both_can_do():
     real = {"accelerators": 1, "accepts": ["kill"], "rejects": ["disk"]}
     simulated = {"accelerators": 2, "accepts": ["kill", "out-of-memory"], "rejects": []}
     assert verdicts["common_declaration"]([real, simulated]) == real
+
+
+def test_a_cell_of_a_real_model_that_differs_or_is_missing_is_a_difference():
+    real = {"models": {"llama": {"layouts": {"disk": "held", "cuda": "wrong"}}}}
+    simulated = {"models": {"llama": {"layouts": {"disk": "held", "cuda": "held", "cpu": "held"}}}}
+    assert verdicts["model_differences"](real, simulated) == [
+        "llama, cpu: not run on real devices, held on simulated ones",
+        "llama, cuda: wrong on real devices, held on simulated ones",
+    ]
+
+
+def test_only_the_chosen_streams_are_delayed(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import sys, torch\n"
+        "from delay import Delay\n"
+        "torch.cuda._sleep = lambda _: print(torch.cuda.current_stream() == side)\n"
+        "side = torch.cuda.Stream()\n"
+        "for chosen in (True, False):\n"
+        "    with Delay(side=chosen):\n"
+        "        x = torch.ones(1, device='cuda')\n"
+        "        with torch.cuda.stream(side):\n"
+        "            x.add_(1).add_(1)\n"
+    )
+    shutil.copy(BUNDLE / "delay.py", tmp_path)
+    ended = subprocess.run([sys.executable, "-m", "offcheck.simcuda", script], capture_output=True, text=True)
+    assert ended.stdout.split() == ["True", "True", "False"], ended.stderr

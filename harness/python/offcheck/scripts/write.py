@@ -89,6 +89,7 @@ class Script:
         options = f"device={device!r}, dtype={dtype(self._brief.dtype)}"
         return [
             "torch.backends.cudnn.enabled = False  # its workspaces, and cuBLAS's, are not the library's",
+            "os.environ['TORCH_CUBLAS_WORKSPACE_CACHE'] = '1'",
             f"nn.Linear(8, 8, {options})(torch.ones(2, 8, {options}))",
             f"baseline = allocated({device!r})",
         ]

@@ -27,6 +27,8 @@ _ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
     "TQDM_DISABLE": "1",
     "COMPRESSED_TENSORS_LOG_DISABLED": "true",
+    # Otherwise torch 2.15 allocates cuBLAS's workspace in each call, which would count towards a peak.
+    "TORCH_CUBLAS_WORKSPACE_CACHE": "1",
     # transformers fetches kernels as soon as it sees a GPU.
     "USE_HUB_KERNELS": "0",
     # With threads, the order in which transformers loads tensors would differ from run to run.

@@ -1,0 +1,30 @@
+"""`delay.py side|default SCRIPT`: runs a script on a real GPU, with those streams held up before each operator.
+
+The other stream then gets far ahead, which turns a missing wait into a wrong value.
+"""
+
+import runpy
+import sys
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+# About 20 ms, which is far longer than Python takes to queue a small model's whole forward.
+CYCLES = 30_000_000
+
+
+class Delay(TorchDispatchMode):
+    def __init__(self, side: bool) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._side = side
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (torch.cuda.current_stream() != torch.cuda.default_stream()) == self._side:
+            torch.cuda._sleep(CYCLES)  # type: ignore[no-untyped-call]
+        return function(*args, **(kwargs or {}))
+
+
+if __name__ == "__main__":
+    with Delay(side=sys.argv[1] == "side"):
+        runpy.run_path(sys.argv[2], run_name="__main__")
