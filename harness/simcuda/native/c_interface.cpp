@@ -72,6 +72,9 @@ EXPORT const char* offcheck_simcuda_install(int64_t device_count, uint64_t capac
   return failure.empty() ? nullptr : failure.c_str();
 }
 
+// The caller checks `device_count`.
+EXPORT void offcheck_simcuda_grow_to(int64_t device_count) { simcuda::memory().grow_to(device_count); }
+
 // The caller checks `index`.
 EXPORT simcuda::Usage offcheck_simcuda_device_usage(uint64_t index) {
   return simcuda::memory().device_counters(index).requested;

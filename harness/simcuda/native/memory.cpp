@@ -36,7 +36,11 @@ Memory::Memory(int device_count, uint64_t capacity)
     : capacity_(capacity),
       pageable_(kMaxDevices, kHostAlignment),
       pinned_(kMaxDevices + 1, kHostAlignment) {
-  for (int index = 0; index < device_count; ++index) {
+  grow_to(device_count);
+}
+
+void Memory::grow_to(int count) {
+  for (int index = device_count(); index < count; ++index) {
     devices_.push_back({Pool(index, kDeviceAlignment), {}});
   }
 }

@@ -34,6 +34,8 @@ class Memory {
 
   int device_count() const { return static_cast<int>(devices_.size()); }
   uint64_t capacity() const { return capacity_; }
+  // Adds devices until there are so many. No other thread may be using a device.
+  void grow_to(int device_count);
 
   // These throw OutOfMemory. Zero bytes give null, and are not an allocation.
   void* allocate_on_device(int index, size_t size);

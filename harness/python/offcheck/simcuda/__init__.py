@@ -72,6 +72,17 @@ def install(count: int = 2, capacity: int = DEFAULT_CAPACITY) -> None:
     _installation = _Installation(library, count)
 
 
+def _grow_to(count: int) -> None:
+    """Add devices, for a worker that learns from its adapter how many it needs."""
+    global _installation
+    from offcheck.simcuda import _torch_cuda
+
+    assert _installed().devices <= count <= 8
+    _installed().library.offcheck_simcuda_grow_to(count)
+    _torch_cuda.recount(count)
+    _installation = _installed()._replace(devices=count)
+
+
 def device_usage(index: int) -> Usage:
     """Tensor bytes on `cuda:index`."""
     if not 0 <= index < _installed().devices:

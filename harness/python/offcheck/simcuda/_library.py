@@ -27,6 +27,7 @@ class _Usage(ctypes.Structure):
 # The result and argument types of the functions in native/c_interface.cpp.
 _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "offcheck_simcuda_install": (ctypes.c_char_p, [ctypes.c_int64, ctypes.c_uint64]),
+    "offcheck_simcuda_grow_to": (None, [ctypes.c_int64]),
     "offcheck_simcuda_device_usage": (_Usage, [ctypes.c_uint64]),
     "offcheck_simcuda_host_usage": (_Usage, []),
     "offcheck_simcuda_reset_peaks": (None, []),

@@ -34,6 +34,12 @@ def attach(count: int, capacity: int) -> None:
     os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
+def recount(count: int) -> None:
+    """Tell `torch.cuda` that the native library now has so many devices."""
+    _C._cuda_getDeviceCount = lambda: count
+    vars(torch.cuda).update(_cached_device_count=count, default_generators=(torch.default_generator,) * count)
+
+
 class Stream(torch.Stream):
     """`torch.cuda.Stream`, on torch's device-neutral stream."""
 
