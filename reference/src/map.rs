@@ -57,11 +57,14 @@ pub(crate) fn require_device(device: Device) -> Result<()> {
 
 impl Model {
     /// Refuses a map with an unknown name or an absent device, or one that leaves out any name of a
-    /// parameter or persistent buffer.
+    /// parameter or persistent buffer. A key may name what is `None`.
     pub fn check_map(&self, map: &DeviceMap) -> Result<()> {
         let invalid = |path: &str, reason: &str| Err(ErrorKind::InvalidMap(reason.to_owned()).at(path));
         for (key, target) in map {
-            if key.starts_with('.') || (self.tree.find(key).is_err() && self.tree.slot(key).is_err()) {
+            let (parent, name) = split(key);
+            let has_it =
+                |id: Id| self.tree[id].children.contains_key(name) || self.tree[id].slots.contains_key(name);
+            if key.starts_with('.') || !(key.is_empty() || self.tree.find(parent).is_ok_and(has_it)) {
                 return invalid(key, "the model has no such name");
             }
             if let Target::Device(device) = target {

@@ -3,8 +3,8 @@
 use std::{collections::BTreeMap, path::Path};
 
 use offcheck_protocol::{
-    Action, AddressReuse, Backend, BackendError, Declaration, Devices, Fault, Memory, Outcome, Snapshot,
-    Value,
+    Action, AddressReuse, Backend, BackendError, Declaration, Devices, Fault, Feature, Memory, Outcome,
+    Snapshot, Value,
 };
 use offcheck_reference_backend::ReferenceBackend;
 
@@ -13,10 +13,22 @@ use crate::{
     turn::{self, Act, Notes},
 };
 
+/// Features that a mutant accepts only if it needs them, so that no other can be what catches it.
+const LATER: [Feature; 6] = [
+    Feature::ManyDevices,
+    Feature::DeviceGap,
+    Feature::AbsentKey,
+    Feature::PartElsewhere,
+    Feature::EmptyParameterList,
+    Feature::GraphTwice,
+];
+
 /// A backend that has the bugs of some mutants.
 pub struct Mutated {
     name: String,
     reference: ReferenceBackend,
+    /// The features of [`LATER`] that it does not accept.
+    withheld: Vec<Feature>,
     bugs: Vec<(Act, Notes)>,
 }
 
@@ -26,8 +38,17 @@ impl Mutated {
         Self {
             name: mutants.iter().map(|mutant| mutant.name).collect::<Vec<_>>().join("+"),
             reference: ReferenceBackend::default(),
+            withheld: LATER
+                .into_iter()
+                .filter(|it| mutants.iter().all(|mutant| mutant.needs != Some(*it)))
+                .collect(),
             bugs: mutants.iter().map(|mutant| (mutant.act, Notes::default())).collect(),
         }
+    }
+
+    /// The same bugs, without the features that they need to show.
+    pub fn hidden(self) -> Self {
+        Self { withheld: LATER.to_vec(), ..self }
     }
 
     fn forget(&mut self) {
@@ -48,7 +69,9 @@ impl Mutated {
 
 impl Backend for Mutated {
     fn hello(&mut self, devices: Devices) -> Result<Declaration, BackendError> {
-        Ok(Declaration { name: self.name.clone(), ..self.reference.hello(devices)? })
+        let mut declaration = self.reference.hello(devices)?;
+        declaration.accepts.retain(|feature| !self.withheld.contains(feature));
+        Ok(Declaration { name: self.name.clone(), ..declaration })
     }
 
     fn begin(&mut self, reuse: AddressReuse) -> Result<(), BackendError> {

@@ -4,7 +4,11 @@ mod support;
 
 use std::{collections::BTreeSet, process::ExitCode};
 
-use offcheck::{Exit, protocol::Invariant, report::Shows};
+use offcheck::{
+    Exit,
+    protocol::{Devices, Invariant},
+    report::Shows,
+};
 use offcheck_tests::Mutant;
 use strum::VariantArray;
 use support::trial;
@@ -19,7 +23,15 @@ fn is_caught_and_reduced(mutant: &Mutant) {
     assert_eq!(report.exit(), Exit::Violated, "{report}");
     assert_eq!(finding.shows, Shows::Always, "{report}");
     assert!(modules <= MOST_MODULES && steps <= MOST_STEPS, "{report}");
+    assert!(mutant.needs.is_none_or(|feature| finding.needs.contains(&feature.to_string())), "{report}");
     support::assert_passes(mutant.devices, report.folder.join(&finding.case), &[]);
+}
+
+fn no_shape_is_met_without_its_feature() {
+    let names: Vec<_> = Mutant::all().filter(|it| it.needs.is_some()).map(|it| it.name).collect();
+    let backend = format!("{} --hidden", support::mutant(&names.join("+")));
+    let report = support::run(support::search(&backend, Devices::Sim, support::SEED, 500)).report;
+    assert_eq!(report.exit(), Exit::Clean, "{report}");
 }
 
 fn every_invariant_has_a_mutant() {
@@ -29,5 +41,8 @@ fn every_invariant_has_a_mutant() {
 
 fn main() -> ExitCode {
     let mutants = Mutant::all().map(|mutant| trial(mutant.name, || is_caught_and_reduced(mutant)));
-    support::main(mutants.chain([trial("every_invariant_has_a_mutant", every_invariant_has_a_mutant)]))
+    support::main(mutants.chain([
+        trial("every_invariant_has_a_mutant", every_invariant_has_a_mutant),
+        trial("no_shape_is_met_without_its_feature", no_shape_is_met_without_its_feature),
+    ]))
 }

@@ -137,6 +137,18 @@ pub enum WrapperStyle {
     Compiled,
 }
 
+/// A way for a graph to join two tensors, beside those of [`Join`](crate::Join).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum NodeStyle {
+    /// `f(x=x, other=y)`
+    #[default]
+    Keywords,
+    /// `x.add(y)`, a method node. Both tensors count as received on the device of the sum.
+    Method,
+}
+
 /// A fault that the worker injects into one action, once. Faults of the disk come from outside.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "kind", content = "at", rename_all = "kebab-case")]

@@ -14,7 +14,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 pub enum Devices {
     /// None.
     Cpu,
-    /// Two simulated CUDA devices.
+    /// Two simulated CUDA devices, or four for a backend that accepts `many-devices`.
     Sim,
     /// The machine's real GPUs.
     Cuda,

@@ -219,6 +219,23 @@ features! {
         TightBudget [Usual, Avoidable]:
             "A `plan` whose first budget is too small for some module that has tensors or a no-split class, with all below it."
         LaterMain [OptIn]: "A map whose main device is not its lowest accelerator."
+        ManyDevices [OptIn]: "The third or fourth accelerator is used. A backend that accepts this gets four simulated devices."
+        DeviceGap [OptIn]:
+            "A map that leaves out an accelerator between two others, or budgets that leave out one below another."
+        AbsentKey [OptIn]: "A valid map with a key that names a child or tensor registered as `None`."
+        Scattered [OptIn]: "A plain model whose user has moved parts of it to other devices."
+    }
+    "Hook layouts" {
+        PartElsewhere [OptIn]: "An `offload` of a part that runs on another device than the rest of the model."
+    }
+    "Ties" {
+        ViewTie [OptIn]: "Two tensor objects on one storage, such as a weight and its transpose."
+    }
+    "Trees" {
+        EmptyParameterList [OptIn, Usual, Avoidable]: "A `ParameterList` without parameters."
+        KeywordOnlyNode [OptIn]: "A graph whose functions get all their tensors as keyword arguments."
+        MethodNode [OptIn]: "A graph that joins tensors with a method, and not with a function."
+        GraphTwice [OptIn]: "A model with a graph is placed a second time, so the graph is aligned twice."
     }
 }
 

@@ -27,7 +27,7 @@ mod value;
 
 #[doc(hidden)]
 pub use action::Property;
-pub use action::{Action, Fault, Layout, Operation, Tier, WrapperStyle};
+pub use action::{Action, Fault, Layout, NodeStyle, Operation, Tier, WrapperStyle};
 pub use backend::{Backend, BackendError};
 pub use clause::{Clause, Invariant};
 pub use device::{Device, DeviceMap, Devices, ParseTargetError, Target};

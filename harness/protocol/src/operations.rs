@@ -316,5 +316,49 @@ macro_rules! with_operations {
 
     /// Take out every wrapper, at any depth, and keep the hooks, ties and values of what is inside.
     Unwrap unwrap [Placing, Places, Brings(Wrap)]
+
+    /// Move the tensors in and below a module to a device, as the model's user would. Ties hold, so a tensor
+    /// moves under all its names. It comes with the feature `scattered`.
+    ///
+    /// Until the whole model is placed, it can only be asked for a map or its state, checked against a map, or
+    /// saved. An inferred map must then say where the persistent buffers rest too.
+    MoveModule move_module [Preparing, NoMethod, Untouched, NoFault]
+        step {
+            module: String = default => "The module. The default is the root.",
+            device: Device => "Where its tensors go.",
+        }
+        action {
+            module: String => "The module.",
+            device: Device => "Where its tensors go.",
+        }
+
+    /// Bind a name to a new tensor object on the storage of another tensor, as the model's user would. It
+    /// comes with the feature `view-tie`.
+    ///
+    /// A plan must keep the two together, and may count them once. Once the library has changed the model they
+    /// need not share storage, since torch's own `to` parts them. So neither is written or saved.
+    BindView bind_view [Preparing, NoMethod, Untouched, NoFault]
+        step {
+            tensor: String => "The name, which is not tied.",
+            of: String => "A tensor whose view has the same role, dtype, shape and device.",
+            transposed: bool = default => "Whether the view is `of.t()`, or just `of.data`.",
+        }
+        action {
+            tensor: String => "The name.",
+            of: String => "The tensor to view. The view takes its `requires_grad`.",
+            transposed: bool => "Whether the view is the transpose of that matrix.",
+        }
+
+    /// Give a graph other nodes that compute the same, as the model's user would. It comes with the features
+    /// `keyword-only-node` and `method-node`.
+    Retrace retrace [Preparing, NoMethod, Untouched, NoFault]
+        step {
+            module: String = default => "The graph. The default is the root.",
+            style: NodeStyle => "`keywords` for `f(x=x, other=y)`, or `method` for `x.add(y)`.",
+        }
+        action {
+            module: String => "The graph.",
+            style: NodeStyle => "How it joins each child's result to `x`.",
+        }
     } };
 }

@@ -23,7 +23,11 @@ use strum::VariantArray;
 
 use crate::{act::Failure, machine::Machine, program::Recorder};
 
-/// The reference. It offers every operation, accepts every feature and claims every invariant.
+/// Its models come from a tree alone, and their user cannot move a part, make a view or trace a graph.
+const NOT_ACCEPTED: [Feature; 4] =
+    [Feature::Scattered, Feature::ViewTie, Feature::KeywordOnlyNode, Feature::MethodNode];
+
+/// The reference. It offers every operation of a library, accepts nearly every feature and claims every invariant.
 #[derive(Default)]
 pub struct ReferenceBackend {
     machine: Machine,
@@ -67,7 +71,11 @@ impl Backend for ReferenceBackend {
             torch: option_env!("LIBTORCH_VERSION").map(str::to_owned),
             accelerators: self.machine.accelerators,
             operations: Operation::VARIANTS[..=act::LAST_OPERATION as usize].to_vec(),
-            accepts: Feature::VARIANTS.iter().copied().filter(|feature| feature.is_opt_in()).collect(),
+            accepts: Feature::VARIANTS
+                .iter()
+                .copied()
+                .filter(|it| it.is_opt_in() && !NOT_ACCEPTED.contains(it))
+                .collect(),
             claims: Invariant::VARIANTS.iter().map(Invariant::to_string).collect(),
             forks: devices != Devices::Cuda,
             ..Declaration::default()

@@ -3,8 +3,8 @@
 use offcheck_protocol::{AddressReuse, BackendError, Devices, Fault, Memory, Usage};
 use offcheck_simcuda::Simulator;
 
-/// As many as `Devices::Sim` promises.
-const SIMULATED_DEVICES: u8 = 2;
+/// As many as `Devices::Sim` promises a backend that accepts `many-devices`.
+const SIMULATED_DEVICES: u8 = 4;
 
 #[derive(Default)]
 pub struct Machine {

@@ -22,7 +22,7 @@ fn simulated() -> (MutexGuard<'static, ()>, ReferenceBackend) {
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     let (turn, mut backend) =
         (ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner), ReferenceBackend::default());
-    assert_eq!(backend.hello(Devices::Sim).unwrap().accelerators, 2);
+    assert_eq!(backend.hello(Devices::Sim).unwrap().accelerators, 4);
     backend.begin(AddressReuse::Immediate).unwrap();
     (turn, backend)
 }

@@ -6,7 +6,8 @@ use offcheck_protocol::serve;
 use offcheck_reference_backend::ReferenceBackend;
 use offcheck_tests::{Mutant, Mutated};
 
-const USAGE: &str = "usage: offcheck-mutant NAME[+NAME...] | reference | --list
+const USAGE: &str = "usage: offcheck-mutant NAME[+NAME...] [--hidden] | reference | --list
+--hidden does not accept the features that the mutants need.
 --list prints each mutant's name, clause, devices, `real` or `doctored`, and bug, with tabs between.";
 
 fn main() -> ExitCode {
@@ -20,8 +21,9 @@ fn main() -> ExitCode {
             ExitCode::SUCCESS
         }
         ["reference"] => serve(ReferenceBackend::default()),
-        [name] if !name.starts_with('-') => {
+        [name] | [name, "--hidden"] if !name.starts_with('-') => {
             match name.split('+').map(Mutant::named).collect::<Option<Vec<_>>>() {
+                Some(mutants) if arguments.len() > 1 => serve(Mutated::new(&mutants).hidden()),
                 Some(mutants) => serve(Mutated::new(&mutants)),
                 None => refuse(&format!("there is no mutant `{name}`: see --list")),
             }

@@ -7,10 +7,11 @@ mod memory;
 mod placing;
 mod refusals;
 mod running;
+mod shapes;
 mod structure;
 mod transactions;
 
-use offcheck_protocol::{Clause, Devices};
+use offcheck_protocol::{Clause, Devices, Feature};
 
 use crate::turn::Act;
 
@@ -27,6 +28,8 @@ pub struct Mutant {
     /// Whether it only edits an observation, because the reference cannot be made to do the deed.
     /// A wrong answer or error is not doctored: that is what the library's user would get.
     pub doctored: bool,
+    /// The later opt-in feature without which it does not show. It accepts no other of those.
+    pub needs: Option<Feature>,
     pub(crate) act: Act,
 }
 
@@ -43,6 +46,7 @@ impl Mutant {
             checkpoints::MUTANTS,
             memory::MUTANTS,
             faults::MUTANTS,
+            shapes::MUTANTS,
         ];
         tables.into_iter().flatten()
     }
@@ -52,6 +56,10 @@ impl Mutant {
         Self::all().find(|mutant| mutant.name == name)
     }
 
+    const fn needing(self, feature: Feature) -> Self {
+        Self { needs: Some(feature), ..self }
+    }
+
     const fn doctored(self) -> Self {
         Self { doctored: true, ..self }
     }
@@ -59,7 +67,7 @@ impl Mutant {
 
 /// A mutant that shows without accelerators.
 const fn cpu(name: &'static str, clause: Clause, description: &'static str, act: Act) -> Mutant {
-    Mutant { name, clause, description, devices: Devices::Cpu, doctored: false, act }
+    Mutant { name, clause, description, devices: Devices::Cpu, doctored: false, needs: None, act }
 }
 
 /// A mutant that needs accelerators, or the simulator's memory counters.

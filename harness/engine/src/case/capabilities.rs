@@ -8,6 +8,9 @@ use strum::VariantArray;
 use super::tags::{Tag, Tags};
 use crate::support::suggest::suggest;
 
+/// The accelerators that a case may use. The feature `many-devices` takes a machine with all of them.
+pub(crate) const MOST_ACCELERATORS: u8 = 4;
+
 /// What a backend says of a clause.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Stance {
@@ -25,14 +28,15 @@ pub struct Capabilities {
     pub(crate) options: Vec<Offered>,
     /// Whether a stored case may have options that were not declared.
     any_option: bool,
+    /// Whether it accepts `many-devices`, even if its machine is too small for that.
+    wants_many: bool,
 }
 
 impl Capabilities {
     /// Every operation and feature, on a machine with so many accelerators.
     pub fn everything(accelerators: u8) -> Self {
         let stances = Clause::VARIANTS.iter().map(|clause| (*clause, Stance::Claimed)).collect();
-        Self { allowed: Tag::all().collect(), stances, accelerators, options: Vec::new(), any_option: true }
-            .within_machine()
+        Self::within_machine(Tag::all().collect(), stances, accelerators, true)
     }
 
     /// What a backend declared, or what is wrong with its declaration.
@@ -56,8 +60,7 @@ impl Capabilities {
                 stances.extend(Clause::named(name).map(|clause| (clause, stance)));
             }
         }
-        let accelerators = declaration.accelerators;
-        Ok(Self { allowed, stances, accelerators, options: Vec::new(), any_option: false }.within_machine())
+        Ok(Self::within_machine(allowed, stances, declaration.accelerators, false))
     }
 
     pub(crate) fn offer(&mut self, options: Vec<Offered>) {
@@ -71,17 +74,23 @@ impl Capabilities {
         options.flat_map(|it| it.values.iter().flat_map(|value| Tag::of_option(&it.name, value))).collect()
     }
 
-    fn within_machine(mut self) -> Self {
-        use Feature::{Accelerator, AddressReuse, OutOfMemory, SeveralDevices, StartOnDevice};
-        let missing: &[Feature] = match self.accelerators {
-            0 => &[Accelerator, StartOnDevice, SeveralDevices, OutOfMemory, AddressReuse],
-            1 => &[SeveralDevices],
-            _ => &[],
-        };
-        for feature in missing {
-            self.forbid((*feature).into());
+    fn within_machine(
+        mut allowed: BTreeSet<Tag>,
+        stances: BTreeMap<Clause, Stance>,
+        accelerators: u8,
+        any_option: bool,
+    ) -> Self {
+        use Feature::*;
+        let needs: [(u8, &[Feature]); 3] = [
+            (1, &[Accelerator, StartOnDevice, OutOfMemory, AddressReuse, Scattered, PartElsewhere]),
+            (2, &[SeveralDevices, DeviceGap]),
+            (MOST_ACCELERATORS, &[ManyDevices]),
+        ];
+        let wants_many = allowed.contains(&ManyDevices.into());
+        for feature in needs.iter().filter(|(least, _)| accelerators < *least).flat_map(|(_, all)| *all) {
+            allowed.remove(&(*feature).into());
         }
-        self
+        Self { allowed, stances, accelerators, options: Vec::new(), any_option, wants_many }
     }
 
     pub(crate) fn forbid(&mut self, tag: Tag) {
@@ -108,7 +117,7 @@ impl Capabilities {
     pub(crate) fn obstacle(&self, tags: &Tags) -> Option<String> {
         let everywhere = Self::everything(self.accelerators);
         Some(match self.objection(tags)? {
-            tag if !everywhere.allows(tag) => {
+            tag if !everywhere.allows(tag) && (self.wants_many || tag != Feature::ManyDevices.into()) => {
                 format!("it needs more accelerators than there are, for `{tag}`: try --devices sim")
             }
             Tag::Operation(operation) => format!("the backend does not offer `{operation}`"),

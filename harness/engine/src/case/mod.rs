@@ -10,7 +10,7 @@ mod write;
 use offcheck_protocol::{AddressReuse, Clause, Container, DType, Device, Join, Kind, Role};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use capabilities::{Capabilities, Stance};
+pub(crate) use capabilities::{Capabilities, MOST_ACCELERATORS, Stance};
 pub use step::{FaultKind, Op, Step, StoredTies};
 pub(crate) use tags::{Tag, Tags};
 

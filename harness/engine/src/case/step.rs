@@ -3,7 +3,8 @@
 use std::{any::Any, collections::BTreeMap};
 
 use offcheck_protocol::{
-    DType, Device, DeviceMap, Feature, Kind, Operation, Tier, WrapperStyle, adapter::Chosen, with_operations,
+    DType, Device, DeviceMap, Feature, Kind, NodeStyle, Operation, Tier, WrapperStyle, adapter::Chosen,
+    with_operations,
 };
 use serde::{Deserialize, Serialize};
 
@@ -25,6 +26,8 @@ pub struct Step {
     #[serde(default, skip_serializing_if = "is_default")]
     pub main: Option<Device>,
     #[serde(default, skip_serializing_if = "is_default")]
+    pub again: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) options: Chosen,
     pub fault: Option<FaultKind>,
     pub at: Option<u64>,
@@ -38,6 +41,7 @@ impl From<Op> for Step {
             probe: true,
             bad_map: false,
             main: None,
+            again: false,
             options: Chosen::new(),
             fault: None,
             at: None,

@@ -128,6 +128,10 @@ impl Tags {
         }
     }
 
+    pub fn remove(&mut self, tag: impl Into<Tag>) {
+        self.0.remove(&tag.into());
+    }
+
     pub fn extend(&mut self, other: &Self) {
         for (tag, count) in &other.0 {
             *self.0.entry(*tag).or_default() += count;

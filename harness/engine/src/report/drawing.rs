@@ -85,7 +85,9 @@ impl Artist<'_> {
                 Role::NonPersistent => " non-persistent buffer",
             };
             let tied_to = self.names[&cell].iter().filter(|other| **other != at).take(8).cloned().collect();
-            let row = Self::row(&at, type_of(value.dtype, &value.shape) + role);
+            let base = self.net.cells[cell].view_of.and_then(|base| self.names.get(&base)?.first());
+            let view = base.map(|base| format!(", a view of {base}")).unwrap_or_default();
+            let row = Self::row(&at, type_of(value.dtype, &value.shape) + role + &view);
             self.rows.push(Row { tensor: true, placement: Some(slot.rest.to_string()), tied_to, ..row });
         }
     }

@@ -17,7 +17,7 @@ def _devices(*tensors: Tensor) -> list[str]:
 
 
 def join(x: Tensor, other: Tensor) -> Tensor:
-    TRACE.functions[-1]["received"] = _devices(x, other)
+    Witness.note("received", x, other)
     return modulo(x + other)
 
 
@@ -26,13 +26,29 @@ def join_nested(arguments: list[Any]) -> Tensor:
 
 
 class Witness:
-    """Notes where the graph's own tensors are, from `call_method` nodes that no library wraps."""
+    """Notes where the graph's own tensors are.
 
-    def given(self, x: Tensor, y: Tensor) -> None:
-        TRACE.functions.append({"given": _devices(x, y), "received": [], "after": []})
+    Its nodes take one tensor each, so a library that aligns method nodes finds nothing to move in them.
+    """
 
-    def after(self, x: Tensor, y: Tensor) -> None:
-        TRACE.functions[-1]["after"] = _devices(x, y)
+    @staticmethod
+    def note(when: str, *tensors: Tensor) -> None:
+        # A library may drop our nodes as dead code, which leaves nothing to add to.
+        if TRACE.functions and len(TRACE.functions[-1][when]) < 2:
+            TRACE.functions[-1][when] += _devices(*tensors)
+
+    def first(self, x: Tensor) -> None:
+        TRACE.functions.append({"given": _devices(x), "received": [], "after": []})
+
+    def second(self, y: Tensor) -> None:
+        self.note("given", y)
+
+    def summed(self, total: Tensor) -> Tensor:
+        self.note("received", total, total)
+        return modulo(total)
+
+    def after(self, tensor: Tensor) -> None:
+        self.note("after", tensor)
 
 
 class Graph(fx.GraphModule):
@@ -48,7 +64,13 @@ def build_graph(class_name: str, program: Program, children: dict[str, nn.Module
     module = Graph(nn.Module(), fx.Graph(), class_name)
     module._modules.update(children)
     vars(module).update({PROGRAM: program, _WITNESS: Witness()})
-    graph = fx.Graph()
+    trace(module, program.join)
+    return module
+
+
+def trace(module: Graph, style: str) -> None:
+    """Gives the module its nodes. `style` is a `Join` or a `NodeStyle` of the protocol."""
+    graph, program = fx.Graph(), program_of(module)
     x = graph.placeholder("x")
     witness = graph.get_attr(_WITNESS)
     for path, callee in callees(module, program.calls):
@@ -56,18 +78,25 @@ def build_graph(class_name: str, program: Program, children: dict[str, nn.Module
             y = graph.call_module(path, (), {"x": x})
         else:
             y = graph.call_module(path, (x,))
-        graph.call_method("given", (witness, x, y))
-        joined = _join_node(graph, program.join, x, y)
-        graph.call_method("after", (witness, x, y))
+        graph.call_method("first", (witness, x))
+        graph.call_method("second", (witness, y))
+        joined = _join_node(graph, style, x, y)
+        if style == "method":
+            joined = graph.call_method("summed", (witness, joined))
+        graph.call_method("after", (witness, x))
+        graph.call_method("after", (witness, y))
         x = joined
     graph.output(x)
     module.graph = graph
-    return module
 
 
 def _join_node(graph: fx.Graph, style: str, x: fx.Node, y: fx.Node) -> fx.Node:
     if style == "nested":
         return graph.call_function(join_nested, ([x, {"other": (y,)}],))
+    if style == "method":
+        return graph.call_method("add", (x, y))
+    if style == "keywords":
+        return graph.call_function(join, (), {"x": x, "other": y})
     if style == "keyword":
         return graph.call_function(join, (x,), {"other": y})
     return graph.call_function(join, (x, y))

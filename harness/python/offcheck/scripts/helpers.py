@@ -72,6 +72,12 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module
 
 
+def move(module: nn.Module, device: str) -> None:
+    """As `module.to(device)`, but tied buffers stay tied."""
+    for tensor in (*module.parameters(), *module.buffers()):
+        tensor.data = tensor.data.to(device)
+
+
 def placed(model: nn.Module, returned: nn.Module | None) -> nn.Module:
     return model if returned is None else returned
 

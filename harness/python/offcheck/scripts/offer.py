@@ -8,7 +8,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
 from itertools import product
@@ -24,6 +24,7 @@ from offcheck.scripts.run import Ending, in_fork, run
 from offcheck.scripts.write import Script
 from offcheck.wire import Json
 from offcheck.worker.loading import BUILT_IN, load_adapter, packages_of
+from offcheck.worker.machine import MANY_DEVICES
 from offcheck.worker.real.preload import preload
 
 Where = Literal["cpu", "real", "simulated"]
@@ -40,6 +41,8 @@ class _Job:
     backend: str
     seconds: float
     reply: Callable[[Json], None]
+    simulated: int = 2
+    """How many devices to simulate, if any."""
 
 
 def offer_all(request: Json, reply: Callable[[Json], None]) -> None:
@@ -51,16 +54,21 @@ def offer_all(request: Json, reply: Callable[[Json], None]) -> None:
         devices: dict[str, Where] = {"cpu": "cpu", "cuda": "real", "sim": "simulated"}
         in_fork(partial(_try_real_models, job, real, devices[request["devices"]]))
 
-    def attempt(where: Where, chosen: Callable[[Brief], bool]) -> None:
+    def attempt(where: Where, chosen: Callable[[Brief], bool], simulated: int = 2) -> None:
         if batch := {number: brief for number, brief in left.items() if chosen(brief)}:
-            for number in in_fork(partial(_try_batch, job, batch, where)):
+            for number in in_fork(partial(_try_batch, replace(job, simulated=simulated), batch, where)):
                 del left[number]
 
     attempt("cpu", lambda brief: _accelerators(brief) == 0 and brief.reuse == "never")
     attempt("real", lambda brief: 0 < _accelerators(brief) <= gpus)
     if request["devices"] == "sim":
-        # What a real GPU does not show is not offered, unless it is a matter of the allocator's luck.
-        attempt("simulated", lambda brief: not 0 < _accelerators(brief) <= gpus or brief.reuse != "never")
+
+        def simulable(brief: Brief) -> bool:
+            """What a real GPU does not show is not offered, unless it is a matter of the allocator's luck."""
+            return not 0 < _accelerators(brief) <= gpus or brief.reuse != "never"
+
+        attempt("simulated", lambda brief: simulable(brief) and _accelerators(brief) <= 2)
+        attempt("simulated", lambda brief: simulable(brief) and _may_need_many(brief), MANY_DEVICES)
     reply({"done": {}})
 
 
@@ -69,10 +77,15 @@ def _accelerators(brief: Brief) -> int:
     return max((int(index) + 1 for index in re.findall(r'"cuda:(\d)"', text)), default=0)
 
 
+def _may_need_many(brief: Brief) -> bool:
+    """A plan without budgets uses whatever devices the worker had."""
+    return _accelerators(brief) > 2 or any(step.action.get("budgets") == {} for step in brief.steps)
+
+
 def _try_batch(job: _Job, batch: dict[int, Brief], where: Where) -> list[int]:
     """Imports the library once for findings that need the same devices. Returns those that showed."""
     if where == "simulated":
-        simcuda.install(2)
+        simcuda.install(job.simulated)
     elif where == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     # A fork cannot use a real GPU once its parent has, which importing a library may do.
@@ -158,7 +171,8 @@ def _write(
     adapter = load_adapter(job.backend)
     signal.setitimer(signal.ITIMER_REAL, job.seconds + _RECORDING_SECONDS)
     try:
-        header = _header(adapter, [breach.clause, breach.promise], where, _accelerators(brief), brief.reuse)
+        gpus = job.simulated if job.simulated > 2 else _accelerators(brief)
+        header = _header(adapter, [breach.clause, breach.promise], where, gpus, brief.reuse)
         return header + style(Script(brief, breach, adapter, job.seconds)), ""
     except Exception as error:
         return None, str(error) if isinstance(error, Unscriptable) else traceback.format_exc()
@@ -193,13 +207,15 @@ def _header(
         "",
         "Exits with 1 if the bug shows, 0 if it does not, and 2 if anything else fails.",
     ]
-    gpus = "two GPUs" if accelerators > 1 else "a GPU"
+    gpus = {2: "two GPUs", 3: "three GPUs", 4: "four GPUs"}.get(accelerators, "a GPU")
+    count = f" --count {accelerators}" if accelerators > 2 else ""
     reuse = " --reuse immediate" if reused == "immediate" else ""
     if where == "cpu":
         lines.append(f"Seen with torch {torch.__version__}. It needs no GPU.")
     else:
         lines.append(f"Seen with torch {torch.__version__}, on {where} CUDA devices.")
-        lines.append(f"It uses {gpus}. To simulate that, run: python -m offcheck.simcuda{reuse} THIS_FILE")
+        command = f"python -m offcheck.simcuda{count}{reuse} THIS_FILE"
+        lines.append(f"It uses {gpus}. To simulate that, run: {command}")
     if reuse:
         lines.append("It may show only when a freed address is used again, which that option makes certain.")
     text = "\n".join(lines).replace("\\", "\\\\").replace('"""', '\\"\\"\\"')

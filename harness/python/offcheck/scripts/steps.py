@@ -202,6 +202,20 @@ class Steps:
 
         return Written([], [Mirror(wrap(REFERENCES[step.model])), wrap(MODELS[step.model])])
 
+    def _move_module(self, step: Step) -> Written:
+        module = module_at(MODELS[step.model], step.action["module"])
+        return Written([], [call("move", module, repr(step.action["device"]))])
+
+    def _bind_view(self, step: Step) -> Written:
+        def bind(root: str) -> str:
+            path, base = step.action["tensor"], tensor_at(root, step.action["of"])
+            view = f"{base}.data" + ".t()" * step.action["transposed"]
+            if tensors(step.tree)[path]["role"] == "parameter":
+                view = call("nn.Parameter", view, f"{base}.requires_grad")
+            return assign(root, path, view)
+
+        return Written([], [Mirror(bind(REFERENCES[step.model])), bind(MODELS[step.model])])
+
     def _unwrap(self, step: Step) -> Written:
         return self._call(step, Mirror(f"{REFERENCES[step.model]} = unwrapped({REFERENCES[step.model]})"))
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from offcheck.adapter import Adapter
 from offcheck.contract import Declined, Layout
 from offcheck.networks.build import build
-from offcheck.networks.graph import Graph
+from offcheck.networks.graph import Graph, trace
 from offcheck.networks.modules import ShiftHook, call, program_of
 from offcheck.networks.values import CPU, DTYPES, create, decode, decode_map, decode_target, encode
 from offcheck.networks.wrappers import wrap
@@ -132,6 +132,28 @@ class Action:
             parent._modules[name] = wrap(parent.get_submodule(name), self.fields["style"])
         else:
             self.model.root = wrap(self.model.root, self.fields["style"])
+        return Prepared(lambda: None)
+
+    def move_module(self) -> Prepared:
+        module = self.model.root.get_submodule(self.fields["module"])
+        # Not `to`, which gives a buffer a new object, and so unties it.
+        for tensor in (*module.parameters(), *module.buffers()):
+            tensor.data = tensor.data.to(self.fields["device"])
+        return Prepared(lambda: None)
+
+    def bind_view(self) -> Prepared:
+        base, (owner, name) = getattr(*self._parent(self.fields["of"])), self._parent(self.fields["tensor"])
+        view = base.data.t() if self.fields["transposed"] else base.data
+        if isinstance(base, nn.Parameter):
+            owner._parameters[name] = nn.Parameter(view, base.requires_grad)
+        else:
+            owner._buffers[name] = view
+        return Prepared(lambda: None)
+
+    def retrace(self) -> Prepared:
+        graph = self.model.root.get_submodule(self.fields["module"])
+        assert isinstance(graph, Graph)
+        trace(graph, self.fields["style"])
         return Prepared(lambda: None)
 
     def forward(self) -> Prepared:

@@ -17,6 +17,13 @@ if TYPE_CHECKING:
     from offcheck.worker.machine import Machine
 
 _HELPERS = ("stored", "inspecting", "before_forward", "reset", "reopen")
+# The steps of a model's user that the worker takes itself, for an adapter that accepts the feature.
+_PREPARING = {
+    "scattered": "move-module",
+    "view-tie": "bind-view",
+    "keyword-only-node": "retrace",
+    "method-node": "retrace",
+}
 METHODS = {
     name.replace("_", "-"): name
     for name, value in vars(Adapter).items()
@@ -25,7 +32,10 @@ METHODS = {
 
 
 def declare(adapter: Adapter, machine: Machine) -> Json:
-    """Returns the protocol's `Declaration`, or raises `Broken` with the adapter's file and line."""
+    """Returns the protocol's `Declaration`, or raises `Broken` with the adapter's file and line.
+
+    The machine gets more devices if the adapter asks for them.
+    """
     import torch
 
     offered = offered_by(adapter)
@@ -47,6 +57,10 @@ def declare(adapter: Adapter, machine: Machine) -> Json:
     for refusal in adapter.refusals.values():
         check_name(adapter, "refusals", refusal, get_args(Refusal), "a refusal")
     added = {*_names(adapter, "added", offered, "one of its operations"), *_added_to_built_in(adapter)}
+    if "many-devices" in accepts:
+        machine.add_accelerators()
+    preparing = {_PREPARING[name] for name in accepts if name in _PREPARING}
+    preparing -= set() if machine.accelerators else {"move-module"}
     return {
         "protocol": PROTOCOL,
         "name": str(adapter.name or type(adapter).__name__),
@@ -54,7 +68,7 @@ def declare(adapter: Adapter, machine: Machine) -> Json:
         "torch": str(torch.__version__),
         "accelerators": machine.accelerators,
         "operations": sorted(
-            {"build", "forward", *offered, *(OPERATIONS[op].brings or op for op in offered)}
+            {"build", "forward", *offered, *preparing, *(OPERATIONS[op].brings or op for op in offered)}
         ),
         "added": sorted(added),
         "accepts": [name for name in accepts if name != "out-of-memory" or machine.fails_allocations],

@@ -6,6 +6,8 @@ import torch
 
 from offcheck.wire import Broken, Json
 
+MANY_DEVICES = 4
+
 Counters: TypeAlias = list[tuple[int, int]]
 """Live and peak bytes of each accelerator, and then of the host if that is counted."""
 
@@ -37,6 +39,9 @@ class Machine:
         host = usages[self.accelerators :]
         return {"devices": usages[: self.accelerators], "host": host[0] if host else None}
 
+    def add_accelerators(self) -> None:
+        """Makes room for the feature `many-devices`, where devices can be made."""
+
     def counters(self) -> Counters:
         return []
 
@@ -56,7 +61,7 @@ class Machine:
 
 
 class Simulated(Machine):
-    """Two simulated CUDA devices."""
+    """Two simulated CUDA devices, or four on request."""
 
     accelerators = 2
     fails_allocations = True
@@ -70,6 +75,10 @@ class Simulated(Machine):
             raise Broken(str(error)) from None
         self._simulator = simcuda
         self.own_errors = (simcuda.SimulatorError,)
+
+    def add_accelerators(self) -> None:
+        self.accelerators = MANY_DEVICES
+        self._simulator._grow_to(self.accelerators)
 
     def begin(self, reuse: str) -> None:
         self._simulator.set_address_reuse("immediate" if reuse == "immediate" else "never")

@@ -54,6 +54,9 @@ OPERATIONS: dict[str, Operation] = {
     "save": Operation(),
     "wrap": Operation(),
     "unwrap": Operation(places=True, brings="wrap"),
+    "move-module": Operation(),
+    "bind-view": Operation(),
+    "retrace": Operation(),
 }
 
 CLAUSES = frozenset(
@@ -160,6 +163,16 @@ OPT_IN_FEATURES = frozenset(
         "write-fault",
         "kill",
         "later-main",
+        "many-devices",
+        "device-gap",
+        "absent-key",
+        "scattered",
+        "part-elsewhere",
+        "view-tie",
+        "empty-parameter-list",
+        "keyword-only-node",
+        "method-node",
+        "graph-twice",
     }
 )
 

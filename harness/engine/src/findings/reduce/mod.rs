@@ -1,5 +1,6 @@
 //! Making a failing case as small as it can be while it fails in the same way.
 
+mod devices;
 pub mod real;
 mod steps;
 mod tree;

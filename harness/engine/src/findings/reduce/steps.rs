@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use offcheck_protocol::{Device, DeviceMap, Kind, Target, Tier};
 
-use super::{Edit, tree::tensor_edits};
+use super::{Edit, devices, tree::tensor_edits};
 use crate::{
     case::{Case, Op, Step, StoredTies},
     oracle::exact,
@@ -61,6 +61,7 @@ pub fn simplify(case: &Case) -> Vec<Edit> {
         edits.push(at_step(index, |step| step.model = 0));
         edits.push(at_step(index, |step| (step.fault, step.at) = (None, None)));
         edits.push(at_step(index, |step| step.main = None));
+        edits.push(at_step(index, |step| step.again = false));
         edits.push(at_step(index, |step| step.options.clear()));
         edits.extend(
             step.options.keys().cloned().map(|name| at_step(index, move |it| drop(it.options.remove(&name)))),
@@ -82,6 +83,7 @@ pub fn simplify(case: &Case) -> Vec<Edit> {
         }
     }));
     edits.extend(retarget(case));
+    edits.extend(devices::renumber(case));
     edits
 }
 
@@ -170,6 +172,7 @@ fn simplify_op(index: usize, op: &Op) -> Vec<Edit> {
                 budgets.values_mut().zip(sizes).for_each(|(budget, size)| *budget = size)
             }));
         }
+        Op::BindView { .. } => edits.push(set!(index, Op::BindView { transposed, .. } => *transposed = false)),
         Op::Commit { .. } => edits.push(set!(index, Op::Commit { shape, .. } => *shape = None)),
         Op::Wrap { .. } => edits.push(set!(index, Op::Wrap { module, .. } => module.clear())),
         Op::AddModule { .. } => edits.extend([
@@ -220,11 +223,16 @@ fn simplify_map(case: &Case, index: usize, map: &DeviceMap) -> Vec<Edit> {
             maps.push(children.chain(map.clone().into_iter().filter(|(other, _)| other != key)).collect());
         }
     }
-    maps.into_iter()
-        .map(|new| {
-            at_step(index, move |step| step.op.map_mut().into_iter().for_each(|map| map.clone_from(&new)))
+    let edit = |new: DeviceMap| -> Edit {
+        let old = map.clone();
+        Box::new(move |case| {
+            // A step that places the model `again` in the same way must go on doing so.
+            let steps = case.steps.iter_mut().enumerate().filter(|(at, step)| *at == index || step.again);
+            let maps = steps.filter_map(|(_, step)| step.op.map_mut()).filter(|map| **map == old);
+            maps.for_each(|map| map.clone_from(&new));
         })
-        .collect()
+    };
+    maps.into_iter().map(edit).collect()
 }
 
 /// Points all steps that name one tensor or module at the first one instead, which may free it.

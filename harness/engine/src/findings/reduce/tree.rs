@@ -37,7 +37,7 @@ fn relocate(case: &mut Case, moved: &dyn Fn(&str) -> Option<String>) {
                 .filter_map(|(key, target)| Some((moved(&key)?, target)))
                 .collect();
         }
-        step.op.path_mut().is_none_or(follow)
+        step.op.path_mut().is_none_or(follow) && step.op.text_mut(&["of"]).is_none_or(follow)
     });
 }
 

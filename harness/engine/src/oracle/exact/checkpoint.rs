@@ -105,6 +105,7 @@ impl World<'_> {
             self.make_checkpoint(model, *dtype, *stored, *ties, *extra_key, *sharded)
         };
         self.nets[model].nodes.iter_mut().for_each(|node| node.hooks.clear());
+        self.nets[model].cells.iter_mut().for_each(|cell| cell.view_of = None);
         let tags = self.place(model, &map, &how, given.is_none())?;
 
         // The executor completes the path, since only it can see which files a backend saved.

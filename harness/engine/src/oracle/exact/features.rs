@@ -7,11 +7,15 @@ use offcheck_protocol::{
 };
 
 use super::{
-    Net, Node, NodeId, Rest,
+    Net, Node, NodeId, Rest, accelerators_of,
+    devices::{device_features, has_gap},
     net::{Cell, Slot},
     only_device, target_of,
 };
-use crate::{case::Tags, support::path};
+use crate::{
+    case::{MOST_ACCELERATORS, Tags},
+    support::path,
+};
 
 /// Words that libraries look for in names, or use as prefixes.
 pub const SPECIAL_NAMES: [&str; 8] =
@@ -69,6 +73,7 @@ fn module_features(net: &Net, id: NodeId, tags: &mut Tags) {
         Feature::InnerTensor,
     );
     tags.add_if(!node.has_tensors() && !below().any(Node::has_tensors), Feature::EmptyModule);
+    tags.add_if(node.kind == Kind::ParameterList && !node.has_tensors(), Feature::EmptyParameterList);
     tags.add_if(node.children.values().any(Option::is_none), Feature::NoneChild);
     tags.add_if(
         collection(node) && node.child_ids().any(|child| collection(&net.nodes[child])),
@@ -189,14 +194,18 @@ pub fn map_features(net: &Net, map: &DeviceMap) -> Tags {
             path::ancestors(key).skip(1).any(|above| map.contains_key(above)),
             Feature::OverlappingKeys,
         );
-        tags.add_if(matches!(target, Target::Device(Device::Cuda(0 | 1))), Feature::Accelerator);
-        tags.add_if(*target == Target::Device(Device::Cuda(1)), Feature::SeveralDevices);
+        tags.add_if(
+            matches!(target, Target::Device(Device::Cuda(..MOST_ACCELERATORS))),
+            Feature::Accelerator,
+        );
+        tags.extend(&target.accelerator().map(device_features).unwrap_or_default());
         tags.add_if(*target == Target::Disk, Feature::Disk);
     }
     let on_disk = |named: &super::Named<'_>| {
         named.slot.role != Role::NonPersistent && target_of(map, &named.path) == Some(Target::Disk)
     };
     tags.add_if(tags.has(Feature::Disk) && !net.names().iter().any(on_disk), Feature::EmptyDisk);
+    tags.add_if(has_gap(accelerators_of(map)), Feature::DeviceGap);
     tags.add_if(only_device(map).is_some(), Feature::OneDevice);
     tags.add_if(!map.is_empty() && map.values().all(|target| *target == Target::Disk), Feature::AllDisk);
     tags

@@ -105,6 +105,7 @@ impl Net {
             converted: false,
             self_placed: false,
             loosely_placed: false,
+            scattered: false,
             restored: None,
             edition: 0,
         }
@@ -231,6 +232,7 @@ impl Net {
                 cargo: spec.cargo,
                 lost: false,
                 writes: 0,
+                view_of: None,
             });
             self.cells.len() - 1
         });

@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use offcheck_protocol::{Action, Answer, DType, Device, DeviceMap, Feature, Layout, Refusal, Target, Tier};
 
 use super::{
-    Hooks, Invalid, OpenScope, StepPlan, World, ensure,
+    ABSENT_DEVICE, Hooks, Invalid, OpenScope, StepPlan, World, accelerators_of,
+    devices::{budget_features, check_device, device_features},
+    ensure,
     features::{largest_whole, map_features, placement_features},
     forward::forward,
     placement::Hooking,
@@ -96,7 +98,7 @@ impl World<'_> {
         preload: &[String],
     ) -> Result<StepPlan, Invalid> {
         let how = &Hooking { force: true, buffers, preload, main: None };
-        ensure!(matches!(device, Device::Cpu | Device::Cuda(0 | 1)), "cases use the accelerators 0 and 1");
+        check_device(device)?;
         let layout = self.layout(how);
         self.close_transactions(model);
         let net = &mut self.nets[model];
@@ -107,8 +109,9 @@ impl World<'_> {
             .with(again, Feature::Redispatch)
             .with(!module.is_empty(), Feature::PartialOffload)
             .with(top.has_tensors() || top.loader.is_some(), Feature::OffloadedTop)
-            .with(device == Device::Cuda(1), Feature::SeveralDevices)
+            .with(matches!(net.hooks, Hooks::Partial(home) if home != device), Feature::PartElsewhere)
             .with(net.live().any(|(_, node)| !node.hooks.is_empty()), Feature::HookThenOffload);
+        plan.tags.extend(&device_features(device));
         plan.tags.extend(&placement_features(net));
         Ok(plan)
     }
@@ -133,6 +136,7 @@ impl World<'_> {
     pub(super) fn forward(&mut self, model: usize) -> Result<StepPlan, Invalid> {
         let net = &self.nets[model];
         let pass = forward(net, &mut self.dice())?;
+        net.check_hand_overs(pass.calls.iter().map(|(id, _)| *id))?;
         let device = match net.hooks {
             Hooks::None(device) | Hooks::Partial(device) => device,
             Hooks::Whole => Device::Cpu,
@@ -151,6 +155,7 @@ impl World<'_> {
 
     pub(super) fn infer_map(&mut self, model: usize) -> Result<StepPlan, Invalid> {
         self.expect_own_map(model);
+        self.own_map.take_if(|_| self.nets[model].has_torn_module());
         Ok(StepPlan::new(Action::InferMap))
     }
 
@@ -170,22 +175,15 @@ impl World<'_> {
             budgets.is_empty() || budgets.contains_key(&Device::Cpu),
             "`budgets` needs an entry for \"cpu\""
         );
-        ensure!(
-            budgets.keys().all(|device| matches!(device, Device::Cpu | Device::Cuda(0 | 1))),
-            "cases use the accelerators 0 and 1"
-        );
-        let second = budgets.contains_key(&Device::Cuda(1));
-        ensure!(
-            !second || budgets.contains_key(&Device::Cuda(0)),
-            "accelerator 1 needs a budget for accelerator 0 before it"
-        );
+        let devices: Vec<_> = budgets.keys().copied().collect();
+        devices.iter().copied().try_for_each(check_device)?;
         let tight = budgets.values().next().is_some_and(|first| *first < largest_whole(net, no_split));
         self.expect_own_map(model);
-        Ok(StepPlan::new(Action::Plan { budgets: budgets.clone(), no_split: no_split.to_vec(), dtype })
+        let action = Action::Plan { budgets: budgets.clone(), no_split: no_split.to_vec(), dtype };
+        Ok(StepPlan { tags: budget_features(&devices), ..StepPlan::new(action) }
             .with(budgets.is_empty(), Feature::DefaultBudgets)
             .with(dtype.is_some(), Feature::PlannedCast)
             .with(budgets.len() > 1, Feature::Accelerator)
-            .with(second, Feature::SeveralDevices)
             .with(tight, Feature::TightBudget)
             .with(!no_split.is_empty(), Feature::NoSplit))
     }
@@ -254,11 +252,8 @@ impl World<'_> {
 }
 
 fn check_devices(map: &DeviceMap) -> Result<(), Invalid> {
-    let unclear = |target: &Target| matches!(target, Target::Device(Device::Cuda(2..super::ABSENT_DEVICE)));
-    ensure!(
-        !map.values().any(unclear),
-        "cases use the accelerators 0 and 1, and {} for one that is absent",
-        super::ABSENT_DEVICE
-    );
-    Ok(())
+    let mut present = accelerators_of(map).into_iter().filter(|device| *device < Device::Cuda(ABSENT_DEVICE));
+    present
+        .try_for_each(check_device)
+        .map_err(|Invalid(rule)| Invalid(format!("{rule}, and {ABSENT_DEVICE} for one that is absent")))
 }

@@ -4,8 +4,10 @@
 //! model's number and a reference to each key of the step, changes the world as the step should, and
 //! returns its [`StepPlan`]. The invariants over state then cover the step.
 
+mod absent;
 mod build;
 mod checkpoint;
+mod devices;
 mod features;
 mod forward;
 mod grow;
@@ -13,6 +15,7 @@ mod layout;
 mod memory;
 mod net;
 mod placement;
+mod prepare;
 mod structure;
 mod surgery;
 
@@ -24,6 +27,7 @@ use offcheck_protocol::{
 
 pub use build::{Located, Place, build};
 pub use checkpoint::Checkpoint;
+pub use devices::budget_features;
 pub use features::{SPECIAL_NAMES, map_features, placement_features, tree_features};
 pub use forward::Pass;
 pub use grow::wrapped_name;
@@ -63,6 +67,8 @@ pub struct World<'a> {
     clock: usize,
     /// The main device that the step under way names.
     main: Option<Device>,
+    /// Whether the library has changed or made a model.
+    touched: bool,
 }
 
 /// How to take a step, and what should come of it.
@@ -148,6 +154,7 @@ impl<'a> World<'a> {
             saved: None,
             clock: 0,
             main: None,
+            touched: false,
         })
     }
 
@@ -158,6 +165,7 @@ impl<'a> World<'a> {
         tags.add_if(on_device, Feature::StartOnDevice);
         tags.add_if(on_device, Feature::Accelerator);
         tags.add_if(self.case.device > Device::Cuda(0) && on_device, Feature::SeveralDevices);
+        tags.add_if(self.case.device > Device::Cuda(1) && on_device, Feature::ManyDevices);
         tags.add_if(self.case.reuse == offcheck_protocol::AddressReuse::Immediate, Feature::AddressReuse);
         tags.add_if(self.case.shared_folder, Feature::SharedFolder);
         tags.add_if(features::has_compiled(&self.nets[0]), Feature::WorkOnCompiled);
@@ -171,14 +179,26 @@ impl<'a> World<'a> {
             "there is no model {}: `copy` or `build` makes model 1",
             step.model
         );
+        let (net, whole_map) = (&self.nets[step.model], step.op.map());
+        let present = net.without_absent_keys(step);
+        let step = present.as_ref().unwrap_or(step);
         self.check_state(step)?;
         self.check_intent(step)?;
         let later_main = names_later_main(step)?;
         let mut next = Self { main: step.main, ..self.unmoved() };
         let mut plan = next.take(step.model, &step.op)?;
+        net.check_prepared(&step.op, &plan)?;
+        if let Some(map) = whole_map.filter(|_| present.is_some()) {
+            net.restore_absent_keys(map, &mut plan)?;
+        }
+        if step.again {
+            net.mark_again(&next.nets[step.model], &mut plan)?;
+        }
+        next.touched |=
+            ![Property::Untouched, Property::OnlyAsks].iter().any(|it| step.op.operation().is(*it));
         plan.model = if matches!(step.op, Op::Copy {} | Op::Build {}) { 1 } else { step.model };
         plan.tags.add(step.op.operation());
-        plan.tags.extend(&features::state_features(&self.nets[step.model], step.op.operation()));
+        plan.tags.extend(&features::state_features(net, step.op.operation()));
         plan.tags.add_if(later_main, Feature::LaterMain);
         let options = step.options.iter().flat_map(|(name, value)| Tag::of_option(name, value));
         options.for_each(|tag| plan.tags.add(tag));

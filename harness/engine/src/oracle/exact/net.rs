@@ -32,6 +32,8 @@ pub struct Net {
     /// Whether that map had tensor keys, left a buffer out or split a shared module. Libraries
     /// promise no more of such a map than that it runs.
     pub loosely_placed: bool,
+    /// Whether its user has moved parts of it, and nothing has placed it since.
+    pub scattered: bool,
     /// The number of the last step that removed its offloading.
     pub restored: Option<usize>,
     /// Counts the changes of names and dtypes, each of which outdates maps and checkpoints.
@@ -41,9 +43,9 @@ pub struct Net {
 /// How much of a model the library has hooked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Hooks {
-    /// Nothing, and all of it is on this device.
+    /// Nothing, and all of it is on this device unless it is `scattered`.
     None(Device),
-    /// Some subtrees, and all of it runs on this device.
+    /// Some subtrees, and the rest is on this device.
     Partial(Device),
     Whole,
 }
@@ -134,6 +136,8 @@ pub struct Cell {
     pub cargo: bool,
     pub lost: bool,
     pub writes: usize,
+    /// The tensor on whose storage it was made.
+    pub view_of: Option<CellId>,
 }
 
 impl Cell {

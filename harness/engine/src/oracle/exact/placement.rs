@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use offcheck_protocol::{Device, DeviceMap, Feature, Role, Target, Tier};
+use offcheck_protocol::{Device, DeviceMap, Feature, Kind, Role, Target, Tier};
 
 use super::{
-    Invalid, ensure,
+    Invalid, StepPlan, ensure,
     net::{Hooks, Net, NodeId, Policy, Rest},
 };
 use crate::support::{path, suggest::suggest};
@@ -28,7 +28,7 @@ pub fn only_device(map: &DeviceMap) -> Option<Device> {
     }
 }
 
-/// The index from which an accelerator is absent whatever the machine: workers offer at most two,
+/// The index from which an accelerator is absent whatever the machine: workers offer at most four,
 /// and hosts have at most sixteen.
 pub const ABSENT_DEVICE: u8 = 64;
 
@@ -57,7 +57,8 @@ impl Net {
             node.slots.iter_mut().for_each(|slot| slot.rest = Rest::Resident(device));
         }
         self.hooks = Hooks::None(device);
-        (self.read_only, self.converted, self.self_placed, self.loosely_placed) = Default::default();
+        (self.read_only, self.converted, self.self_placed, self.loosely_placed, self.scattered) =
+            Default::default();
     }
 
     /// Places it by a map without faults. A map of the backend's own is taken as it comes.
@@ -131,13 +132,12 @@ impl Net {
             self.settle(device);
             self.hooks = Hooks::Whole;
         } else {
-            self.check_part(at, top, device)?;
-            self.hooks = Hooks::Partial(device);
+            self.hooks = Hooks::Partial(self.check_part(at, top, device)?);
         }
         let policy = Policy { tier: Some(tier), buffers: how.buffers };
         for id in self.ids_below(top) {
             let node = &mut self.nodes[id];
-            node.policy = Some(policy);
+            (node.policy, node.runs_on) = (Some(policy), device);
             node.slots.iter_mut().for_each(|slot| slot.rest = policy.rest(slot.role, device));
         }
         self.hook_ancestors(at, top, how.preload)
@@ -168,11 +168,11 @@ impl Net {
         Ok(())
     }
 
-    fn check_part(&self, at: &str, top: NodeId, device: Device) -> Result<(), Invalid> {
-        ensure!(
-            matches!(self.hooks, Hooks::None(here) | Hooks::Partial(here) if here == device),
-            "a part can be offloaded only while the rest of the model runs on its `device`"
-        );
+    /// Returns the device of the rest of the model.
+    fn check_part(&self, at: &str, top: NodeId, device: Device) -> Result<Device, Invalid> {
+        let (Hooks::None(home) | Hooks::Partial(home)) = self.hooks else {
+            return Err(Invalid("a part cannot be offloaded once the whole model is placed".into()));
+        };
         let inside = self.ids_below(top);
         ensure!(
             inside.iter().all(|id| self.nodes[*id].policy == Some(Policy::RESIDENT)),
@@ -184,6 +184,47 @@ impl Net {
                 && tie.iter().any(|(_, slot)| slot.rest.is_offloaded())
         };
         ensure!(!self.ties().iter().any(reaches_a_store), "`{at}` is tied to a tensor in another store");
+        let crosses = |tie: &Vec<(NodeId, &super::net::Slot)>| {
+            (1..tie.len()).contains(&tie.iter().filter(|(id, _)| inside.contains(id)).count())
+        };
+        ensure!(
+            device == home || !self.ties().iter().any(crosses),
+            "`{at}` is tied to the rest of the model, so it must run where that does"
+        );
+        Ok(home)
+    }
+
+    /// A part that runs elsewhere may hand on its output there, and only a hook would move it back.
+    pub(super) fn check_hand_overs(&self, calls: impl Iterator<Item = NodeId>) -> Result<(), Invalid> {
+        let Hooks::Partial(home) = self.hooks else { return Ok(()) };
+        let mut later = calls.map(|id| &self.nodes[id]).skip_while(|node| node.runs_on == home);
+        let elsewhere = self.live().any(|(_, node)| node.runs_on != home);
+        ensure!(
+            later.all(|node| !node.has_tensors() || node.policy != Some(Policy::RESIDENT))
+                && !(elsewhere && self.has_graph()),
+            "after a part that runs on another device, forward may call only offloaded parts, and no graph"
+        );
+        Ok(())
+    }
+
+    fn has_graph(&self) -> bool {
+        self.live().any(|(_, node)| node.kind == Kind::Graph)
+    }
+
+    /// Marks a step that aligns a graph for the second time. One that changes nothing is no `redispatch`.
+    pub(super) fn mark_again(&self, next: &Self, plan: &mut StepPlan) -> Result<(), Invalid> {
+        ensure!(
+            plan.tags.has(Feature::Redispatch) && self.has_graph() && !self.self_placed,
+            "`again` is for a `dispatch` or `offload` of a model that has a graph, and was placed before"
+        );
+        let layout = |net: &Self| -> Vec<_> {
+            let rests = |node: &super::Node| Vec::from_iter(node.tensors().map(|(slot, _)| slot.rest));
+            net.live().map(|(_, node)| (node.runs_on, node.policy, node.loader, rests(node))).collect()
+        };
+        if self.hooks == next.hooks && layout(self) == layout(next) && !plan.is_refused() {
+            plan.tags.remove(Feature::Redispatch);
+        }
+        plan.tags.add(Feature::GraphTwice);
         Ok(())
     }
 

@@ -19,7 +19,7 @@ use crate::{
 
 impl World<'_> {
     /// Applies a change of names, and gives the plan the features that the change brought.
-    fn reshape(
+    pub(super) fn reshape(
         &mut self,
         model: usize,
         change: impl FnOnce(&mut Net) -> Result<Action, Invalid>,
@@ -48,7 +48,7 @@ impl World<'_> {
     pub(super) fn replace(&mut self, model: usize, tensor: &str) -> Result<StepPlan, Invalid> {
         let (node, slot, old) = self.nets[model].tensor(tensor)?;
         let old = &self.nets[model].cells[old];
-        let new = Cell { value: self.fresh(old, tensor), writes: 0, ..old.clone() };
+        let new = Cell { value: self.fresh(old, tensor), writes: 0, view_of: None, ..old.clone() };
         self.reshape(model, |net| {
             let slot = &mut net.nodes[node].slots[slot];
             ensure!(

@@ -33,12 +33,15 @@ pub fn judge(record: &StepRecord<'_>, verdicts: &mut Verdicts) {
     if !budgets.is_empty() {
         verdicts.check(Clause::MapBudgets, over_budget(net, map, budgets, *dtype));
     }
-    for names in
-        net.aliases().values().filter(|names| names.len() > 1 && names[0].slot.role == Role::Parameter)
-    {
-        verdicts.check(Clause::MapTies, split(map, names.iter()));
+    let (names, mut ties) = (net.names(), BTreeMap::<_, Vec<_>>::new());
+    for named in names.iter().filter(|named| named.slot.role == Role::Parameter) {
+        // A view is sure to be on the storage of its base only until the library changes the model.
+        let tie = if record.before.is_untouched() { net.storage_of(named.cell) } else { named.cell };
+        ties.entry(tie).or_default().push(named);
     }
-    let names = net.names();
+    for tie in ties.into_values().filter(|tie| tie.len() > 1) {
+        verdicts.check(Clause::MapTies, split(map, tie.into_iter()));
+    }
     for (at, _) in
         net.modules().iter().filter(|(_, id)| *id != net.root && no_split.contains(&net.nodes[*id].class))
     {
@@ -60,7 +63,9 @@ fn uncovered(net: &Net, map: &DeviceMap) -> Option<Mismatch> {
 }
 
 fn misplaced(net: &Net, map: &DeviceMap) -> Option<Mismatch> {
-    net.names().iter().filter(|named| named.slot.role == Role::Parameter).find_map(|named| {
+    // In a placed model, a buffer may stay behind where its offloaded module runs.
+    let told = |role| role == Role::Parameter || (net.scattered && role == Role::Buffer);
+    net.names().iter().filter(|named| told(named.slot.role)).find_map(|named| {
         let expected = match named.slot.rest {
             Rest::Resident(device) => Target::Device(device),
             Rest::Offloaded(Tier::Cpu) => Target::CPU,
@@ -77,8 +82,11 @@ fn over_budget(
     budgets: &BTreeMap<Device, u64>,
     dtype: Option<DType>,
 ) -> Option<Mismatch> {
-    let placed: BTreeSet<_> =
-        net.names().iter().filter_map(|named| Some((target_of(map, &named.path)?, named.cell))).collect();
+    let placed: BTreeSet<_> = net
+        .names()
+        .iter()
+        .filter_map(|named| Some((target_of(map, &named.path)?, net.storage_of(named.cell))))
+        .collect();
     let mut used = BTreeMap::<Device, u64>::new();
     for (target, cell) in placed {
         if let Target::Device(device) = target {

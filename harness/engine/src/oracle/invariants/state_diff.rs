@@ -108,11 +108,11 @@ impl StateDiff {
                     let mismatch = || subject().mismatch(storage_of(model, &first.path), Fact::Storage(None));
                     diff.ties.of(named.slot.role).expect(shared == storage, mismatch);
                 }
-                let owner = owners
-                    .entry((device, storage))
-                    .or_insert_with(|| (model, named.cell, named.path.clone()));
+                let base = net.storage_of(named.cell);
+                let owner =
+                    owners.entry((device, storage)).or_insert_with(|| (model, base, named.path.clone()));
                 let mismatch = || subject().mismatch(Fact::Storage(None), storage_of(owner.0, &owner.2));
-                if (owner.0, owner.1) != (model, named.cell) {
+                if (owner.0, owner.1) != (model, base) {
                     diff.separate.expect(false, mismatch);
                 }
             }

@@ -386,7 +386,7 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 400, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn a_perfect_backend_is_never_accused(mut case in generate::cases(&Capabilities::everything(2)), length in 1..12usize) {
+    fn a_perfect_backend_is_never_accused(mut case in generate::cases(&Capabilities::everything(4)), length in 1..12usize) {
         case.steps.truncate(length);
         prop_assume!(!case.steps.is_empty());
         prop_assert_eq!(broken(Scene::of(case).judge()), BTreeSet::new());

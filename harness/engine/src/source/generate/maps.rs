@@ -6,11 +6,29 @@ use offcheck_protocol::{Device, DeviceMap, Feature, Target};
 
 use super::Swarm;
 use crate::{
-    oracle::exact::{ABSENT_DEVICE, Net, NodeId, target_of},
+    oracle::exact::{ABSENT_DEVICE, Net, NodeId, budget_features, target_of},
     support::{dice::Dice, path},
 };
 
+/// The accelerators that a case uses.
 pub fn accelerators(swarm: &Swarm<'_>) -> Vec<Device> {
+    unusual_accelerators(swarm).unwrap_or_else(|| first_accelerators(swarm))
+}
+
+/// This has dice of its own, so that a backend which accepts neither many devices nor gaps keeps its cases.
+fn unusual_accelerators(swarm: &Swarm<'_>) -> Option<Vec<Device>> {
+    let sets: [&[u8]; 9] =
+        [&[0, 1, 2], &[0, 1, 2, 3], &[0, 1, 2, 3], &[1], &[3], &[0, 2], &[1, 3], &[2, 3], &[0, 1, 3]];
+    let mut dice = Dice::new(swarm.seed).with("accelerators");
+    let devices: Vec<_> = dice.one_of(sets).iter().copied().map(Device::Cuda).collect();
+    let allowed = || {
+        swarm.capabilities.allows(Feature::Accelerator)
+            && swarm.capabilities.invites(&budget_features(&devices))
+    };
+    (dice.percent(20) && allowed()).then_some(devices)
+}
+
+fn first_accelerators(swarm: &Swarm<'_>) -> Vec<Device> {
     let usable = [(Feature::Accelerator, 0), (Feature::SeveralDevices, 1)];
     usable
         .into_iter()
@@ -20,7 +38,7 @@ pub fn accelerators(swarm: &Swarm<'_>) -> Vec<Device> {
 }
 
 pub fn any_device(swarm: &Swarm<'_>, dice: &mut Dice) -> Device {
-    let weighted = accelerators(swarm).into_iter().zip([6, 1]).map(|(device, weight)| (weight, device));
+    let weighted = accelerators(swarm).into_iter().zip([6, 1, 3, 3]).map(|(device, weight)| (weight, device));
     dice.weighted(weighted.chain([(3, Device::Cpu)])).unwrap_or_default()
 }
 
@@ -34,7 +52,7 @@ fn palette(swarm: &Swarm<'_>, dice: &mut Dice) -> Vec<Target> {
     }
     let accelerators = accelerators(swarm)
         .into_iter()
-        .zip([75, 35])
+        .zip(if unusual_accelerators(swarm).is_some() { [80; 4] } else { [75, 35, 0, 0] })
         .map(|(device, chance)| (chance, Target::Device(device)));
     let disk = swarm.capabilities.allows(Feature::Disk).then_some((70, Target::Disk));
     let mut palette: Vec<_> = accelerators
@@ -165,14 +183,17 @@ pub fn budgets(net: &Net, swarm: &Swarm<'_>, dice: &mut Dice) -> BTreeMap<Device
     let sizes: Vec<_> = net.aliases().keys().map(|cell| net.cells[*cell].bytes()).collect();
     let (total, per_name): (u64, u64) =
         (sizes.iter().sum(), net.names().iter().map(|named| net.cells[named.cell].bytes()).sum());
-    let devices = accelerators(swarm).into_iter().take(dice.one_of([0, 1, 1, 2])).chain([Device::Cpu]);
+    let usual = first_accelerators(swarm).into_iter().take(dice.one_of([0, 1, 1, 2])).collect();
+    let devices = unusual_accelerators(swarm).unwrap_or(usual);
+    // Each of three or four devices gets a share, or the last would seldom be needed.
+    let shares = devices.len().saturating_sub(1).max(1) as u64;
     let mut budget = || match dice.below(10) {
         0 | 1 => 4 * per_name,
         2 => total,
         3 | 4 => sizes.iter().take(dice.below(sizes.len())).sum(),
         _ => dice.below(total as usize * 3 / 2) as u64,
     };
-    devices.map(|device| (device, budget())).collect()
+    devices.into_iter().chain([Device::Cpu]).map(|device| (device, budget() / shares)).collect()
 }
 
 /// The class of some module that has children, if the feature that needs one is tried.

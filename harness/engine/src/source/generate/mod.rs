@@ -17,6 +17,7 @@
 mod maps;
 mod options;
 mod propose;
+mod shapes;
 mod steps;
 mod tensors;
 #[cfg(test)]
@@ -144,7 +145,8 @@ impl Choices {
     }
 
     fn tree(&self, swarm: &Swarm<'_>) -> Case {
-        swarm.grow(tree::resolve(swarm, &self.modules), &self.tensors, tensors::add_tensor)
+        let tree = shapes::furnish(tree::resolve(swarm, &self.modules), swarm);
+        swarm.grow(tree, &self.tensors, tensors::add_tensor)
     }
 
     pub(crate) fn resolve(&self, capabilities: &Capabilities) -> Case {

@@ -22,12 +22,12 @@ const FAULTY_CASES: usize = 8;
 /// How likely an operation is that has no weight of its own.
 const DEFAULT_WEIGHT: usize = 3;
 
-struct Sequence<'a> {
-    world: World<'a>,
-    swarm: &'a Swarm<'a>,
-    steps: Vec<Step>,
+pub struct Sequence<'a> {
+    pub world: World<'a>,
+    pub swarm: &'a Swarm<'a>,
+    pub steps: Vec<Step>,
     /// Whether a fault is still to be placed.
-    owes_fault: bool,
+    pub owes_fault: bool,
     shared_folder: bool,
 }
 
@@ -35,7 +35,7 @@ pub fn resolve(tree: &Case, swarm: &Swarm<'_>, choices: &[u64]) -> Vec<Step> {
     let Some(mut sequence) = Sequence::new(tree, swarm) else { return Vec::new() };
     let mut dice = Dice::new(swarm.seed).with("steps");
     sequence.owes_fault = dice.percent(FAULTY_CASES);
-    if dice.percent(85) {
+    if !sequence.open_with_shapes() && dice.percent(85) {
         sequence.add(
             &mut dice,
             &[(6, Operation::Dispatch), (4, Operation::Offload), (3, Operation::Plan), (3, Operation::Load)],
@@ -109,6 +109,10 @@ impl<'a> Sequence<'a> {
             (2 * buffers, Save),
             // A shared folder tests nothing until a second model uses it.
             (20 * lonely * offloaded, Build),
+            // These only open a case.
+            (0, MoveModule),
+            (0, BindView),
+            (0, Retrace),
         ];
         let mut swarmed = vec![
             (6, Remove),
@@ -158,7 +162,7 @@ impl<'a> Sequence<'a> {
             .collect()
     }
 
-    fn add(&mut self, dice: &mut Dice, weights: &[(usize, Operation)]) -> bool {
+    pub fn add(&mut self, dice: &mut Dice, weights: &[(usize, Operation)]) -> bool {
         (0..TRIES).any(|_| {
             let offered =
                 weights.iter().copied().filter(|(_, operation)| self.swarm.capabilities.allows(*operation));
@@ -170,14 +174,25 @@ impl<'a> Sequence<'a> {
         })
     }
 
+    /// Takes the step as it is, if that is allowed.
+    pub fn push_step(&mut self, step: Step) {
+        if let Ok((next, plan)) = self.world.after(&step)
+            && self.swarm.capabilities.invites(&plan.tags)
+        {
+            self.world = next;
+            self.steps.push(step);
+        }
+    }
+
     /// Takes all of the steps or none, except that a last one which only follows up may be left off.
-    fn push(&mut self, model: usize, ops: Vec<Op>, dice: &mut Dice) -> bool {
+    pub fn push(&mut self, model: usize, ops: Vec<Op>, dice: &mut Dice) -> bool {
         let (mut world, mut steps, count) = (None::<World<'a>>, Vec::new(), ops.len());
         for op in ops {
             let mut step = Step { model, probe: dice.percent(80), ..op.into() };
             let now = world.as_ref().unwrap_or(&self.world);
             step.bad_map = step.op.map().is_some_and(|map| !now.nets[model].map_faults(map).is_empty());
             step.main = self.later_main(&step);
+            step = self.with_absent_keys(&step, &now.nets[model]).unwrap_or(step);
             let allowed = |step: &Step| {
                 now.after(step).ok().filter(|(_, plan)| self.swarm.capabilities.invites(&plan.tags))
             };

@@ -10,7 +10,7 @@ use crate::{case::Op, oracle::exact::survey};
 #[test]
 fn every_feature_and_operation_is_in_at_least_one_case_in_a_hundred() {
     const CASES: u64 = 5000;
-    let (capabilities, mut counts) = (Capabilities::everything(2), BTreeMap::<Tag, u64>::new());
+    let (capabilities, mut counts) = (Capabilities::everything(4), BTreeMap::<Tag, u64>::new());
     for index in 0..CASES {
         let tags = survey(&Choices::numbered(1, index).resolve(&capabilities)).unwrap();
         tags.iter().for_each(|tag| *counts.entry(tag).or_default() += 1);
@@ -75,7 +75,7 @@ fn any_capabilities() -> impl Strategy<Value = Capabilities> {
         subsequence(operations, 1..operations.len()),
         subsequence(features, 0..features.len()),
         subsequence(features, 0..12),
-        0..3u8,
+        0..5u8,
     );
     parts.prop_map(|(operations, accepts, rejects, accelerators)| {
         // Every parameter is one or the other.

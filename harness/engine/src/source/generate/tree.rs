@@ -138,7 +138,7 @@ fn wrapper_kind(dice: &mut Dice) -> Kind {
 }
 
 /// Adds a module, and the least that it needs inside.
-fn push(case: &mut Case, at: String, kind: Kind, swarm: &Swarm<'_>, dice: &mut Dice) {
+pub fn push(case: &mut Case, at: String, kind: Kind, swarm: &Swarm<'_>, dice: &mut Dice) {
     let mut spec = ModuleSpec::new(&at, kind);
     spec.bias = !is_layer(kind) || kind == Kind::Embedding || dice.percent(65);
     if kind == Kind::Graph {

@@ -190,10 +190,8 @@ fn observation(world: &World<'_>) -> Observation {
         hooked: BTreeMap::new(),
     };
     let usage = |device| Usage { live: world.held(device).per_tensor, peak: world.held(device).per_tensor };
-    let memory = Memory {
-        devices: vec![usage(Device::Cuda(0)), usage(Device::Cuda(1))],
-        host: Some(usage(Device::Cpu)),
-    };
+    let memory =
+        Memory { devices: (0..4).map(Device::Cuda).map(usage).collect(), host: Some(usage(Device::Cpu)) };
     let slots = world
         .nets
         .iter()
