@@ -14,7 +14,8 @@ def infer_device_map(model: nn.Module) -> dict[str, str]:
 
 class InferMap(Adapter):
     name = "infer-map"
-    claims = ("single-device-collapse.inferred", "map-valid.covers", "accepts-valid")
+    claims = ("single-device-collapse.inferred", "map-valid.covers", "map-valid.matches", "accepts-valid")
+    accepts = ("scattered",)  # models whose parts are on different devices
 
     def infer_map(self, model: nn.Module) -> dict[str, str]:
         return infer_device_map(model)
