@@ -170,7 +170,7 @@ features! {
         OneDevice [Usual]: "A map with one target, which is not the disk."
         AllDisk [Usual]: "A map that sends everything to disk."
         EmptyDisk: "A map that names the disk, but sends no tensor there."
-        SeveralDevices [Placement]: "The second accelerator is used."
+        SeveralDevices [Placement]: "An accelerator other than the first is used."
         PlannedMap: "The model is placed by a map that the backend planned or inferred."
         NoSplit: "A `plan` with classes whose modules must not be split."
         DefaultBudgets [OptIn]: "A `plan` without budgets, so the backend goes by the machine."

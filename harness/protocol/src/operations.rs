@@ -56,7 +56,8 @@ macro_rules! with_operations {
         }
 
     /// Offload a module and all below it, without a map. The root may already be offloaded. Any other
-    /// module must be plain, with the rest of the model on `device`, or offloaded and running there.
+    /// module must be plain, with the rest of the model on `device`, or offloaded and running there. Only with
+    /// the feature `part-elsewhere` is the rest on another device.
     Offload offload [Placing, Places, Usual]
         step {
             module: String = default => "The module. The default is the root.",

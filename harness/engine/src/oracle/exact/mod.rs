@@ -7,6 +7,7 @@
 mod absent;
 mod build;
 mod checkpoint;
+pub mod cost;
 mod devices;
 mod features;
 mod forward;

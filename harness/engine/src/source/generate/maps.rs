@@ -95,6 +95,18 @@ pub fn valid_map(net: &Net, swarm: &Swarm<'_>, dice: &mut Dice) -> DeviceMap {
     map
 }
 
+/// A map that sends each layer to some accelerator, so that neighbours often differ.
+pub fn spread_map(net: &Net, swarm: &Swarm<'_>, dice: &mut Dice) -> DeviceMap {
+    let (devices, mut map) = (accelerators(swarm), DeviceMap::new());
+    for (at, id) in net.modules() {
+        if net.nodes[id].has_tensors() && target_of(&map, &at).is_none() {
+            map.insert(at, dice.pick(&devices).copied().map_or(Target::CPU, Target::Device));
+        }
+    }
+    keep_together(net, &mut map, false);
+    map
+}
+
 /// Leaves on disk only modules that have no tensors, if the map names or leaves out any.
 fn empty_the_disk(net: &Net, map: &mut DeviceMap) {
     let names = net.names();

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     case::{Case, ModuleSpec, Op, Step, TensorSpec},
-    oracle::exact::{Hooks, Net, Node, accelerators_of},
+    oracle::exact::{Hooks, Named, Net, Node, accelerators_of},
     support::{dice::Dice, path},
 };
 
@@ -37,7 +37,8 @@ impl Swarm<'_> {
 /// Gives the tree what the shapes of this case need.
 pub fn furnish(mut case: Case, swarm: &Swarm<'_>) -> Case {
     use Feature::*;
-    let additions: [(&[Feature], fn(&mut Case, &Swarm<'_>, &mut Dice)); 5] = [
+    type Addition = fn(&mut Case, &Swarm<'_>, &mut Dice);
+    let additions: [(&[Feature], Addition); 5] = [
         (&GRAPH_SHAPES, |case, swarm, dice| {
             if case.modules.iter().all(|spec| spec.kind != Kind::Graph) {
                 push(case, new_child(case, swarm, dice), Kind::Graph, swarm, dice);
@@ -136,8 +137,7 @@ impl Sequence<'_> {
 
     fn bind_view(&mut self, dice: &mut Dice) {
         let net = &self.world.nets[0];
-        let shaped =
-            |named: crate::oracle::exact::Named<'_>| (named.path, net.cells[named.cell].value.shape.clone());
+        let shaped = |named: Named<'_>| (named.path, net.cells[named.cell].value.shape.clone());
         let names: Vec<_> = net.names().into_iter().map(shaped).collect();
         for _ in 0..2 * DRAWS {
             let Some((tensor, shape)) = dice.pick(&names) else { return };
@@ -156,7 +156,16 @@ impl Sequence<'_> {
         for _ in 0..DRAWS {
             (self.world, self.owes_fault) = (start.clone(), owed);
             self.steps.truncate(count);
-            self.add(dice, &[(8, Operation::Dispatch), (1, Operation::Offload)]);
+            if self.swarm.capabilities.allows(Operation::Dispatch) && dice.percent(50) {
+                let map = Some(maps::spread_map(&start.nets[0], self.swarm, dice));
+                self.push(
+                    0,
+                    vec![Op::Dispatch { map, force: false, buffers: false, preload: Vec::new() }],
+                    dice,
+                );
+            } else {
+                self.add(dice, &[(8, Operation::Dispatch), (1, Operation::Offload)]);
+            }
             if has_spread_graph(&self.world.nets[0]) {
                 break;
             }
@@ -182,9 +191,8 @@ impl Sequence<'_> {
     /// Offloads several parts one by one, each to a tier and for a device of its own.
     fn offload_parts(&mut self, dice: &mut Dice) {
         let devices: Vec<_> = maps::accelerators(self.swarm).into_iter().chain([Device::Cpu]).collect();
-        let mut parts =
-            self.modules(Node::is_callable).split_off(1.min(self.modules(Node::is_callable).len()));
-        parts.retain(|_| dice.percent(85));
+        let mut parts = self.modules(Node::is_callable);
+        parts.retain(|(at, _)| !at.is_empty() && dice.percent(85));
         // The last parts first, since what is called after a part elsewhere must be offloaded too.
         parts.sort_by_key(|(at, id)| (path::depth(at), std::cmp::Reverse(*id)));
         for (module, _) in parts.into_iter().take(4) {

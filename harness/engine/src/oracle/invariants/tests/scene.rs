@@ -156,7 +156,7 @@ fn outcome(net: &Net, plan: &StepPlan) -> Outcome {
         Action::Plan { budgets, .. } => {
             let (bytes, (first, budget)): (u64, _) = (
                 net.aliases().keys().map(|cell| net.cells[*cell].bytes()).sum(),
-                budgets.first_key_value().unwrap(),
+                budgets.first_key_value().unwrap_or((&Device::Cpu, &u64::MAX)),
             );
             outcome.answer = whole(if bytes <= *budget { Target::Device(*first) } else { Target::Disk });
         }
