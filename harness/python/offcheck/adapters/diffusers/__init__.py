@@ -7,18 +7,35 @@ from typing import Any, ClassVar
 
 import diffusers
 import torch
-from diffusers.hooks import HookRegistry, ModelHook, apply_group_offloading
-from safetensors import safe_open
+from diffusers.hooks import HookRegistry, apply_group_offloading
+from diffusers.models.modeling_utils import get_parameter_device
+from diffusers.utils import USE_PEFT_BACKEND, torch_utils
 from torch import Tensor, nn
 
-from offcheck import Adapter, Declined, Layout, Stored, Tier, UserHook
+from offcheck import Adapter, Declined, Layout, Options, Stored, Target, Tier, UserHook
+from offcheck.adapters.diffusers import lora
+from offcheck.adapters.diffusers.arguments import VALUES, arguments_for
+from offcheck.adapters.diffusers.groups import (
+    HOOK_NAME,
+    calls_a_group_out_of_turn,
+    group_of,
+    hook_of,
+    read_from_disk,
+    tensors_of,
+)
 from offcheck.adapters.diffusers.real import WAYS
+from offcheck.adapters.diffusers.user_hooks import (
+    STYLES,
+    BeforeForward,
+    EditingModule,
+    ReplacingForward,
+    Stateful,
+)
 from offcheck.adapters.trees import NOT_ON_COMPILED, decline_compiled, lineage, owner
-from offcheck.networks.modules import program_of
 
-_HOOK_NAME = "group_offloading"
-# The smallest group in which the order of its blocks matters.
-_BLOCKS_PER_GROUP = 2
+# With a stream, these learn the order of the groups in the first forward.
+_PREFETCH_HOOK_NAMES = ("layer_execution_tracker", "lazy_prefetch_group_offloading")
+_PLACING = ("offload", "dispatch", "load", "remove")
 
 
 class Diffusers(Adapter):
@@ -41,6 +58,7 @@ class Diffusers(Adapter):
         "ties-hold.separate",
         "placement.parameters",
         "placement.execution",
+        "placement.answers",
         "accepts-valid",
         "round-trip.state",
         "clean-removal",
@@ -65,14 +83,27 @@ class Diffusers(Adapter):
     _departures: ClassVar = {"disk-read-back": ("read-state", "save", "remove"), **NOT_ON_COMPILED}
     _ways = WAYS
 
+    _offloading = Options("offload", **VALUES, **({"lora": ["unloaded"]} if USE_PEFT_BACKEND else {}))
+    _hooking = Options("add-hook", style=STYLES)
+    _unhooking = Options("remove-hook", recurse=[True])
+    if hasattr(torch_utils, "get_module_execution_device"):
+        _asking = Options("usable-device", via=["get_module_execution_device"])
+
     _groups: Mapping[int, list[Any]]
     """While a model is being inspected: the groups of each tensor, by its id."""
+
+    def __init_subclass__(cls) -> None:
+        # The library's answer need not hold for a model that a subclass has placed in its own way.
+        places = any(getattr(cls, name) is not getattr(Diffusers, name) for name in _PLACING)
+        if places and cls.usable_device is Diffusers.usable_device:
+            cls.usable_device = None  # type: ignore[assignment]
+        super().__init_subclass__()
 
     @contextmanager
     def inspecting(self, model: nn.Module) -> Iterator[None]:
         self._groups = groups = defaultdict(list)
-        for group in filter(None, map(_group_of, model.modules())):
-            for tensor in _tensors_of(group):
+        for group in filter(None, map(group_of, model.modules())):
+            for tensor in tensors_of(group):
                 groups[id(tensor)].append(group)
         try:
             yield
@@ -85,29 +116,39 @@ class Diffusers(Adapter):
         if not groups:
             return None
         # A tie is in several groups, each with a file of its own. A name is loaded from the nearest.
-        nearest = (_group_of(module) for module, _ in lineage(model, tensor))
+        nearest = (group_of(module) for module, _ in lineage(model, tensor))
         group = next((each for each in nearest if each in groups), groups[0])
         if group.offload_to_disk_path:
-            return Stored("disk", lambda: _read(group, slot), lambda: None if slot.is_cpu else slot)
+            return Stored("disk", lambda: read_from_disk(group, slot), lambda: None if slot.is_cpu else slot)
         # In memory there is no store beside the slot, so what was left on a device is resident.
         return Stored("cpu", lambda: slot, lambda: None) if slot.is_cpu else None
 
     def offload(self, model: nn.Module, module: str, to: Tier, device: torch.device, layout: Layout) -> None:
         decline_compiled(model)
         part = model.get_submodule(module)
-        options: dict[str, Any] = {"offload_type": "leaf_level"}
-        if any(type(each).__name__ in layout.preload for each in part.modules()):
-            if _calls_a_group_out_of_turn(part):
-                self.unpromised("a group is consecutive blocks, which are to be called once each, in order")
-            options = {"offload_type": "block_level", "num_blocks_per_group": _BLOCKS_PER_GROUP}
-        if to == "disk":
-            options["offload_to_disk_path"] = str(layout.folder)
-        apply_group_offloading(part, onload_device=device, offload_device=torch.device("cpu"), **options)
+        arguments = arguments_for(part, to, device, layout, self._offloading)
+        # A stream makes each block a group.
+        size = 1 if "use_stream" in arguments else arguments.get("num_blocks_per_group", 1)
+        if calls_a_group_out_of_turn(part, size, arguments.get("block_modules", ())):
+            self.unpromised("a group is consecutive blocks, which are to be called once each, in order")
+        has_lora = "lora" in self._offloading and lora.add(part)
+        apply_group_offloading(part, **arguments)
+        if has_lora:
+            lora.unload(part)
+
+    def usable_device(self, model: nn.Module, module: str) -> Target | torch.device:
+        """The library answers for a whole model, all of which runs on one device."""
+        if getattr(self, "_asking", None):
+            return torch.device(torch_utils.get_module_execution_device(model))
+        return torch.device(get_parameter_device(model))
 
     def remove(self, model: nn.Module) -> None:
         decline_compiled(model)
         self._before_reading_back(model)
-        HookRegistry.check_if_exists_or_initialize(model).remove_hook(_HOOK_NAME, recurse=True)
+        registry = HookRegistry.check_if_exists_or_initialize(model)
+        for name in (HOOK_NAME, *_PREFETCH_HOOK_NAMES):
+            if any(hook_of(each, name) for each in model.modules()):
+                registry.remove_hook(name, recurse=True)
         model.to("cpu")
 
     def read_state(self, model: nn.Module) -> Mapping[str, Tensor]:
@@ -115,69 +156,26 @@ class Diffusers(Adapter):
         return model.state_dict()
 
     def _before_reading_back(self, model: nn.Module) -> None:
-        if any(group.offload_to_disk_path for group in filter(None, map(_group_of, model.modules()))):
+        if any(group.offload_to_disk_path for group in filter(None, map(group_of, model.modules()))):
             self.unpromised("only a forward is documented to read what is on disk")
 
     def add_hook(self, model: nn.Module, module: str, hook: UserHook, before: bool) -> None:
         registry = HookRegistry.check_if_exists_or_initialize(model.get_submodule(module))
         if registry.hooks and not before:
             raise Declined("a new hook always runs before those that are there")
-        # The library's own hooks come in both styles, so each gets used.
-        style = _ReplacingForward if hook.number % 2 else _BeforeForward
-        registry.register_hook(style(hook), f"user_{hook.number}")
+        style = self._hooking.get("style")
+        if style == "stateful":
+            registry.register_hook(Stateful(hook, model), f"user_{hook.number}")
+            # Its docstring asks for this after any change of hooks.
+            if hasattr(HookRegistry, "invalidate_child_registries_cache"):
+                HookRegistry.check_if_exists_or_initialize(model).invalidate_child_registries_cache()
+        else:
+            classes = {None: ReplacingForward, "pre_forward": BeforeForward, "initialize_hook": EditingModule}
+            registry.register_hook(classes[style](hook), f"user_{hook.number}")
 
     def remove_hook(self, model: nn.Module, module: str, number: int) -> None:
-        registry = HookRegistry.check_if_exists_or_initialize(model.get_submodule(module))
-        registry.remove_hook(f"user_{number}", recurse=False)
-
-
-class _UsersHook(ModelHook):  # type: ignore[misc]
-    def __init__(self, hook: UserHook) -> None:
-        super().__init__()
-        self.hook = hook
-
-
-class _BeforeForward(_UsersHook):
-    def pre_forward(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return self.hook(args, kwargs)
-
-
-class _ReplacingForward(_UsersHook):
-    def new_forward(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = self.hook(args, kwargs)
-        return self.fn_ref.original_forward(*args, **kwargs)
-
-
-def _calls_a_group_out_of_turn(module: nn.Module) -> bool:
-    """Whether the blocks of some group are called otherwise than all in turn, any number of times."""
-    calls = program_of(module).calls or []
-    for name, blocks in module.named_children():
-        called = [call.split(".")[1] for call in calls if call.startswith(f"{name}.")]
-        names = list(blocks._modules) if isinstance(blocks, nn.ModuleList) else []
-        for start in range(0, len(names), _BLOCKS_PER_GROUP):
-            group = names[start : start + _BLOCKS_PER_GROUP]
-            turns = [each for each in called if each in group]
-            if turns != group * (len(turns) // len(group)):
-                return True
-    return False
-
-
-def _group_of(module: nn.Module) -> Any:
-    registry = vars(module).get("_diffusers_hook")
-    hook = registry and registry.get_hook(_HOOK_NAME)
-    return hook and hook.group
-
-
-def _tensors_of(group: Any) -> Iterator[Tensor]:
-    if group.offload_to_disk_path:
-        yield from group.tensor_to_key
-        return
-    yield from (*group.parameters, *group.buffers)
-    for module in group.modules:
-        yield from (*module.parameters(), *module.buffers())
-
-
-def _read(group: Any, slot: Tensor) -> Tensor:
-    with safe_open(group.safetensors_file_path, framework="pt") as file:
-        value: Tensor = file.get_tensor(group.tensor_to_key[slot])
-    return value
+        if self._unhooking:
+            HookRegistry.check_if_exists_or_initialize(model).remove_hook(f"user_{number}")
+        else:
+            registry = HookRegistry.check_if_exists_or_initialize(model.get_submodule(module))
+            registry.remove_hook(f"user_{number}", recurse=False)
