@@ -97,6 +97,8 @@ class Diffusers(Adapter):
         places = any(getattr(cls, name) is not getattr(Diffusers, name) for name in _PLACING)
         if places and cls.usable_device is Diffusers.usable_device:
             cls.usable_device = None  # type: ignore[assignment]
+            if "placement.answers" in cls.claims:
+                cls.claims = tuple(each for each in cls.claims if each != "placement.answers")
         super().__init_subclass__()
 
     @contextmanager
