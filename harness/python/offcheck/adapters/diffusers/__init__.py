@@ -8,12 +8,10 @@ from typing import Any, ClassVar
 import diffusers
 import torch
 from diffusers.hooks import HookRegistry, apply_group_offloading
-from diffusers.models.modeling_utils import get_parameter_device
 from diffusers.utils import USE_PEFT_BACKEND, torch_utils
 from torch import Tensor, nn
 
 from offcheck import Adapter, Declined, Layout, Options, Stored, Target, Tier, UserHook
-from offcheck.adapters.diffusers import lora
 from offcheck.adapters.diffusers.arguments import VALUES, arguments_for
 from offcheck.adapters.diffusers.groups import (
     HOOK_NAME,
@@ -32,6 +30,16 @@ from offcheck.adapters.diffusers.user_hooks import (
     Stateful,
 )
 from offcheck.adapters.trees import NOT_ON_COMPILED, decline_compiled, lineage, owner
+
+try:
+    from diffusers.models.modeling_utils import get_parameter_device
+
+    from offcheck.adapters.diffusers import lora
+except NameError:
+    # Old releases cannot import their models beside a recent torchao, but their hooks still work.
+    _HAS_MODELS = False
+else:
+    _HAS_MODELS = True
 
 # With a stream, these learn the order of the groups in the first forward.
 _PREFETCH_HOOK_NAMES = ("layer_execution_tracker", "lazy_prefetch_group_offloading")
@@ -83,7 +91,9 @@ class Diffusers(Adapter):
     _departures: ClassVar = {"disk-read-back": ("read-state", "save", "remove"), **NOT_ON_COMPILED}
     _ways = WAYS
 
-    _offloading = Options("offload", **VALUES, **({"lora": ["unloaded"]} if USE_PEFT_BACKEND else {}))
+    _offloading = Options(
+        "offload", **VALUES, **({"lora": ["unloaded"]} if _HAS_MODELS and USE_PEFT_BACKEND else {})
+    )
     _hooking = Options("add-hook", style=STYLES)
     _unhooking = Options("remove-hook", recurse=[True])
     if hasattr(torch_utils, "get_module_execution_device"):
@@ -138,11 +148,13 @@ class Diffusers(Adapter):
         if has_lora:
             lora.unload(part)
 
-    def usable_device(self, model: nn.Module, module: str) -> Target | torch.device:
-        """The library answers for a whole model, all of which runs on one device."""
-        if getattr(self, "_asking", None):
-            return torch.device(torch_utils.get_module_execution_device(model))
-        return torch.device(get_parameter_device(model))
+    if _HAS_MODELS:
+
+        def usable_device(self, model: nn.Module, module: str) -> Target | torch.device:
+            """The library answers for a whole model, all of which runs on one device."""
+            if getattr(self, "_asking", None):
+                return torch.device(torch_utils.get_module_execution_device(model))
+            return torch.device(get_parameter_device(model))
 
     def remove(self, model: nn.Module) -> None:
         decline_compiled(model)
