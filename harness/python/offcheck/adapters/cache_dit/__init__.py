@@ -43,7 +43,7 @@ class CacheDit(Adapter):
     # Not claimed, by design:
     # - stays-meta: a slot keeps the host tensor.
     # - placement.buffers, bounded-memory.host: every buffer is offloaded with the parameters.
-    # - bounded-memory.tie-once, loaded-tie-once: a tie is kept on the device, where these expect none.
+    # - bounded-memory.tie-once, loaded-tie-once: a tie is kept on the device, and not offloaded.
     claims: Collection[str] = (
         *("same-output", "same-state", "ties-hold.storage", "ties-hold.separate", "accepts-valid"),
         *("placement.parameters", "placement.execution", "round-trip.state", "clean-removal", _PEAK),
@@ -132,8 +132,10 @@ class CacheDit(Adapter):
         self._note_unpromised(part, targets, arguments, may_stay)
         if "mode" in self.route:
             model.eval()
-        call = getattr(cache_dit, self.route.get("via", "layerwise_offload"))
-        handle = call(source, **arguments)
+        if "via" in self.route:
+            handle = cache_dit.layerwise_cpu_offload(source, **arguments)
+        else:
+            handle = cache_dit.layerwise_offload(source, **arguments)
         vars(model).setdefault(_CALLS, []).append(_Call(source, handle, targets if may_stay else ()))
 
     def _selection(
