@@ -44,7 +44,8 @@ class MyAdapter(Adapter):
     version = "0"
 
     # 3. Claim what the library promises: whole invariants, or single clauses. Only these can fail a
-    # run. To be told about others all the same, list them in `advisories`.
+    # run. To be told about others all the same, list them in `advisories`. Drop "stays-meta.parameters"
+    # if your library leaves host tensors in its modules, where the toy leaves meta placeholders.
     claims = (
         "stays-meta.parameters",
         "same-output",
@@ -66,8 +67,8 @@ class MyAdapter(Adapter):
         for each in model.get_submodule(module).modules():
             ToyOffloader(each, device)
 
-    # 6. Say where the value of an offloaded tensor rests, and how to read it. `None` means that it is
-    # in the module itself.
+    # 6. Say where the value of an offloaded tensor rests, and how to read it. `None` means that the
+    # tensor is not offloaded.
     def stored(self, model: nn.Module, tensor: str) -> Stored | None:
         path, _, name = tensor.rpartition(".")
         offloader = vars(model.get_submodule(path)).get("toy_offloader")

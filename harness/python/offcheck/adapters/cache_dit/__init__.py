@@ -120,7 +120,9 @@ class CacheDit(Adapter):
 
     def offload(self, model: nn.Module, module: str, to: Tier, device: torch.device, layout: Layout) -> None:
         if to == "disk":
-            raise Declined("it offloads only to a device")
+            raise Declined("it cannot offload to disk")
+        if not torch.cuda.is_available():
+            raise Declined("it keeps what it offloads in pinned memory, which takes an accelerator")
         decline_compiled(model)
         part = model.get_submodule(module)
         source, selection, targets = self._selection(model, part, layout.preload)
@@ -147,6 +149,7 @@ class CacheDit(Adapter):
         defaults = [by_default(root) for root in roots.values()]
         has_blocks = any(type(each).__name__ in preload for each in part.modules())
         source: Any
+        # The default selection takes no block, and it is an error if it finds no leaf.
         if has_blocks or not all(defaults) or (select and not kind):
             source, targets = model, covering(part, preload)
             names = [name for name, each in model.named_modules() if each in targets]
@@ -158,6 +161,7 @@ class CacheDit(Adapter):
             elif kind == "block-adapter":
                 parts = list(roots.values())
                 source = cache_dit.BlockAdapter(transformer=parts if len(parts) > 1 else parts[0])
+                # Its list of transformers has no names to select by.
                 select = None
         if select == "module_filter":
             return source, {select: partial(is_among, names)}, targets
@@ -180,9 +184,8 @@ class CacheDit(Adapter):
             self.unpromised("by default, only leaves are offloaded", "placement.parameters", _PEAK)
         if have_a_tie(targets):
             self.unpromised("the first target that has a tie is made persistent", _PEAK)
-        if reason := may_stay or (
-            "persistent_buckets" in arguments and "persistent targets stay on the device"
-        ):
+        if may_stay or "persistent_buckets" in arguments:
+            reason = may_stay or "persistent targets stay on the device"
             # The tensors of a target's children have no copy on the host.
             has_blocks = any(own_tensors(each) for each in selected if each not in targets)
             self.unpromised(reason, _PEAK, *(["placement.parameters"] if has_blocks else []))
