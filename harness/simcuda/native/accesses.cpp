@@ -63,6 +63,7 @@ void copy_with_host(Touch on_host, Touch on_device, bool direct, bool non_blocki
   const StreamKey stream = current_stream(on_device.storage.device);
   if (direct && memory().is_pinned(reinterpret_cast<void*>(on_host.bytes.start()))) {
     order::perform(stream, "aten::copy_", {std::move(on_host), std::move(on_device)});
+    if (non_blocking) order::note(order::kNonBlockingCopy);
     return non_blocking ? watch_host_operators(true) : order::host_waits(stream);
   }
   const bool to_host = on_host.writes;

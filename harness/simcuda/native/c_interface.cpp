@@ -130,6 +130,8 @@ EXPORT const char* offcheck_simcuda_take_races() {
   return races.c_str();
 }
 
+EXPORT int offcheck_simcuda_take_overlaps() { return simcuda::order::take_overlaps(); }
+
 EXPORT void offcheck_simcuda_observe(bool begin) {
   begin ? simcuda::order::begin_observing() : simcuda::order::end_observing();
 }

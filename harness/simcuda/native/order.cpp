@@ -38,6 +38,7 @@ struct State {
 };
 
 std::atomic<bool> tracking = false;
+std::atomic<int> overlaps = 0;
 thread_local int observing_depth = 0;
 std::mutex state_mutex;
 
@@ -74,7 +75,12 @@ void reset() {
   const Locked state = locked();
   state->begin_era();
   state->log = {};
+  overlaps = 0;
 }
+
+void note(Overlap overlap) { overlaps |= overlap; }
+
+int take_overlaps() { return overlaps.exchange(0); }
 
 std::string take_races() {
   const Locked state = locked();
@@ -142,6 +148,7 @@ void perform(std::optional<StreamKey> stream, const std::string& name, std::vect
   const auto call = std::make_shared<Call>(Call{name, python_stack()});
   const Locked state = locked();
   if (stream) {
+    if (stream->id != 0) note(kSideStream);
     call->device = stream->device;
     call->moment = state->clocks.tick(*stream);
     call->stream_number = state->clocks.number(call->moment);

@@ -15,6 +15,12 @@ void set_tracking(bool on);
 void reset();
 std::string take_races();
 
+// The kinds of work that can race at all.
+enum Overlap { kSideStream = 1, kNonBlockingCopy = 2 };
+void note(Overlap overlap);
+// Those since the last call or reset, as bits.
+int take_overlaps();
+
 // Between the two calls, this thread's accesses and waits do not count. They nest.
 void begin_observing();
 void end_observing();

@@ -183,6 +183,12 @@ def take_races() -> list[Race]:
     return _races.parse(_installed().library.offcheck_simcuda_take_races())
 
 
+def _take_overlaps() -> dict[str, bool]:
+    """Which kinds of work that can race were tracked since the last call."""
+    bits = _installed().library.offcheck_simcuda_take_overlaps()
+    return {"side_stream": bool(bits & 1), "non_blocking": bool(bits & 2)}
+
+
 @contextmanager
 def observing() -> Iterator[None]:
     """Inside, what this thread reads and writes is no access, and what it waits for orders nothing.

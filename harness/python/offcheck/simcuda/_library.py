@@ -41,6 +41,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "offcheck_simcuda_track_races": (None, [ctypes.c_bool]),
     "offcheck_simcuda_reset_races": (None, []),
     "offcheck_simcuda_take_races": (ctypes.c_char_p, []),
+    "offcheck_simcuda_take_overlaps": (ctypes.c_int, []),
     "offcheck_simcuda_observe": (None, [ctypes.c_bool]),
     "offcheck_simcuda_host_reads_tensor": (None, [ctypes.c_char_p, ctypes.c_void_p, ctypes.c_bool]),
     "offcheck_simcuda_host_reads_storage": (None, [ctypes.c_char_p, ctypes.c_void_p, ctypes.c_uint64]),
