@@ -94,9 +94,13 @@ impl Capabilities {
     }
 
     pub(crate) fn with_every_opt_in(&self) -> Self {
-        let mut widened = self.clone();
-        widened.allowed.extend(Feature::VARIANTS.iter().filter(|it| it.is_opt_in()).map(|it| Tag::from(*it)));
-        widened.within_machine()
+        let features = Feature::VARIANTS.iter().filter(|it| it.is_opt_in()).map(|it| Tag::from(*it));
+        // These operations come with their features, as two more simulated devices do with `many-devices`.
+        let preparing = [Operation::MoveModule, Operation::BindView, Operation::Retrace].map(Tag::from);
+        let accelerators = if self.accelerators == 2 { MOST_ACCELERATORS } else { self.accelerators };
+        let allowed = self.allowed.iter().copied().chain(features).chain(preparing).collect();
+        let widened = Self::within_machine(allowed, self.stances.clone(), accelerators, self.any_option);
+        Self { options: self.options.clone(), ..widened }
     }
 
     pub(crate) fn forbid(&mut self, tag: Tag) {
