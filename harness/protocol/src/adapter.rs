@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Operation;
+use crate::{Operation, Reply, race::Order};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -25,6 +25,11 @@ pub enum Told {
     Coverage(Vec<Function>),
     /// Only simulated devices count it.
     Traffic(Option<Traffic>),
+    /// Stands for the reply to an action whose work could have raced, which saves asking after each.
+    Overlapped {
+        order: Order,
+        reply: Box<Reply>,
+    },
 }
 
 /// In bytes.
@@ -55,6 +60,9 @@ pub struct Offered {
     /// False for one that the adapter only inherits, in an operation that it has made its own. A stored
     /// case may still use that.
     pub generated: bool,
+    /// Whether it starts or tunes work on streams, so that a case with a tower should often set it.
+    #[serde(default)]
+    pub for_streams: bool,
 }
 
 /// A function of the library's, and what of it did not run. docs/coverage.md describes the fields.

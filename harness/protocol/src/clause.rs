@@ -190,6 +190,12 @@ clauses! {
         RecoversMemory "recovers.memory": "After a fault, nothing is leaked on a device or on disk."
         RecoversNextStep "recovers.next-step": "After a fault, the same step works when it is tried again."
     }
+    NoRace [General] {
+        RaceStreams "no-race.streams":
+            "Two streams use a live tensor only in an order that CUDA guarantees, unless both just read it."
+        RaceReuse "no-race.reuse": "Freed device memory cannot go to a new tensor while another stream still uses it."
+        RaceHost "no-race.host": "The host neither reads what a copy has yet to write, nor changes what one still uses."
+    }
 }
 
 impl Clause {

@@ -236,6 +236,15 @@ features! {
         KeywordOnlyNode [OptIn]: "A graph whose functions get all their tensors as keyword arguments."
         MethodNode [OptIn]: "A graph that joins tensors with a method, and not with a function."
         GraphTwice [OptIn]: "A model with a graph is placed a second time, so the graph is aligned twice."
+        Tower [OptIn, Usual, Avoidable]:
+            "Four or more blocks of one named class in a list or `Sequential` directly below the root. A backend that accepts this gets many cases made for prefetching."
+    }
+    "Forwards" {
+        ChangedCalls [OptIn]: "A block calls other children than it did before, or calls them in another order."
+        LateTensor [OptIn]: "A block uses a tensor of its own again after calling a child."
+    }
+    "Hook layouts" {
+        TopOfLists [Usual]: "An `offload` of a module that has no tensors of its own, and only lists or `Sequential`s as children."
     }
 }
 

@@ -20,6 +20,8 @@ mod feature;
 mod message;
 mod observation;
 #[doc(hidden)]
+pub mod race;
+#[doc(hidden)]
 pub mod real;
 mod serve;
 mod tree;

@@ -361,5 +361,17 @@ macro_rules! with_operations {
             module: String => "The graph.",
             style: NodeStyle => "How it joins each child's result to `x`.",
         }
+
+    /// Change what a block calls, as its inputs or a setting of the user's would. Unlike the other steps here, it
+    /// may come after the library has changed the model. It comes with the features `changed-calls` and `late-tensor`.
+    SetCalls set_calls [Preparing, NoMethod, Untouched, NoFault]
+        step {
+            module: String = default => "The block. The default is the root.",
+            calls: Vec<String> => "As a block's `calls`. At an entry `+name`, it adds its own tensor of that name to `x` once more.",
+        }
+        action {
+            module: String => "The block.",
+            calls: Vec<String> => "Its program's new `calls`. At an entry `+name`, it adds that slot as it does its `reads`, if the slot is `folded`.",
+        }
     } };
 }

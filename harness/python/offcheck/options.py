@@ -25,6 +25,12 @@ class Options:
 
     def __init__(self, *operations: str, **values: Any) -> None:
         self.operations, self.values = operations, values
+        self.of_streams: tuple[str, ...] = ()
+
+    def for_streams(self, *names: str) -> "Options":
+        """Marks those that start or tune work on streams. Most cases with a `tower` set them."""
+        self.of_streams = names
+        return self
 
     def __get__(self, adapter: object, owner: object = None) -> Any:
         if adapter is None:

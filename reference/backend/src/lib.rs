@@ -23,9 +23,17 @@ use strum::VariantArray;
 
 use crate::{act::Failure, machine::Machine, program::Recorder};
 
-/// Its models come from a tree alone, and their user cannot move a part, make a view or trace a graph.
-const NOT_ACCEPTED: [Feature; 4] =
-    [Feature::Scattered, Feature::ViewTie, Feature::KeywordOnlyNode, Feature::MethodNode];
+/// Its models come from a tree alone, and their user cannot move a part, make a view, trace a graph or
+/// change calls. Towers are for prefetching, which it does not do.
+const NOT_ACCEPTED: [Feature; 7] = [
+    Feature::Scattered,
+    Feature::ViewTie,
+    Feature::KeywordOnlyNode,
+    Feature::MethodNode,
+    Feature::Tower,
+    Feature::ChangedCalls,
+    Feature::LateTensor,
+];
 
 /// The reference. It offers every operation of a library, accepts nearly every feature and claims every invariant.
 #[derive(Default)]

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use offcheck_protocol::{Clause, Declaration, Feature, Operation, adapter::Offered};
+use offcheck_protocol::{Clause, Declaration, Feature, Invariant, Operation, adapter::Offered};
 use strum::VariantArray;
 
 use super::tags::{Tag, Tags};
@@ -96,11 +96,17 @@ impl Capabilities {
     pub(crate) fn with_every_opt_in(&self) -> Self {
         let features = Feature::VARIANTS.iter().filter(|it| it.is_opt_in()).map(|it| Tag::from(*it));
         // These operations come with their features, as two more simulated devices do with `many-devices`.
-        let preparing = [Operation::MoveModule, Operation::BindView, Operation::Retrace].map(Tag::from);
+        let preparing = [Operation::MoveModule, Operation::BindView, Operation::Retrace, Operation::SetCalls]
+            .map(Tag::from);
         let accelerators = if self.accelerators == 2 { MOST_ACCELERATORS } else { self.accelerators };
         let allowed = self.allowed.iter().copied().chain(features).chain(preparing).collect();
         let widened = Self::within_machine(allowed, self.stances.clone(), accelerators, self.any_option);
         Self { options: self.options.clone(), ..widened }
+    }
+
+    /// Takes back what was claimed of an invariant that cannot be judged here.
+    pub(crate) fn waive(&mut self, invariant: Invariant) {
+        self.stances.retain(|clause, _| clause.invariant() != invariant);
     }
 
     pub(crate) fn forbid(&mut self, tag: Tag) {

@@ -88,12 +88,13 @@ impl Ledger {
             seconds: 0.0,
             invariants: Invariant::VARIANTS
                 .iter()
+                .filter(|invariant| worker.can_judge(**invariant))
                 .map(|invariant| (*invariant, of_invariant(invariant)))
                 .collect(),
             // An invariant is claimed whole without its opt-in clauses.
             clauses: Clause::VARIANTS
                 .iter()
-                .filter(|it| !it.is_opt_in() || claimed(it))
+                .filter(|it| worker.can_judge(it.invariant()) && (!it.is_opt_in() || claimed(it)))
                 .map(|clause| (*clause, tally(claimed(clause))))
                 .collect(),
             operations: declared

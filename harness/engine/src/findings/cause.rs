@@ -166,6 +166,7 @@ impl Cause {
     /// Whether a failure has this cause's symptoms.
     pub fn describes(&self, failure: &Failure) -> bool {
         match &self.known {
+            _ if !self.failure.races_as(failure) => false,
             Some(entry) => entry.describes(failure),
             None => {
                 // One error breaks either of these, depending on who made the map.

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use offcheck_protocol::{
     Bytes, Container, DType, Device, DeviceMap, Operation, Refusal, Role, Status, Target, Value,
+    race::{Accesses, Wait},
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -97,6 +98,11 @@ pub enum Topic {
     /// The bytes that the step did this to.
     Work {
         work: Work,
+    },
+    /// A tensor that is none of the model's, or whose name is not known.
+    Unnamed {
+        device: Device,
+        shape: Vec<usize>,
     },
 }
 
@@ -196,6 +202,10 @@ pub enum Fact {
     },
     /// The name of a Python class.
     Class(String),
+    /// A wait between two accesses.
+    Wait(Wait),
+    /// Two accesses with no wait between them.
+    Race(Box<Accesses>),
 }
 
 /// All about a tensor that a step without effect leaves as it was, but for its values.
@@ -225,6 +235,12 @@ pub enum Breakdown {
     Crashed(String),
     #[error("no reply within {0:?}")]
     Hung(Duration),
+}
+
+impl Mismatch {
+    pub(crate) fn race(&self) -> Option<&Accesses> {
+        if let Fact::Race(accesses) = &self.observed { Some(accesses) } else { None }
+    }
 }
 
 impl Topic {

@@ -2,7 +2,10 @@
 
 use std::fmt::Display;
 
-use offcheck_protocol::{Clause, Device, Value};
+use offcheck_protocol::{
+    Clause, Device, Line, Value,
+    race::{Access, AccessKind, Stream, Wait},
+};
 
 use crate::{
     oracle::evidence::{Fact, Layout, Mismatch, Name, Thrown, Topic, When, Work},
@@ -88,6 +91,7 @@ fn subject(topic: &Topic, expected: &Fact) -> String {
         Topic::Work { work: Work::MovedToHost } => "what the step copied to the host".into(),
         Topic::Work { work: Work::Read } => "what the step read from disk".into(),
         Topic::Work { work: Work::Allocated } => "what the step allocated in all".into(),
+        Topic::Unnamed { device, shape } => format!("a tensor of shape {shape:?} on {device}"),
         Topic::Call { name } => name.clone(),
         Topic::OutputPart { path } if path.is_empty() => "the output".into(),
         Topic::OutputPart { path } => format!("the output's {path}"),
@@ -155,7 +159,48 @@ fn fact(topic: &Topic, fact: &Fact, wanted: bool) -> String {
         (Fact::Unedited, _) => "the values that it was loaded with".into(),
         (Fact::Shape { dtype, shape }, _) => format!("{dtype}{shape:?}"),
         (Fact::Class(class), _) => format!("a {class}"),
+        (Fact::Wait(Wait { waiter, awaited, or_record_stream }), _) => {
+            let other_way = if *or_record_stream { ", or `record_stream` before the free" } else { "" };
+            format!("a wait of {} for {}{other_way}", stream(*waiter), stream(Some(*awaited)))
+        }
+        (Fact::Race(race), _) => {
+            let [first, second] = [&race.first, &race.second]
+                .map(|it| format!("{} {} ({})", stream(it.stream), deed(it), place(&it.lines)));
+            let freed = match race.second.kind {
+                AccessKind::Reuse => {
+                    format!(", it is freed{}", or(race.freed_at.first().map(line), " at ", ""))
+                }
+                _ => String::new(),
+            };
+            format!("none: {first}{freed}, and then {second}")
+        }
     }
+}
+
+pub fn stream(stream: Option<Stream>) -> String {
+    match stream {
+        None => "the host".into(),
+        Some(Stream { device, number: 0 }) => format!("the default stream of {device}"),
+        Some(Stream { device, number }) => format!("side stream {number} of {device}"),
+    }
+}
+
+pub fn deed(Access { kind, operator, .. }: &Access) -> String {
+    match kind {
+        AccessKind::Read => format!("reads it in `{operator}`"),
+        AccessKind::Write => format!("writes it in `{operator}`"),
+        AccessKind::Reuse => format!("may overwrite it in `{operator}`"),
+        AccessKind::Free => "frees it".into(),
+    }
+}
+
+/// Where an access was made.
+pub fn place(lines: &[Line]) -> String {
+    or(lines.first().map(line), "", "outside the library")
+}
+
+fn line(line: &Line) -> String {
+    format!("{}:{}", line.file, line.line)
 }
 
 fn presence(topic: &Topic, present: bool, wanted: bool) -> &'static str {

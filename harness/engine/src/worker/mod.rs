@@ -16,7 +16,7 @@ use std::{
 };
 
 use offcheck_protocol::{
-    Declaration, Devices, PROTOCOL, Reply, Request,
+    Declaration, Devices, Invariant, PROTOCOL, Reply, Request,
     adapter::{Ask, Told},
 };
 use tempfile::TempDir;
@@ -137,12 +137,22 @@ impl Worker {
             Devices::Sim | Devices::Cuda if *accelerators == 0 => {
                 format!("it has no accelerator for `--devices {}`: try `--devices cpu`", self.devices)
             }
-            Devices::Cpu => {
-                return Capabilities::declared(&Declaration { accelerators: 0, ..self.declaration.clone() });
+            _ => {
+                let accelerators = if self.devices == Devices::Cpu { 0 } else { *accelerators };
+                let mut capabilities =
+                    Capabilities::declared(&Declaration { accelerators, ..self.declaration.clone() })?;
+                if !self.can_judge(Invariant::NoRace) {
+                    capabilities.waive(Invariant::NoRace);
+                }
+                return Ok(capabilities);
             }
-            _ => return Capabilities::declared(&self.declaration),
         };
         Err(problem)
+    }
+
+    /// Only offcheck's own Python worker tracks order, and only on simulated devices.
+    pub fn can_judge(&self, invariant: Invariant) -> bool {
+        invariant != Invariant::NoRace || (self.launch.python.is_some() && self.devices == Devices::Sim)
     }
 
     /// A path for the files of one case. No two cases get the same, since libraries cache by path.

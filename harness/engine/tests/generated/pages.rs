@@ -30,7 +30,7 @@ pub fn clauses() -> String {
 A clause is one promise that offcheck can check. An invariant is a group of clauses, and each heading below is one.
 A backend *claims* the clauses that it promises, by their names or by that of a whole invariant. It can list others as
 *advisories*, which are reported and never fail a run. An *opt-in* clause is taken on only by its own name. The reference
-claims all the others.
+claims all the others. `no-race` is judged only for a Python adapter on simulated devices: see [races](races.md).
 
 "Ends the case" marks behaviour that a library may define in its own way. If a backend breaks such a clause without
 claiming it, offcheck can no longer predict its state. The case ends, and what follows is not held against the backend.

@@ -13,6 +13,8 @@ from offcheck import Declined, DeviceMap, Target
 
 NOT_ON_COMPILED: dict[str, tuple[str, ...]] = {"work-on-compiled": ()}
 """Each library documents compiling an offloaded model, and none working on a compiled one."""
+PREFETCHING: dict[str, tuple[str, ...]] = dict.fromkeys(("no-race", "tower", "changed-calls", "late-tensor"), ())
+"""For a library that copies on side streams."""
 
 
 def takes(function: Callable[..., object], parameter: str) -> bool:

@@ -21,6 +21,8 @@ WIDTH = 8
 MODULUS = 13
 PROGRAM = "_offcheck_program"
 MISPLACED = "but the module's input is on"
+TENSOR_MARK = "+"
+"""In a block's `calls`, this comes before the name of a tensor that it adds there."""
 
 
 @dataclass
@@ -37,6 +39,8 @@ class Program:
     reentrant: bool = False
     folded: list[str] = field(default_factory=list)
     user_hooks: list[int] = field(default_factory=list)
+    earlier_calls: list[list[str] | None] = field(default_factory=list)
+    """What `calls` was before each `set-calls`."""
 
 
 def program_of(module: nn.Module) -> Program:
@@ -84,13 +88,14 @@ def _enter(module: nn.Module, packed: object) -> tuple[Program, Tensor]:
     x = unpack(packed)
     TRACE.call(program.id, encode_device(x.device), container_of(packed))
     for name in program.folded:
-        if (tensor := _own(module, name, x)) is not None:
+        if (tensor := _own(module, name, x.device)) is not None:
             x = modulo(x + fold(tensor).to(x.dtype))
     for path in program.reads:
         found: object = module
         for name in path.split("."):
             found = getattr(found, name, None)
         if isinstance(found, Tensor):
+            TRACE.use(module, path, found)
             x = modulo(x + fold(found).to(x.device, x.dtype))
     return program, x
 
@@ -100,18 +105,19 @@ def _leave(layer: nn.Module, program: Program, y: Tensor) -> object:
     return call(layer, y) if TRACE.reentered else PACK[program.io](y)
 
 
-def _own(module: nn.Module, name: str, x: Tensor) -> Tensor | None:
+def _own(module: nn.Module, name: str, device: torch.device) -> Tensor | None:
     tensor = getattr(module, name, None)
     if not isinstance(tensor, Tensor):
         return None
     # Given a meta weight, some kernels raise and others return uninitialised memory.
-    if tensor.device != x.device:
-        raise RuntimeError(f"`{name}` is on {tensor.device}, {MISPLACED} {x.device}")
+    if tensor.device != device:
+        raise RuntimeError(f"`{name}` is on {tensor.device}, {MISPLACED} {device}")
+    TRACE.use(module, name, tensor)
     return tensor
 
 
 def _weight(module: nn.Module, x: Tensor) -> Tensor:
-    weight = _own(module, "weight", x)
+    weight = _own(module, "weight", x.device)
     if weight is None:
         raise RuntimeError("the layer has no weight")
     return weight
@@ -120,7 +126,7 @@ def _weight(module: nn.Module, x: Tensor) -> Tensor:
 class Linear(nn.Linear):
     def forward(self, x: Any) -> Any:
         program, x = _enter(self, x)
-        return _leave(self, program, modulo(functional.linear(x, _weight(self, x), _own(self, "bias", x))))
+        return _leave(self, program, modulo(functional.linear(x, _weight(self, x), _own(self, "bias", x.device))))
 
 
 class Embedding(nn.Embedding):
@@ -133,17 +139,23 @@ class Embedding(nn.Embedding):
 class Conv1d(nn.Conv1d):
     def forward(self, x: Any) -> Any:
         program, x = _enter(self, x)
-        y = functional.conv1d(x.unsqueeze(-1), _weight(self, x), _own(self, "bias", x))
+        y = functional.conv1d(x.unsqueeze(-1), _weight(self, x), _own(self, "bias", x.device))
         return _leave(self, program, modulo(y.squeeze(-1)))
 
 
 class Block(nn.Module):
     def forward(self, x: Any) -> Any:
         program, x = _enter(self, x)
-        for _, callee in callees(self, program.calls):
-            y = unpack(call(callee, x))
-            x = modulo(x.to(y.device) + y) if program.residual else y
-            del y
+        device = x.device
+        for entry in list(self._modules) if program.calls is None else program.calls:
+            name = entry.removeprefix(TENSOR_MARK)
+            if name != entry and name in program.folded and (own := _own(self, name, device)) is not None:
+                x = modulo(x + fold(own).to(x.device, x.dtype))
+                del own
+            for _, callee in callees(self, [entry]):
+                y = unpack(call(callee, x))
+                x = modulo(x.to(y.device) + y) if program.residual else y
+                del y
         return PACK[program.io](x)
 
 

@@ -1,5 +1,9 @@
 """The trace of the action in progress, and its forward fault."""
 
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
 from offcheck.wire import Json
 
 
@@ -11,6 +15,8 @@ class Trace:
     """Holds names and numbers only, so it keeps no tensor alive."""
 
     def __init__(self) -> None:
+        self.watcher: Callable[[nn.Module, str, Tensor], None] | None = None
+        """Is told of each tensor that a module is about to use."""
         self.start(None)
 
     def start(self, failing_call: int | None) -> None:
@@ -27,6 +33,10 @@ class Trace:
         if len(self.calls) - 1 == self._failing_call:
             self.fired = True
             raise InjectedFault("this forward fails on purpose")
+
+    def use(self, module: nn.Module, name: str, tensor: Tensor) -> None:
+        if self.watcher:
+            self.watcher(module, name, tensor)
 
     def to_wire(self) -> Json:
         return {"calls": self.calls, "functions": self.functions, "hooks": self.hooks}

@@ -68,6 +68,10 @@ class Breach:
         return self.clause.startswith("bounded-memory") and self.subject.get("device") != "cpu"
 
     @property
+    def is_a_race(self) -> bool:
+        return self.clause.startswith("no-race")
+
+    @property
     def is_about_slots(self) -> bool:
         return self.clause == "same-state.metadata"
 
@@ -95,6 +99,10 @@ class Brief:
             Breach(each["clause"], each["promise"], **each["evidence"]) for each in fields["breaches"]
         ]
         return Brief(**{**fields, "steps": steps, "breaches": breaches})
+
+    @property
+    def races(self) -> bool:
+        return self.breaches[0].is_a_race
 
     def has(self, op: str) -> bool:
         return any(step.op == op for step in self.steps)

@@ -2,6 +2,7 @@
 
 import re
 
+from offcheck.networks.modules import TENSOR_MARK
 from offcheck.scripts import syntax
 from offcheck.scripts.brief import Brief, Unscriptable, distinct_modules
 from offcheck.scripts.syntax import indent, join
@@ -70,14 +71,21 @@ class Classes:
         return f"{callee}({'input' if self.name_of(module) == 'nn.Linear' else 'x'}={packed})"
 
     def _forward(self, module: Json) -> list[str]:
-        versions = [
-            self._work(tree, each)
-            for tree in self._trees
-            for _, each in distinct_modules(tree)
-            if each["id"] == module["id"]
-        ]
+        """A block whose calls are changed between forwards gets a branch for each later list of them."""
+        versions: dict[str, list[_Work]] = {}
+        for tree in self._trees:
+            for _, each in distinct_modules(tree):
+                if each["id"] == module["id"]:
+                    versions.setdefault(repr(each["program"]["calls"]), []).append(self._work(tree, each))
         if not versions:
             return []
+        (_, first), *later = versions.items()
+        lines = []
+        for calls, works in later:
+            lines += [f"if getattr(self, 'calls', None) == {calls}:", *indent(self._body(module, works))]
+        return [*lines, *self._body(module, first)]
+
+    def _body(self, module: Json, versions: list[_Work]) -> list[str]:
         lines = []
         if module["id"] == self._watched:
             tensor = "unpack(x)" if self.use_containers else "x"
@@ -105,10 +113,15 @@ class Classes:
             if slot["folded"] and slot["tensor"] is not None:
                 uses.append((slot["name"], f"x = x + {_total(slot['name'])}.to(x.dtype)"))
         uses += [(path, f"x = x + {_total(path)}.to(x)") for path in program["reads"]]
-        for path, callee in _callees(tree, module, program["calls"]) if module["kind"] == "block" else ():
-            y = self.invoke(syntax.module_at("self", path), callee, "x")
-            y = f"unpack({y})" if self.use_containers else y
-            uses.append((path, f"x = residual(x, {y})" if program["residual"] else f"x = {y}"))
+        folded = {TENSOR_MARK + slot["name"] for slot in module["slots"] if slot["folded"] and slot["tensor"] is not None}
+        entries = [child["name"] for child in module["children"]] if program["calls"] is None else program["calls"]
+        for entry in entries if module["kind"] == "block" else ():
+            if entry in folded:
+                uses.append((entry[1:], f"x = x + {_total(entry[1:])}.to(x)"))
+            for path, callee in _callees(tree, module, [entry]):
+                y = self.invoke(syntax.module_at("self", path), callee, "x")
+                y = f"unpack({y})" if self.use_containers else y
+                uses.append((path, f"x = residual(x, {y})" if program["residual"] else f"x = {y}"))
         paths = [path for path, _ in uses]
         return {(path, paths[:index].count(path)): line for index, (path, line) in enumerate(uses)}
 

@@ -1,6 +1,7 @@
 """Writing the scripts of a run, trying each, and offering those that show their finding."""
 
 import json
+import linecache
 import os
 import re
 import signal
@@ -34,6 +35,7 @@ _START_SECONDS = 120
 _RECORDING_SECONDS = 10
 # Enough for a traceback.
 _OUTPUT_TAIL = 4000
+_RACES_ALIKE = "This is the race of the finding."
 
 
 @dataclass(frozen=True)
@@ -60,12 +62,12 @@ def offer_all(request: Json, reply: Callable[[Json], None]) -> None:
                 del left[number]
 
     attempt("cpu", lambda brief: _accelerators(brief) == 0 and brief.reuse == "never")
-    attempt("real", lambda brief: 0 < _accelerators(brief) <= gpus)
+    attempt("real", lambda brief: 0 < _accelerators(brief) <= gpus and not brief.races)
     if request["devices"] == "sim":
 
         def simulable(brief: Brief) -> bool:
-            """What a real GPU does not show is not offered, unless it is a matter of the allocator's luck."""
-            return not 0 < _accelerators(brief) <= gpus or brief.reuse != "never"
+            """What a real GPU does not show is not offered, unless it is a matter of luck there."""
+            return not 0 < _accelerators(brief) <= gpus or brief.reuse != "never" or brief.races
 
         attempt("simulated", lambda brief: simulable(brief) and _accelerators(brief) <= 2)
         attempt("simulated", lambda brief: simulable(brief) and _may_need_many(brief), MANY_DEVICES)
@@ -155,8 +157,9 @@ def _try_finding(job: _Job, number: int, brief: Brief, where: Where) -> bool:
         if text is None:
             job.reply({"skipped": f"No {style.__name__} script for {breach.clause}: {why_not}"})
             continue
-        status, output = _run(text, brief, where, job.seconds)
-        shows = status == 1 and _sign(brief, breach) in output
+        status, output = _run(text, brief, breach, where, job.seconds)
+        # Simulated devices get the values of a race right.
+        shows = status == (0 if breach.is_a_race else 1) and _sign(brief, breach) in output
         attempt = {"finding": number, "script": text, "status": status, "output": output[-_OUTPUT_TAIL:]}
         job.reply({"tried": {**attempt, "shows": shows}})
         if shows:
@@ -180,21 +183,43 @@ def _write(
 
 def _sign(brief: Brief, breach: Breach) -> str:
     """What a script must print. An error of the right type from another function is another bug."""
+    if breach.is_a_race:
+        return _RACES_ALIKE
     origin = brief.raised and brief.raised["origin"]
     if breach.is_an_error and origin and not breach.has_misplaced_weight:
         return f", in {origin.rpartition('.')[2]}\n"
     return "Timeout" if breach.clause == "accepts-valid.no-hang" else "BUG: "
 
 
-def _run(text: str, brief: Brief, where: Where, seconds: float) -> Ending:
+def _run(text: str, brief: Brief, breach: Breach, where: Where, seconds: float) -> Ending:
     def prepare() -> None:
         if where == "simulated":
             simcuda.set_address_reuse("immediate" if brief.reuse == "immediate" else "never")
+        if breach.is_a_race:
+            simcuda.track_races()
+
+    def finish() -> None:
+        for race in simcuda.take_races() if breach.is_a_race else ():
+            print(race, _RACES_ALIKE if _is_alike(race, breach.observed["race"]) else "")
 
     # Twice a step's time, so that a script can see a hang itself.
-    return (
-        run(text, 2 * seconds + _START_SECONDS, None) if where == "real" else run(text, 2 * seconds, prepare)
-    )
+    if where == "real":
+        return run(text, 2 * seconds + _START_SECONDS, None)
+    return run(text, 2 * seconds, prepare, finish)
+
+
+def _is_alike(race: simcuda.Race, wanted: Json) -> bool:
+    """Whether it is at the finding's lines of the library. A script may hold a copy of those."""
+
+    def is_at(frames: tuple[simcuda.Frame, ...], lines: list[Json]) -> bool:
+        texts = ["".join(linecache.getline(file, line).split()) for file, line, _ in frames]
+        return not lines or "".join(lines[0]["text"].split()) in texts
+
+    first, second = wanted["first"], wanted["second"]
+    if (race.first.kind, race.second.kind) != (first["kind"], second["kind"]):
+        return False
+    later = (race.freed_at, wanted["freed_at"]) if wanted["freed_at"] else (race.second.frames, second["lines"])
+    return is_at(race.first.frames, first["lines"]) and is_at(*later)
 
 
 def _header(
@@ -210,13 +235,19 @@ def _header(
     gpus = {2: "two GPUs", 3: "three GPUs", 4: "four GPUs"}.get(accelerators, "a GPU")
     count = f" --count {accelerators}" if accelerators > 2 else ""
     reuse = " --reuse immediate" if reused == "immediate" else ""
-    if where == "cpu":
+    if about[0].startswith("no-race"):
+        lines += [
+            f"Seen with torch {torch.__version__}, on simulated CUDA devices. It uses {gpus}.",
+            "On a GPU the output is wrong only sometimes, and on simulated devices never.",
+            f"To see the race on every run: python -m offcheck.simcuda{count}{reuse} --races THIS_FILE",
+        ]
+    elif where == "cpu":
         lines.append(f"Seen with torch {torch.__version__}. It needs no GPU.")
     else:
         lines.append(f"Seen with torch {torch.__version__}, on {where} CUDA devices.")
         command = f"python -m offcheck.simcuda{count}{reuse} THIS_FILE"
         lines.append(f"It uses {gpus}. To simulate that, run: {command}")
-    if reuse:
+    if reuse and not about[0].startswith("no-race"):
         lines.append("It may show only when a freed address is used again, which that option makes certain.")
     text = "\n".join(lines).replace("\\", "\\\\").replace('"""', '\\"\\"\\"')
     return f'"""{text}\n"""\n\n'

@@ -34,8 +34,8 @@ def in_fork(work: Callable[[], object]) -> Any:
         return json.load(result)
 
 
-def run(code: str, seconds: float, prepare: Callable[[], object] | None) -> Ending:
-    """Runs a script in a fork, after `prepare`. Without that, in a new interpreter, as CUDA needs."""
+def run(code: str, seconds: float, prepare: Callable[[], object] | None, finish: Callable[[], object] = tuple) -> Ending:
+    """Runs a script in a fork, between `prepare` and `finish`. Or else in a new interpreter, as CUDA needs."""
     with tempfile.TemporaryDirectory() as folder:
         file, log = Path(folder, "script.py"), Path(folder, "output")
         file.write_text(code)
@@ -51,6 +51,7 @@ def run(code: str, seconds: float, prepare: Callable[[], object] | None) -> Endi
                     os.execv(sys.executable, [sys.executable, str(file)])
                 prepare()
                 status = _as_main(file)
+                finish()
                 sys.stdout.flush()
                 sys.stderr.flush()
             finally:

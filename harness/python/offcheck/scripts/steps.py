@@ -125,6 +125,9 @@ class Steps:
     def _forward(self, step: Step) -> Written:
         root, device, model = step.tree["modules"][0], step.action["device"], MODELS[step.model]
         x = "x" if device == "cpu" else f"x.to({device!r})"
+        if self._brief.races and device != "cpu":
+            # A blocking copy would wait for the forward before, which can hide the race.
+            x = f"x.to({device!r}, non_blocking=True)"
         if self._by_own_map[step.model]:
             x = "x.to(input_device(device_map))"
         before = [
@@ -215,6 +218,12 @@ class Steps:
             return assign(root, path, view)
 
         return Written([], [Mirror(bind(REFERENCES[step.model])), bind(MODELS[step.model])])
+
+    def _set_calls(self, step: Step) -> Written:
+        def change(root: str) -> str:
+            return f"{module_at(root, step.action['module'])}.calls = {step.action['calls']!r}"
+
+        return Written([], [Mirror(change(REFERENCES[step.model])), change(MODELS[step.model])])
 
     def _unwrap(self, step: Step) -> Written:
         return self._call(step, Mirror(f"{REFERENCES[step.model]} = unwrapped({REFERENCES[step.model]})"))

@@ -80,7 +80,8 @@ class Script:
                 lines += ["with suppress(Exception):  # this step is invalid", *indent(calls)]
             else:
                 lines += calls
-        return [*lines, "", *self._verdict, "print('The bug does not show.')"]
+        passed = "The output is right this time." if self._breach.is_a_race else "The bug does not show."
+        return [*lines, "", *self._verdict, f"print({passed!r})"]
 
     def _baseline(self) -> list[str]:
         if self._breach.subject["kind"] != "memory":
@@ -120,7 +121,7 @@ class Script:
         return calls
 
     def _judge(self, check: Check) -> list[str]:
-        if self._breach.has_misplaced_weight:
+        if self._breach.has_misplaced_weight or self._breach.is_a_race:
             return check.output()
         in_the_step = self._breach.is_an_error or self._breach.is_unrefused or self._breach.is_fatal
         return [] if in_the_step else check.write()

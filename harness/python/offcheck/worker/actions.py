@@ -156,6 +156,12 @@ class Action:
         trace(graph, self.fields["style"])
         return Prepared(lambda: None)
 
+    def set_calls(self) -> Prepared:
+        program = program_of(self.model.root.get_submodule(self.fields["module"]))
+        program.earlier_calls.append(program.calls)
+        program.calls = self.fields["calls"]
+        return Prepared(lambda: None)
+
     def forward(self) -> Prepared:
         root, x = self.model.root, decode(self.fields["input"]).to(self.fields["device"])
 

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Collection
+from contextlib import nullcontext
 from pathlib import Path
 
 from offcheck.adapter import Adapter
@@ -18,12 +19,14 @@ from offcheck.worker.coverage.summary import summarise
 from offcheck.worker.declaration import clauses_named
 from offcheck.worker.lines import Tracer
 from offcheck.worker.look import snapshot
-from offcheck.worker.machine import Counters, Machine
+from offcheck.worker.machine import Counters, Machine, Simulated
+from offcheck.worker.races import Tracker
 from offcheck.worker.real.session import Session
 
 
 class Backend:
-    def __init__(self, adapter: Adapter, machine: Machine, operations: Collection[str]) -> None:
+    def __init__(self, adapter: Adapter, machine: Machine, operations: Collection[str], listed: Collection[str] = ()) -> None:
+        """`listed` are its claims and advisories."""
         self._adapter = adapter
         self._machine = machine
         self._operations = frozenset(operations)
@@ -33,6 +36,8 @@ class Backend:
         self._options = choices.declared(adapter, operations)
         self._chosen: Json = {}
         self._traffic: dict[str, int] = {}
+        tracks = isinstance(machine, Simulated) and any(name.startswith("no-race") for name in listed)
+        self._races = Tracker(adapter, self._case) if tracks else None
         self.tracer = Tracer(adapter)
         self.real = Session(adapter, machine, operations)
 
@@ -50,6 +55,8 @@ class Backend:
     def begin(self, reuse: str) -> None:
         self._clear()
         self._machine.begin(reuse)
+        if self._races:
+            self._races.begin()
 
     def end(self) -> Json | None:
         self._machine.reset_peaks()
@@ -70,6 +77,10 @@ class Backend:
 
     def act(self, model: int, action: Json, fault: Json | None) -> Json:
         """Returns the whole reply."""
+        reply = self._act(model, action, fault)
+        return self._races.wrap(reply) if self._races else reply
+
+    def _act(self, model: int, action: Json, fault: Json | None) -> Json:
         if action["op"] not in self._operations:
             raise Broken(f"the adapter does not offer `{action['op']}`")
         chosen, self._chosen = self._chosen, {}
@@ -106,7 +117,8 @@ class Backend:
             machine.fail_allocation(at)
         status, result, answer = {"is": "done"}, None, None
         try:
-            result = prepared.run()
+            with self._races.tracking() if self._races else nullcontext():
+                result = prepared.run()
         except Exception as error:
             status = self._blame.status(error)
         finally:

@@ -26,9 +26,12 @@ def declared(adapter: Adapter, operations: Collection[str]) -> list[Json]:
             if built_in and operation not in operations:
                 continue
             check_name(adapter, attribute, operation, {*operations} - {"build"}, "one of its operations")
+            for name in options.of_streams:
+                check_name(adapter, attribute, name, options.values, "one of its options")
             generated = not (built_in and _is_overridden(adapter, operation))
             for name, values in options.values.items():
                 entry = {"operation": operation, "name": name, "generated": generated}
+                entry["for_streams"] = name in options.of_streams
                 entry["values"] = _labels(adapter, attribute, name, values)
                 if found.setdefault((operation, name), entry) is not entry:
                     raise Broken(f"{place_of(adapter, name)}: `{operation}` has two options named `{name}`")

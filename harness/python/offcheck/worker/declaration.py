@@ -23,6 +23,8 @@ _PREPARING = {
     "view-tie": "bind-view",
     "keyword-only-node": "retrace",
     "method-node": "retrace",
+    "changed-calls": "set-calls",
+    "late-tensor": "set-calls",
 }
 METHODS = {
     name.replace("_", "-"): name
@@ -49,6 +51,8 @@ def declare(adapter: Adapter, machine: Machine) -> Json:
     if "kill" in accepts and not _defines(adapter, "reopen"):
         raise Broken(f"{place_of(adapter, 'kill')}: to accept `kill`, define the method `reopen`")
     claims = _names(adapter, "claims", CLAIMS, "an invariant or clause")
+    if "no-race" in departures and adapter.claims is getattr(_built_in(adapter), "claims", None):
+        claims = sorted({*claims, "no-race"})
     advisories = _names(adapter, "advisories", CLAIMS, "an invariant or clause")
     advisories = sorted({*advisories, *(departures & CLAUSES) - {*claims}})
     if not claims and not advisories:
@@ -111,7 +115,7 @@ def _departures(adapter: Adapter) -> set[str]:
 
     Its `_departures` maps each to the operations that it concerns, or to none if it concerns all. An
     opt-in feature is then accepted, a standard one rejected and a clause made an advisory, unless one of
-    those is the subclass's own.
+    those is the subclass's own. `no-race` is claimed, unless the subclass also has claims of its own.
     """
     cls = _built_in(adapter)
     if cls is None:

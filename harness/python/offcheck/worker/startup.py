@@ -71,7 +71,8 @@ def start(adapter_name: str, hello: Json) -> tuple[Backend, Json]:
         log.Log(Scope(adapter), path)
     gc.collect()
     gc.freeze()
-    return Backend(adapter, machine, declaration["operations"]), declaration
+    listed = [*declaration["claims"], *declaration["advisories"]]
+    return Backend(adapter, machine, declaration["operations"], listed), declaration
 
 
 def import_torch(devices: str) -> None:

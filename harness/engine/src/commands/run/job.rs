@@ -163,7 +163,9 @@ impl<'a> Job<'a> {
         for (index, other) in
             earlier.into_iter().enumerate().filter(|(_, it)| it.known.is_none() && it.reduced)
         {
-            let same_lines = !cause.signature.is_empty() && cause.signature == other.signature;
+            let same_lines = !cause.signature.is_empty()
+                && cause.signature == other.signature
+                && cause.failure.races_as(&other.failure);
             let alone = std::slice::from_ref(cause);
             if same_lines
                 || matches!(

@@ -173,6 +173,9 @@ fn simplify_op(index: usize, op: &Op) -> Vec<Edit> {
             }));
         }
         Op::BindView { .. } => edits.push(set!(index, Op::BindView { transposed, .. } => *transposed = false)),
+        Op::SetCalls { calls, .. } => edits.extend(
+            (0..calls.len()).map(|at| set!(index, Op::SetCalls { calls, .. } => drop(calls.remove(at)))),
+        ),
         Op::Commit { .. } => edits.push(set!(index, Op::Commit { shape, .. } => *shape = None)),
         Op::Wrap { .. } => edits.push(set!(index, Op::Wrap { module, .. } => module.clear())),
         Op::AddModule { .. } => edits.extend([

@@ -37,6 +37,16 @@ fn relocate(case: &mut Case, moved: &dyn Fn(&str) -> Option<String>) {
                 .filter_map(|(key, target)| Some((moved(&key)?, target)))
                 .collect();
         }
+        if let Op::SetCalls { module, calls } = &mut step.op {
+            calls.retain_mut(|entry| {
+                let name = entry.trim_start_matches(exact::TENSOR_MARK);
+                let mark = &entry[..entry.len() - name.len()];
+                let new = moved(&path::join(module, name)).zip(moved(module));
+                let new =
+                    new.and_then(|(new, block)| Some(format!("{mark}{}", path::relative(&new, &block)?)));
+                new.map(|new| *entry = new).is_some()
+            });
+        }
         step.op.path_mut().is_none_or(follow) && step.op.text_mut(&["of"]).is_none_or(follow)
     });
 }

@@ -24,7 +24,13 @@ pub fn brief(failure: &Failure) -> Option<Json> {
     let mut world = World::new(case, Path::new("")).ok()?;
     let tree = world.nets[0].to_wire(world.nets[0].root, false);
     let mut steps = Vec::new();
-    for step in case.steps.iter().take(failure.step + 1) {
+    let mut taken: Vec<_> = case.steps.iter().take(failure.step + 1).cloned().collect();
+    // On a GPU a race shows as a wrong output, so its script must end with one.
+    let raced = failure.breaches.iter().any(|(_, mismatch)| mismatch.race().is_some());
+    if let Some(last) = taken.last().filter(|last| raced && last.op != Op::Forward {}) {
+        taken.push(Step { model: last.model, ..Op::Forward {}.into() });
+    }
+    for step in &taken {
         let (next, plan) = world.after(step).ok()?;
         steps.push(describe(step, &plan, &world.nets[step.model]));
         world = next;

@@ -95,7 +95,7 @@ fn name_features(node: &Node, tags: &mut Tags) {
     }
 }
 
-fn program_features(net: &Net, id: NodeId, tags: &mut Tags) {
+pub(super) fn program_features(net: &Net, id: NodeId, tags: &mut Tags) {
     let program = &net.nodes[id].program;
     if let Some(calls) = &program.calls {
         let order: Vec<_> = calls.iter().filter_map(|name| net.call_position(id, name)).collect();

@@ -180,21 +180,20 @@ impl Run<'_> {
                 Ok(y)
             };
         }
-        for callee in self.callees(id) {
-            let (y, _) = self.call(callee, (x, self.net.nodes[callee].program.io), depth + 1)?;
-            x = if node.program.residual { add(x, y) } else { y };
+        let net = self.net;
+        let turns: Vec<_> = match &node.program.calls {
+            Some(names) => names.iter().map(|name| (node.added_at(name), net.descend(id, name))).collect(),
+            None => node.child_ids().map(|child| (None, Some(child))).collect(),
+        };
+        for (tensor, child) in turns {
+            let shift = tensor.map_or(0, |cell| self.fold(cell));
+            x = x.map(|row| row.map(|n| (n + shift).rem_euclid(MODULUS)));
+            for callee in child.into_iter().flat_map(|child| net.called_as(child)) {
+                let (y, _) = self.call(callee, (x, net.nodes[callee].program.io), depth + 1)?;
+                x = if node.program.residual { add(x, y) } else { y };
+            }
         }
         Ok(x)
-    }
-
-    fn callees(&self, caller: NodeId) -> Vec<NodeId> {
-        let node = &self.net.nodes[caller];
-        let named: Vec<_> = match &node.program.calls {
-            Some(names) => names.iter().filter_map(|name| self.net.descend(caller, name)).collect(),
-            None => node.child_ids().collect(),
-        };
-        let expand = |id: NodeId| if self.net.nodes[id].is_callable() { vec![id] } else { self.callees(id) };
-        named.into_iter().flat_map(expand).collect()
     }
 
     fn graph(

@@ -109,6 +109,7 @@ impl World<'_> {
             .with(again, Feature::Redispatch)
             .with(!module.is_empty(), Feature::PartialOffload)
             .with(top.has_tensors() || top.loader.is_some(), Feature::OffloadedTop)
+            .with(net.has_only_lists(net.module(module)?), Feature::TopOfLists)
             .with(matches!(net.hooks, Hooks::Partial(home) if home != device), Feature::PartElsewhere)
             .with(net.live().any(|(_, node)| !node.hooks.is_empty()), Feature::HookThenOffload);
         plan.tags.extend(&device_features(device));

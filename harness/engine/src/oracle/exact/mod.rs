@@ -6,6 +6,7 @@
 
 mod absent;
 mod build;
+mod calls;
 mod checkpoint;
 pub mod cost;
 mod devices;
@@ -27,6 +28,7 @@ use offcheck_protocol::{
 };
 
 pub use build::{Located, Place, build};
+pub use calls::TENSOR_MARK;
 pub use checkpoint::Checkpoint;
 pub use devices::budget_features;
 pub use features::{SPECIAL_NAMES, map_features, placement_features, tree_features};
@@ -169,6 +171,7 @@ impl<'a> World<'a> {
         tags.add_if(self.case.device > Device::Cuda(1) && on_device, Feature::ManyDevices);
         tags.add_if(self.case.reuse == offcheck_protocol::AddressReuse::Immediate, Feature::AddressReuse);
         tags.add_if(self.case.shared_folder, Feature::SharedFolder);
+        tags.add_if(self.nets[0].has_tower(), Feature::Tower);
         tags.add_if(features::has_compiled(&self.nets[0]), Feature::WorkOnCompiled);
         tags
     }

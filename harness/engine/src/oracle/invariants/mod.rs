@@ -7,6 +7,7 @@ mod clean_removal;
 mod cost;
 mod fails_closed;
 mod map_valid;
+mod no_race;
 mod placement;
 mod recovers;
 mod rollback_restores;
@@ -23,7 +24,9 @@ mod trivial;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use offcheck_protocol::{Answer, Clause, Memory, Operation, Outcome, Snapshot, Status, Value};
+use offcheck_protocol::{
+    Answer, Clause, Invariant, Memory, Operation, Outcome, Snapshot, Status, Value, race::Order,
+};
 
 pub use atomic_commit::judge_reopened;
 pub use bounded_memory::judge_end;
@@ -47,6 +50,8 @@ pub struct Observation {
     pub disk: u64,
     /// Of the step before it.
     pub cost: Cost,
+    /// Of the step before it, and empty if it was not tracked.
+    pub order: Order,
     /// What a `save` wrote, or why that does not open.
     pub saved: Option<Result<BTreeMap<String, Value>, String>>,
     /// Present once a checkpoint was loaded: the first of its files that has changed.
@@ -146,6 +151,15 @@ impl Verdicts {
         *verdict = verdict.take().or(mismatch);
     }
 
+    /// Leaves a race to another case if the step has also broken a claim of another kind. Simulated
+    /// devices get a race's values right, so the two never have one cause.
+    pub fn set_races_aside(&mut self, claimed: impl Fn(Clause) -> bool) {
+        let is_race = |clause: &Clause| clause.invariant() == Invariant::NoRace;
+        if self.clauses.iter().any(|(it, verdict)| verdict.is_some() && !is_race(it) && claimed(*it)) {
+            self.clauses.retain(|clause, _| !is_race(clause));
+        }
+    }
+
     /// Forgets what follows from a breach that the backend never promised to avoid, and returns
     /// whether there was one. After it the backend and the oracle have parted, so the case must end.
     pub fn excuse(&mut self, claimed: impl Fn(Clause) -> bool) -> bool {
@@ -181,6 +195,7 @@ pub fn judge(record: &StepRecord<'_>) -> Verdicts {
         clean_removal::judge,
         bounded_memory::judge,
         cost::judge,
+        no_race::judge,
     ];
     of_endings.iter().for_each(|invariant| invariant(record, &mut verdicts));
     if record.ending == Ending::Taken {

@@ -5,7 +5,10 @@ mod scene;
 use std::collections::BTreeSet;
 
 use offcheck_protocol::{
-    Answer, Clause, Clause::*, Container, DType, Device, FunctionCall, Refusal, Rest, Status, Target,
+    Answer, Clause,
+    Clause::*,
+    Container, DType, Device, FunctionCall, Refusal, Rest, Status, Target,
+    race::{Access, AccessKind, Accesses, Race, Stream, Wait},
 };
 use proptest::{prelude::*, test_runner::RngSeed};
 use scene::Scene;
@@ -50,6 +53,9 @@ const LOAD: &str = r#"{ op = "load", map = { "" = "disk" } }"#;
 type Flaw = (&'static str, &'static [&'static str], fn(&mut Scene), &'static [Clause]);
 
 const FLAWS: &[Flaw] = &[
+    (TREE, &[DISK, FORWARD], |s| s.race(AccessKind::Read, true), &[RaceStreams]),
+    (TREE, &[DISK, FORWARD], |s| s.race(AccessKind::Reuse, true), &[RaceReuse]),
+    (TREE, &[DISK, FORWARD], |s| s.race(AccessKind::Read, false), &[RaceHost]),
     (TREE, &[DISK], |s| s.seen("b.bias").device = Some(Device::Cpu), &[MetaParameters]),
     (TREE, &[DISK], |s| s.seen("b.z").device = Some(Device::Cpu), &[MetaBuffers]),
     (TREE, &[DISK, INFER], |s| s.now.cost.traffic.get_or_insert_default().to_devices = 4, &[MemoryMoved]),
@@ -391,6 +397,18 @@ fn a_step_is_not_blamed_for_damage_that_nobody_looked_for_before_it() {
     assert_eq!(broken(scene.judge()), [StateValues].into());
 }
 
+#[test]
+fn a_race_is_ruled_out_only_where_there_could_have_been_one() {
+    let judged = |side_stream, non_blocking| {
+        let mut scene = Scene::parse(TREE, &[DISK, FORWARD]);
+        (scene.now.order.side_stream, scene.now.order.non_blocking) = (side_stream, non_blocking);
+        Vec::from_iter(scene.judge().clauses.into_keys().filter(|clause| *clause >= RaceStreams))
+    };
+    assert_eq!(judged(false, false), []);
+    assert_eq!(judged(true, false), [RaceStreams, RaceReuse]);
+    assert_eq!(judged(false, true), [RaceHost]);
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 400, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
@@ -403,6 +421,21 @@ proptest! {
 }
 
 impl Scene {
+    /// A side stream writes a tensor, and then the default stream or the host does this to it.
+    fn race(&mut self, kind: AccessKind, on_stream: bool) {
+        let [default, side] = [0, 1].map(|number| Stream { device: Device::Cuda(0), number });
+        let access = |kind, stream| Access { kind, operator: "copy_".into(), stream, lines: Vec::new() };
+        let waiter = on_stream.then_some(default);
+        let (first, second) = (access(AccessKind::Write, Some(side)), access(kind, waiter));
+        self.now.order.races.push(Race {
+            tensor: None,
+            device: side.device,
+            shape: vec![8],
+            accesses: Accesses { first, second, freed_at: Vec::new() },
+            missing: Wait { waiter, awaited: side, or_record_stream: false },
+        });
+    }
+
     fn answer_map(&mut self, entries: &[(&str, &str)]) {
         let map = entries.iter().map(|(key, target)| (key.to_string(), target.parse::<Target>().unwrap()));
         self.outcome.answer = Some(Answer::Map(map.collect()));

@@ -1,6 +1,7 @@
 //! `report.html`: one page, with no scripts and nothing to fetch.
 
 mod diagram;
+mod race;
 
 use std::{fs, path::Path};
 
@@ -88,6 +89,7 @@ fn cause(report: &Report, group: &[Finding]) -> Value {
         caveat => first.shows.caveat(),
         whereabouts => Serde(models::whereabouts(first)),
         diagram => Serde(diagram::lay_out(&first.tree)),
+        race => first.evidence.as_ref().and_then(|it| it.race()).map(race::lanes),
         case => quoted(&first.case),
         script => first.script.as_deref().and_then(quoted),
     }

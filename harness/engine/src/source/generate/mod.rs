@@ -22,6 +22,7 @@ mod steps;
 mod tensors;
 #[cfg(test)]
 mod tests;
+mod towers;
 mod tree;
 
 use offcheck_protocol::{DeviceMap, Feature};

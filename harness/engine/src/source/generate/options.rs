@@ -1,10 +1,15 @@
 //! The options of steps, from among those that an adapter declares.
 
+use offcheck_protocol::Feature;
+
 use super::Swarm;
 use crate::{
     case::{Step, Tag},
     support::dice::Dice,
 };
+
+/// The percentage of the options for streams that are switched on in a case made for prefetching.
+const FOR_TOWERS: usize = 80;
 
 /// This has dice of its own, so that declaring an option changes nothing else in a case.
 pub fn choose(steps: &mut [Step], swarm: &Swarm<'_>, salt: u64) {
@@ -19,7 +24,8 @@ pub fn choose(steps: &mut [Step], swarm: &Swarm<'_>, salt: u64) {
             let mut dice = Dice::new(for_case.roll() ^ index as u64);
             let allowed =
                 |value: &&_| Tag::of_option(&option.name, value).all(|it| swarm.capabilities.allows(it));
-            if for_case.percent(breadth) && dice.percent(80) {
+            let favoured = option.for_streams && swarm.aims_at(Feature::Tower);
+            if for_case.percent(if favoured { FOR_TOWERS } else { breadth }) && dice.percent(80) {
                 let value = dice.pick(option.values.iter().filter(allowed));
                 step.options.extend(value.map(|value| (option.name.clone(), value.clone())));
             }

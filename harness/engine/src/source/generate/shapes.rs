@@ -21,12 +21,13 @@ const GRAPH_SHAPES: [Feature; 3] = [Feature::KeywordOnlyNode, Feature::MethodNod
 
 impl Swarm<'_> {
     /// Whether this case goes for a shape.
-    fn aims_at(&self, feature: Feature) -> bool {
+    pub(super) fn aims_at(&self, feature: Feature) -> bool {
         let places = [Operation::Dispatch, Operation::Offload, Operation::Load];
         let chance = match feature {
             // For a backend that cannot place a model, this is the only layout with several devices.
             Feature::Scattered if !places.into_iter().any(|it| self.capabilities.allows(it)) => 60,
             Feature::Scattered | Feature::AbsentKey => 8,
+            Feature::Tower => 25,
             Feature::EmptyParameterList => 3,
             _ => 6,
         };
@@ -62,6 +63,9 @@ pub fn furnish(mut case: Case, swarm: &Swarm<'_>) -> Case {
         }),
     ];
     let mut dice = Dice::new(swarm.seed).with("furnish");
+    if swarm.aims_at(Feature::Tower) {
+        case = swarm.grow(case, &[dice.clone().with("tower").roll()], super::towers::raise);
+    }
     for (shapes, add) in additions {
         if shapes.iter().any(|shape| swarm.aims_at(*shape)) {
             case = swarm.grow(case, &[dice.roll()], add);
@@ -113,6 +117,9 @@ impl Sequence<'_> {
         }
         if swarm.aims_at(Feature::PartElsewhere) && plain(self) {
             self.offload_parts(dice);
+        }
+        if swarm.aims_at(Feature::Tower) && plain(self) {
+            self.run_tower(dice);
         }
         !plain(self)
     }

@@ -113,6 +113,7 @@ impl<'a> Sequence<'a> {
             (0, MoveModule),
             (0, BindView),
             (0, Retrace),
+            (0, SetCalls),
         ];
         let mut swarmed = vec![
             (6, Remove),

@@ -65,6 +65,8 @@ impl Contact {
         match clause.invariant() {
             // Doing nothing would neither have met the fault nor refused the step.
             Invariant::Recovers | Invariant::FailsClosed if !is(Property::Untouched) => true,
+            // It is judged only at a step whose work could have raced.
+            Invariant::NoRace => true,
             Invariant::Placement if clause == Clause::PlacementAnswers => true,
             Invariant::Placement
             | Invariant::StaysMeta

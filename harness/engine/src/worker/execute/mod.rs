@@ -95,7 +95,22 @@ impl Failure {
 
     /// Whether this breaks `clause` in the way that `other` does.
     pub fn resembles(&self, other: &Self, clause: Clause) -> bool {
-        self.breaks(clause) && self.raised == other.raised && self.key() == other.key()
+        self.breaks(clause)
+            && self.raised == other.raised
+            && self.key() == other.key()
+            && self.races_as(other)
+    }
+
+    /// Whether both race at the same lines of the library, or neither races. Releases number a line differently.
+    pub fn races_as(&self, other: &Self) -> bool {
+        let lines = |failure: &Self| {
+            let race = failure.breaches.iter().find_map(|(_, mismatch)| mismatch.race())?;
+            // After a careless free, whichever tensor comes next is the second.
+            let second = if race.freed_at.is_empty() { &race.second.lines } else { &race.freed_at };
+            let innermost = [race.first.lines.first(), second.first()];
+            Some(innermost.map(|line| line.map(|it| (it.function.clone(), it.text.clone()))))
+        };
+        lines(self) == lines(other)
     }
 }
 

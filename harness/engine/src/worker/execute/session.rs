@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use offcheck_protocol::{
-    Action, Answer, Clause, Fault, Feature, Operation, Outcome, Reply, Request, Status, Value, adapter::Ask,
+    Action, Answer, Clause, Fault, Feature, Operation, Outcome, Reply, Request, Status, Value,
+    adapter::{Ask, Told},
+    race::Order,
 };
 use strum::VariantArray;
 
@@ -239,7 +241,7 @@ impl<'a> Session<'a> {
         retry: bool,
     ) -> Flow<(Ending, Option<Answer>)> {
         cost::start(self.worker)?;
-        let outcome = self.act(step, plan, next, retry)?;
+        let (outcome, order) = self.act(step, plan, next, retry)?;
         let cost = cost::finish(self.worker)?;
         if let Status::Declined { reason } = &outcome.status {
             return Err(self.decline(reason.clone()));
@@ -252,7 +254,7 @@ impl<'a> Session<'a> {
             Ending::Taken => self.look(&outcome, self.wants_values(step, next), next.nets.len())?,
             Ending::Refused | Ending::Faulted => self.look(&outcome, true, self.world.nets.len())?,
         };
-        now.cost = cost;
+        (now.cost, now.order) = (cost, order);
         if let (Ending::Taken, Action::Save { folder, .. }) = (ending, &plan.action) {
             now.saved = Some(files::read_saved(folder));
         }
@@ -305,7 +307,7 @@ impl<'a> Session<'a> {
     }
 
     /// Sends the action with its fault, unless this is the retry after that fault.
-    fn act(&mut self, step: &Step, plan: &StepPlan, next: &World<'a>, retry: bool) -> Flow<Outcome> {
+    fn act(&mut self, step: &Step, plan: &StepPlan, next: &World<'a>, retry: bool) -> Flow<(Outcome, Order)> {
         let kind = step.fault.filter(|_| !retry);
         let fault = match (kind, step.at) {
             (Some(FaultKind::OutOfMemory), Some(at)) => Some(Fault::OutOfMemory(at)),
@@ -318,6 +320,10 @@ impl<'a> Session<'a> {
         let on_disk = kind.map_or(Ok(false), |kind| self.worker.disk_faults.arm(kind, step.at))?;
         let reply = self.ask(&Request::Act { model: plan.model, action: plan.action.clone(), fault });
         let tally = if on_disk { self.worker.disk_faults.disarm()? } else { Tally::default() };
+        let (reply, order) = match reply {
+            Ok(Reply::Adapter(Told::Overlapped { order, reply })) => (Ok(*reply), order),
+            reply => (reply, Order::default()),
+        };
         let mut outcome = match reply {
             Err(Stop::Broke(Breakdown::Crashed(_))) if tally.fired && kind == Some(FaultKind::Kill) => {
                 return Err(self.reopen(next));
@@ -343,7 +349,7 @@ impl<'a> Session<'a> {
             Some(_) => self.caveat("has fewer points than its `at`, so its fault did not fire"),
             None => {}
         }
-        Ok(outcome)
+        Ok((outcome, order))
     }
 
     /// Judges what a kill left on disk, which ends the case.
@@ -406,6 +412,7 @@ impl<'a> Session<'a> {
 
     /// Sorts verdicts by what the backend says of each clause, and stops the case if they end it.
     fn record(&mut self, mut verdicts: Verdicts, outcome: Option<&Outcome>) -> Flow<()> {
+        verdicts.set_races_aside(|clause| self.stance(clause) == Stance::Claimed);
         let derailed = verdicts.excuse(|clause| self.stance(clause) == Stance::Claimed);
         if derailed {
             self.caveat("broke a clause that the backend does not claim, which ended the case");

@@ -17,7 +17,7 @@ from offcheck import Adapter, Declined, Layout, Options, Stored, Tier, UserHook
 from offcheck.adapters import torch_hooks
 from offcheck.adapters.cache_dit.pipelines import Pipeline, components_of
 from offcheck.adapters.cache_dit.targets import by_default, covering, have_a_tie, is_among, run_in_turn
-from offcheck.adapters.trees import NOT_ON_COMPILED, decline_compiled, own_tensors, owner
+from offcheck.adapters.trees import NOT_ON_COMPILED, PREFETCHING, decline_compiled, own_tensors, owner
 
 _CALLS = "_offcheck_calls"
 _PEAK = "bounded-memory.peak"
@@ -65,6 +65,7 @@ class CacheDit(Adapter):
         **dict.fromkeys(("hook-before", "hook-then-offload"), ("offload", "add-hook")),
         "tie-after-removal": ("offload", "remove"),
         **NOT_ON_COMPILED,
+        **PREFETCHING,
     }
 
     tuning = Options(
@@ -78,7 +79,7 @@ class CacheDit(Adapter):
         max_inflight_prefetch_bytes=[*_SMALL_BUDGETS, "1GiB"],
         persistent_buckets=[1, 2],
         persistent_bins=[2],
-    )
+    ).for_streams("async_transfer", "non_blocking", "transfer_buckets", "max_copy_streams")
     route = Options(
         "offload",
         via=["layerwise_cpu_offload"],
