@@ -57,6 +57,7 @@ OPERATIONS: dict[str, Operation] = {
     "move-module": Operation(),
     "bind-view": Operation(),
     "retrace": Operation(),
+    "set-calls": Operation(),
 }
 
 CLAUSES = frozenset(
@@ -129,6 +130,9 @@ CLAUSES = frozenset(
         "recovers.layout",
         "recovers.memory",
         "recovers.next-step",
+        "no-race.streams",
+        "no-race.reuse",
+        "no-race.host",
     }
 )
 CLAIMS = CLAUSES.union(clause.partition(".")[0] for clause in CLAUSES)
@@ -176,6 +180,9 @@ OPT_IN_FEATURES = frozenset(
         "keyword-only-node",
         "method-node",
         "graph-twice",
+        "tower",
+        "changed-calls",
+        "late-tensor",
     }
 )
 
@@ -272,5 +279,6 @@ STANDARD_FEATURES = frozenset(
         "offloaded-top",
         "disk-read-back",
         "tight-budget",
+        "top-of-lists",
     }
 )
