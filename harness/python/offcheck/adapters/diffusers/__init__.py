@@ -152,9 +152,9 @@ class Diffusers(Adapter):
 
         def usable_device(self, model: nn.Module, module: str) -> Target | torch.device:
             """The library answers for a whole model, all of which runs on one device."""
-            if getattr(self, "_asking", None):
-                return torch.device(torch_utils.get_module_execution_device(model))
-            return torch.device(get_parameter_device(model))
+            by_default = not getattr(self, "_asking", None)
+            ask = get_parameter_device if by_default else torch_utils.get_module_execution_device
+            return ask(model)  # type: ignore[no-any-return]
 
     def remove(self, model: nn.Module) -> None:
         decline_compiled(model)

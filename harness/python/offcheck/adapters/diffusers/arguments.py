@@ -35,7 +35,9 @@ def arguments_for(
     part: nn.Module, to: Tier, device: torch.device, layout: Layout, chosen: dict[str, Any]
 ) -> dict[str, Any]:
     """An option is left out where it has no meaning, or where the library is right to refuse it."""
-    arguments = {name: chosen[name] for name in ("non_blocking", "offload_device") if name in chosen}
+    arguments: dict[str, Any] = {
+        name: chosen[name] for name in ("non_blocking", "offload_device") if name in chosen
+    }
     arguments["onload_device"] = _spelt(device, chosen.get("onload_device"))
     if to == "disk":
         arguments["offload_to_disk_path"] = str(layout.folder)
