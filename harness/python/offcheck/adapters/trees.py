@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch._dynamo.eval_frame import OptimizedModule
 
 from offcheck import Declined, DeviceMap, Target
+from offcheck.networks.modules import callees, program_of
 
 NOT_ON_COMPILED: dict[str, tuple[str, ...]] = {"work-on-compiled": ()}
 """Each library documents compiling an offloaded model, and none working on a compiled one."""
@@ -55,6 +56,15 @@ def shared_modules(model: nn.Module) -> set[nn.Module]:
     """The modules that have several paths."""
     counts = Counter(module for _, module in model.named_modules(remove_duplicate=False))
     return {module for module, count in counts.items() if count > 1}
+
+
+def calls_have_changed(model: nn.Module) -> bool:
+    """Whether some block has called other children than it does now."""
+
+    def differs(block: nn.Module, calls: list[str] | None) -> bool:
+        return list(callees(block, calls)) != list(callees(block, program_of(block).calls))
+
+    return any(differs(each, calls) for each in model.modules() for calls in program_of(each).earlier_calls)
 
 
 def has_tied_buffers(model: nn.Module) -> bool:

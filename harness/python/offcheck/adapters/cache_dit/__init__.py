@@ -1,7 +1,7 @@
 """Layerwise offload in cache-dit, from release 1.5.1."""
 
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
@@ -17,7 +17,7 @@ from offcheck import Adapter, Declined, Layout, Options, Stored, Tier, UserHook
 from offcheck.adapters import torch_hooks
 from offcheck.adapters.cache_dit.pipelines import Pipeline, components_of
 from offcheck.adapters.cache_dit.targets import by_default, covering, have_a_tie, is_among, run_in_turn
-from offcheck.adapters.trees import NOT_ON_COMPILED, PREFETCHING, decline_compiled, own_tensors, owner
+from offcheck.adapters.trees import NOT_ON_COMPILED, PREFETCHING, calls_have_changed, decline_compiled, own_tensors, owner
 
 _CALLS = "_offcheck_calls"
 _PEAK = "bounded-memory.peak"
@@ -32,6 +32,8 @@ class _Call(NamedTuple):
     handle: Any
     may_stay: Collection[nn.Module] = ()
     """The targets that may be on the device between forwards, besides those that are persistent."""
+    note_again: Callable[[], Collection[nn.Module]] = tuple
+    """Says what is not promised for the calls that the model makes now, and returns `may_stay` for them."""
 
 
 class CacheDit(Adapter):
@@ -131,15 +133,25 @@ class CacheDit(Adapter):
         if device.type == "cpu":
             # Streams are for CUDA, as it documents.
             arguments.pop("async_transfer", None)
-        may_stay = _reason_to_stay(model, targets, arguments)
-        self._note_unpromised(part, targets, arguments, may_stay)
+
+        def note() -> Collection[nn.Module]:
+            reason = _reason_to_stay(model, targets, arguments)
+            self._note_unpromised(part, targets, arguments, reason)
+            return targets if reason else ()
+
+        may_stay = note()
         if "mode" in self.route:
             model.eval()
         if "via" in self.route:
             handle = cache_dit.layerwise_cpu_offload(source, **arguments)
         else:
             handle = cache_dit.layerwise_offload(source, **arguments)
-        vars(model).setdefault(_CALLS, []).append(_Call(source, handle, targets if may_stay else ()))
+        vars(model).setdefault(_CALLS, []).append(_Call(source, handle, may_stay, note))
+
+    def before_forward(self, model: nn.Module) -> None:
+        calls = vars(model).get(_CALLS, [])
+        if calls and calls_have_changed(model):
+            calls[:] = [call._replace(may_stay=call.may_stay or call.note_again()) for call in calls]
 
     def _selection(
         self, model: nn.Module, part: nn.Module, preload: list[str]
