@@ -166,8 +166,8 @@ impl Cause {
     /// Whether a failure has this cause's symptoms.
     pub fn describes(&self, failure: &Failure) -> bool {
         match &self.known {
-            _ if !self.failure.races_as(failure) => false,
             Some(entry) => entry.describes(failure),
+            None if !self.failure.races_as(failure) => false,
             None => {
                 // One error breaks either of these, depending on who made the map.
                 let raises = |it: &Failure| it.breaks(Clause::ValidNoError) || it.breaks(Clause::MapRuns);

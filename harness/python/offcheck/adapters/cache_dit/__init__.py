@@ -81,7 +81,7 @@ class CacheDit(Adapter):
         max_inflight_prefetch_bytes=[*_SMALL_BUDGETS, "1GiB"],
         persistent_buckets=[1, 2],
         persistent_bins=[2],
-    ).for_streams("async_transfer", "non_blocking", "transfer_buckets", "max_copy_streams")
+    ).for_streams("async_transfer", "transfer_buckets", "max_copy_streams")
     route = Options(
         "offload",
         via=["layerwise_cpu_offload"],
@@ -205,6 +205,8 @@ class CacheDit(Adapter):
         if may_stay or "async_transfer" in arguments:
             reason = may_stay or "a prefetched target stays on the device until it has run"
             self.unpromised(reason, "recovers.forward", "recovers.memory")
+        if "non_blocking" in arguments:
+            self.unpromised("whoever asks for non-blocking copies to the host must wait for them", "no-race.host")
         budget = arguments.get("max_inflight_prefetch_bytes")
         if "async_transfer" in arguments and budget not in _SMALL_BUDGETS:
             self.unpromised("later targets are loaded ahead of their turn", _PEAK)
