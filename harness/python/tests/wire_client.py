@@ -110,7 +110,8 @@ class Worker:
         return json.loads(self.process.stdout.readline())
 
     def send(self, op, model=0, fault=None, **fields):
-        return self.ask("act", model=model, action={"op": op, **fields}, fault=fault)
+        reply = self.ask("act", model=model, action={"op": op, **fields}, fault=fault)
+        return reply["adapter"]["overlapped"]["reply"] if "adapter" in reply else reply
 
     def act(self, op, **fields):
         reply = self.send(op, **fields)

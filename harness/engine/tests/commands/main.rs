@@ -11,6 +11,7 @@ mod merge;
 mod models;
 mod new_adapter;
 mod options;
+mod races;
 mod support;
 mod update_known;
 mod vacuous;

@@ -14,7 +14,9 @@ from offcheck.networks.modules import callees, program_of
 
 NOT_ON_COMPILED: dict[str, tuple[str, ...]] = {"work-on-compiled": ()}
 """Each library documents compiling an offloaded model, and none working on a compiled one."""
-PREFETCHING: dict[str, tuple[str, ...]] = dict.fromkeys(("no-race", "tower", "changed-calls", "late-tensor"), ())
+PREFETCHING: dict[str, tuple[str, ...]] = dict.fromkeys(
+    ("no-race", "tower", "changed-calls", "late-tensor"), ()
+)
 """For a library that copies on side streams."""
 
 

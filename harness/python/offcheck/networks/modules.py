@@ -126,7 +126,9 @@ def _weight(module: nn.Module, x: Tensor) -> Tensor:
 class Linear(nn.Linear):
     def forward(self, x: Any) -> Any:
         program, x = _enter(self, x)
-        return _leave(self, program, modulo(functional.linear(x, _weight(self, x), _own(self, "bias", x.device))))
+        return _leave(
+            self, program, modulo(functional.linear(x, _weight(self, x), _own(self, "bias", x.device)))
+        )
 
 
 class Embedding(nn.Embedding):

@@ -113,8 +113,14 @@ class Classes:
             if slot["folded"] and slot["tensor"] is not None:
                 uses.append((slot["name"], f"x = x + {_total(slot['name'])}.to(x.dtype)"))
         uses += [(path, f"x = x + {_total(path)}.to(x)") for path in program["reads"]]
-        folded = {TENSOR_MARK + slot["name"] for slot in module["slots"] if slot["folded"] and slot["tensor"] is not None}
-        entries = [child["name"] for child in module["children"]] if program["calls"] is None else program["calls"]
+        folded = {
+            TENSOR_MARK + slot["name"]
+            for slot in module["slots"]
+            if slot["folded"] and slot["tensor"] is not None
+        }
+        entries = (
+            [child["name"] for child in module["children"]] if program["calls"] is None else program["calls"]
+        )
         for entry in entries if module["kind"] == "block" else ():
             if entry in folded:
                 uses.append((entry[1:], f"x = x + {_total(entry[1:])}.to(x)"))

@@ -218,7 +218,9 @@ def _is_alike(race: simcuda.Race, wanted: Json) -> bool:
     first, second = wanted["first"], wanted["second"]
     if (race.first.kind, race.second.kind) != (first["kind"], second["kind"]):
         return False
-    later = (race.freed_at, wanted["freed_at"]) if wanted["freed_at"] else (race.second.frames, second["lines"])
+    later = (
+        (race.freed_at, wanted["freed_at"]) if wanted["freed_at"] else (race.second.frames, second["lines"])
+    )
     return is_at(race.first.frames, first["lines"]) and is_at(*later)
 
 

@@ -34,7 +34,9 @@ def in_fork(work: Callable[[], object]) -> Any:
         return json.load(result)
 
 
-def run(code: str, seconds: float, prepare: Callable[[], object] | None, finish: Callable[[], object] = tuple) -> Ending:
+def run(
+    code: str, seconds: float, prepare: Callable[[], object] | None, finish: Callable[[], object] = tuple
+) -> Ending:
     """Runs a script in a fork, between `prepare` and `finish`. Or else in a new interpreter, as CUDA needs."""
     with tempfile.TemporaryDirectory() as folder:
         file, log = Path(folder, "script.py"), Path(folder, "output")

@@ -25,7 +25,9 @@ from offcheck.worker.real.session import Session
 
 
 class Backend:
-    def __init__(self, adapter: Adapter, machine: Machine, operations: Collection[str], listed: Collection[str] = ()) -> None:
+    def __init__(
+        self, adapter: Adapter, machine: Machine, operations: Collection[str], listed: Collection[str] = ()
+    ) -> None:
         """`listed` are its claims and advisories."""
         self._adapter = adapter
         self._machine = machine

@@ -36,7 +36,9 @@ class Group:
             if self.without != "wait-for-write-back":
                 self.loader.wait_event(self.written)
             with torch.cuda.stream(self.loader):
-                self.loaded = {name: each.to(self.device, non_blocking=True) for name, each in self.host.items()}
+                self.loaded = {
+                    name: each.to(self.device, non_blocking=True) for name, each in self.host.items()
+                }
             self.ready = self.loader.record_event()
 
     def before(self, module, args, kwargs):

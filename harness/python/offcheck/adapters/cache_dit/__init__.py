@@ -17,7 +17,14 @@ from offcheck import Adapter, Declined, Layout, Options, Stored, Tier, UserHook
 from offcheck.adapters import torch_hooks
 from offcheck.adapters.cache_dit.pipelines import Pipeline, components_of
 from offcheck.adapters.cache_dit.targets import by_default, covering, have_a_tie, is_among, run_in_turn
-from offcheck.adapters.trees import NOT_ON_COMPILED, PREFETCHING, calls_have_changed, decline_compiled, own_tensors, owner
+from offcheck.adapters.trees import (
+    NOT_ON_COMPILED,
+    PREFETCHING,
+    calls_have_changed,
+    decline_compiled,
+    own_tensors,
+    owner,
+)
 
 _CALLS = "_offcheck_calls"
 _PEAK = "bounded-memory.peak"
@@ -206,7 +213,9 @@ class CacheDit(Adapter):
             reason = may_stay or "a prefetched target stays on the device until it has run"
             self.unpromised(reason, "recovers.forward", "recovers.memory")
         if "non_blocking" in arguments:
-            self.unpromised("whoever asks for non-blocking copies to the host must wait for them", "no-race.host")
+            self.unpromised(
+                "whoever asks for non-blocking copies to the host must wait for them", "no-race.host"
+            )
         budget = arguments.get("max_inflight_prefetch_bytes")
         if "async_transfer" in arguments and budget not in _SMALL_BUDGETS:
             self.unpromised("later targets are loaded ahead of their turn", _PEAK)

@@ -29,7 +29,14 @@ from offcheck.adapters.diffusers.user_hooks import (
     ReplacingForward,
     Stateful,
 )
-from offcheck.adapters.trees import NOT_ON_COMPILED, PREFETCHING, calls_have_changed, decline_compiled, lineage, owner
+from offcheck.adapters.trees import (
+    NOT_ON_COMPILED,
+    PREFETCHING,
+    calls_have_changed,
+    decline_compiled,
+    lineage,
+    owner,
+)
 
 try:
     from diffusers.models.modeling_utils import get_parameter_device
@@ -43,7 +50,7 @@ else:
 
 # With a stream, these learn the order of the groups in the first forward.
 _PREFETCH_HOOK_NAMES = ("layer_execution_tracker", "lazy_prefetch_group_offloading")
-_GROUPING = "_offcheck_grouping"
+_IN_TURN = "a group is consecutive blocks, which are to be called once each, in order"
 _PLACING = ("offload", "dispatch", "load", "remove")
 
 
@@ -89,7 +96,11 @@ class Diffusers(Adapter):
     # moved by accelerate, so what that does to a `defaultdict` is no fault of this library's.
     rejects: Collection[str] = ("child-read", "hook-after", "defaultdict-io")
     # Only a forward reads the disk: `state_dict` does not, and nothing public ends group offloading.
-    _departures: ClassVar = {"disk-read-back": ("read-state", "save", "remove"), **NOT_ON_COMPILED, **PREFETCHING}
+    _departures: ClassVar = {
+        "disk-read-back": ("read-state", "save", "remove"),
+        **NOT_ON_COMPILED,
+        **PREFETCHING,
+    }
     _ways = WAYS
 
     _offloading = Options(
@@ -142,24 +153,20 @@ class Diffusers(Adapter):
         arguments = arguments_for(part, to, device, layout, self._offloading)
         # A stream makes each block a group.
         size = 1 if "use_stream" in arguments else arguments.get("num_blocks_per_group", 1)
-        vars(part)[_GROUPING] = size, arguments.get("block_modules", ())
-        self._note_turns(part)
+        if calls_a_group_out_of_turn(part, size, arguments.get("block_modules", ())):
+            self.unpromised(_IN_TURN)
         has_lora = "lora" in self._offloading and lora.add(part)
         apply_group_offloading(part, **arguments)
         if has_lora:
             lora.unload(part)
 
-    def _note_turns(self, part: nn.Module) -> None:
-        if calls_a_group_out_of_turn(part, *vars(part)[_GROUPING]):
-            self.unpromised("a group is consecutive blocks, which are to be called once each, in order")
-
     def before_forward(self, model: nn.Module) -> None:
         if not calls_have_changed(model):
             return
-        for part in model.modules():
-            if _GROUPING in vars(part) and any(map(group_of, part.modules())):
-                self._note_turns(part)
-        if any(group.stream for group in filter(None, map(group_of, model.modules()))):
+        groups = list(filter(None, map(group_of, model.modules())))
+        if any(group.offload_leader in group.modules[1:] for group in groups):
+            self.unpromised(_IN_TURN)
+        if any(group.stream for group in groups):
             reason = "groups are prefetched in the order of the first forward, and stay until they have run"
             self.unpromised(reason, "placement.parameters", "bounded-memory.leak")
 
