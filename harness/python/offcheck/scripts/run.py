@@ -37,7 +37,10 @@ def in_fork(work: Callable[[], object]) -> Any:
 def run(
     code: str, seconds: float, prepare: Callable[[], object] | None, finish: Callable[[], object] = tuple
 ) -> Ending:
-    """Runs a script in a fork, between `prepare` and `finish`. Or else in a new interpreter, as CUDA needs."""
+    """Runs a script in a fork, between `prepare` and `finish`.
+
+    Without `prepare` it gets a new interpreter, as CUDA needs.
+    """
     with tempfile.TemporaryDirectory() as folder:
         file, log = Path(folder, "script.py"), Path(folder, "output")
         file.write_text(code)
