@@ -30,12 +30,16 @@ def _number(function: object) -> int | None:
     return None
 
 
-def add(module: nn.Module, hook: UserHook, before: bool) -> None:
-    """Uses both means that are common: torch's own hooks, and a partial in place of `forward`."""
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks) or _number(module.forward) is not None
+
+
+def add(module: nn.Module, hook: UserHook, before: bool, native: bool = False) -> None:
+    """Puts a partial in place of `forward`, or uses torch's `native` hooks, as far as the order allows."""
     if not before and _number(module.forward) is not None:
         # torch's hooks cannot run after one that has replaced `forward`.
         module.forward = _with_last(module.forward, hook)
-    elif hook.number % 2 and "forward" not in vars(module) and not module._forward_pre_hooks:
+    elif not native and "forward" not in vars(module) and not module._forward_pre_hooks:
         module.forward = partial(_as_forward, hook, module.forward)
     else:
         pre_hook = _PreHook(hook)

@@ -3,6 +3,7 @@
 import accelerate
 import torch
 from compressed_tensors import offload as ct
+from compressed_tensors.offload.convert.to_accelerate import to_accelerate_module
 from torch import nn
 
 from offcheck import Declined, Layout, Tier
@@ -36,3 +37,9 @@ def offload_through_accelerate(module: nn.Module, to: Tier, device: torch.device
         for owner, name in others:
             setattr(owner, name, getattr(*first))
     ct.from_accelerate(module)
+
+
+def convert_each(modules: list[nn.Module]) -> None:
+    """Only a module on disk needs the rest of its model to be converted."""
+    for module in modules:
+        to_accelerate_module(module)

@@ -1,0 +1,89 @@
+"""`load_offloaded_model`: transformers loads a checkpoint, and compressed-tensors takes the model over."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+from compressed_tensors import offload as ct
+from safetensors.torch import load_file
+from torch import nn
+
+from offcheck import Declined, DeviceMap, Layout, Options
+from offcheck.adapters.compressed_tensors import maps
+from offcheck.adapters.compressed_tensors.caches import CompressedTensors
+from offcheck.adapters.transformers import _decline_reserved_names, _has_a_tie_with_nan
+from offcheck.adapters.transformers.pretrained import from_pretrained, tied_names
+from offcheck.adapters.trees import decline_compiled, has_tied_buffers, shared_modules, target_of, ties
+
+_MORE_THAN_ANY_HOST = 2**60
+
+
+class AutoModel:
+    """The class for the library to patch. Like those of transformers, it picks the model's own class."""
+
+    @classmethod
+    def from_pretrained(cls, folder: Path, skeleton: nn.Module, dtype: Any, **options: Any) -> Any:
+        return from_pretrained(skeleton, folder, dtype, **options)
+
+
+class WithLoading(CompressedTensors):
+    """The built-in adapter. It is a class apart, so that users' subclasses of the other get no `load`."""
+
+    claims: Collection[str] = (*CompressedTensors.claims, "round-trip.loaded", "round-trip.untouched")
+    _loading = Options("load", device_map=["word", "auto_offload"])
+
+    def load(
+        self,
+        model: nn.Module,
+        checkpoint: Path,
+        device_map: DeviceMap,
+        main: torch.device,
+        dtype: torch.dtype | None,
+        layout: Layout,
+    ) -> nn.Module:
+        decline_compiled(model)
+        _decline_reserved_names(model)
+        if obstacle := _obstacle(model, checkpoint.parent, device_map):
+            raise Declined(f"transformers cannot load {obstacle}, so compressed-tensors never gets the model")
+        self._imported.update(model.modules())
+        pairs = maps.per_module(model, device_map, main)
+        self._note_copied_ties(model, {each: pairs[name][1] for name, each in model.named_modules()})
+        spelt, options = _spelt(device_map, main, self._loading.get("device_map"))
+        with ct.load_offloaded_model(AutoModel, **options):
+            loaded: nn.Module = AutoModel.from_pretrained(
+                checkpoint.parent, model, dtype, device_map=spelt, offload_folder=str(layout.folder)
+            )
+        # The root is a new object, of a class that was made for transformers.
+        loaded.__class__ = type(model)
+        self._imported.add(loaded)
+        if model in self._copied_ties:
+            self._copied_ties[loaded] = self._copied_ties[model]
+        return loaded
+
+
+def _obstacle(model: nn.Module, folder: Path, device_map: DeviceMap) -> str | None:
+    """What transformers' own adapter keeps out of its cases, or has as a known failure."""
+    if shared_modules(model) or has_tied_buffers(model):
+        return "a module or a buffer that has two names"
+    if any(len({module for module, _ in tie}) < len(tie) for tie in ties(model)):
+        return "a tie within one module"
+    if any(key and target_of(device_map, key.rpartition(".")[0]) is not None for key in device_map):
+        return "by a map with one key below another"
+    if _has_a_tie_with_nan(model, folder):
+        return "a tie that holds NaN"
+    on_disk = {name for name in tied_names(model).values() if target_of(device_map, name) == "disk"}
+    if on_disk and on_disk - {name for file in folder.glob("*.safetensors") for name in load_file(file)}:
+        return "a tie to disk that is stored under a later name only"
+    return None
+
+
+def _spelt(device_map: DeviceMap, main: torch.device, how: str | None) -> tuple[Any, dict[str, int]]:
+    """A `device_map` argument that means this map, and the arguments that the context needs for that."""
+    targets = {*device_map.values()}
+    if how and targets in ({"cpu"}, {"disk"}) and main.type == "cpu":
+        if how == "word":
+            return targets.pop(), {}
+        return how, {"extra_cpu_mem": _MORE_THAN_ANY_HOST if "disk" in targets else 0}
+    # Offloaded modules run on the map's first accelerator.
+    return dict(sorted(device_map.items(), key=lambda entry: entry[1] != main.index)), {}

@@ -1,0 +1,98 @@
+"""Changing the tensors and submodules of a model that compressed-tensors has offloaded."""
+
+import torch
+from compressed_tensors import offload as ct
+from torch import Tensor, nn
+
+from offcheck import Options
+from offcheck.adapters.compressed_tensors.stores import Stores, is_cached, uncompiled
+from offcheck.adapters.trees import owner, plain_device
+
+_ABOUT_VALUES = ("same-state.values", "same-output.values", "clean-removal.plain")
+_SETTINGS = [name for name in ("get_cache_init_kwargs", "get_cache_kwargs") if hasattr(ct, name)]
+
+
+class Structure(Stores):
+    _updating = Options("update", via=["setattr"])
+    _replacing = Options("replace", via=["disable_onloading"])
+    _adding = Options("add-module", **({"via": _SETTINGS} if _SETTINGS else {}))
+
+    def update(self, model: nn.Module, tensor: str, value: Tensor) -> None:
+        module, name = owner(uncompiled(model), tensor)
+        if name in self._copied_ties.get(module, ()):
+            reason = "each module is offloaded alone, so nothing keeps a tie that has to be copied"
+            self.unpromised(reason, "ties-hold.write", *_ABOUT_VALUES)
+        # Assigning over a tensor of the same size is documented as an update in place.
+        if self._updating and is_cached(module):
+            setattr(module, name, nn.Parameter(value, False) if name in module._parameters else value)
+        else:
+            ct.update_offload_parameter(module, name, value)
+
+    def replace(self, model: nn.Module, tensor: str, new: nn.Parameter) -> None:
+        module, name = owner(uncompiled(model), tensor)
+        _place(model, tensor, new)
+        # What is assigned in this scope is stored as it is, so it must be where the cache keeps its values.
+        if self._replacing and is_cached(module) and new.device == ct.get_offloaded_device(module):
+            with ct.disable_onloading():
+                setattr(module, name, new)
+        else:
+            delattr(module, name)
+            setattr(module, name, new)
+
+    def add_tensor(self, model: nn.Module, tensor: str, new: Tensor, persistent: bool) -> None:
+        module, name = self._placed_owner(model, tensor)
+        _place(model, tensor, new)
+        if isinstance(new, nn.Parameter):
+            setattr(module, name, new)
+        else:
+            module.register_buffer(name, new, persistent)
+
+    def _placed_owner(self, model: nn.Module, path: str) -> tuple[nn.Module, str]:
+        module, name = owner(uncompiled(model), path)
+        if module in self._imported and not (is_cached(module) and module._parameters):
+            self.unpromised("a conversion keeps no placement for a module without parameters")
+        return module, name
+
+    def delete_tensor(self, model: nn.Module, tensor: str) -> None:
+        delattr(*owner(uncompiled(model), tensor))
+
+    def set_none(self, model: nn.Module, tensor: str) -> None:
+        setattr(*owner(uncompiled(model), tensor), None)
+
+    def add_module(self, model: nn.Module, module: str, new: nn.Module) -> None:
+        parent, name = self._placed_owner(model, module)
+        if not is_cached(parent):
+            new.to(plain_device(model, module))
+        self._on_host.update(new.modules() if parent in self._on_host else ())
+        _register(parent, name, new, self._adding.get("via"))
+
+    def delete_module(self, model: nn.Module, module: str) -> None:
+        parent, name = owner(uncompiled(model), module)
+        delattr(parent, name)
+
+
+def _place(model: nn.Module, path: str, new: Tensor) -> None:
+    """A cache places what it is given. In a plain module, that is the user's job."""
+    if not is_cached(owner(model, path)[0]):
+        new.data = new.data.to(plain_device(model, path))
+
+
+def _register(parent: nn.Module, name: str, module: nn.Module, via: str | None) -> None:
+    """Registers one level after another, as the library offloads only the module that it is given."""
+    if via and is_cached(parent):
+        _offload_like(parent, module, via)
+        parent.register_module(name, module)
+    else:
+        ct.register_offload_module(parent, name, module)
+    for child_name, child in list(module.named_children()):
+        _register(module, child_name, child, via)
+
+
+def _offload_like(parent: nn.Module, module: nn.Module, via: str) -> None:
+    if via == "get_cache_init_kwargs":
+        # The parent's own settings must win over these.
+        fallback = {"onload_device": torch.device("cpu"), "offload_device": torch.device("cpu")}
+        ct.offload_module(module, **ct.get_cache_init_kwargs(parent, default=fallback))
+    else:
+        runs, rests = ct.get_execution_device(parent), ct.get_offloaded_device(parent)
+        ct.offload_module(module, runs, rests, **ct.get_cache_kwargs(parent))
