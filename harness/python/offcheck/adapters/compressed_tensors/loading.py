@@ -31,7 +31,7 @@ class WithLoading(CompressedTensors):
     """The built-in adapter. It is a class apart, so that users' subclasses of the other get no `load`."""
 
     claims: Collection[str] = (*CompressedTensors.claims, "round-trip.loaded", "round-trip.untouched")
-    _loading = Options("load", device_map=["word", "auto_offload"])
+    _loading = Options("load", device_map=["word", "planned"])
 
     def load(
         self,
@@ -84,6 +84,8 @@ def _spelt(device_map: DeviceMap, main: torch.device, how: str | None) -> tuple[
     if how and targets in ({"cpu"}, {"disk"}) and main.type == "cpu":
         if how == "word":
             return targets.pop(), {}
-        return how, {"extra_cpu_mem": _MORE_THAN_ANY_HOST if "disk" in targets else 0}
+        return "auto_offload", {"extra_cpu_mem": _MORE_THAN_ANY_HOST if "disk" in targets else 0}
+    if how and targets == {0}:
+        return "cuda:0" if how == "word" else "sequential", {}
     # Offloaded modules run on the map's first accelerator.
     return dict(sorted(device_map.items(), key=lambda entry: entry[1] != main.index)), {}
