@@ -14,6 +14,10 @@ def model():
     return block({"a": linear(scaling(2)), "inner": block({"b": linear(scaling(-1))}, cls="Inner")})
 
 
+def choose(worker, **options):
+    assert worker.ask("adapter", choose=options) == {"ready": {}}
+
+
 def offload(worker, folder, to, device="cuda:0", **options):
     return worker.act("offload", module="", to=to, device=device, layout=layout(folder, **options))["status"]
 
@@ -33,12 +37,42 @@ def test_surgery_reaches_the_store_and_the_forward(worker, tmp_path, to, slot):
     assert worker.output() == times(4, plus=12)
     worker.do("delete-tensor", tensor="a.more")
     worker.do("delete-module", module="inner.c")
-    if to == "disk":
-        assert worker.unpromised("remove")["clauses"] == ["clean-removal.plain"]
-    else:
-        worker.do("remove")
-        assert worker.output() == times(2)
+    worker.do("remove")
+    assert worker.output() == times(2)
     assert worker.look()["hooked"] == {}
+
+
+def test_only_staging_brings_the_disk_back_by_default(worker, tmp_path):
+    worker.start(model())
+    offload(worker, tmp_path, "disk")
+    choose(worker, onload_tensors=False)
+    assert worker.unpromised("remove")["clauses"] == ["clean-removal.plain"]
+    worker.start(model())
+    offload(worker, tmp_path, "disk")
+    choose(worker, onload_tensors=False, stage="pinned")
+    worker.do("remove")
+    assert worker.output() == times(-2)
+
+
+def test_a_folder_is_given_once_the_library_asks_for_one(worker, tmp_path):
+    worker.start(model())
+    choose(worker, omit_folder=True)
+    worker.do("dispatch", map={"a": "cpu", "inner": "disk"}, main="cpu", force=False, layout=layout(tmp_path))
+    assert len(list(tmp_path.glob("*/*.safetensors"))) == 1
+    assert worker.output() == times(-2)
+
+
+def test_a_users_subclass_gets_no_load(worker, tmp_path):
+    file = tmp_path / "mine.py"
+    file.write_text(
+        "from offcheck.adapters.compressed_tensors import CompressedTensors\n"
+        "class Mine(CompressedTensors): pass"
+    )
+    built_in = worker.greeting["hello"]
+    with Worker(file, devices="cpu") as other:
+        mine = other.greeting["hello"]
+    assert {*built_in["operations"]} - {*mine["operations"]} == {"load"}
+    assert not [claim for claim in mine["claims"] if claim.startswith("round-trip")]
 
 
 def test_looking_inside_a_scope_loads_nothing(worker, tmp_path):
@@ -93,9 +127,12 @@ def test_planning_leaves_the_model_alone(worker):
     assert worker.act("plan", budgets={"cuda:0": 10}, no_split=[])["status"]["is"] == "declined"
 
 
-def test_hooks_of_both_styles_run_in_order_and_come_off(worker):
+@pytest.mark.parametrize("via", [None, "register_forward_pre_hook", "unwrap_offload_forward"])
+def test_hooks_of_each_style_run_in_order_and_come_off(worker, via):
     worker.start(model())
     for number in (1, 2):
+        if via:
+            choose(worker, via=via)
         worker.do("add-hook", module="a", hook=number, shift=number, before=True)
     assert worker.forward()["trace"]["hooks"] == [2, 1]
     assert worker.look()["hooked"] == {}

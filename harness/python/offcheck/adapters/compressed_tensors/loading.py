@@ -49,7 +49,8 @@ class WithLoading(CompressedTensors):
         self._imported.update(model.modules())
         pairs = maps.per_module(model, device_map, main)
         self._note_copied_ties(model, {each: pairs[name][1] for name, each in model.named_modules()})
-        spelt, options = _spelt(device_map, main, self._loading.get("device_map"))
+        # Most other spellings call transformers' planner, which has known failures of its own with ties.
+        spelt, options = _spelt(device_map, main, None if ties(model) else self._loading.get("device_map"))
         with ct.load_offloaded_model(AutoModel, **options):
             loaded: nn.Module = AutoModel.from_pretrained(
                 checkpoint.parent, model, dtype, device_map=spelt, offload_folder=str(layout.folder)
