@@ -104,8 +104,6 @@ class CompressedTensors(Structure):
     )
     _hooking = Options("add-hook", via=["register_forward_pre_hook", "unwrap_offload_forward"])
 
-    _module_scopes = 0
-
     def before_forward(self, model: nn.Module) -> None:
         if self._module_scopes:
             self.unpromised("a scope that loads one module keeps all that a forward loads", "bounded-memory")

@@ -10,7 +10,6 @@ from safetensors.torch import load_file
 from torch import nn
 
 from offcheck import Declined, DeviceMap, Layout, Options
-from offcheck.adapters.compressed_tensors import maps
 from offcheck.adapters.compressed_tensors.caches import CompressedTensors
 from offcheck.adapters.transformers import _decline_reserved_names, _has_a_tie_with_nan
 from offcheck.adapters.transformers.pretrained import from_pretrained, tied_names
@@ -47,8 +46,10 @@ class WithLoading(CompressedTensors):
         if obstacle := _obstacle(model, checkpoint.parent, device_map):
             raise Declined(f"transformers cannot load {obstacle}, so compressed-tensors never gets the model")
         self._imported.update(model.modules())
-        pairs = maps.per_module(model, device_map, main)
-        self._note_copied_ties(model, {each: pairs[name][1] for name, each in model.named_modules()})
+        # In memory, a tie arrives whole. On disk, each of its names may get a placeholder of its own.
+        on_disk = {each for name, each in model.named_modules() if target_of(device_map, name) == "disk"}
+        for module, name in (slot for tie in ties(model) for slot in tie if slot[0] in on_disk):
+            self._copied_ties[module] = {name, *self._copied_ties.get(module, ())}
         # Most other spellings call transformers' planner, which has known failures of its own with ties.
         spelt, options = _spelt(device_map, main, None if ties(model) else self._loading.get("device_map"))
         with ct.load_offloaded_model(AutoModel, **options):

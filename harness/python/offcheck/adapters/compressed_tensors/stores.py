@@ -28,6 +28,8 @@ class Stores(Adapter):
     _imported: ClassVar[WeakSet[nn.Module]] = WeakSet()
     # The names of the ties that offloading had to copy.
     _copied_ties: ClassVar[WeakKeyDictionary[nn.Module, set[str]]] = WeakKeyDictionary()
+    # How many scopes that load one module are open.
+    _module_scopes = 0
 
     def reset(self) -> None:
         DiskCache.index.clear()

@@ -24,6 +24,9 @@ class Structure(Stores):
             self.unpromised(reason, "ties-hold.write", *_ABOUT_VALUES)
         # Assigning over a tensor of the same size is documented as an update in place.
         if self._updating and is_cached(module):
+            if self._module_scopes:
+                reason = "torch reads what it assigns over, and a scope keeps all that is read"
+                self.unpromised(reason, "bounded-memory.leak")
             setattr(module, name, nn.Parameter(value, False) if name in module._parameters else value)
         else:
             ct.update_offload_parameter(module, name, value)
