@@ -22,7 +22,7 @@ if HAS_ACCELERATE:
     from offcheck.adapters.compressed_tensors import conversion
 
 # Earlier releases patch only the classes that the caller has imported. Trees load from transformers 5 on.
-CAN_LOAD = (
+CAN_LOAD: bool = (
     HAS_ACCELERATE
     and takes(ct.load_offloaded_model, "model_class")
     and find_spec("transformers.core_model_loading") is not None
