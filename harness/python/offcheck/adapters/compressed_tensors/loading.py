@@ -16,6 +16,7 @@ from offcheck.adapters.transformers.pretrained import from_pretrained, tied_name
 from offcheck.adapters.trees import decline_compiled, has_tied_buffers, shared_modules, target_of, ties
 
 _MORE_THAN_ANY_HOST = 2**60
+_KNOWS_DISK = 'device_map="disk"' in (ct.load_offloaded_model.__doc__ or "")
 
 
 class AutoModel:
@@ -84,7 +85,7 @@ def _spelt(device_map: DeviceMap, main: torch.device, how: str | None) -> tuple[
     """A `device_map` argument that means this map, and the arguments that the context needs for that."""
     targets = {*device_map.values()}
     if how and targets in ({"cpu"}, {"disk"}) and main.type == "cpu":
-        if how == "word":
+        if how == "word" and (_KNOWS_DISK or "cpu" in targets):
             return targets.pop(), {}
         return "auto_offload", {"extra_cpu_mem": _MORE_THAN_ANY_HOST if "disk" in targets else 0}
     if how and targets == {0}:
