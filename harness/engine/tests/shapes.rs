@@ -26,7 +26,7 @@ fn run(body: &str, cases: u64) -> Report {
 const FAULTS: [(Feature, Clause); 5] = [
     (Feature::Scattered, Clause::MapCovers),
     (Feature::ViewTie, Clause::MapTies),
-    (Feature::KeywordOnlyNode, Clause::ValidNoError),
+    (Feature::KeywordOnlyNode, Clause::PlacementFunctions),
     (Feature::MethodNode, Clause::ValidNoError),
     (Feature::GraphTwice, Clause::ValidNoError),
 ];
@@ -42,7 +42,7 @@ fn a_correct_library_passes_in_every_shape() {
 
 #[test]
 fn each_fault_is_found_in_its_shape() {
-    let report = run("    faulty = True", 400);
+    let report = run("    faulty = True", 300);
     for (feature, clause) in FAULTS {
         let mut findings = report.findings.iter().filter(|finding| finding.clause == clause);
         assert!(

@@ -44,10 +44,9 @@ def plan(model, budgets, faulty):
 
 def on_one_device(function, faulty):
     def aligned(*args, **kwargs):
-        # Fault: only positional arguments say whether there is anything to align.
-        if faulty and not args:
-            return function(*args, **kwargs)
-        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+        # Fault: without positional arguments, no accelerator is found.
+        searched = () if faulty and not args else (args, kwargs)
+        tensors = [each for each in tree_leaves(searched) if isinstance(each, torch.Tensor)]
         device = next((tensor.device for tensor in tensors if not tensor.is_cpu), "cpu")
         args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), (args, kwargs))
         return function(*args, **kwargs)
@@ -67,9 +66,9 @@ def align(module, faulty):
             node.op, node.target = "call_function", on_one_device(partial(call_method, node.target), faulty)
         elif node.op == "call_function" and not hasattr(node.target, "is_aligned"):
             node.target = on_one_device(node.target, faulty)
-        # Fault: what was aligned before is unwrapped by mistake.
+        # Fault: a graph can be aligned only once.
         elif node.op == "call_function" and faulty:
-            node.target = next(c.cell_contents for c in node.target.__closure__ if callable(c.cell_contents))
+            raise ValueError(f"{node.name} is wrapped already")
     module.recompile()
 
 
