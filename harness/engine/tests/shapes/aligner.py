@@ -79,7 +79,13 @@ def send_input(device, _module, args, kwargs):
 class Aligner(Adapter):
     name = "aligner"
     claims = (
-        *("accepts-valid", "same-output.values", "same-state", "ties-hold.separate", "single-device-collapse.inferred"),
+        *(
+            "accepts-valid",
+            "same-output.values",
+            "same-state",
+            "ties-hold.separate",
+            "single-device-collapse.inferred",
+        ),
         *("placement.parameters", "placement.execution", "placement.functions"),
         *("map-valid.covers", "map-valid.matches", "map-valid.ties", "map-valid.budgets"),
     )

@@ -198,13 +198,16 @@ impl Net {
     pub(super) fn check_hand_overs(&self, calls: impl Iterator<Item = NodeId>) -> Result<(), Invalid> {
         let Hooks::Partial(home) = self.hooks else { return Ok(()) };
         let mut later = calls.map(|id| &self.nodes[id]).skip_while(|node| node.runs_on == home);
-        let elsewhere = self.live().any(|(_, node)| node.runs_on != home);
         ensure!(
             later.all(|node| !node.has_tensors() || node.policy != Some(Policy::RESIDENT))
-                && !(elsewhere && self.has_graph()),
+                && !(self.has_part_elsewhere() && self.has_graph()),
             "after a part that runs on another device, forward may call only offloaded parts, and no graph"
         );
         Ok(())
+    }
+
+    pub(super) fn has_part_elsewhere(&self) -> bool {
+        matches!(self.hooks, Hooks::Partial(home) if self.live().any(|(_, node)| node.runs_on != home))
     }
 
     fn has_graph(&self) -> bool {

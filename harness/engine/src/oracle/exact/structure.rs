@@ -66,7 +66,7 @@ impl World<'_> {
         let mut dice = self.dice();
         self.reshape(model, |net| {
             let id = net.module(path::split(&spec.path).0)?;
-            check_can_grow(&net.nodes[id])?;
+            check_can_grow(net, id)?;
             let cell = net
                 .add_slot(id, spec, &mut dice)?
                 .ok_or_else(|| Invalid("an added tensor cannot be `none`".into()))?;
@@ -114,7 +114,7 @@ impl World<'_> {
         self.reshape(model, |net| {
             let top = path::ancestors(module).take_while(|at| net.descend(net.root, at).is_none()).last();
             let top = top.ok_or_else(|| Invalid(format!("`{module}` exists already")))?;
-            check_can_grow(&net.nodes[net.module(path::split(top).0)?])?;
+            check_can_grow(net, net.module(path::split(top).0)?)?;
             let (parent, name) = path::split(module);
             let parent = net.ensure_module(parent)?;
             let layer = net.add_child(parent, name, kind)?;
@@ -231,7 +231,12 @@ impl World<'_> {
     }
 }
 
-fn check_can_grow(node: &Node) -> Result<(), Invalid> {
+fn check_can_grow(net: &Net, id: NodeId) -> Result<(), Invalid> {
+    let node = &net.nodes[id];
+    ensure!(
+        !net.has_part_elsewhere() || node.policy.is_some_and(|policy| policy.tier.is_some()),
+        "with parts on several devices, only an offloaded module says where something new goes"
+    );
     ensure!(
         !matches!(node.kind, Kind::ParameterList | Kind::Graph),
         "nothing can be added to a {}",
