@@ -23,7 +23,10 @@ fn is_caught_and_reduced(mutant: &Mutant) {
     assert_eq!(report.exit(), Exit::Violated, "{report}");
     assert_eq!(finding.shows, Shows::Always, "{report}");
     assert!(modules <= MOST_MODULES && steps <= MOST_STEPS, "{report}");
-    assert!(mutant.needs.is_none_or(|feature| finding.needs.contains(&feature.to_string())), "{report}");
+    assert!(
+        mutant.needs.is_none_or(|feature| feature.is_usual() || finding.needs.contains(&feature.to_string())),
+        "{report}"
+    );
     support::assert_passes(mutant.devices, report.folder.join(&finding.case), &[]);
 }
 

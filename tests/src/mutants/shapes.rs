@@ -41,7 +41,7 @@ pub const MUTANTS: &[Mutant] = &[
     .needing(DeviceGap),
     cpu("chokes-on-absent-key", ValidNoError, "A dispatch raises for a key that names `None`.", |turn| {
         let Action::Dispatch { map, .. } = turn.action else { return Ok(()) };
-        let tensors: Vec<_> = turn.entries(|_| true).into_iter().map(|entry| entry.name).collect();
+        let tensors: Vec<_> = turn.model().tensors().map(|tensor| tensor.path().to_owned()).collect();
         let absent = map.keys().any(|key| turn.model().module(key).is_err() && !tensors.contains(key));
         if absent && turn.run() { raise("it is not a module") } else { Ok(()) }
     })

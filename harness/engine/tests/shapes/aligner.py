@@ -109,5 +109,5 @@ class Aligner(Adapter):
             module._forward_pre_hooks.clear()
             if own_tensors(module):
                 module.register_forward_pre_hook(partial(send_input, device), with_kwargs=True)
-            if isinstance(module, fx.GraphModule):
+            if isinstance(module, fx.GraphModule) and len(set(device_map.values())) > 1:
                 align(module, self.faulty)
