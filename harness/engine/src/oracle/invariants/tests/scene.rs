@@ -156,7 +156,7 @@ fn outcome(net: &Net, plan: &StepPlan) -> Outcome {
         Action::Plan { budgets, .. } => {
             let (bytes, (first, budget)): (u64, _) = (
                 net.aliases().keys().map(|cell| net.cells[*cell].bytes()).sum(),
-                budgets.first_key_value().unwrap(),
+                budgets.first_key_value().unwrap_or((&Device::Cpu, &u64::MAX)),
             );
             outcome.answer = whole(if bytes <= *budget { Target::Device(*first) } else { Target::Disk });
         }
@@ -190,10 +190,8 @@ fn observation(world: &World<'_>) -> Observation {
         hooked: BTreeMap::new(),
     };
     let usage = |device| Usage { live: world.held(device).per_tensor, peak: world.held(device).per_tensor };
-    let memory = Memory {
-        devices: vec![usage(Device::Cuda(0)), usage(Device::Cuda(1))],
-        host: Some(usage(Device::Cpu)),
-    };
+    let memory =
+        Memory { devices: (0..4).map(Device::Cuda).map(usage).collect(), host: Some(usage(Device::Cpu)) };
     let slots = world
         .nets
         .iter()
