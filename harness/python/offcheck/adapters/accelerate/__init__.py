@@ -1,7 +1,7 @@
 """accelerate's big-model inference, from release 0.9.0."""
 
 from collections.abc import Collection, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -10,20 +10,19 @@ import torch
 from accelerate import big_modeling, hooks, utils
 from accelerate.utils import modeling
 from packaging.version import Version
-from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch._dynamo.eval_frame import OptimizedModule
 
 from offcheck import Adapter, Declined, DeviceMap, Layout, Stored, Target, Tier, UserHook
-from offcheck.adapters.accelerate.pickles import as_pickles
+from offcheck.adapters.accelerate import choices, dispatching, forwards, loading, offloading, planning
+from offcheck.adapters.accelerate.checkpoints import names_in
 from offcheck.adapters.accelerate_store import closest_hook, is_chained, offloading_hook, stored_by_hook
-from offcheck.adapters.trees import NOT_ON_COMPILED, decline_compiled, has_tied_buffers, takes
+from offcheck.adapters.trees import NOT_ON_COMPILED, decline_compiled, has_tied_buffers, own_tensors, takes
 from offcheck.networks.modules import program_of
 
 _PRELOADS = takes(big_modeling.dispatch_model, "preload_module_classes")
 # Releases without `force_hooks` do not promise to leave a model on one device unhooked.
 _FORCES = takes(big_modeling.dispatch_model, "force_hooks")
-_READS_SAFETENSORS = hasattr(modeling, "load_state_dict")
 _REMOVES_RECURSIVELY = takes(hooks.remove_hook_from_module, "recurse")
 _UNWRAPS_COMPILED = takes(utils.extract_model_from_parallel, "keep_torch_compile")
 _UNWRAPS_INNER = takes(utils.extract_model_from_parallel, "recursive")
@@ -114,6 +113,21 @@ class Accelerate(Adapter):
     rejects: Collection[str] = () if _KNOWS_FP8 else ("fp8",)
     _departures: ClassVar = {"later-main": ("dispatch", "load"), **NOT_ON_COMPILED}
 
+    _for_dispatch = choices.DISPATCH
+    _for_offload = choices.OFFLOAD
+    _for_load = choices.LOAD
+    _for_plan = choices.PLAN
+    _for_forward = choices.FORWARD
+    _for_remove = choices.REMOVE
+    _for_add_hook = choices.ADD_HOOK
+    _for_load_module = choices.LOAD_MODULE
+    _for_read_state = choices.READ_STATE
+    _last_plan: planning.Plan | None = None
+    _other_stage: nn.Module | None = None
+
+    def reset(self) -> None:
+        self._last_plan = self._other_stage = None
+
     def stored(self, model: nn.Module, tensor: str) -> Stored | None:
         return stored_by_hook(model, tensor)
 
@@ -123,24 +137,20 @@ class Accelerate(Adapter):
             getattr(offloading_hook(module), "tied_params_map", None) for module in model.modules()
         ):
             self.unpromised("nothing is documented for ties while a module calls itself")
+        if self._for_forward:
+            self._other_stage = forwards.hook_next_forward(model, self._for_forward)
 
     def dispatch(
         self, model: nn.Module, device_map: DeviceMap, main: torch.device, force: bool, layout: Layout
     ) -> None:
         options = self._options(model, layout)
-        # "Will default to the first device in the `device_map`" that is an accelerator.
-        if next((target for target in device_map.values() if isinstance(target, int)), None) != main.index:
-            options["main_device"] = main.index
         if force and _FORCES:
             options["force_hooks"] = True
-        big_modeling.dispatch_model(model, device_map, offload_dir=str(layout.folder), **options)
+        dispatching.dispatch(model, device_map, main, layout.folder, options, self._for_dispatch)
 
     def offload(self, model: nn.Module, module: str, to: Tier, device: torch.device, layout: Layout) -> None:
         part = model.get_submodule(module)
-        if to == "cpu":
-            big_modeling.cpu_offload(part, device, **self._options(part, layout))
-        else:
-            big_modeling.disk_offload(part, str(layout.folder), device, **self._options(part, layout))
+        offloading.offload(part, to, device, layout.folder, self._options(part, layout), self._for_offload)
 
     def load(
         self,
@@ -153,23 +163,28 @@ class Accelerate(Adapter):
     ) -> None:
         if has_tied_buffers(model) and _lacks_a_buffer(checkpoint, model):
             self.unpromised("only parameters are documented to be tied again after a load")
-        device_map, options = _with_main_first(device_map, main), self._options(model, layout)
-        with nullcontext(checkpoint) if _READS_SAFETENSORS else as_pickles(checkpoint) as path:
-            big_modeling.load_checkpoint_and_dispatch(
-                model, str(path), device_map, offload_folder=str(layout.folder), dtype=dtype, **options
-            )
+        placement = loading.placement(model, device_map, main, dtype, self._last_plan, self._for_load)
+        options = {**placement, **self._options(model, layout)}
+        loading.load(model, checkpoint, device_map, dtype, layout.folder, options, self._for_load)
 
     def remove(self, model: nn.Module) -> None:
         decline_compiled(model)
         for hook in filter(None, map(offloading_hook, model.modules())):
             if torch.device("meta") in hook.original_devices.values():
                 self.unpromised("what was loaded straight to disk stays meta when its hook is removed")
-        if _REMOVES_RECURSIVELY:
+        # A dispatched model warns when it is moved, and refuses only if something is offloaded.
+        first = "move_first" in self._for_remove and not any(map(offloading_hook, model.modules()))
+        if first:
+            model.to("cpu")
+        if "submodules" in self._for_remove:
+            hooks.remove_hook_from_submodules(model)
+        elif _REMOVES_RECURSIVELY:
             hooks.remove_hook_from_module(model, recurse=True)
         else:
             for module in model.modules():
                 hooks.remove_hook_from_module(module)
-        model.to("cpu")
+        if not first:
+            model.to("cpu")
 
     def plan(
         self, model: nn.Module, budgets: dict[Target, int], no_split: list[str], dtype: torch.dtype | None
@@ -177,11 +192,13 @@ class Accelerate(Adapter):
         decline_compiled(model)
         if has_tied_buffers(model):
             self.unpromised("the planner promises to keep tied parameters together, but not tied buffers")
-        return dict(
-            modeling.infer_auto_device_map(
-                model, budgets or None, no_split_module_classes=no_split, dtype=dtype
-            )
-        )
+        chosen = self._for_plan
+        if "strategy" in chosen or "clean_result" in chosen:
+            self.unpromised("a balanced or uncleaned map has several keys", "single-device-collapse.planned")
+        limits = planning.limits(budgets, no_split, chosen)
+        device_map = planning.plan(model, limits, dtype, chosen)
+        self._last_plan = planning.for_a_load(model, device_map, limits, dtype, chosen)
+        return device_map
 
     def check_map(self, model: nn.Module, device_map: DeviceMap) -> None:
         modeling.check_device_map(model, device_map)
@@ -208,7 +225,13 @@ class Accelerate(Adapter):
             part = model.get_submodule(module)
             if before and hasattr(part, "_hf_hook"):
                 raise Declined("a hook can only be appended")
-            hooks.add_hook_to_module(part, _Appended(hook), append=True)
+            added = _Appended(hook, "no_grad" in self._for_add_hook)
+            if "replacing" in self._for_add_hook and not hasattr(part, "_hf_hook"):
+                # The second takes the place of the first, so the hook must run once.
+                hooks.add_hook_to_module(part, added)
+                hooks.add_hook_to_module(part, added)
+            else:
+                hooks.add_hook_to_module(part, added, append=True)
 
     if hasattr(utils, "has_offloaded_params"):
 
@@ -219,7 +242,8 @@ class Accelerate(Adapter):
 
         def load_module(self, model: nn.Module, module: str) -> AbstractContextManager[object]:
             part = self._for_helpers(model, module, "placement.scope")
-            scope: AbstractContextManager[object] = utils.align_module_device(part)
+            where = [_runs_on(part)] if "execution_device" in self._for_load_module else []
+            scope: AbstractContextManager[object] = utils.align_module_device(part, *where)
             return scope
 
     if hasattr(modeling, "get_state_dict_offloaded_model"):
@@ -228,6 +252,8 @@ class Accelerate(Adapter):
             self._before_reading(model)
             if not any(map(offloading_hook, model.modules())):
                 return model.state_dict()
+            if "by_module" in self._for_read_state:
+                return _read_by_module(model, self._for_read_state["by_module"] == "to-device")
             state = dict(modeling.get_state_dict_offloaded_model(model))
             if _lacks_only_second_names(state, model):
                 self.unpromised("a shared module is read for saving, so one name will do", "round-trip.state")
@@ -274,22 +300,38 @@ class Accelerate(Adapter):
 
 
 class _Appended(hooks.ModelHook):  # type: ignore[misc]
-    def __init__(self, hook: UserHook) -> None:
-        self.hook = hook
+    def __init__(self, hook: UserHook, no_grad: bool) -> None:
+        self.hook, self.no_grad = hook, no_grad
 
     def pre_forward(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return self.hook(args, kwargs)
+        args, kwargs = self.hook(args, kwargs)
+        return super().pre_forward(module, *args, **kwargs)
 
 
-def _with_main_first(device_map: DeviceMap, main: torch.device) -> DeviceMap:
-    """A load has no `main_device`: offloaded modules run on the map's first accelerator."""
-    return dict(sorted(device_map.items(), key=lambda entry: entry[1] != main.index))
+def _runs_on(module: nn.Module) -> Any:
+    """`None` below a module that loads its whole subtree."""
+    if hook := offloading_hook(module):
+        return hook.execution_device
+    return next((each.device for each in own_tensors(module).values() if not each.is_meta), None)
+
+
+@torch.no_grad()
+def _read_by_module(model: nn.Module, to_device: bool) -> dict[str, Tensor]:
+    """Fills in the placeholders of a state dict. Parents go first, as they put back those of children."""
+    state = model.state_dict()
+    for path, module in model.named_modules(remove_duplicate=False):
+        if hook := offloading_hook(module):
+            where = [hook.execution_device] if to_device else []
+            # It takes the name of any tensor of the module's.
+            modeling.get_state_dict_from_offload(
+                module, f"{path}.weight" if path else "weight", state, *where
+            )
+    return state
 
 
 def _lacks_a_buffer(checkpoint: Path, model: nn.Module) -> bool:
-    stored = {name for file in checkpoint.parent.glob("*.safetensors") for name in load_file(file)}
     buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
-    return bool((buffers & model.state_dict().keys()) - stored)
+    return bool((buffers & model.state_dict().keys()) - names_in(checkpoint))
 
 
 def _lacks_only_second_names(state: Mapping[str, Tensor], model: nn.Module) -> bool:

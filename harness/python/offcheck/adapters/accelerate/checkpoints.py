@@ -1,0 +1,34 @@
+"""The same checkpoint in the other forms that accelerate reads."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from safetensors.torch import load_file, save_file
+
+
+def names_in(checkpoint: Path) -> set[str]:
+    return {name for file in checkpoint.parent.glob("*.safetensors") for name in load_file(file)}
+
+
+@contextmanager
+def rewritten(checkpoint: Path, pickled: bool) -> Iterator[Path]:
+    """The same names, values and shards, as pickles or as safetensors without metadata."""
+    save, whole = (torch.save, "pytorch_model.bin") if pickled else (save_file, "model.safetensors")
+    with TemporaryDirectory() as name:
+        folder = Path(name)
+        if checkpoint.suffix != ".json":
+            save(load_file(checkpoint), folder / whole)
+            yield folder / whole
+            return
+        shards = json.loads(checkpoint.read_text())["weight_map"]
+        for shard in set(shards.values()):
+            save(load_file(checkpoint.parent / shard), folder / f"{shard}.{whole}")
+        index = folder / f"{whole}.index.json"
+        index.write_text(
+            json.dumps({"weight_map": {key: f"{shard}.{whole}" for key, shard in shards.items()}})
+        )
+        yield index

@@ -1,0 +1,97 @@
+"""Hooks that move or cast a plain model's weights, which are put on it for one forward.
+
+No step stands for them, as they leave no placeholders. But the forward must give the same output, and
+leave the same model.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import accelerate
+import torch
+from accelerate import big_modeling, hooks
+from torch import nn
+from torch._dynamo.eval_frame import OptimizedModule
+
+from offcheck.adapters.accelerate.choices import Chosen, picked
+from offcheck.adapters.trees import own_tensors, ties
+from offcheck.networks.modules import WIDTH, program_of
+
+
+def hook_next_forward(model: nn.Module, chosen: Chosen) -> nn.Module | None:
+    """Returns the stage before the model, if it makes one. Keep that, so that its memory is counted."""
+    hooked = any(isinstance(each, OptimizedModule) or "_hf_hook" in vars(each) for each in model.modules())
+    # A root that calls itself would lose the hooks half-way.
+    if hooked or program_of(model).reentrant or next(model.parameters(), None) is None:
+        return None
+    earlier = nn.Linear(8, 8) if chosen.get("with_hook") == "after-another" else None
+    with ExitStack() as stack:
+        if "storage_dtype" in chosen:
+            stack.enter_context(_casting(model, chosen))
+        if "with_hook" in chosen:
+            stack.enter_context(_on_cpu_until_called(model, chosen["with_hook"], earlier))
+        stack.enter_context(model.register_forward_hook(lambda *_: afterwards.close(), always_call=True))
+        afterwards = stack.pop_all()
+    return earlier
+
+
+@contextmanager
+def _on_cpu_until_called(model: nn.Module, how: str, earlier: nn.Module | None) -> Iterator[None]:
+    device = next(model.parameters()).device
+    options: dict[str, Any] = (
+        {} if how == "default-device" and device.index == 0 else {"execution_device": device}
+    )
+    if earlier is not None:
+        # The stage before it in a pipeline, which must leave the device when the model is called.
+        _, options["prev_module_hook"] = big_modeling.cpu_offload_with_hook(earlier, device)
+        earlier(torch.zeros(1, 8))
+    try:
+        _, hook = big_modeling.cpu_offload_with_hook(model, **options)
+    finally:
+        # Finding the default device sets up state for the whole process.
+        accelerate.state.PartialState._reset_state()
+    try:
+        yield
+    finally:
+        hook.remove()
+
+
+@contextmanager
+def _casting(model: nn.Module, chosen: Chosen) -> Iterator[None]:
+    storage = chosen["storage_dtype"]
+    layers = {
+        path: each
+        for path, each in model.named_modules(remove_duplicate=False)
+        if isinstance(each, (nn.Linear, nn.Conv1d))
+    }
+    compute = next((layer.weight.dtype for layer in layers.values()), storage)
+    tied = {module for group in ties(model) for module, _ in group}
+    lossy = {
+        path: each for path, each in layers.items() if each in tied or not _survives(each, storage, compute)
+    }
+    options = picked(chosen, "non_blocking")
+    if lossy and "skip_classes" in chosen:
+        options["skip_modules_classes"] = tuple({type(each) for each in lossy.values()})
+    elif lossy:
+        options["skip_modules_pattern"] = tuple(f"^{re.escape(path)}$" for path in lossy)
+    try:
+        big_modeling.attach_layerwise_casting_hooks(model, storage, compute, **options)
+        yield
+    finally:
+        for layer in layers.values():
+            if "_hf_hook" in vars(layer):
+                hooks.remove_hook_from_module(layer)
+            if layer not in lossy.values():
+                layer.to(compute)
+
+
+def _survives(layer: nn.Module, storage: torch.dtype, compute: torch.dtype) -> bool:
+    """Whether casting it there and back changes nothing. A cast would take its children along."""
+    floats = [each.cpu() for each in own_tensors(layer).values() if each.is_floating_point()]
+    # A cast holds both copies for a moment, and a forward has room for that only if they are small.
+    if any(each.numel() > WIDTH**2 for each in floats):
+        return False
+    same = (each.dtype == compute and torch.equal(each.to(storage).to(compute), each) for each in floats)
+    return not layer._modules and all(same)

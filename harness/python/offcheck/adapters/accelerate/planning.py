@@ -1,0 +1,75 @@
+"""Planning a map."""
+
+from typing import Any, NamedTuple
+
+import torch
+from accelerate.utils import modeling
+from torch import nn
+
+from offcheck import DeviceMap, Target
+from offcheck.adapters.accelerate.choices import UNITS, Chosen, picked
+from offcheck.adapters.accelerate.spelling import spelt_dtype
+
+
+class Plan(NamedTuple):
+    """A map, and what a load needs to plan the same one by itself."""
+
+    device_map: DeviceMap
+    outline: list[object]
+    arguments: dict[str, Any]
+
+    def gives(
+        self, device_map: DeviceMap, main: torch.device, model: nn.Module, dtype: torch.dtype | None
+    ) -> bool:
+        # The planner fills the lowest accelerator first, which makes that the main one.
+        lowest = min((each for each in device_map.values() if isinstance(each, int)), default=None)
+        return (self.device_map, self.outline, lowest) == (device_map, _outline(model, dtype), main.index)
+
+
+def _outline(model: nn.Module, dtype: torch.dtype | None) -> list[object]:
+    """All that the planner goes by, besides its budgets and classes."""
+    tensors = [*model.named_parameters(), *model.named_buffers()]
+    modules = [name for name, _ in model.named_modules(remove_duplicate=False)]
+    return [dtype, *modules, *((name, tensor.shape, tensor.dtype) for name, tensor in tensors)]
+
+
+def limits(budgets: dict[Target, int], no_split: list[str], chosen: Chosen) -> dict[str, Any]:
+    """The arguments that the planner shares with a load, each left out if the step has none."""
+    found: dict[str, Any] = {}
+    if budgets:
+        unit = chosen.get("unit")
+        found["max_memory"] = {
+            device: f"{size / UNITS[unit]}{unit}" if unit else size for device, size in budgets.items()
+        }
+    if no_split:
+        is_bare = "one_class" in chosen and len(no_split) == 1
+        found["no_split_module_classes"] = no_split[0] if is_bare else no_split
+    return found
+
+
+def plan(model: nn.Module, arguments: Chosen, dtype: torch.dtype | None, chosen: Chosen) -> DeviceMap:
+    arguments = {**arguments, "dtype": spelt_dtype(dtype, chosen)}
+    if "special_dtypes" in chosen:
+        # Each tensor is an exception to a dtype that is too small, so ignoring one overfills a device.
+        tensors = [*model.named_parameters(), *model.named_buffers()]
+        arguments["dtype"] = spelt_dtype(torch.float8_e4m3fn, chosen)
+        arguments["special_dtypes"] = {
+            name: spelt_dtype(dtype or tensor.dtype, chosen)
+            for name, tensor in tensors
+            if tensor.is_floating_point()
+        }
+    if "strategy" in chosen:
+        low_zero = chosen["strategy"] == "balanced_low_0"
+        arguments["max_memory"] = modeling.get_balanced_memory(model, low_zero=low_zero, **arguments)
+    keywords = picked(chosen, "verbose", "clean_result", "offload_buffers", "fallback_allocation")
+    return dict(modeling.infer_auto_device_map(model, **arguments, **keywords))
+
+
+def for_a_load(
+    model: nn.Module, device_map: DeviceMap, arguments: Chosen, dtype: torch.dtype | None, chosen: Chosen
+) -> Plan | None:
+    """`None` if the plan has an option that a load cannot pass on."""
+    if picked(chosen, "special_dtypes", "clean_result", "fallback_allocation"):
+        return None
+    strategy = chosen.get("strategy", "sequential")
+    return Plan(device_map, _outline(model, dtype), {**arguments, "device_map": strategy})
