@@ -28,6 +28,7 @@ _UNWRAPS_COMPILED = takes(utils.extract_model_from_parallel, "keep_torch_compile
 _UNWRAPS_INNER = takes(utils.extract_model_from_parallel, "recursive")
 # Earlier releases came out before torch had an 8-bit float.
 _KNOWS_FP8 = Version(accelerate.__version__).release >= (0, 24)
+_COPIES = ("bounded-memory.moved", "bounded-memory.allocated")
 _CHAINED = "the helpers are documented for an AlignDevicesHook, not for one that the user put in a chain"
 
 
@@ -137,7 +138,8 @@ class Accelerate(Adapter):
             getattr(offloading_hook(module), "tied_params_map", None) for module in model.modules()
         ):
             self.unpromised("nothing is documented for ties while a module calls itself")
-        if self._for_forward:
+        if forwards.applies(model, self._for_forward):
+            self.unpromised("these hooks are there to move or cast all weights", *_COPIES)
             self._other_stage = forwards.hook_next_forward(model, self._for_forward)
 
     def dispatch(
@@ -253,7 +255,9 @@ class Accelerate(Adapter):
             if not any(map(offloading_hook, model.modules())):
                 return model.state_dict()
             if "by_module" in self._for_read_state:
-                return _read_by_module(model, self._for_read_state["by_module"] == "to-device")
+                if to_device := self._for_read_state["by_module"] == "to-device":
+                    self.unpromised("the state is asked for on the device", *_COPIES)
+                return _read_by_module(model, to_device)
             state = dict(modeling.get_state_dict_offloaded_model(model))
             if _lacks_only_second_names(state, model):
                 self.unpromised("a shared module is read for saving, so one name will do", "round-trip.state")
@@ -309,10 +313,11 @@ class _Appended(hooks.ModelHook):  # type: ignore[misc]
 
 
 def _runs_on(module: nn.Module) -> Any:
-    """`None` below a module that loads its whole subtree."""
+    """`None` unless the helpers can tell too: to them, any other placeholder is a tensor to move."""
     if hook := offloading_hook(module):
-        return hook.execution_device
-    return next((each.device for each in own_tensors(module).values() if not each.is_meta), None)
+        return None if is_chained(module) else hook.execution_device
+    devices = {each.device for each in own_tensors(module).values()}
+    return devices.pop() if len(devices) == 1 and torch.device("meta") not in devices else None
 
 
 @torch.no_grad()

@@ -20,12 +20,16 @@ from offcheck.adapters.trees import own_tensors, ties
 from offcheck.networks.modules import WIDTH, program_of
 
 
-def hook_next_forward(model: nn.Module, chosen: Chosen) -> nn.Module | None:
-    """Returns the stage before the model, if it makes one. Keep that, so that its memory is counted."""
+def applies(model: nn.Module, chosen: Chosen) -> bool:
+    if not picked(chosen, "storage_dtype", "with_hook"):
+        return False
     hooked = any(isinstance(each, OptimizedModule) or "_hf_hook" in vars(each) for each in model.modules())
     # A root that calls itself would lose the hooks half-way.
-    if hooked or program_of(model).reentrant or next(model.parameters(), None) is None:
-        return None
+    return not hooked and not program_of(model).reentrant and bool(list(model.parameters()))
+
+
+def hook_next_forward(model: nn.Module, chosen: Chosen) -> nn.Module | None:
+    """Returns the stage before the model, if it makes one. Keep that, so that its memory is counted."""
     earlier = nn.Linear(8, 8) if chosen.get("with_hook") == "after-another" else None
     with ExitStack() as stack:
         if "storage_dtype" in chosen:
