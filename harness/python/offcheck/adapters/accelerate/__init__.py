@@ -14,10 +14,18 @@ from torch import Tensor, nn
 from torch._dynamo.eval_frame import OptimizedModule
 
 from offcheck import Adapter, Declined, DeviceMap, Layout, Stored, Target, Tier, UserHook
-from offcheck.adapters.accelerate import choices, dispatching, forwards, loading, offloading, planning
+from offcheck.adapters.accelerate import (
+    aligning,
+    choices,
+    dispatching,
+    forwards,
+    loading,
+    offloading,
+    planning,
+)
 from offcheck.adapters.accelerate.checkpoints import names_in
 from offcheck.adapters.accelerate_store import closest_hook, is_chained, offloading_hook, stored_by_hook
-from offcheck.adapters.trees import NOT_ON_COMPILED, decline_compiled, has_tied_buffers, own_tensors, takes
+from offcheck.adapters.trees import NOT_ON_COMPILED, decline_compiled, has_tied_buffers, takes
 from offcheck.networks.modules import program_of
 
 _PRELOADS = takes(big_modeling.dispatch_model, "preload_module_classes")
@@ -244,7 +252,7 @@ class Accelerate(Adapter):
 
         def load_module(self, model: nn.Module, module: str) -> AbstractContextManager[object]:
             part = self._for_helpers(model, module, "placement.scope")
-            where = [_runs_on(part)] if "execution_device" in self._for_load_module else []
+            where = [aligning.runs_on(part)] if "execution_device" in self._for_load_module else []
             scope: AbstractContextManager[object] = utils.align_module_device(part, *where)
             return scope
 
@@ -257,7 +265,7 @@ class Accelerate(Adapter):
             if "by_module" in self._for_read_state:
                 if to_device := self._for_read_state["by_module"] == "to-device":
                     self.unpromised("the state is asked for on the device", *_COPIES)
-                return _read_by_module(model, to_device)
+                return aligning.read_by_module(model, to_device)
             state = dict(modeling.get_state_dict_offloaded_model(model))
             if _lacks_only_second_names(state, model):
                 self.unpromised("a shared module is read for saving, so one name will do", "round-trip.state")
@@ -310,28 +318,6 @@ class _Appended(hooks.ModelHook):  # type: ignore[misc]
     def pre_forward(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = self.hook(args, kwargs)
         return super().pre_forward(module, *args, **kwargs)
-
-
-def _runs_on(module: nn.Module) -> Any:
-    """`None` unless the helpers can tell too: to them, any other placeholder is a tensor to move."""
-    if hook := offloading_hook(module):
-        return None if is_chained(module) else hook.execution_device
-    devices = {each.device for each in own_tensors(module).values()}
-    return devices.pop() if len(devices) == 1 and torch.device("meta") not in devices else None
-
-
-@torch.no_grad()
-def _read_by_module(model: nn.Module, to_device: bool) -> dict[str, Tensor]:
-    """Fills in the placeholders of a state dict. Parents go first, as they put back those of children."""
-    state = model.state_dict()
-    for path, module in model.named_modules(remove_duplicate=False):
-        if hook := offloading_hook(module):
-            where = [hook.execution_device] if to_device else []
-            # It takes the name of any tensor of the module's.
-            modeling.get_state_dict_from_offload(
-                module, f"{path}.weight" if path else "weight", state, *where
-            )
-    return state
 
 
 def _lacks_a_buffer(checkpoint: Path, model: nn.Module) -> bool:

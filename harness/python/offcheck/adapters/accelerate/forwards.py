@@ -31,13 +31,14 @@ def applies(model: nn.Module, chosen: Chosen) -> bool:
 def hook_next_forward(model: nn.Module, chosen: Chosen) -> nn.Module | None:
     """Returns the stage before the model, if it makes one. Keep that, so that its memory is counted."""
     earlier = nn.Linear(8, 8) if chosen.get("with_hook") == "after-another" else None
+    afterwards = ExitStack()
     with ExitStack() as stack:
         if "storage_dtype" in chosen:
             stack.enter_context(_casting(model, chosen))
         if "with_hook" in chosen:
             stack.enter_context(_on_cpu_until_called(model, chosen["with_hook"], earlier))
         stack.enter_context(model.register_forward_hook(lambda *_: afterwards.close(), always_call=True))
-        afterwards = stack.pop_all()
+        afterwards.push(stack.pop_all())
     return earlier
 
 

@@ -1,0 +1,32 @@
+"""Loading one offloaded module at a time, outside a forward."""
+
+from typing import Any
+
+import torch
+from accelerate.utils import modeling
+from torch import Tensor, nn
+
+from offcheck.adapters.accelerate_store import is_chained, offloading_hook
+from offcheck.adapters.trees import own_tensors
+
+
+def runs_on(module: nn.Module) -> Any:
+    """`None` unless the helpers can tell too: to them, any other placeholder is a tensor to move."""
+    if hook := offloading_hook(module):
+        return None if is_chained(module) else hook.execution_device
+    devices = {each.device for each in own_tensors(module).values()}
+    return devices.pop() if len(devices) == 1 and torch.device("meta") not in devices else None
+
+
+@torch.no_grad()
+def read_by_module(model: nn.Module, to_device: bool) -> dict[str, Tensor]:
+    """Fills in the placeholders of a state dict. Parents go first, as they put back those of children."""
+    state = model.state_dict()
+    for path, module in model.named_modules(remove_duplicate=False):
+        if hook := offloading_hook(module):
+            where = [hook.execution_device] if to_device else []
+            # It takes the name of any tensor of the module's.
+            modeling.get_state_dict_from_offload(
+                module, f"{path}.weight" if path else "weight", state, *where
+            )
+    return state
