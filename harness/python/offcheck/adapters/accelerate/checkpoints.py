@@ -21,14 +21,19 @@ def rewritten(checkpoint: Path, pickled: bool) -> Iterator[Path]:
     with TemporaryDirectory() as name:
         folder = Path(name)
         if checkpoint.suffix != ".json":
-            save(load_file(checkpoint), folder / whole)
+            save(_apart(checkpoint), folder / whole)
             yield folder / whole
             return
         shards = json.loads(checkpoint.read_text())["weight_map"]
         for shard in set(shards.values()):
-            save(load_file(checkpoint.parent / shard), folder / f"{shard}.{whole}")
+            save(_apart(checkpoint.parent / shard), folder / f"{shard}.{whole}")
         index = folder / f"{whole}.index.json"
         index.write_text(
             json.dumps({"weight_map": {key: f"{shard}.{whole}" for key, shard in shards.items()}})
         )
         yield index
+
+
+def _apart(file: Path) -> dict[str, torch.Tensor]:
+    """As read, they are views of one mapping, which `torch.save` would keep or refuse."""
+    return {name: tensor.clone() for name, tensor in load_file(file).items()}

@@ -5,6 +5,7 @@ leave the same model.
 """
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -16,7 +17,7 @@ from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule
 
 from offcheck.adapters.accelerate.choices import Chosen, picked
-from offcheck.adapters.trees import own_tensors, ties
+from offcheck.adapters.trees import own_tensors
 from offcheck.networks.modules import WIDTH, program_of
 
 
@@ -72,7 +73,12 @@ def _casting(model: nn.Module, chosen: Chosen) -> Iterator[None]:
         if isinstance(each, (nn.Linear, nn.Conv1d))
     }
     compute = next((layer.weight.dtype for layer in layers.values()), storage)
-    tied = {module for group in ties(model) for module, _ in group}
+    # By address, since removing hooks leaves a tie as two tensors with one storage.
+    addresses = [
+        (module, each.data_ptr()) for module in model.modules() for each in own_tensors(module).values()
+    ]
+    counts = Counter(address for _, address in addresses)
+    tied = {module for module, address in addresses if counts[address] > 1}
     lossy = {
         path: each for path, each in layers.items() if each in tied or not _survives(each, storage, compute)
     }
