@@ -1,4 +1,4 @@
-"""`delay.py side|default SCRIPT`: runs a script on a real GPU, with those streams held up before each operator.
+"""`delay.py side|default SCRIPT`: runs a script on a GPU, with those streams held up before each operator.
 
 The other stream then gets far ahead, which turns a missing wait into a wrong value.
 """

@@ -54,9 +54,9 @@ def model_differences(real: Json, simulated: Json) -> list[str]:
         models = report["models"].items()
         return {f"{name}, {layout}": cell for name, it in models for layout, cell in it["layouts"].items()}
 
-    ours, theirs = cells(real), cells(simulated)
+    ours, theirs, none = cells(real), cells(simulated), "not run"
     return [
-        f"{cell}: {ours.get(cell, 'not run')} on real devices, {theirs.get(cell, 'not run')} on simulated ones"
+        f"{cell}: {ours.get(cell, none)} on real devices, {theirs.get(cell, none)} on simulated ones"
         for cell in sorted(ours | theirs)
         if ours.get(cell) != theirs.get(cell)
     ]

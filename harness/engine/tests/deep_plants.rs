@@ -3,9 +3,14 @@
 
 mod plants;
 
-use std::{fs, path::Path, process::Command};
+use std::{
+    collections::{BTreeSet, HashMap},
+    fs,
+    path::Path,
+    process::Command,
+};
 
-use offcheck::Report;
+use offcheck::{Report, protocol::Clause};
 use rstest::rstest;
 
 /// A fault in a function that only the adapter's options reach, and a case that shows it.
@@ -18,23 +23,19 @@ struct Reached {
     case: String,
 }
 
-/// How many findings and advisories these cases give, with the library imported from `site` if it is there.
-fn breaches(library: &str, cases: &[&Reached], site: &Path) -> usize {
+/// The clauses that a case breaks, with the library imported from `site` if it is there.
+fn breaches(library: &str, case: &str, site: &Path) -> BTreeSet<Clause> {
     let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("case.toml"), case).unwrap();
     let mut replay = Command::new(env!("CARGO_BIN_EXE_offcheck"));
     replay
         .current_dir(&folder)
-        .args(["replay", library, "--no-scripts", "--out=out"])
+        .args(["replay", library, "case.toml", "--no-scripts", "--out=out"])
         .env("PYTHONPATH", site);
-    for (index, plant) in cases.iter().enumerate() {
-        fs::write(folder.path().join(format!("{index}.toml")), &plant.case).unwrap();
-        replay.arg(format!("{index}.toml"));
-    }
     let output = replay.output().unwrap();
     assert!(matches!(output.status.code(), Some(0 | 1)), "{output:?}");
     let report = Report::read(&folder.path().join("out")).unwrap();
-    let advised = report.advisories.iter().filter(|advisory| !advisory.clause.is_opt_in());
-    report.findings.len() + advised.count()
+    report.findings.iter().chain(&report.advisories).map(|finding| finding.clause).collect()
 }
 
 #[rstest]
@@ -43,9 +44,12 @@ fn a_fault_is_caught_in_each_function_that_options_reach(
 ) {
     let file = format!("{}/tests/plants/reach-{library}.json", env!("CARGO_MANIFEST_DIR"));
     let plants: Vec<Reached> = serde_json::from_str(&fs::read_to_string(file).unwrap()).unwrap();
-    assert_eq!(breaches(library, &Vec::from_iter(&plants), tempfile::tempdir().unwrap().path()), 0);
+    let (nowhere, mut sound) = (tempfile::tempdir().unwrap(), HashMap::new());
     let is_missed = |plant: &&Reached| {
-        breaches(library, &[plant], plants::planted(library, &plant.file, &plant.old, &plant.new).path()) == 0
+        let site = plants::planted(library, &plant.file, &plant.old, &plant.new);
+        let anyway =
+            sound.entry(plant.case.clone()).or_insert_with(|| breaches(library, &plant.case, nowhere.path()));
+        breaches(library, &plant.case, site.path()).is_subset(anyway)
     };
     assert_eq!(Vec::from_iter(plants.iter().filter(is_missed).map(|plant| &plant.function)), [""; 0]);
 }

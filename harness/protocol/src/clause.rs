@@ -125,7 +125,7 @@ clauses! {
         PlacementAnswers "placement.answers":
             "Questions about a module's device and offloading get true answers."
         PlacementFunctions "placement.functions":
-            "A graph's function gets its arguments on the first accelerator among them; the originals stay put."
+            "A graph's function or method gets its arguments on the first accelerator among them; the originals stay put."
     }
     AcceptsValid [Derails] {
         ValidNoError "accepts-valid.no-error": "A valid step does not raise."
@@ -140,10 +140,10 @@ clauses! {
     MapValid {
         MapCovers "map-valid.covers" [Derails]:
             "A planned or inferred map covers every tensor, with names and devices that exist."
-        MapTies "map-valid.ties" [Derails]: "A planned map keeps ties and shared modules together."
+        MapTies "map-valid.ties" [Derails]: "A planned map keeps ties, views and shared modules together."
         MapBudgets "map-valid.budgets": "A planned map respects the budgets in real bytes."
         MapNoSplit "map-valid.no-split": "A planned map gives each module of a no-split class one target."
-        MapMatches "map-valid.matches": "An inferred map says where each parameter rests."
+        MapMatches "map-valid.matches": "An inferred map says where each parameter rests, and in a scattered model each persistent buffer."
         MapRuns "map-valid.runs" [Derails]: "A planned or inferred map can be dispatched and run."
     }
     RoundTrip {

@@ -18,7 +18,10 @@ pub fn untaken(capabilities: &Capabilities) -> Vec<String> {
     let tags =
         (0..SAMPLE).filter_map(|index| exact::survey(&Choices::numbered(0, index).resolve(&widened)).ok());
     let met: std::collections::BTreeSet<Tag> = tags.flat_map(|tags| Vec::from_iter(tags.iter())).collect();
-    let features = met.into_iter().filter(|tag| !capabilities.allows(*tag)).map(String::from);
+    let features = met
+        .into_iter()
+        .filter(|tag| matches!(tag, Tag::Feature(_)) && !capabilities.allows(*tag))
+        .map(String::from);
     let clauses = Clause::VARIANTS
         .iter()
         .filter(|it| it.is_opt_in() && capabilities.stance(**it) == Stance::NotClaimed);

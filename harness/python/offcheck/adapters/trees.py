@@ -13,6 +13,13 @@ from offcheck import Declined, DeviceMap, Target
 
 NOT_ON_COMPILED: dict[str, tuple[str, ...]] = {"work-on-compiled": ()}
 """Each library documents compiling an offloaded model, and none working on a compiled one."""
+MORE_SHAPES: dict[str, tuple[str, ...]] = dict.fromkeys(
+    ("many-devices", "device-gap", "absent-key", "part-elsewhere", "empty-parameter-list", "view-tie"), ()
+)
+COSTS: dict[str, tuple[str, ...]] = dict.fromkeys(
+    ("bounded-memory.moved", "bounded-memory.read", "bounded-memory.allocated"), ()
+)
+"""No library promises these, so they are advisories."""
 
 
 def takes(function: Callable[..., object], parameter: str) -> bool:
@@ -59,12 +66,18 @@ def has_tied_buffers(model: nn.Module) -> bool:
     return len(list(model.named_buffers(remove_duplicate=False))) > len(list(model.buffers()))
 
 
+def has_views(model: nn.Module) -> bool:
+    """Whether two distinct tensors start at one address."""
+    starts = [each.data_ptr() for each in (*model.parameters(), *model.buffers()) if each.data_ptr()]
+    return len(set(starts)) < len(starts)
+
+
 def ties(model: nn.Module) -> list[list[tuple[nn.Module, str]]]:
     """For each tensor that is registered in several places, those modules and its names there."""
     groups: dict[Tensor, list[tuple[nn.Module, str]]] = {}
     for module in model.modules():
         for name, tensor in own_tensors(module).items():
-            groups.setdefault(tensor, []).append((module, name))
+            groups[tensor] = [*groups.get(tensor, ()), (module, name)]
     return [group for group in groups.values() if len(group) > 1]
 
 

@@ -107,9 +107,9 @@ def _added_to_built_in(adapter: Adapter) -> set[str]:
 
 
 def _departures(adapter: Adapter) -> set[str]:
-    """The features and clauses for which a built-in adapter departs from the default, as far as a subclass follows.
+    """Where a built-in adapter departs from the default, as far as a subclass follows.
 
-    Its `_departures` maps each to the operations that it concerns, or to none if it concerns all. An
+    Its `_departures` maps a feature or clause to the operations that it concerns, or to none for all. An
     opt-in feature is then accepted, a standard one rejected and a clause made an advisory, unless one of
     those is the subclass's own.
     """

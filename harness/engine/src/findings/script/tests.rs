@@ -60,7 +60,7 @@ fn scripts_of_passing_cases_exit_with_0(backend: &str) {
     let mut tried = BTreeSet::new();
     try_scripts(&worker, &failures.iter().collect::<Vec<_>>(), |attempt| {
         assert!(attempt.status == 0 && !attempt.shows, "{}\n{attempt}", failures[attempt.finding].case);
-        if !attempt.script.contains("adapter") {
+        if !attempt.script.contains("adapter.") {
             tried.insert(attempt.finding);
         }
     })

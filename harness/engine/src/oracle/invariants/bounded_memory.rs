@@ -82,7 +82,7 @@ pub fn judge_end(memory: &Memory, used_device: bool) -> Verdicts {
 }
 
 fn accelerators(memory: &Memory) -> impl Iterator<Item = (Device, Usage)> + '_ {
-    (0..2).map(Device::Cuda).zip(memory.devices.iter().copied())
+    (0..=u8::MAX).map(Device::Cuda).zip(memory.devices.iter().copied())
 }
 
 fn memory_of(device: Device, when: When) -> Topic {

@@ -25,7 +25,15 @@ from offcheck.adapters.accelerate import (
 )
 from offcheck.adapters.accelerate.checkpoints import names_in
 from offcheck.adapters.accelerate_store import closest_hook, is_chained, offloading_hook, stored_by_hook
-from offcheck.adapters.trees import NOT_ON_COMPILED, decline_compiled, has_tied_buffers, takes
+from offcheck.adapters.trees import (
+    COSTS,
+    MORE_SHAPES,
+    NOT_ON_COMPILED,
+    decline_compiled,
+    has_tied_buffers,
+    has_views,
+    takes,
+)
 from offcheck.networks.modules import program_of
 
 _PRELOADS = takes(big_modeling.dispatch_model, "preload_module_classes")
@@ -120,7 +128,13 @@ class Accelerate(Adapter):
         *(["forced-hooks"] if _FORCES else []),
     )
     rejects: Collection[str] = () if _KNOWS_FP8 else ("fp8",)
-    _departures: ClassVar = {"later-main": ("dispatch", "load"), **NOT_ON_COMPILED}
+    _departures: ClassVar = {
+        "later-main": ("dispatch", "load"),
+        "scattered": (),
+        **NOT_ON_COMPILED,
+        **MORE_SHAPES,
+        **COSTS,
+    }
 
     _for_dispatch = choices.DISPATCH
     _for_offload = choices.OFFLOAD
@@ -202,6 +216,8 @@ class Accelerate(Adapter):
         decline_compiled(model)
         if has_tied_buffers(model):
             self.unpromised("the planner promises to keep tied parameters together, but not tied buffers")
+        if has_views(model):
+            self.unpromised("parameters count as tied only if they are one object", "map-valid.ties")
         chosen = self._for_plan
         if "strategy" in chosen or "clean_result" in chosen:
             self.unpromised("a balanced or uncleaned map has several keys", "single-device-collapse.planned")

@@ -17,7 +17,7 @@ from offcheck import Adapter, Declined, Layout, Options, Stored, Tier, UserHook
 from offcheck.adapters import torch_hooks
 from offcheck.adapters.cache_dit.pipelines import Pipeline, components_of
 from offcheck.adapters.cache_dit.targets import by_default, covering, have_a_tie, is_among, run_in_turn
-from offcheck.adapters.trees import NOT_ON_COMPILED, decline_compiled, own_tensors, owner
+from offcheck.adapters.trees import COSTS, MORE_SHAPES, NOT_ON_COMPILED, decline_compiled, own_tensors, owner
 
 _CALLS = "_offcheck_calls"
 _PEAK = "bounded-memory.peak"
@@ -65,6 +65,8 @@ class CacheDit(Adapter):
         **dict.fromkeys(("hook-before", "hook-then-offload"), ("offload", "add-hook")),
         "tie-after-removal": ("offload", "remove"),
         **NOT_ON_COMPILED,
+        **MORE_SHAPES,
+        **COSTS,
     }
 
     tuning = Options(

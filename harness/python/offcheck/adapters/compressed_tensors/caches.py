@@ -16,7 +16,14 @@ from offcheck.adapters import torch_hooks
 from offcheck.adapters.compressed_tensors import forwards, maps, placing
 from offcheck.adapters.compressed_tensors.stores import HAS_ACCELERATE, is_cached, uncompiled
 from offcheck.adapters.compressed_tensors.structure import Structure
-from offcheck.adapters.trees import NOT_ON_COMPILED, decline_compiled, shared_modules, takes
+from offcheck.adapters.trees import (
+    COSTS,
+    MORE_SHAPES,
+    NOT_ON_COMPILED,
+    decline_compiled,
+    shared_modules,
+    takes,
+)
 
 if HAS_ACCELERATE:
     from offcheck.adapters.compressed_tensors import conversion
@@ -85,6 +92,8 @@ class CompressedTensors(Structure):
         "tight-budget": ("plan",),
         "default-budgets": ("plan",),
         **NOT_ON_COMPILED,
+        **MORE_SHAPES,
+        **COSTS,
     }
 
     # docs/libraries/compressed-tensors.md says what each option does.

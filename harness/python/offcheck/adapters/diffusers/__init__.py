@@ -29,7 +29,7 @@ from offcheck.adapters.diffusers.user_hooks import (
     ReplacingForward,
     Stateful,
 )
-from offcheck.adapters.trees import NOT_ON_COMPILED, decline_compiled, lineage, owner
+from offcheck.adapters.trees import COSTS, MORE_SHAPES, NOT_ON_COMPILED, decline_compiled, lineage, owner
 
 try:
     from diffusers.models.modeling_utils import get_parameter_device
@@ -88,7 +88,13 @@ class Diffusers(Adapter):
     # moved by accelerate, so what that does to a `defaultdict` is no fault of this library's.
     rejects: Collection[str] = ("child-read", "hook-after", "defaultdict-io")
     # Only a forward reads the disk: `state_dict` does not, and nothing public ends group offloading.
-    _departures: ClassVar = {"disk-read-back": ("read-state", "save", "remove"), **NOT_ON_COMPILED}
+    _departures: ClassVar = {
+        "disk-read-back": ("read-state", "save", "remove"),
+        "scattered": (),
+        **NOT_ON_COMPILED,
+        **MORE_SHAPES,
+        **COSTS,
+    }
     _ways = WAYS
 
     _offloading = Options(
