@@ -12,6 +12,11 @@ use crate::{DType, Device, DeviceMap, Line, Status, Tier};
 pub enum Ask {
     /// For the adapter's own steps.
     Offer {},
+    /// Go on in a process that has served no case, and has imported what generated models need. Unless
+    /// `start` is set, only if there is one to fork.
+    Warm {
+        start: bool,
+    },
     /// Check what the user gave, and list the library's architectures if `every_type` is set.
     Read {
         sources: Vec<String>,
@@ -51,7 +56,11 @@ pub enum Told {
         sample: String,
         /// False for a library that only edits what another has offloaded.
         offloads: bool,
+        /// Whether the adapter opts in to generated models.
+        generated: bool,
     },
+    /// The kinds, unless there was no process to fork.
+    Warm(Option<Vec<Kind>>),
     Read {
         types: Vec<String>,
         map: Option<DeviceMap>,
@@ -74,9 +83,36 @@ pub struct Model {
     #[serde(default, skip_serializing_if = "is_default")]
     pub retie: bool,
     pub recipe: Option<String>,
+    /// The rest describe a generated model, as docs/generated-models.md says.
+    pub host: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub blocks: usize,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub block: Vec<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub after: Vec<String>,
 }
 
-/// How it is offloaded. A way takes at most one of the last three fields.
+/// Something that a generated model can have.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Kind {
+    pub name: String,
+    pub role: Role,
+    pub cpu_only: bool,
+    /// Why it cannot be had here.
+    pub missing: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Role {
+    Layer,
+    Attribute,
+    Host,
+    Compile,
+}
+
+/// How it is offloaded. A way takes at most one of `map`, `budgets` and `to`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Layout {
@@ -94,6 +130,11 @@ pub struct Layout {
     pub budgets: Option<BTreeMap<Device, u64>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub to: Option<Tier>,
+    /// The steps that a generated model takes before it is offloaded.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub before: Vec<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub options: Vec<String>,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -120,7 +161,8 @@ pub struct OwnStep {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Outline {
     pub architecture: String,
-    pub recipe: String,
+    /// A generated model has none.
+    pub recipe: Option<String>,
     pub units: Vec<Unit>,
     /// The paths of its modules.
     pub modules: Vec<String>,
@@ -130,6 +172,10 @@ pub struct Outline {
     /// Whether the library can be told to load a block whole.
     pub preloads: bool,
     pub ways: Vec<Way>,
+    /// For a generated model: each reason why something is not promised, with its condition.
+    pub unpromised: Vec<(String, String)>,
+    /// For a generated model: what a reducer tries in place of a kind.
+    pub simpler: BTreeMap<String, String>,
 }
 
 /// A part of the model that a map may not split.
@@ -165,6 +211,9 @@ pub struct Way {
     /// Whether `preload` makes a difference to it.
     pub preloads: bool,
     pub promised: bool,
+    /// What a layout may choose from.
+    pub before: Vec<String>,
+    pub options: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -224,6 +273,9 @@ pub struct Slot {
     pub stored: bool,
     /// The first name that has its storage.
     pub tie: String,
+    /// In a generated model: its class and attributes, and the digest of the scales that lie beside it.
+    pub class: Option<String>,
+    pub scales: Option<String>,
 }
 
 /// A place in a model's source.

@@ -1,5 +1,7 @@
 //! The case of a real model: which one, how it is offloaded, and the steps that it and its twin take.
 
+pub mod traits;
+
 use offcheck_protocol::{
     Device, DeviceMap, Target,
     real::{Layout, Model},
@@ -39,7 +41,7 @@ pub enum Purpose {
 impl Purpose {
     pub fn of(step: &str) -> Self {
         match step {
-            FORWARD | "decode" | "generate" => Self::Run,
+            FORWARD | "decode" | "generate" | "execution-device" => Self::Run,
             "read-state" => Self::Read,
             "save" | "save-pretrained" => Self::Save,
             REMOVE => Self::Remove,
@@ -70,7 +72,10 @@ impl RealCase {
 
     /// Every step, as a report lists them.
     pub fn listed(&self) -> Vec<String> {
-        let layout = toml::Value::try_from(&self.layout).map(|it| it.to_string()).unwrap_or_default();
+        let mut layout = toml::Value::try_from(&self.layout).map(|it| it.to_string()).unwrap_or_default();
+        if let Some(model) = toml::Value::try_from(&self.model).ok().filter(|_| self.is_generated()) {
+            layout = format!("{layout} on {model}");
+        }
         let shown = |step: &String| match &self.surgery {
             Some(function) if step == SURGERY => format!("{step} {function}"),
             _ => step.clone(),
@@ -85,6 +90,10 @@ impl RealCase {
             Some("a layout has at most one of `map`, `budgets` and `to`")
         } else if self.surgery.is_none() && self.steps.iter().any(|step| step == SURGERY) {
             Some("the step `surgery` needs its function: add surgery = \"FILE.py:FUNCTION\"")
+        } else if !self.is_generated()
+            && (self.model.blocks > 0 || traits::kinds(&self.model).next().is_some())
+        {
+            Some("`host`, `blocks`, `block` and `after` are for source = \"generated\"")
         } else {
             None
         }

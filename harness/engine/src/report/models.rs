@@ -8,13 +8,15 @@ use super::{
     Finding,
     phrases::{count, plain},
 };
-use crate::support::path;
+use crate::{case::real::traits::GENERATED, support::path};
 
 /// With more models than this, a terminal's table has only those in which something broke.
 const MOST_ROWS: usize = 40;
 const MOST_REASONS: usize = 5;
 /// The report has all of them.
 const MOST_NAMED: usize = 24;
+/// The reason of a kind until a model has it.
+pub const UNMET: &str = "no model had it";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -25,6 +27,18 @@ pub struct Model {
     pub layouts: BTreeMap<String, Outcome>,
     pub steps: Vec<String>,
     pub untested: BTreeMap<String, String>,
+    /// Set if this stands for all the generated models that have one kind.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub generated: Option<Counts>,
+}
+
+/// How many generated models had a kind, in how many a case was judged, and in how many one held to its end.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Counts {
+    pub models: u64,
+    pub judged: u64,
+    pub held: u64,
 }
 
 #[derive(
@@ -59,6 +73,26 @@ impl Model {
         Self { reason: Some(reason), ..Self::default() }
     }
 
+    /// The name of a kind's entry. That of no kind is for all generated models.
+    pub(crate) fn of_kind(kind: &str) -> String {
+        format!("{GENERATED} {kind}").trim_end().to_owned()
+    }
+
+    /// Adds generated models, with why they went unjudged if they did.
+    pub(crate) fn count(&mut self, more: Counts, skipped: Option<&str>) {
+        let sum = self.generated.get_or_insert_default();
+        *sum = Counts {
+            models: sum.models + more.models,
+            judged: sum.judged + more.judged,
+            held: sum.held + more.held,
+        };
+        if self.status == ModelStatus::Skipped && sum.judged > 0 {
+            (self.status, self.reason) = (ModelStatus::Held, None);
+        } else if self.status == ModelStatus::Skipped && more.models > 0 {
+            self.reason = skipped.map(str::to_owned).or(self.reason.take());
+        }
+    }
+
     pub(crate) fn note(&mut self, layout: &str, outcome: Outcome) {
         let cell = self.layouts.entry(layout.to_owned()).or_insert(outcome);
         *cell = outcome.max(*cell);
@@ -69,6 +103,7 @@ impl Model {
         if other.status > self.status {
             (self.status, self.reason) = (other.status, other.reason.clone());
         }
+        other.generated.into_iter().for_each(|more| self.count(more, other.reason.as_deref()));
         self.architecture = self.architecture.take().or(other.architecture.clone());
         other.layouts.iter().for_each(|(layout, outcome)| self.note(layout, *outcome));
         other.steps.iter().for_each(|step| self.took(step));
@@ -87,7 +122,7 @@ pub fn table(models: &BTreeMap<String, Model>, all: bool) -> Vec<Vec<String>> {
     let mut layouts: Vec<_> = models.values().flat_map(|model| model.layouts.keys()).collect();
     layouts.sort();
     layouts.dedup();
-    let shown = |model: &Model| match all || models.len() <= MOST_ROWS {
+    let shown = |model: &Model| match all || model.generated.is_some() || models.len() <= MOST_ROWS {
         true => !model.layouts.is_empty(),
         false => model.status == ModelStatus::Violated,
     };
@@ -117,18 +152,36 @@ pub fn aligned(models: &BTreeMap<String, Model>) -> String {
     rows.iter().map(line).collect()
 }
 
-/// Such as "3 models: 1 held, 1 violated, 1 skipped".
+/// Such as "3 models: 1 held, 1 violated, 1 skipped", and the same of generated ones by kind.
 pub fn tally(models: &BTreeMap<String, Model>) -> String {
-    let of = |status| format!("{} {status}", models.values().filter(|model| model.status == status).count());
+    let named: Vec<_> = models.values().filter(|model| model.generated.is_none()).collect();
+    let of = |status| format!("{} {status}", named.iter().filter(|model| model.status == status).count());
     let counts = [ModelStatus::Held, ModelStatus::Violated, ModelStatus::Skipped].map(of);
-    format!("{}: {}", count(models.len(), "model"), counts.join(", "))
+    let named =
+        (!named.is_empty()).then(|| format!("{}: {}", count(named.len(), "model"), counts.join(", ")));
+    let generated = models.get(GENERATED).and_then(|all| all.generated).map(|all| {
+        let by_kind = models.iter().filter_map(|(name, model)| {
+            let Counts { judged, held, .. } = model.generated.filter(|it| it.judged > 0)?;
+            Some(format!("{} {held}/{judged}", plain(name.strip_prefix(GENERATED)?.strip_prefix(' ')?)))
+        });
+        let by_kind = Vec::from_iter(by_kind).join(", ");
+        let (made, skipped) = (count(all.models as usize, "generated model"), all.models - all.judged);
+        format!("{made}, {skipped} skipped. Of those judged, by kind, so many held in some layout: {by_kind}")
+    });
+    Vec::from_iter(named.into_iter().chain(generated)).join(". ")
 }
 
 /// What went untested, each with a reason that may be a library's own text.
 pub fn omissions(models: &BTreeMap<String, Model>) -> Vec<(String, String)> {
     let skipped = models.iter().filter(|(_, model)| model.status == ModelStatus::Skipped);
     let skipped = skipped.map(|(source, model)| (source, model.reason.as_deref().unwrap_or_default()));
-    if models.len() <= MOST_ROWS {
+    if models.values().filter(|model| model.generated.is_none()).count() <= MOST_ROWS {
+        // In a short run there are many of these, and each says the same.
+        let (unmet, skipped): (Vec<_>, Vec<_>) = skipped.partition(|(_, why)| *why == UNMET);
+        let unmet = Vec::from_iter(
+            unmet.iter().map(|(name, _)| name.trim_start_matches(GENERATED).trim().to_owned()),
+        );
+        let unmet = some_of(&unmet).map(|kinds| ("No generated model had".into(), kinds));
         let untested = models.iter().flat_map(|(source, model)| {
             model
                 .untested
@@ -136,8 +189,10 @@ pub fn omissions(models: &BTreeMap<String, Model>) -> Vec<(String, String)> {
                 .map(move |(what, why)| ("Untested".into(), format!("{source}, {what}: {why}")))
         });
         return skipped
+            .into_iter()
             .map(|(source, why)| ("Skipped".into(), format!("{source}: {why}")))
             .chain(untested)
+            .chain(unmet)
             .collect();
     }
     let mut reasons = BTreeMap::<_, usize>::new();

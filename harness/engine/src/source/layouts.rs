@@ -1,6 +1,8 @@
 //! The layouts that a real model is tried in. Maps are only such as its library would allow: they split no
 //! block, and keep ties together.
 
+pub mod generated;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use offcheck_protocol::{
@@ -228,6 +230,8 @@ mod tests {
             needs_accelerator: false,
             preloads: false,
             promised: true,
+            before: Vec::new(),
+            options: Vec::new(),
         };
         let outline = Outline { units: units.into(), ways: vec![way], ..Outline::default() };
         let mut dice = Dice::new(1);

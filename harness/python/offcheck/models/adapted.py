@@ -71,8 +71,16 @@ def remove(model: nn.Module, adapter: Adapter) -> Any:
     return adapter.remove(model)
 
 
+def savable_state(model: nn.Module) -> dict[str, Tensor]:
+    """Raises for what no file of safetensors can hold, whether or not it is offloaded."""
+    state = state_of(model)
+    if odd := [name for name, value in state.items() if type(value) is not Tensor]:
+        raise Declined(f"safetensors cannot hold a {type(state[odd[0]]).__name__}")
+    return state
+
+
 def ways_from_methods(operations: Collection[str]) -> Iterator[Way]:
-    steps = (Step(read_state, state_of), Step(save, state_of), Step(remove, unchanged))
+    steps = (Step(read_state, state_of), Step(save, savable_state), Step(remove, unchanged))
     offered = tuple(step for step in steps if step.name in operations)
     ways: dict[str, tuple[Any, set[str]]] = {
         "dispatch": (dispatch_by_hand, {"dispatch"}),

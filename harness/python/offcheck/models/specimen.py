@@ -11,6 +11,8 @@ import torch
 
 from offcheck.importing import BadInput
 from offcheck.models import functions
+from offcheck.models.generated.kinds import SOURCE, Design
+from offcheck.models.generated.layers import WIDTH
 from offcheck.models.recipe import Recipe, Unbuildable, make_inputs
 from offcheck.models.steps import copied, forward, moved, pretrained, root_of, state_of, tensors_in
 
@@ -78,6 +80,21 @@ class Specimen:
         if self.checkpoint is None:
             return copied(self.model, dtype)
         return pretrained(type(self.model), self.checkpoint, dtype)
+
+
+@dataclass(frozen=True)
+class Designed(Specimen):
+    """A generated model. It has no recipe, as the case describes it."""
+
+    design: Design
+
+    def plain(self, dtype: torch.dtype) -> Any:
+        return self.design.build() if dtype == torch.float32 else self.design.build().to(dtype)
+
+
+def designed(design: Design) -> Designed:
+    recipe = Recipe(SOURCE, "", {}, {"x": {"randn": [2, WIDTH]}})
+    return Designed(recipe, design.build(), make_inputs(recipe.inputs), None, design)
 
 
 def specimen_of(recipe: Recipe, folder: str | None) -> Specimen:

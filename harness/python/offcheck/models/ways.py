@@ -23,6 +23,7 @@ class Way:
     - `device_map`, or `budgets` for a planner, or `to`: `"cpu"` or `"disk"`. With none, all goes to the CPU
     - `folder`: an empty folder
     - `blocks`: the names of the classes to load whole: none, unless the model fails without them
+    - `options`: those of `options` that the case has chosen
     - `adapter`
     """
     steps: tuple[Step, ...] = ()
@@ -32,6 +33,12 @@ class Way:
     needs_accelerator: bool = False
     unpromised: str | None = None
     """If the library does not promise it, why. What breaks is then an advisory."""
+    before: tuple[Step, ...] = ()
+    """For a generated model: any one of these may be done to it first. They may take `device`."""
+    options: tuple[str, ...] = ()
+    """For a generated model: any of these may be chosen."""
+    plain: Callable[..., Any] | None = None
+    """What the twin goes through, if `place` does more than offload."""
 
 
 def placing_of(layout: Json) -> dict[str, Any]:
@@ -45,4 +52,4 @@ def placing_of(layout: Json) -> dict[str, Any]:
         placing["device_map"] = decode_map(layout["map"])
     if "budgets" in layout:
         placing["budgets"] = {decode_target(device): size for device, size in layout["budgets"].items()}
-    return placing | {"to": layout.get("to", "cpu")}
+    return placing | {"to": layout.get("to", "cpu"), "options": layout.get("options", [])}

@@ -4,12 +4,18 @@ import json
 import pprint
 import tempfile
 from collections.abc import Callable
+from itertools import starmap
 from typing import Any
+
+import torch
 
 from offcheck.adapter import Adapter
 from offcheck.models import functions, specimen, steps
+from offcheck.models.generated.kinds import SOURCE, Design, design_of
+from offcheck.models.generated.layers import marked
+from offcheck.models.generated.net import seeded
 from offcheck.models.recipe import Recipe, make_inputs
-from offcheck.models.repertoire import READS, RUNS, Repertoire, takes
+from offcheck.models.repertoire import READS, RUNS, Repertoire, for_generated, takes
 from offcheck.models.ways import placing_of
 from offcheck.scripts import twins
 from offcheck.scripts.brief import Unscriptable
@@ -19,7 +25,20 @@ from offcheck.scripts.write import CRASH, OTHER_ERRORS
 from offcheck.wire import Json
 from offcheck.worker.declaration import offered_by
 
-_VARIABLES = ("source", "inputs", "checkpoint", "twin", "model", "expected", "observed", "device", "dtype")
+_VARIABLES = (
+    "source",
+    "inputs",
+    "checkpoint",
+    "twin",
+    "model",
+    "expected",
+    "observed",
+    "device",
+    "dtype",
+    "build",
+)
+SCALES = ".scales"
+"""How the engine ends the path of a weight to name its scales."""
 _OF_RESULTS = ("same-output", "round-trip.saved", "round-trip.state")
 
 
@@ -28,18 +47,25 @@ class RealScript:
 
     def __init__(self, finding: Json, adapter: Adapter) -> None:
         self._finding, self._case = finding, finding["real"]
-        self._repertoire = Repertoire(adapter, offered_by(adapter))
+        model, operations = self._case["model"], offered_by(adapter)
+        generated = for_generated(adapter, operations) if model["source"] == SOURCE else None
+        self._repertoire = generated or Repertoire(adapter, operations)
+        self._design = design_of(model, generated.kinds) if generated else None
         self._way = self._repertoire.ways[self._case["layout"]["way"]]
         self._placing = placing_of(self._case["layout"])
-        self._recipe = Recipe(**json.loads(self._case["model"]["recipe"]))
         self._definitions = Definitions(adapter, _VARIABLES)
 
     def text(self) -> str:
         with_checkpoint = any(takes(way, "checkpoint") for way in self._repertoire.ways.values())
         with tempfile.TemporaryDirectory() as folder:
-            self._specimen = specimen.specimen_of(self._recipe, folder if with_checkpoint else None)
+            if self._design:
+                self._specimen: specimen.Specimen = specimen.designed(self._design)
+            else:
+                recipe = Recipe(**json.loads(self._case["model"]["recipe"]))
+                self._specimen = specimen.specimen_of(recipe, folder if with_checkpoint else None)
+        self._recipe = self._specimen.recipe
         names = self._case["steps"][: self._finding["step"]]
-        twin = [[f"twin = {self._plain()}.to(device)"], *(self._step(name, "twin") for name in names)]
+        twin = [self._twin(), *(self._step(name, "twin") for name in names)]
         offloaded = [self._place(), *(self._step(name, "model") for name in names)]
         if self._clause == "bounded-memory.leak":
             for side in (twin, offloaded):
@@ -74,7 +100,9 @@ class RealScript:
         recipe, made = self._recipe, self._name(make_inputs)
         lines = ["torch.set_grad_enabled(False)"]
         lines.append(f"device, dtype = {self._placing['device']!r}, {self._placing['dtype']}")
-        if recipe.library == specimen.FUNCTION:
+        if self._design:
+            lines += ["", "def build():", f"    return {self._built(self._design)}", ""]
+        elif recipe.library == specimen.FUNCTION:
             lines.append(
                 f"source, inputs = {self._name(functions.model_from)}({self._users(recipe.architecture)})"
             )
@@ -92,12 +120,24 @@ class RealScript:
     def _class(self) -> str:
         return self._name(specimen.class_of(self._recipe)) if self._recipe.weights else "type(source)"
 
+    def _built(self, design: Design) -> str:
+        def layer(make: Any, attributes: list[str]) -> str:
+            given = ", ".join([self._name(make), *map(repr, attributes)])
+            return f"{self._name(marked)}({given})" if attributes else given
+
+        lists = (f"{key}=[{', '.join(starmap(layer, each))}]" for key, each in design.layers.items())
+        return f"{self._name(seeded)}({self._name(design.host)}, blocks={design.blocks}, {', '.join(lists)})"
+
     def _plain(self) -> str:
+        if self._design:
+            return "build()" if self._placing["dtype"] == torch.float32 else "build().to(dtype)"
         if self._specimen.checkpoint is None:
             return f"{self._name(steps.copied)}(source, dtype)"
         return f"{self._name(steps.pretrained)}({self._class()}, checkpoint, dtype)"
 
-    def _call(self, function: Callable[..., Any], first: list[str], name: str | None = None) -> str:
+    def _call(
+        self, function: Callable[..., Any], first: list[str], name: str | None = None, **more: str
+    ) -> str:
         blocks = steps.blocks_of(self._specimen.model) if self._case["layout"].get("preload") else []
         offered = {
             key: _literal(value)
@@ -106,21 +146,38 @@ class RealScript:
         offered |= {key: key for key in ("device", "dtype", "adapter", "checkpoint")}
         offered |= {"cls": self._class(), "folder": "tempfile.mkdtemp()", "model": self._plain()}
         offered |= {"fresh": self._plain(), "inputs": f"{self._name(steps.moved)}(inputs, device, dtype)"}
-        given = {} if name else steps.arguments(function, offered, skip=len(first))
+        given = {} if name else steps.arguments(function, offered | more, skip=len(first))
         return f"{name or self._name(function)}({', '.join([*first, *map('='.join, given.items())])})"
 
+    def _prepared(self, side: str) -> tuple[list[str], str]:
+        """The lines that come before placing, and the model that they leave."""
+        self._repertoire.compiled = False
+        before = self._case["layout"].get("before", ())
+        lines = [line for name in before for line in self._step(name, side)]
+        return ([f"{side} = {self._plain()}", *lines], side) if lines else ([], self._plain())
+
+    def _twin(self) -> list[str]:
+        lines, model = self._prepared("twin")
+        return [
+            *lines,
+            f"twin = {self._call(self._way.plain, [model]) if self._way.plain else model}.to(device)",
+        ]
+
     def _place(self) -> list[str]:
-        return [f"model = {self._call(self._way.place, [])}"]
+        lines, model = self._prepared("model")
+        return [*lines, f"model = {self._call(self._way.place, [], model=model)}"]
 
     def _step(self, name: str, side: str) -> list[str]:
         step = self._repertoire.step(name, self._way, self._case.get("surgery"))
         if step is None:
             raise Unscriptable(f"there is no step `{name}`")
         function = step.plain if side == "twin" and step.plain else step.take
-        call = self._call(function, [side], self._users(self._case["surgery"]) if name == "surgery" else None)
+        surgery = self._users(self._case["surgery"]) if name == "surgery" else None
+        call = self._call(function, [side], surgery)
+        seed = [] if self._design else ["torch.manual_seed(1)"]
         if name in (*RUNS, *READS):
-            return ["torch.manual_seed(1)", f"{'expected' if side == 'twin' else 'observed'} = {call}"]
-        return ["torch.manual_seed(1)", f"{side} = {self._name(steps.edited)}({side}, {call})"]
+            return [*seed, f"{'expected' if side == 'twin' else 'observed'} = {call}"]
+        return [*seed, f"{side} = {self._name(steps.edited)}({side}, {call})"]
 
     def _judged(self, last: list[str]) -> list[str]:
         subject = self._finding["breach"]["evidence"]["subject"]
@@ -148,6 +205,13 @@ class RealScript:
         path = repr(subject["path"])
         if isinstance(expected, dict) and "storage" in expected:
             return [*last, f"{self._name(twins.check_tie)}(model, {path}, {expected['storage']['path']!r})"]
+        if isinstance(expected, dict) and "class" in expected:
+            return [*last, f"{self._name(twins.check_class)}(twin, model, {path})"]
+        if subject["path"].endswith(SCALES):
+            return [
+                *last,
+                f"{self._name(twins.check_scales)}(twin, model, {subject['path'].removesuffix(SCALES)!r})",
+            ]
         if self._clause.startswith(("stays-meta", "placement")):
             resident = "resident" in (expected.get("rest") or ())
             return [*last, f"{self._name(twins.check_placeholder)}(model, {path}, {not resident})"]

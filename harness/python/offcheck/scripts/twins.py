@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from offcheck.models.inside import class_of, inner_tensors, loose_tensors, scales_of
 from offcheck.models.steps import root_of, tensors_in
 
 
@@ -31,8 +32,14 @@ def users_function(source: str) -> Any:
 def compare(name: str, wanted: Tensor | None, found: Tensor | None) -> None:
     if wanted is None or found is None or found.is_meta:
         sys.exit(f"BUG: only one of the model and its twin has a value for {name}")
+    compare_all(name, inner_tensors(wanted), inner_tensors(found))
+
+
+def compare_all(name: str, wanted: list[Tensor], found: list[Tensor]) -> None:
+    if any(each.is_meta for each in found):
+        sys.exit(f"BUG: there is no value in {name}")
     try:
-        torch.testing.assert_close(found.cpu(), wanted.cpu(), rtol=0, atol=0, equal_nan=True)
+        torch.testing.assert_close(found, wanted, rtol=0, atol=0, equal_nan=True, check_device=False)
     except AssertionError as error:
         sys.exit(f"BUG: {name} is not the twin's. {error}")
 
@@ -48,15 +55,26 @@ def check_result(expected: Any, observed: Any, name: str | None) -> None:
 
 def slot(model: Any, name: str) -> Any:
     root = root_of(model)
-    return dict(
-        [*root.named_parameters(remove_duplicate=False), *root.named_buffers(remove_duplicate=False)]
-    ).get(name)
+    registered = [*root.named_parameters(remove_duplicate=False), *root.named_buffers(remove_duplicate=False)]
+    return (loose_tensors(root) | dict(registered)).get(name)
+
+
+def check_class(twin: Any, model: Any, name: str) -> None:
+    wanted, found = class_of(slot(twin, name)), class_of(slot(model, name))
+    if found != wanted:
+        sys.exit(f"BUG: {name} is a {found}, and the twin's is a {wanted}")
+
+
+def check_scales(twin: Any, model: Any, name: str) -> None:
+    compare_all(f"the scales of {name}", scales_of(root_of(twin), name), scales_of(root_of(model), name))
 
 
 def check_tensor(twin: Any, model: Any, name: str, values: bool) -> None:
     wanted, found = slot(twin, name), slot(model, name)
     if values or wanted is None or found is None:
         compare(name, wanted, found)
+        if left := [each.device for each in (found, *inner_tensors(found)) if not each.is_cpu]:
+            sys.exit(f"BUG: {name} is left on {left[0]}")
     elif (found.dtype, found.shape) != (wanted.dtype, wanted.shape):
         sys.exit(
             f"BUG: {name} is {found.dtype} {found.shape}, and the twin's is {wanted.dtype} {wanted.shape}"
@@ -70,7 +88,7 @@ def check_stored(twin: Any, model: Any, adapter: Any, name: str) -> None:
 
 
 def check_tie(model: Any, name: str, other: str) -> None:
-    if slot(model, name).data_ptr() != slot(model, other).data_ptr():
+    if slot(model, name).untyped_storage().data_ptr() != slot(model, other).untyped_storage().data_ptr():
         sys.exit(f"BUG: {name} is no longer tied to {other}")
 
 

@@ -101,7 +101,8 @@ pub fn run_watched(search: &Search, extras: &Extras<'_>, watcher: &dyn Watcher) 
     let baselines = match chosen {
         Some(chosen) => Baselines::chosen(chosen),
         None => {
-            let in_models = in_models.iter().map(|known| &known.entry).filter(|_| plan.is_some());
+            let can_show = |known: &&Known| plan.as_ref().is_some_and(|plan| plan.concerns(known));
+            let in_models = in_models.iter().filter(can_show).map(|known| &known.entry);
             let entries: Vec<_> =
                 ledger.causes.iter().filter_map(|it| it.known.as_ref()).chain(in_models).collect();
             let (baselines, notes) = Baselines::for_known(search, &workers[0], &entries)?;
@@ -109,9 +110,15 @@ pub fn run_watched(search: &Search, extras: &Extras<'_>, watcher: &dyn Watcher) 
             baselines
         }
     };
+    // Trees leave generated models their time. A search that ends when it has seen enough needs no reserve.
+    let share = plan.as_ref().and_then(|plan| plan.generated);
+    let reserve = share.and_then(|share| share.time).filter(|_| extras.enough.is_none()).unwrap_or_default();
+    let of_trees = &Search { time: search.time.map(|time| time - reserve), ..search.clone() };
     let campaign = match of_models {
         true => None,
-        false => Some(Campaign::new(search, extras, (seed, tree), &mut workers[0], &mut ledger, &baselines)?),
+        false => {
+            Some(Campaign::new(of_trees, extras, (seed, tree), &mut workers[0], &mut ledger, &baselines)?)
+        }
     };
 
     ledger.started = Instant::now();
@@ -128,6 +135,11 @@ pub fn run_watched(search: &Search, extras: &Extras<'_>, watcher: &dyn Watcher) 
         let survey =
             Survey { search, seed, plan, ledger: &ledger, watcher, baselines: &baselines, known: &in_models };
         workers = workers.and_then(|workers| survey.run(workers));
+        if let Some(share) = share {
+            let cases = ledger.lock().unwrap_or_else(PoisonError::into_inner).base.cases;
+            let share = if extras.enough.is_some() { share.after(cases) } else { share };
+            workers = workers.and_then(|workers| survey.generate(workers, share));
+        }
     }
     let mut ledger = ledger.into_inner().unwrap_or_else(PoisonError::into_inner);
     ledger.stopped = Some(Instant::now());

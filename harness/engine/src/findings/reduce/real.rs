@@ -1,5 +1,7 @@
 //! Reducing the case of a real model: to the fewest steps, and to the one part whose offloading breaks it.
 
+mod generated;
+
 use std::time::Instant;
 
 use offcheck_protocol::{
@@ -8,7 +10,7 @@ use offcheck_protocol::{
 };
 
 use crate::{
-    case::real::RealCase,
+    case::real::{RealCase, target_of, traits},
     source::layouts::{map_of, shortened},
     support::{
         error::{Error, Result},
@@ -30,6 +32,10 @@ pub fn reduce(
     let mut reducer = Reducer { worker, best: failure, deadline, wanted };
     let step = reducer.best.step;
     reducer.edit(|case| case.steps.truncate(step))?;
+    if reducer.case().is_generated() {
+        reducer.generated()?;
+        return Ok((reducer.best, Instant::now() < deadline));
+    }
     // The state is looked at after the last step, whichever step harmed it.
     while reducer.case().steps.len() > 1
         && reducer.best.breaches[0].0.is_general()
@@ -73,12 +79,16 @@ impl Reducer<'_> {
         if case == self.case() || Instant::now() > self.deadline {
             return Ok(case == self.case());
         }
+        // Its key changes with its traits.
+        let generated = case.is_generated();
+        let cause =
+            |it: &Failure| it.key().map(|key| if generated { traits::parts(key).0 } else { key }.to_owned());
         let trial = match execute::run(self.worker, &case.into()) {
             Err(Error::Backend(_)) => return Ok(false),
             trial => trial?,
         };
         let alike =
-            |other: &Failure| other.key() == self.best.key() && other.unpromised == self.best.unpromised;
+            |other: &Failure| cause(other) == cause(&self.best) && other.unpromised == self.best.unpromised;
         match trial.failure.into_iter().chain(trial.advisories).find(alike) {
             Some(failure) if (self.wanted)(&failure)? => self.best = failure,
             _ => return Ok(false),
@@ -100,12 +110,9 @@ impl Reducer<'_> {
                 Target::CPU
             };
             let map = map_of(&outline.units, device, |unit| {
-                let given = layout
-                    .map
-                    .as_ref()
-                    .and_then(|map| path::ancestors(&unit.path).find_map(|key| map.get(key)));
+                let given = layout.map.as_ref().and_then(|map| target_of(map, &unit.path));
                 match groups.contains(&unit.group) {
-                    true if given == Some(&Target::Disk) => Target::Disk,
+                    true if given == Some(Target::Disk) => Target::Disk,
                     true => away,
                     false => Target::Device(device),
                 }

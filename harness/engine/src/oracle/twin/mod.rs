@@ -5,7 +5,7 @@ mod site;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashMap;
+use std::{collections::HashMap, path::PathBuf};
 
 use offcheck_protocol::{
     Clause, Device, Status, Target, Tier,
@@ -18,6 +18,9 @@ use super::{
     exact::Rest,
 };
 use crate::case::real::{Purpose, RealCase, target_of};
+
+/// Ends the path of a weight, to name the scales that lie beside it.
+const SCALES: &str = ".scales";
 
 /// The clauses that a step put to the test, each with how it was broken if it was.
 pub type Verdicts = Vec<(Clause, Option<Mismatch>)>;
@@ -65,7 +68,11 @@ impl<'a> Sides<'a> {
         let (step, found) = (self.step(), by_name(slots));
         let pairs = || plain.iter().filter_map(|twin| Some((twin, *found.get(twin.tensor.name.as_str())?)));
         let (wanted, known) = (plain.iter().map(|it| &it.tensor), slots.iter().map(|it| &it.tensor));
+        // A placeholder may be of any class, and needs no scales.
+        let resident = || pairs().filter(|(_, slot)| is_resident(slot));
         let metadata = pairs().find_map(|(twin, slot)| types(tensor(slot), &twin.tensor, &slot.tensor));
+        let metadata = metadata.or_else(|| resident().find_map(|(twin, slot)| class(twin, slot)));
+        let scaled = resident().find_map(|(twin, slot)| scales(twin, slot));
         let mut verdicts =
             vec![(Clause::StateNames, names(wanted, known, tensor_at)), (Clause::StateMetadata, metadata)];
         let removed = (1..=step).any(|step| self.case.purpose(step) == Purpose::Remove);
@@ -87,9 +94,12 @@ impl<'a> Sides<'a> {
                 let moved = tensor(slot).differs(Fact::Slot(Some(Device::Cpu)), Fact::Slot(slot.device));
                 moved.or_else(|| values(tensor(slot), &twin.tensor, &slot.tensor))
             });
-            verdicts.push((Clause::RemovalPlain, left));
+            verdicts.push((Clause::RemovalPlain, left.or(scaled)));
         } else if !edited {
             verdicts.extend(self.placement(plain, slots));
+            verdicts.extend(
+                resident().any(|(twin, _)| twin.scales.is_some()).then_some((Clause::StateValues, scaled)),
+            );
         } else if slots.iter().any(|slot| slot.tensor.digest.is_some()) {
             let mut readable = pairs().filter(|(_, slot)| slot.tensor.digest.is_some());
             verdicts.push((
@@ -212,6 +222,24 @@ fn types(topic: Topic, wanted: &Summary, found: &Summary) -> Option<Mismatch> {
 fn values(topic: Topic, wanted: &Summary, found: &Summary) -> Option<Mismatch> {
     let observed = if found.digest.is_some() { Fact::Unlike { by: None } } else { Fact::Unreadable(None) };
     (wanted.digest != found.digest).then(|| topic.mismatch(Fact::AsTwin, observed))
+}
+
+fn class(twin: &Slot, slot: &Slot) -> Option<Mismatch> {
+    tensor(slot).differs(Fact::Class(twin.class.clone()?), Fact::Class(slot.class.clone()?))
+}
+
+fn scales(twin: &Slot, slot: &Slot) -> Option<Mismatch> {
+    let of = |it: &Slot| Summary { digest: it.scales.clone(), ..Summary::default() };
+    values(tensor_at(&format!("{}{SCALES}", slot.tensor.name)), &of(twin), &of(slot))
+}
+
+/// Whether the files of the checkpoint that a model was loaded from, each with when it was written, are as they were.
+pub fn untouched<T: PartialEq>(before: &[(PathBuf, T)], now: &[(PathBuf, T)]) -> (Clause, Option<Mismatch>) {
+    let changed = before.iter().find(|file| !now.contains(file));
+    (
+        Clause::TripUntouched,
+        changed.map(|(file, _)| Topic::CheckpointFile { file: file.display().to_string() }.missing()),
+    )
 }
 
 fn by_name(slots: &[Slot]) -> HashMap<&str, &Slot> {

@@ -3,9 +3,9 @@
 use offcheck_protocol::{Clause, Line, Status, Tier, real::Spot};
 use serde::{Deserialize, Serialize};
 
-use super::{Sides, by_name, tensor, values};
+use super::{SCALES, Sides, by_name, tensor, values};
 use crate::{
-    case::real::{Purpose, SURGERY},
+    case::real::{Purpose, SURGERY, traits},
     oracle::evidence::{Fact, Mismatch, Topic},
     support::path,
 };
@@ -70,6 +70,7 @@ impl Site {
         let has_own_key =
             |spot: &Spot| map.zip(spot.tensor.as_ref()).is_some_and(|(map, it)| map.contains_key(it));
         let key = match (case.last_edit(step).map(|edit| case.name(edit)), touch) {
+            _ if case.is_generated() => traits::key(&nameless(breach, sides), &case.traits(step)),
             (Some(SURGERY), _) => format!("{}: {symptom}", case.surgery.as_deref().unwrap_or(SURGERY)),
             (Some(edit), _) => format!("{edit}: {symptom}"),
             (None, Some(spot)) if has_own_key(spot) => {
@@ -99,6 +100,18 @@ impl Site {
             tensor,
             line: spot.map(|spot| spot.line.clone()),
         }
+    }
+}
+
+/// What went wrong in a generated model, whose names and lines say nothing of the cause.
+fn nameless((clause, mismatch): &(Clause, Mismatch), sides: Sides<'_>) -> String {
+    match (&sides.now().1.status, &mismatch.subject) {
+        (Status::Raised { error, origin, .. }, _) => {
+            format!("{error} in {}", origin.as_deref().unwrap_or(sides.case.name(sides.step())))
+        }
+        (_, Topic::OutputPart { path }) if path == "compiled blocks" => format!("{clause} of {path}"),
+        (_, Topic::Tensor(name)) if name.path.ends_with(SCALES) => format!("{clause} of scales"),
+        _ => clause.to_string(),
     }
 }
 

@@ -15,6 +15,8 @@ fn sides(step: &str) -> (RealCase, Vec<Seen>, Vec<Seen>) {
         device: Some(Device::Cpu),
         stored: false,
         tie: name[..1].into(),
+        class: Some("Parameter".into()),
+        scales: Some("scales".into()),
     };
     let names = ["a", "a2", "b.w"];
     let plain = Seen {
@@ -69,6 +71,9 @@ fn raise(seen: &mut Seen) {
 #[case("read-state", |it: &mut Seen| drop(it.output.remove(1)), Clause::TripState)]
 #[case("remove", |it: &mut Seen| slot(it, 2).tensor.digest = Some("other".into()), Clause::RemovalPlain)]
 #[case("remove", |it: &mut Seen| slot(it, 1).tie = "a2".into(), Clause::RemovalTies)]
+#[case("forward", |it: &mut Seen| slot(it, 0).class = Some("Tensor".into()), Clause::StateMetadata)]
+#[case("forward", |it: &mut Seen| slot(it, 0).scales = Some("other".into()), Clause::StateValues)]
+#[case("remove", |it: &mut Seen| slot(it, 2).scales = None, Clause::RemovalPlain)]
 fn each_flaw_breaks_its_own_clause_and_no_other(
     #[case] step: &str,
     #[case] flaw: fn(&mut Seen),
@@ -85,6 +90,22 @@ fn after_an_edit_the_values_that_can_be_read_are_compared() {
         [Clause::StateValues]
     );
     assert_eq!(broken("surgery", |it| slot(it, 2).tensor.digest = None), []);
+}
+
+#[test]
+fn a_placeholder_may_be_of_any_class_and_have_no_scales() {
+    assert_eq!(
+        broken("forward", |it| (slot(it, 2).class, slot(it, 2).scales) = (Some("Tensor".into()), None)),
+        []
+    );
+}
+
+#[test]
+fn a_checkpoint_is_touched_if_a_file_is_written_or_gone() {
+    let files = |times: &[u8]| Vec::from_iter(["a", "b"].map(PathBuf::from).into_iter().zip(times.to_vec()));
+    let touched = |now| untouched(&files(&[1, 1]), &files(now)).1.map(|mismatch| mismatch.subject);
+    let second = Some(Topic::CheckpointFile { file: "b".into() });
+    assert_eq!([&[1, 1][..], &[1, 2], &[1]].map(touched), [None, second.clone(), second]);
 }
 
 #[test]

@@ -2,24 +2,34 @@
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from offcheck.adapter import Adapter
+from offcheck.models.inside import class_of, inner_tensors, loose_tensors, scales_of
 from offcheck.models.steps import root_of, tensors_in
 from offcheck.wire import Json
+from offcheck.worker.blame import Blame
 
 
 def digest(tensor: Tensor) -> str | None:
+    if type(tensor) is not Tensor and (inner := inner_tensors(tensor))[0] is not tensor:
+        return _joined(inner)
     if tensor.is_meta:
         return None
     flat = tensor.detach().to_dense().cpu().resolve_conj().flatten()
     whole = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
     data: Any = whole.view(torch.uint8).numpy() if whole.numel() else b""
     return hashlib.sha1(data, usedforsecurity=False).hexdigest()[:16]
+
+
+def _joined(tensors: list[Tensor]) -> str | None:
+    digests = [digest(each) for each in tensors]
+    return None if None in digests else "+".join(map(str, digests))
 
 
 def summary(name: str, tensor: Tensor, value: Tensor | None) -> Json:
@@ -51,29 +61,54 @@ class Outputs:
         return {"largest": largest.item() if largest.isfinite() else None, "scale": scale.item()}
 
 
-def slots(model: Any, adapter: Adapter | None, values: bool) -> list[Json]:
-    """Every parameter and buffer under each of its names. Without an adapter, the model is plain."""
+@dataclass(frozen=True)
+class Store:
+    """What an adapter says of offloaded values."""
+
+    adapter: Adapter
+    blame: Blame | None
+    """None after an edit, which may have put a store of its own in place that the adapter cannot read."""
+
+    def look_up(self, root: nn.Module, name: str, value: bool) -> tuple[bool, Tensor | None]:
+        """Whether the tensor is stored, and its value if that is wanted and can be read."""
+        stored = None
+        try:
+            stored = self.adapter.stored(root, name)
+            return bool(stored), stored.read() if stored and value else None
+        except Exception as error:
+            if self.blame:
+                # It raises if the mistake is the adapter's. Any other error means that the value is lost.
+                self.blame.failed_read(error)
+            return bool(stored), None
+
+
+def slots(model: Any, store: Store | None, values: bool, inside: bool) -> list[Json]:
+    """Every parameter and buffer under each of its names. Without a store, the model is plain.
+
+    To look `inside` is to report classes, attributes, scales, views, and tensors that are not registered.
+    """
     root = root_of(model)
-    if adapter is None:
-        return list(_slots(root, None, values))
-    with adapter.inspecting(root):
-        return list(_slots(root, adapter, values))
+    with store.adapter.inspecting(root) if store else nullcontext():
+        return list(_slots(root, store, values, inside))
 
 
-def _slots(root: nn.Module, adapter: Adapter | None, values: bool) -> Iterator[Json]:
+def _slots(root: nn.Module, store: Store | None, values: bool, inside: bool) -> Iterator[Json]:
     storages: dict[object, str] = {}
-    for parameter, named in ((True, root.named_parameters), (False, root.named_buffers)):
-        for name, tensor in named(remove_duplicate=False):
-            stored, value = None, tensor if values else None
-            # A user's edit may have put a store of its own in place, which the adapter cannot read.
-            with suppress(Exception):
-                if stored := adapter and adapter.stored(root, name):
-                    value = None
-                    value = stored.read() if values else None
-            is_real = not tensor.is_meta and tensor.numel() > 0 and tensor.layout == torch.strided
-            yield summary(name, tensor, value) | {
-                "parameter": parameter,
-                "device": None if tensor.is_meta else str(tensor.device),
-                "stored": bool(stored),
-                "tie": storages.setdefault((tensor.device, tensor.data_ptr()) if is_real else name, name),
-            }
+    parameters = dict(root.named_parameters(remove_duplicate=False))
+    registered = {**parameters, **dict(root.named_buffers(remove_duplicate=False))}
+    for name, tensor in (registered | (loose_tensors(root) if inside else {})).items():
+        stored, value = store.look_up(root, name, values) if store and name in registered else (False, None)
+        # A wrapper is only where it says if all that it holds is there.
+        inner = inner_tensors(tensor)
+        held = next((each for each in inner if each.device != tensor.device), inner[0])
+        storage: object = name
+        if not held.is_meta and held.numel() > 0 and held.layout == torch.strided:
+            # Not for any model, since all that is mapped from one checkpoint may have one storage.
+            storage = held.device, (held.untyped_storage() if inside else held).data_ptr()
+        slot = summary(name, tensor, tensor if values and not stored else value) | {
+            "parameter": name in parameters,
+            "device": None if held.is_meta else str(held.device),
+            "stored": stored,
+            "tie": storages.setdefault(storage, name),
+        }
+        yield slot | {"class": class_of(tensor), "scales": _joined(scales_of(root, name))} if inside else slot

@@ -11,17 +11,18 @@ from typing import Any
 import torch
 
 from offcheck.adapter import Adapter
-from offcheck.contract import UNPROMISED, Declined
+from offcheck.contract import UNPROMISED, Declined, Step
 from offcheck.importing import BadInput, maps
 from offcheck.models import functions, specimen
+from offcheck.models.generated.kinds import SOURCE, design_of
 from offcheck.models.recipe import Recipe, Unbuildable
-from offcheck.models.repertoire import READS, RUNS, Repertoire, takes
+from offcheck.models.repertoire import READS, RUNS, Repertoire, for_generated, takes
 from offcheck.models.steps import arguments, blocks_of, edited, moved, root_of
 from offcheck.models.ways import Way, placing_of
 from offcheck.wire import Broken, Json, printable
 from offcheck.worker.blame import Blame
 from offcheck.worker.machine import Machine
-from offcheck.worker.real import digests
+from offcheck.worker.real import digests, warm
 from offcheck.worker.real.outline import names_of, units_of
 from offcheck.worker.real.watch import Watch, raised_at
 
@@ -30,7 +31,8 @@ class Session:
     def __init__(self, adapter: Adapter, machine: Machine, operations: Collection[str]) -> None:
         self._adapter, self._machine = adapter, machine
         self._blame = Blame(adapter, machine.own_errors)
-        self._repertoire = Repertoire(adapter, operations)
+        self._repertoire = self._for_named = Repertoire(adapter, operations)
+        self._for_generated = for_generated(adapter, operations)
         self._model: Any = None
 
     def answer(self, request: Json) -> Json:
@@ -43,20 +45,27 @@ class Session:
             return {"bad-input": printable(str(error))}
 
     def _offer(self) -> Json:
-        own = self._repertoire.own.values()
+        own = self._for_named.own.values()
         steps = [
             {"name": step.name, "after": step.after and step.after.name, "promised": not step.unpromised}
             for step in own
         ]
-        loads = all(takes(way, "checkpoint") or way.unpromised for way in self._repertoire.ways.values())
+        loads = all(takes(way, "checkpoint") or way.unpromised for way in self._for_named.ways.values())
         sample = "type:llama" if loads else "offcheck.models.sample:model"
-        return {
-            "offer": {"steps": steps, "sample": sample, "offloads": getattr(self._adapter, "_offloads", True)}
-        }
+        offloads, generated = getattr(self._adapter, "_offloads", True), self._for_generated is not None
+        return {"offer": {"steps": steps, "sample": sample, "offloads": offloads, "generated": generated}}
 
-    def _read(
-        self, every_type: bool, map: str | None, surgery: str | None, sources: Collection[str] = ()
-    ) -> Json:
+    def _warm(self, start: bool) -> Json:
+        if warm.is_fork():
+            warm.hand_over()
+        if not start or self._for_generated is None:
+            return {"warm": None}
+        kinds = warm.try_kinds(self._for_generated)
+        if self._machine.forks:
+            warm.serve_from_forks()
+        return {"warm": kinds}
+
+    def _read(self, every_type: bool, map: str | None, surgery: str | None, sources: Collection[str]) -> Json:
         if not self._repertoire.ways:
             raise BadInput("--model needs an adapter that has `dispatch` or `offload`")
         for source in sources:
@@ -68,11 +77,17 @@ class Session:
 
     def _open(self, model: Json, folder: str) -> Json:
         self._model, self._outputs, self._folder = None, digests.Outputs(), folder
+        generated = self._for_generated if model["source"] == SOURCE else None
+        if model["source"] == SOURCE and not generated:
+            return {"unbuilt": "the adapter does not opt in to generated models"}
+        self._repertoire = generated or self._for_named
         ways = self._repertoire.ways.values()
-        loads = any(takes(way, "checkpoint") for way in ways)
+        checkpoint = f"{folder}/checkpoint" if any(takes(way, "checkpoint") for way in ways) else None
         try:
-            self._specimen = opened = specimen.specimen_of(
-                self._recipe(model), f"{folder}/checkpoint" if loads else None
+            self._specimen = opened = (
+                specimen.designed(design_of(model, generated.kinds))
+                if generated
+                else specimen.specimen_of(self._recipe(model), checkpoint)
             )
         except BadInput:
             raise
@@ -86,14 +101,18 @@ class Session:
         decodes = hasattr(plain, "config_class") and specimen.library("transformers").can_decode(plain)
         outline = {
             "architecture": type(plain).__name__,
-            "recipe": json.dumps(asdict(opened.recipe)),
+            "recipe": None if generated else json.dumps(asdict(opened.recipe)),
+            "unpromised": list(generated.unpromised.items()) if generated else [],
+            "simpler": {it.name: it.simpler for it in generated.kinds.values() if it.simpler}
+            if generated
+            else {},
             "units": units_of(plain),
             **names_of(plain),
             "decodes": bool(decodes),
             "preloads": self._repertoire.preloads,
             "ways": [_described(way, self._repertoire.preloads and bool(blocks_of(plain))) for way in usable],
         }
-        if self._machine.forks:
+        if self._machine.forks and not generated:
             gc.freeze()
         return {"opened": outline}
 
@@ -118,15 +137,26 @@ class Session:
         gc.collect()
         self._way, self._plain = self._repertoire.ways[layout["way"]], plain
         self._placing = placing = placing_of(layout)
+        self._repertoire.compiled = self._edited = False
         opened = self._specimen
+
+        def prepared() -> Any:
+            model = opened.plain(placing["dtype"])
+            for name in layout.get("before", ()):
+                step = self._repertoire.step(name, self._way, None)
+                model = edited(model, self._take(name, step, model))
+            return model
 
         def place() -> None:
             if plain:
-                self._model = opened.plain(placing["dtype"]).to(placing["device"])
+                model = prepared()
+                if through := self._way.plain:
+                    model = through(model, **arguments(through, self._offered(), skip=1))
+                self._model = model.to(placing["device"])
                 return
             blocks = blocks_of(opened.model) if layout.get("preload") else []
             offered = placing | self._offered() | {"cls": type(opened.model), "blocks": blocks}
-            offered["model"] = opened.plain(placing["dtype"]) if takes(self._way, "model") else None
+            offered["model"] = prepared() if takes(self._way, "model") else None
             self._model = self._way.place(**arguments(self._way.place, offered))
 
         seen = self._observe(place, look, "place", self._way.unpromised)
@@ -136,27 +166,30 @@ class Session:
     def _step(self, name: str, surgery: str | None, look: Json) -> Json:
         step = self._repertoire.step(name, self._way, surgery)
 
+        self._edited |= name not in (*RUNS, *READS, "remove")
+
         def take() -> Any:
-            if step is None:
-                raise Declined(f"the adapter has no step `{name}` here")
-            function = step.plain if self._plain and step.plain else step.take
-            inputs = moved(self._specimen.inputs, self._placing["device"], self._placing["dtype"])
-            offered = (
-                {}
-                if name == "surgery"
-                else self._offered() | {"inputs": inputs, "budgets": self._placing.get("budgets")}
-            )
-            given = arguments(function, offered, skip=1)
-            if "fresh" in arguments(function, {"fresh": None}, skip=1):
-                given["fresh"] = self._specimen.plain(self._placing["dtype"])
-            torch.manual_seed(1)
-            result = function(self._model, **given)
+            result = self._take(name, step, self._model)
             if name in (*RUNS, *READS):
                 return result
             self._model = edited(self._model, result)
             return None
 
         return {"seen": self._observe(take, look, name, step.unpromised if step else None)}
+
+    def _take(self, name: str, step: Step | None, model: Any) -> Any:
+        if step is None:
+            raise Declined(f"the adapter has no step `{name}` here")
+        function, placing = step.plain if self._plain and step.plain else step.take, self._placing
+        inputs = moved(self._specimen.inputs, placing["device"], placing["dtype"])
+        offered = {"inputs": inputs, "budgets": placing.get("budgets"), "device": placing["device"]}
+        given = {} if name == "surgery" else arguments(function, self._offered() | offered, skip=1)
+        if "fresh" in arguments(function, {"fresh": None}, skip=1):
+            given["fresh"] = self._specimen.plain(placing["dtype"])
+        # Seeding every device takes longer than a generated model's step, which draws nothing.
+        if self._repertoire is not self._for_generated:
+            torch.manual_seed(1)
+        return function(model, **given)
 
     def _gap(self, twin: str, offloaded: str) -> Json:
         return {"gap": self._outputs.gap(twin, offloaded)}
@@ -167,7 +200,8 @@ class Session:
 
     def _observe(self, action: Callable[[], Any], look: Json, name: str, unpromised: str | None) -> Json:
         UNPROMISED.clear()
-        watch = Watch(root_of(self._model)) if look["closely"] and name in RUNS else None
+        closely = look["closely"] and name in RUNS and not self._repertoire.compiled
+        watch = Watch(root_of(self._model)) if closely else None
         seen: Json = {"status": {"is": "done"}}
         try:
             with watch.watching() if watch else nullcontext():
@@ -182,8 +216,13 @@ class Session:
         if watch:
             seen |= {"touch": watch.touch, "calls": watch.calls}
         if look["slots"] and seen["status"]["is"] == "done":
-            seen["slots"] = digests.slots(self._model, None if self._plain else self._adapter, look["values"])
-            if self._placing["device"] != "cpu":
+            store = (
+                None if self._plain else digests.Store(self._adapter, None if self._edited else self._blame)
+            )
+            inside = self._repertoire is self._for_generated
+            seen["slots"] = digests.slots(self._model, store, look["values"], inside)
+            # The compiler's caches hold tensors too.
+            if self._placing["device"] != "cpu" and not self._repertoire.compiled:
                 gc.collect()
                 seen["live"] = sum(live for live, _ in self._machine.counters()[: self._machine.accelerators])
         return seen
@@ -213,4 +252,6 @@ def _described(way: Way, has_blocks: bool) -> Json:
         "needs_accelerator": way.needs_accelerator,
         "preloads": has_blocks and takes(way, "blocks"),
         "promised": way.unpromised is None,
+        "before": [step.name for step in way.before],
+        "options": list(way.options),
     }

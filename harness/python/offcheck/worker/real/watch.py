@@ -17,15 +17,12 @@ from torch.utils._pytree import tree_leaves
 
 from offcheck.models.steps import tensors_in
 from offcheck.wire import Json, printable
+from offcheck.worker.blame import _module_of
 from offcheck.worker.lines import function_of
 from offcheck.worker.real.digests import digest
 
 Frames = list[tuple[FrameType, int]]
 """The innermost first."""
-
-
-def _module_name(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__", ""))
 
 
 def _line(code: CodeType, module: str, number: int) -> Json:
@@ -39,7 +36,7 @@ def _line(code: CodeType, module: str, number: int) -> Json:
 def _running(frame: FrameType, paths: dict[int, str]) -> nn.Module | None:
     """The module whose own method this frame runs, unless it is one that every module inherits."""
     code = frame.f_code
-    if code.co_varnames[:1] != ("self",) or _module_name(frame) == "torch.nn.modules.module":
+    if code.co_varnames[:1] != ("self",) or _module_of(frame) == "torch.nn.modules.module":
         return None
     module = frame.f_locals.get("self")
     return module if id(module) in paths else None
@@ -63,12 +60,12 @@ def _spot(frames: Frames, paths: dict[int, str], tensor: str | None) -> Json | N
         "class": type(module).__name__,
         "in_torch": _is_torch(inner),
         "tensor": tensor,
-        "line": _line(frame.f_code, _module_name(frame), line),
+        "line": _line(frame.f_code, _module_of(frame), line),
     }
 
 
 def _is_torch(frame: FrameType) -> bool:
-    return _module_name(frame).partition(".")[0] == "torch"
+    return _module_of(frame).partition(".")[0] == "torch"
 
 
 def raised_at(error: BaseException, root: nn.Module) -> Json | None:
@@ -126,7 +123,7 @@ class Watch(TorchDispatchMode):
             frame for frame, _ in frames if frame is outer or _running(frame, self._paths) is not None
         )
         # Offloading itself makes placeholders all the time, but never reads one.
-        if loads or _module_name(inner) in self._homes or _is_torch(inner) or _is_helper(inner):
+        if loads or _module_of(inner) in self._homes or _is_torch(inner) or _is_helper(inner):
             named = [*self._root.named_parameters(), *self._root.named_buffers()]
             wanted = {id(each) for tensor in placeholders for each in (tensor, tensor._base)}
             self.touch = _spot(
@@ -136,5 +133,5 @@ class Watch(TorchDispatchMode):
 
 def _is_helper(frame: FrameType) -> bool:
     """Whether it runs code that models share, such as for masks or for generating."""
-    name = _module_name(frame)
+    name = _module_of(frame)
     return name.startswith(("transformers.", "diffusers.models.")) and "accelerate" not in name

@@ -4,7 +4,10 @@ use std::{sync::Arc, time::Instant};
 
 use super::Survey;
 use crate::{
-    case::{Case, real::RealCase},
+    case::{
+        Case,
+        real::{RealCase, traits::GENERATED},
+    },
     findings::{
         Cause, Shows,
         baseline::{Answer, Baseline},
@@ -47,6 +50,11 @@ impl Causes<'_> {
             return Ok(key);
         }
         let Some(cause) = self.investigate(cause, against.as_ref())? else { return Ok(None) };
+        self.keep(cause, layout).map(|()| key)
+    }
+
+    /// Adds a cause to the run, or counts it with an earlier one.
+    pub fn keep(&self, cause: Cause, layout: &str) -> Result<()> {
         if !self.count(&cause, layout) {
             let mut ledger = self.survey.ledger();
             let found_after = (ledger.base.cases, ledger.started.elapsed().as_secs_f64());
@@ -59,11 +67,11 @@ impl Causes<'_> {
             ledger.causes.push(cause);
             ledger.save()?;
         }
-        Ok(key)
+        Ok(())
     }
 
     /// Whether a failure is known, old or new, and the older code that passes its case if any does.
-    fn classify(&self, failure: &Failure, advisory: bool) -> Result<(Cause, Option<Arc<Baseline>>)> {
+    pub fn classify(&self, failure: &Failure, advisory: bool) -> Result<(Cause, Option<Arc<Baseline>>)> {
         let Survey { baselines, known, .. } = self.survey;
         let entry =
             known.iter().map(|known| &known.entry).find(|entry| !advisory && entry.describes(failure));
@@ -82,7 +90,7 @@ impl Causes<'_> {
     }
 
     /// Counts a failure with an earlier cause, if there is one.
-    fn count(&self, cause: &Cause, layout: &str) -> bool {
+    pub fn count(&self, cause: &Cause, layout: &str) -> bool {
         let mut ledger = self.survey.ledger();
         let Some(earlier) = ledger.causes.iter_mut().find(|other| other.file() == cause.file()) else {
             return false;
@@ -118,7 +126,7 @@ impl Causes<'_> {
         Ok(Some(Cause { failure, reduced, reduce_seconds, changed: changed.unwrap_or_default(), ..cause }))
     }
 
-    fn recurs(&mut self, case: &Case, like: &Failure) -> Result<bool> {
+    pub fn recurs(&mut self, case: &Case, like: &Failure) -> Result<bool> {
         let trial = execute::run(self.worker, case)?;
         Ok(trial.failure.iter().chain(&trial.advisories).any(|again| again.key() == like.key()))
     }
@@ -147,7 +155,7 @@ impl Causes<'_> {
             let is_ours = witness.real.as_ref().is_some_and(|real| real.model.source == self.source);
             let is_it = |cause: &Cause| cause.known.as_ref().is_some_and(|known| known.id == entry.id);
             if !is_ours
-                || !self.survey.has_layout(0, usize::MAX)
+                || !(self.source == GENERATED || self.survey.has_layout(0, usize::MAX))
                 || self.survey.ledger().causes.iter().any(is_it)
             {
                 continue;

@@ -1,8 +1,9 @@
-//! `offcheck run --model`: real models on several workers, each in its layouts.
+//! Real models on several workers, each in its layouts: those of `--model`, and generated ones.
 
 mod causes;
 mod choice;
 mod edits;
+mod generated;
 mod model;
 
 use std::{
@@ -15,6 +16,7 @@ use std::{
 };
 
 use causes::Causes;
+use generated::Share;
 use offcheck_protocol::{
     DeviceMap,
     real::{Ask, OwnStep, Told},
@@ -43,6 +45,7 @@ pub struct Plan {
     own_steps: Vec<OwnStep>,
     /// Whether the question is about edits alone, so that what fails without them is no finding.
     only_edits: bool,
+    pub generated: Option<Share>,
 }
 
 /// How many workers the sources can keep busy.
@@ -66,15 +69,18 @@ impl Plan {
         if worker.launch.python.is_none() {
             return Ok(None);
         }
-        let Told::Offer { steps: own_steps, sample, offloads } = ask(worker, Ask::Offer {})? else {
+        let Told::Offer { steps: own_steps, sample, offloads, generated } = ask(worker, Ask::Offer {})?
+        else {
             return Err(open::owes(worker));
         };
+        let generated = Share::of(search).filter(|_| generated);
         let mut named: Vec<_> = search.model.iter().map(|source| tidy(source)).collect();
         if named.is_empty() {
             // A built-in adapter's steps are for its library's own models.
             let is_users = worker.launch.adapter().is_some_and(|adapter| adapter.ends_with(".py"));
             if own_steps.is_empty() || !is_users {
-                return Ok(None);
+                let plan = Self { sources: Vec::new(), map: None, own_steps, only_edits: false, generated };
+                return Ok(generated.map(|_| plan));
             }
             named.push(sample);
         }
@@ -97,7 +103,15 @@ impl Plan {
         let mut seen = BTreeSet::new();
         sources.retain(|(source, _)| seen.insert(source.clone()));
         let only_edits = !offloads || search.surgery.is_some() || search.model.is_empty();
-        Ok(Some(Self { sources, map, own_steps, only_edits }))
+        Ok(Some(Self { sources, map, own_steps, only_edits, generated }))
+    }
+
+    /// Whether a known failure of real models can be met.
+    pub fn concerns(&self, known: &Known) -> bool {
+        match known.witness.real.as_ref().is_some_and(|real| real.is_generated()) {
+            true => self.generated.is_some(),
+            false => !self.sources.is_empty(),
+        }
     }
 
     /// Shards are of one run only if they have the same digest.

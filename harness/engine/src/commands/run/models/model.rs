@@ -87,7 +87,7 @@ impl Visit<'_> {
             Ok(outline) => outline,
             Err(stop) => return Ok(Some(stop.to_string())),
         };
-        model.recipe = Some(outline.recipe.clone());
+        model.recipe.clone_from(&outline.recipe);
         self.result.architecture = Some(outline.architecture.clone());
         let chosen = layouts_for(&self.causes, &outline)?;
         let Some(first) = chosen.first() else {

@@ -10,7 +10,7 @@ use super::{
     open::{self, Fallible},
 };
 use crate::{
-    case::real::{Purpose, RealCase},
+    case::real::{Purpose, RealCase, traits},
     oracle::{
         evidence::{Fact, Mismatch, Topic},
         twin::{self, Sides, Site},
@@ -23,6 +23,20 @@ use crate::{
 const AFTER_ROUNDING: &str = "rounding in an earlier step may have changed which token or expert is chosen";
 const SPLIT_BLOCK: &str = "the map splits a module of the model's `_no_split_modules`";
 const CHILD_READ: &str = "a module reads a child's tensor, and the adapter does not accept `ancestor-hook`";
+
+/// Why the adapter does not promise a clause for this generated model, if one of its conditions says so.
+fn excuse(outline: &Outline, sides: Sides<'_>, clause: Clause) -> Option<String> {
+    let mut has = sides.case.traits(sides.step());
+    has.insert(clause.to_string());
+    if let Status::Raised { error, .. } = &sides.now().1.status {
+        has.insert(error.clone());
+    }
+    outline
+        .unpromised
+        .iter()
+        .find(|(_, condition)| traits::meets(condition, &has))
+        .map(|(why, _)| why.clone())
+}
 
 impl Run<'_> {
     /// Makes sure that the twin agrees with itself, and then runs both sides again to see where they part.
@@ -57,7 +71,14 @@ impl Run<'_> {
         }
         offloaded.truncate(twin.len());
         let close = Sides { case: &case, twin: &twin, offloaded: &offloaded };
-        let unpromised = self.unpromised(outline, sides, &breaches, close.now().1.touch.as_ref());
+        // What a condition excuses must not stand for what it does not.
+        let is_promised = |clause: Clause| self.claims(clause) && excuse(outline, sides, clause).is_none();
+        if breaches.iter().any(|(clause, _)| is_promised(*clause)) {
+            breaches.retain(|(clause, _)| is_promised(*clause));
+        }
+        let unpromised = breaches.iter().find_map(|(clause, _)| excuse(outline, sides, *clause));
+        let unpromised =
+            unpromised.or_else(|| self.unpromised(outline, sides, &breaches, close.now().1.touch.as_ref()));
         let advisory = unpromised.is_some() || !breaches.iter().any(|(clause, _)| self.claims(*clause));
         breaches.retain(|(clause, _)| advisory || self.claims(*clause));
         let site = Site::of(&outline.architecture, &breaches[0], sides, close);

@@ -25,12 +25,12 @@ use super::{Failure, Trial};
 use crate::{
     case::{
         Case, Stance, Tags,
-        real::{FORWARD, Purpose, RealCase},
+        real::{FORWARD, Purpose, RealCase, traits},
     },
     oracle::{
         evidence::{Fact, Mismatch, Topic},
         exact::World,
-        twin::{Sides, Site},
+        twin::{self, Sides, Site},
     },
     source::layouts,
     support::error::Result,
@@ -51,7 +51,10 @@ type Breaches = Vec<(Clause, Mismatch)>;
 pub fn run(worker: &mut Worker, case: &RealCase) -> Result<Trial> {
     let mut trial = run_as_it_is(worker, case)?;
     let mut ways = worker.open.iter().flat_map(|open| &open.outline.ways);
-    let can_preload = !case.layout.preload && ways.any(|way| way.name == case.layout.way && way.preloads);
+    // For a generated model that is one of the choices.
+    let can_preload = !case.layout.preload
+        && !case.is_generated()
+        && ways.any(|way| way.name == case.layout.way && way.preloads);
     let in_a_run =
         |it: &mut Failure| case.purpose(it.step) == Purpose::Run && case.last_edit(it.step).is_none();
     let Some(failure) = trial.failure.take_if(|failure| can_preload && in_a_run(failure)) else {
@@ -96,7 +99,7 @@ impl Run<'_> {
             return self.decline(0, "a real model needs a Python adapter".into());
         }
         let outline = or_stop!(open::open(self.worker, &self.case.model));
-        self.case.model.recipe = Some(outline.recipe.clone());
+        self.case.model.recipe.clone_from(&outline.recipe);
         if let Some(reason) = self.obstacle(&outline) {
             return self.decline(0, reason);
         }
@@ -136,15 +139,13 @@ impl Run<'_> {
             }
             let mut verdicts = sides.judge();
             if !files.is_empty() && step == case.steps.len() {
-                let now = open::checkpoint(self.worker);
-                let changed = files.iter().find(|file| !now.contains(file));
-                let file =
-                    changed.map(|(file, _)| Topic::CheckpointFile { file: file.display().to_string() });
-                verdicts.push((Clause::TripUntouched, file.map(Topic::missing)));
+                verdicts.push(twin::untouched(&files, &open::checkpoint(self.worker)));
             }
             verdicts.retain(|(clause, _)| self.worker.capabilities.stance(*clause) != Stance::NotClaimed);
-            let always = [Clause::ValidNoCrash, Clause::ValidNoHang];
-            self.trial.checked.extend(verdicts.iter().map(|(clause, _)| *clause).chain(always));
+            // A model that passes a limit is skipped, so `no-hang` cannot fail here.
+            self.trial
+                .checked
+                .extend(verdicts.iter().map(|(clause, _)| *clause).chain([Clause::ValidNoCrash]));
             self.trial.exercised.clone_from(&self.trial.checked);
             let mut breaches: Breaches =
                 verdicts.into_iter().filter_map(|(clause, it)| Some((clause, it?))).collect();
@@ -173,6 +174,9 @@ impl Run<'_> {
             return Some(format!("the map does not fit the model: {problem}"));
         }
         let mapped = layout.map.iter().flat_map(|map| map.values()).filter_map(|target| target.accelerator());
+        if let Some(option) = layout.options.iter().find(|option| !way.options.contains(option)) {
+            return Some(format!("the way `{}` has no option `{option}`", way.name));
+        }
         let absent =
             |device| matches!(device, Device::Cuda(index) if index >= self.worker.capabilities.accelerators);
         match way.takes {
@@ -189,7 +193,10 @@ impl Run<'_> {
     /// The twin has taken this step, so it is offloading that ended the process.
     fn crashed(&mut self, outline: &Outline, step: usize, how: Fact) {
         let architecture = outline.architecture.clone();
-        let key = format!("a crash in {} of {architecture}", self.case.name(step));
+        let key = match self.case.is_generated() {
+            true => traits::key("a crash", &self.case.traits(step)),
+            false => format!("a crash in {} of {architecture}", self.case.name(step)),
+        };
         let breach = (Clause::ValidNoCrash, Topic::Worker.mismatch(Fact::Present(true), how));
         let failure = self.failure(step, vec![breach], Site { key, architecture, ..Site::default() });
         self.trial.failure = Some(Failure { stderr: self.worker.take_stderr(), ..failure });

@@ -9,7 +9,7 @@ use std::{
 
 use offcheck_protocol::{
     Reply, Request, Status,
-    real::{Ask, Look, Model, Outline, Seen, Told},
+    real::{Ask, Kind, Look, Model, Outline, Seen, Told},
 };
 use tempfile::TempDir;
 
@@ -64,6 +64,32 @@ pub fn owes(worker: &mut Worker) -> Error {
     worker.broken("its reply is not to the request about a real model")
 }
 
+/// Has the worker import what generated models need, in a process that has served no case.
+pub fn warm(worker: &mut Worker) -> Result<Vec<Kind>> {
+    if worker.declaration.forks {
+        worker.refresh()?;
+    }
+    let step = std::mem::replace(&mut worker.limits.step, worker.limits.start);
+    let told = ask(worker, Ask::Warm { start: true });
+    worker.limits.step = step;
+    match told? {
+        Ok(Told::Warm(Some(kinds))) => Ok(kinds),
+        Ok(_) => Err(owes(worker)),
+        Err(stop) => Err(worker.broken(&format!("it cannot import what generated models need: {stop}"))),
+    }
+}
+
+/// As [`Worker::refresh`], but keeps what [`warm`] has imported.
+pub fn fresh(worker: &mut Worker) -> Result<()> {
+    worker.open = None;
+    if !worker.declaration.forks
+        || matches!(ask(worker, Ask::Warm { start: false })?, Ok(Told::Warm(Some(_))))
+    {
+        return Ok(());
+    }
+    warm(worker).map(drop)
+}
+
 /// Builds a model, unless the worker has it open.
 pub fn open(worker: &mut Worker, model: &Model) -> Fallible<Arc<Outline>> {
     let is_it = |open: &&Open| match model.recipe {
@@ -89,7 +115,7 @@ pub fn open(worker: &mut Worker, model: &Model) -> Fallible<Arc<Outline>> {
         Ok(_) => return Err(owes(worker)),
         Err(stop) => return Ok(Err(stop)),
     };
-    let model = Model { recipe: Some(outline.recipe.clone()), ..model.clone() };
+    let model = Model { recipe: outline.recipe.clone(), ..model.clone() };
     worker.open = Some(Open { model, outline: outline.clone(), folder, twins: Vec::new() });
     Ok(Ok(outline))
 }
@@ -131,8 +157,10 @@ pub fn walk(
 /// What the twin does in a case, and perhaps in further steps.
 pub fn twin(worker: &mut Worker, case: &RealCase, look: impl Fn(usize) -> Look) -> Fallible<Arc<[Seen]>> {
     let serves = |(other, _): &&(RealCase, _)| {
-        (other.layout.device, other.layout.dtype, &other.surgery)
-            == (case.layout.device, case.layout.dtype, &case.surgery)
+        (other.layout.device, other.layout.dtype, &other.surgery, &other.layout.before)
+            == (case.layout.device, case.layout.dtype, &case.surgery, &case.layout.before)
+            // There a way decides what the twin goes through.
+            && (!case.is_generated() || other.layout.way == case.layout.way)
             && other.steps.starts_with(&case.steps)
     };
     if let Some((_, seen)) = worker.open.iter().flat_map(|open| &open.twins).find(serves) {

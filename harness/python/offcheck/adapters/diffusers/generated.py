@@ -1,0 +1,217 @@
+"""How diffusers offloads generated models and pipelines, and what it does not promise of them."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+
+from offcheck.adapters.diffusers.real import offload_groups, offload_models, offload_sequentially, remove
+from offcheck.contract import Declined, Step
+from offcheck.models import adapted
+from offcheck.models.generated.compiling import compile_blocks, compile_whole
+from offcheck.models.generated.kinds import Generated, Kind
+from offcheck.models.steps import state_of, unchanged
+from offcheck.models.ways import Way
+
+
+def group_leaf(model: Any, device: str, to: str, folder: str, options: list[str]) -> Any:
+    return in_groups(model, device, options, folder if to == "disk" else None, offload_type="leaf_level")
+
+
+def group_block(model: Any, device: str, to: str, folder: str, options: list[str]) -> Any:
+    # With a stream, a group is documented to be one block.
+    level = {"offload_type": "block_level", "num_blocks_per_group": 1 if "use_stream" in options else 2}
+    return in_groups(model, device, options, folder if to == "disk" else None, **level)
+
+
+def in_groups(model: Any, device: str, options: list[str], folder: str | None, **given: Any) -> Any:
+    given |= dict.fromkeys({"non_blocking", "use_stream"} & {*options}, True)
+    if "use_stream" in options:
+        given |= dict.fromkeys({"record_stream", "low_cpu_mem_usage"} & {*options}, True)
+    if (
+        "exclude_modules" in options
+        and hasattr(model, "components")
+        and hasattr(model, "enable_group_offload")
+    ):
+        given["exclude_modules"] = "second"
+    return offload_groups(model, device, offload_to_disk_path=folder, **given)
+
+
+def device_arguments(device: str, options: list[str]) -> dict[str, Any]:
+    return {"gpu_id": torch.device(device).index} if "gpu_id" in options else {"device": device}
+
+
+def by_model(model: Any, device: str, options: list[str]) -> Any:
+    model.enable_model_cpu_offload(**device_arguments(device, options))
+    return model
+
+
+def by_layer(model: Any, device: str, options: list[str]) -> Any:
+    model.enable_sequential_cpu_offload(**device_arguments(device, options))
+    return model
+
+
+def managed(model: Any, device: str, options: list[str]) -> Any:
+    from diffusers import ComponentsManager
+
+    manager = ComponentsManager()
+    for name, component in model.components.items():
+        manager.add(name, component)
+    # With more than the device has in reserve, each model has to make room.
+    manager.enable_auto_cpu_offload(
+        device, **{"memory_reserve_margin": "9999GB"} if "no-room" in options else {}
+    )
+    model.manager = manager
+    return model
+
+
+def unmanage(model: Any) -> None:
+    model.manager.disable_auto_cpu_offload()
+
+
+def loaded(model: Any, folder: str, **options: Any) -> Any:
+    if not hasattr(model.first, "save_pretrained"):
+        raise Declined("only diffusers' own models are loaded here")
+    for part in map(type, model.components.values()):
+        # `from_pretrained` looks for a class in its module, which a script that is not run as a file lacks.
+        setattr(sys.modules[part.__module__], part.__name__, part)
+    model.save_pretrained(folder)
+    return type(model).from_pretrained(folder, **options)
+
+
+def load_on_device(model: Any, folder: str) -> Any:
+    from diffusers.pipelines import pipeline_utils
+
+    if "cuda" not in pipeline_utils.SUPPORTED_DEVICE_MAP:
+        raise Declined("this release takes no device as a pipeline's `device_map`")
+    return loaded(model, folder, device_map="cuda")
+
+
+def balanced(model: Any, folder: str) -> Any:
+    return loaded(model, folder, device_map="balanced")
+
+
+def balance_and_reset(model: Any, folder: str) -> Any:
+    model = balanced(model, folder)
+    model.reset_device_map()
+    return model
+
+
+def reset_device_map(model: Any) -> None:
+    model.reset_device_map()
+
+
+def move_to_device(model: Any, device: str) -> None:
+    model.to(device)
+
+
+def offload_elsewhere(model: Any, device: str) -> None:
+    index = (torch.device(device).index + 1) % torch.cuda.device_count()
+    model.enable_model_cpu_offload(device=f"cuda:{index}")
+
+
+def execution_device(model: Any) -> str:
+    return str(torch.empty(0, device=model._execution_device).device)
+
+
+def _is_classic(model: Any) -> bool:
+    return hasattr(model, "enable_model_cpu_offload")
+
+
+def _is_modular(model: Any) -> bool:
+    return not isinstance(model, nn.Module) and not _is_classic(model)
+
+
+class _Removal(Step):
+    """Other steps are named after their functions."""
+
+    name = "remove"
+
+
+_MOVED, _WHERE = Step(move_to_device, unchanged), Step(execution_device)
+_LOADED = (Step(load_on_device, loaded), Step(balance_and_reset, loaded))
+_WRAPPED = (Step(compile_whole), Step(compile_blocks))
+_OFFLOADED = tuple(
+    Step(each, unchanged) for each in (offload_models, offload_sequentially, offload_elsewhere)
+)
+_BEFORE_HOOKS = (_MOVED, *_LOADED, *_OFFLOADED, *_WRAPPED)
+_OF_MODULES = (Step(adapted.read_state, state_of), Step(adapted.remove, unchanged))
+_IN_GROUPS = ("non_blocking", "use_stream", "record_stream", "low_cpu_mem_usage")
+
+
+def _way(name: str, place: Any, applies: Any, steps: tuple[Step, ...], **more: Any) -> Way:
+    return Way(name, place, steps, applies, needs_accelerator=True, **more)
+
+
+def _groups(suffix: str, applies: Any, steps: tuple[Step, ...], **more: Any) -> list[Way]:
+    levels = {"group-leaf": group_leaf, "group-block": group_block}
+    return [_way(name + suffix, place, applies, steps, **more) for name, place in levels.items()]
+
+
+_HOME = __name__.rpartition(".")[0]
+GENERATED = Generated(
+    unpromised={
+        "sequential offloading makes parameters anew, and nothing is documented for their attributes": (
+            "+* same-state.metadata sequential|before-offload-sequentially"
+        ),
+        "of tensor subclasses, only those of torchao are supported": "wrapper-subclass",
+        "offloading torchao's tensors to disk is refused as not supported": "torchao-* disk ValueError",
+        "a leaf's weights are loaded by calling it, and nothing calls a list of parameters": (
+            "parameter-list|parameter-dict group-leaf*|sequential|before-offload-sequentially "
+            "accepts-valid.no-error|same-output.*"
+        ),
+        "the hooks that load weights are kept out of compilation on purpose": "compile-fullgraph Unsupported",
+        "managed models are documented to stay on the device until another needs the room": (
+            "managed bounded-memory.leak"
+        ),
+        "after any `device_map`, `reset_device_map` is documented to come before offloading": (
+            "before-load-on-device model|sequential ValueError"
+        ),
+    },
+    kinds=(
+        Kind("diffusers-model", "host", f"{_HOME}.parts:own_net"),
+        Kind("pipeline", "host", f"{_HOME}.classic:pipeline"),
+        Kind("foreign-pipeline", "host", f"{_HOME}.classic:foreign_pipeline", "pipeline"),
+        Kind("modular-pipeline", "host", f"{_HOME}.modular:modular_pipeline", "pipeline"),
+        Kind(
+            "foreign-modular-pipeline",
+            "host",
+            f"{_HOME}.modular:foreign_modular_pipeline",
+            "modular-pipeline",
+        ),
+    ),
+    ways=(
+        *_groups(
+            "", lambda model: isinstance(model, nn.Module), _OF_MODULES, before=(_MOVED,), options=_IN_GROUPS
+        ),
+        *_groups(
+            "-pipeline",
+            _is_classic,
+            (_WHERE,),
+            before=(_MOVED, *_LOADED),
+            options=(*_IN_GROUPS, "exclude_modules"),
+        ),
+        *_groups("-components", _is_modular, (_WHERE,), before=(_MOVED,), options=_IN_GROUPS),
+        _way(
+            "model", by_model, _is_classic, (_WHERE, Step(remove)), before=_BEFORE_HOOKS, options=("gpu_id",)
+        ),
+        _way(
+            "sequential",
+            by_layer,
+            _is_classic,
+            (_WHERE, Step(remove)),
+            before=_BEFORE_HOOKS,
+            options=("gpu_id",),
+        ),
+        _way("balanced", balanced, _is_classic, (_Removal(reset_device_map),), plain=loaded),
+        _way(
+            "managed",
+            managed,
+            _is_modular,
+            (_WHERE, _Removal(unmanage)),
+            before=(_MOVED,),
+            options=("no-room",),
+        ),
+    ),
+)
