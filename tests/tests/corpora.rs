@@ -1,4 +1,4 @@
-//! Every case in `corpora/` passes on the reference, and puts the clause of its bug to the test.
+//! Every tree in `corpora/` passes on the reference, and puts the clause of its bug to the test.
 
 mod support;
 
@@ -29,6 +29,8 @@ fn passes(file: PathBuf) {
 fn main() -> ExitCode {
     let corpora = support::relocated("CARGO_MANIFEST_DIR", env!("CARGO_MANIFEST_DIR")).join("../corpora");
     let mut files = cases_below(&corpora);
+    // The reference has no Python, which a real model needs. `deep_corpora` proves those cases.
+    files.retain(|file| !fs::read_to_string(file).unwrap().lines().any(|line| line == "[real]"));
     files.sort();
     support::main(files.into_iter().map(|file| {
         let name = file.strip_prefix(&corpora).unwrap().with_extension("").display().to_string();

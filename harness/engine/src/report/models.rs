@@ -89,7 +89,7 @@ impl Model {
         if self.status == ModelStatus::Skipped && sum.judged > 0 {
             (self.status, self.reason) = (ModelStatus::Held, None);
         } else if self.status == ModelStatus::Skipped && more.models > 0 {
-            self.reason = skipped.map(str::to_owned).or(self.reason.take());
+            self.reason = Some(skipped.unwrap_or("its cases failed before they came to it").to_owned());
         }
     }
 
@@ -227,5 +227,27 @@ pub fn some_of(names: &[String]) -> Option<String> {
         _ if names.is_empty() => None,
         0 => Some(shown),
         more => Some(format!("{shown} and {more} more")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_shards_of_a_kind_add_up_and_one_that_was_never_judged_says_why() {
+        let shard = |judged, why| {
+            let mut model = Model::skipped(UNMET.into());
+            model.count(Counts { models: 2, judged, held: 0 }, why);
+            model
+        };
+        let mut joined = shard(0, Some("its twin fails"));
+        let omitted = |model: &Model| omissions(&[(Model::of_kind("tie"), model.clone())].into());
+        assert_eq!(omitted(&joined), [("Skipped".into(), "generated tie: its twin fails".into())]);
+        joined.join(&shard(1, None));
+        assert_eq!(
+            (joined.generated, omitted(&joined)),
+            (Some(Counts { models: 4, judged: 1, held: 0 }), vec![])
+        );
     }
 }

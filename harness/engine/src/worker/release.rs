@@ -16,13 +16,13 @@ use crate::support::{
     version::{in_range, is_plain},
 };
 
-/// The libraries that may get dependencies, each with the names that trees need of it, and those that
+/// The libraries that may get dependencies, each with the names that a default search needs of it, and those that
 /// real models need. A release that gives them with the user's packages is tested with those packages,
 /// whatever its metadata says.
 const TRIALS: [(&str, &str, &str); 3] = [
     ("transformers", "PreTrainedModel", "PreTrainedModel"),
     ("peft", "PeftModel", "PeftModel"),
-    ("diffusers", "ModelMixin", "StableDiffusionPipeline"),
+    ("diffusers", "ModelMixin, DiffusionPipeline", "StableDiffusionPipeline"),
 ];
 
 /// What releases need beyond what their metadata requires: the library, its versions, a package that it

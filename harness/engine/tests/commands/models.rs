@@ -1,4 +1,4 @@
-//! `--model` and `--surgery`, on small models that a function gives.
+//! `--model` and `--surgery`, on small models that a function gives, and generated models.
 
 use serde_json::{Value, json};
 
@@ -6,6 +6,7 @@ use crate::support::{Desk, assert_has};
 
 const OFFLOADS: &str = include_str!("toys/offloads.py");
 const MODELS: &str = include_str!("toys/models.py");
+const KINDS: &str = include_str!("toys/kinds.py");
 const OWN_STEP: &str = include_str!("../../../../examples/own_step.py");
 
 fn desk() -> Desk {
@@ -170,4 +171,92 @@ fn bad_input_is_refused_with_its_cause() {
         let line = format!("run {arguments} --devices cpu --out out");
         assert_has(&desk.offcheck(&line, 2), &[message]);
     }
+}
+
+/// Each mutant of `toys/kinds.py`, the step that shows it, the clause that it then breaks, and the kinds that catch it.
+const MUTANTS: [(&str, &str, &str, &str); 10] = [
+    (
+        "MakesPlainParameters",
+        "remove",
+        "same-state.metadata",
+        "parameter-subclass +_is_hf_initialized +_no_weight_decay +note",
+    ),
+    (
+        "RoundsInnerTensors",
+        "remove",
+        "clean-removal.plain",
+        "wrapper-subclass torchao-int8 torchao-dynamic torchao-int4 torchao-float8",
+    ),
+    ("KeepsOnlyData", "remove", "clean-removal.plain", "bnb-int8 bnb-4bit"),
+    ("FreesEveryTensor", "remove", "clean-removal.plain", "tensor-attribute"),
+    ("ReadsOnlyParameters", "read-state", "round-trip.state", "extra-tensor extra-state"),
+    (
+        "LoadsOnlyWeightsAndBiases",
+        "remove",
+        "clean-removal.plain",
+        "parametrized weight-norm parameter-list parameter-dict",
+    ),
+    ("CopiesEachName", "remove", "clean-removal.ties", "view-slices view-row tie"),
+    ("TakesAnAddressForATie", "forward", "same-output.values", "view-transposed"),
+    ("RefusesWhatIsNoModule", "forward", "accepts-valid.no-error", "empty-children"),
+    (
+        "TurnsTheCompilerOff",
+        "forward",
+        "same-output.values",
+        "compile-whole compile-fullgraph compile-in-place compile-forward compile-blocks compile-blocks-in-place",
+    ),
+];
+
+#[test]
+fn each_kind_catches_a_mutant_that_a_plain_model_does_not() {
+    let (desk, mut expected) = (Desk::new(), Vec::new());
+    desk.write("kinds.py", KINDS);
+    let mut add = |way: &str, kind: &str, step: &str, broken: Option<&'static str>| {
+        let (layer, steps) = match kind {
+            _ if kind.starts_with("compile") => ("plain".to_owned(), json!([kind, step])),
+            _ if kind.starts_with('+') => (format!("plain {kind}"), json!([step])),
+            _ => (kind.to_owned(), json!([step])),
+        };
+        let model = format!("{{ source = 'generated', blocks = 1, block = ['{layer}'] }}");
+        let file = format!("cases/{way}-{kind}.toml");
+        desk.write(
+            &file,
+            &format!("format = 1\n[real]\nlayout.way = '{way}'\nsteps = {steps}\nmodel = {model}"),
+        );
+        expected.push((file, broken));
+    };
+    for (mutant, step, clause, kinds) in MUTANTS {
+        add(mutant, "plain", step, None);
+        for kind in kinds.split(' ') {
+            add("Sound", kind, step, None);
+            add(mutant, kind, step, Some(clause));
+        }
+    }
+    let said = desk.offcheck("replay kinds.py cases --devices cpu --same-process --no-scripts --out out", 1);
+    let report = desk.json("out/report.json");
+    let wrong = expected.iter().filter_map(|(file, broken)| {
+        let replayed = report["replays"].as_array().unwrap().iter().find(|it| it["file"] == **file);
+        let right = replayed.is_some_and(|it| it["skipped"].is_null() && it["broken"][0].as_str() == *broken);
+        (!right).then(|| format!("{file}: {replayed:?}"))
+    });
+    assert_eq!(Vec::from_iter(wrong), [""; 0], "{said}");
+}
+
+#[test]
+fn a_default_search_has_generated_models_if_the_adapter_opts_in() {
+    let desk = desk();
+    // It makes each parameter anew, and is told that attributes are not promised.
+    let opted = "    generated_models = {'no attributes': '+* same-state.metadata'}\n    rejects =";
+    desk.write("offloads.py", &OFFLOADS.replace("    rejects =", opted));
+    let (said, report) = run(&desk, "offloads.py --devices cpu --jobs 1 --cases 600", 1);
+    assert_eq!(
+        (&report["cases"], &report["models"]["generated"]["generated"]["models"]),
+        (&json!(600), &json!(12))
+    );
+    assert_has(&said, &["12 generated models", "not promised: no attributes"]);
+    let is_it =
+        |it: &&Value| it["site"]["key"] == "same-state.metadata, with offload parameter-subclass remove";
+    let finding = report["findings"].as_array().unwrap().iter().find(is_it).expect(&said);
+    let script = desk.read(&format!("out/{}", finding["script"].as_str().unwrap()));
+    assert!(script.contains("class OwnParameter") && !script.contains("Scaled"), "{script}");
 }

@@ -61,6 +61,7 @@ class GeneratedRepertoire(Repertoire):
         self.ways = {way.name: replace(way, before=(*way.before, *kinds.BEFORE_ANY_WAY)) for way in ways}
         self.kinds = {kind.name: kind for kind in (*kinds.KINDS, *offer.kinds)}
         self.unpromised = offer.unpromised
+        self.preloads &= offer.preloads
 
     def step(self, name: str, way: Way, surgery: str | None) -> Step | None:
         if name in self.kinds and self.kinds[name].role == "compile":

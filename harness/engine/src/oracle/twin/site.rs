@@ -107,7 +107,14 @@ impl Site {
 fn nameless((clause, mismatch): &(Clause, Mismatch), sides: Sides<'_>) -> String {
     match (&sides.now().1.status, &mismatch.subject) {
         (Status::Raised { error, origin, .. }, _) => {
-            format!("{error} in {}", origin.as_deref().unwrap_or(sides.case.name(sides.step())))
+            let origin = origin.as_deref().unwrap_or(sides.case.name(sides.step()));
+            // The compiler names the rest of a function after the line at which it broke off.
+            match origin.split_once("torch_dynamo_resume_in_") {
+                Some((owner, rest)) => {
+                    format!("{error} in {owner}{}", rest.split("_at_").next().unwrap_or(rest))
+                }
+                None => format!("{error} in {origin}"),
+            }
         }
         (_, Topic::OutputPart { path }) if path == "compiled blocks" => format!("{clause} of {path}"),
         (_, Topic::Tensor(name)) if name.path.ends_with(SCALES) => format!("{clause} of scales"),

@@ -16,8 +16,8 @@ use crate::{
 
 /// Compiling an offloaded model takes as long as forty other cases, so only one model in so many is compiled.
 const COMPILED_EVERY: u64 = 8;
-/// The kinds that libraries document beside compiling.
-const COMPILED_KINDS: [&str; 3] = [PLAIN, "tie", "torchao-int8"];
+/// The kinds that libraries document beside compiling. Nor does a compiled model get the disk, or options.
+const COMPILED_KINDS: [&str; 2] = [PLAIN, "torchao-int8"];
 const LAYOUTS: usize = 3;
 /// The step that may follow any other before offloading.
 const RUN: &str = "run";
@@ -82,7 +82,12 @@ impl Designer<'_> {
         let count = if compiler.is_none_or(|it| it.ends_with("fullgraph")) { LAYOUTS } else { 1 };
         let case = |_| {
             let way = dice.pick(ways(outline, accelerators))?;
-            let mut layout = layout(way, outline, accelerators, dice);
+            let spreads = |it: &Layout| {
+                it.map.iter().all(|map| map.values().any(|to| *to != Target::Device(it.device)))
+            };
+            let mut layout = (0..LAYOUTS * 3)
+                .map(|_| layout(way, outline, accelerators, compiler.is_some(), dice))
+                .find(spreads)?;
             let mut steps = steps(way, layout.device, dice);
             if let Some(compiler) = compiler.map(str::to_owned) {
                 steps = vec![FORWARD.into(); 2];
@@ -109,19 +114,19 @@ fn ways(outline: &Outline, accelerators: u8) -> impl Iterator<Item = &Way> {
         .filter(move |way| way.takes != Takes::Budgets && (accelerators > 0 || !way.needs_accelerator))
 }
 
-fn layout(way: &Way, outline: &Outline, accelerators: u8, dice: &mut Dice) -> Layout {
-    let device = match way.needs_accelerator || (accelerators > 0 && dice.percent(65)) {
+fn layout(way: &Way, outline: &Outline, accelerators: u8, compiled: bool, dice: &mut Dice) -> Layout {
+    let device = match way.needs_accelerator || (accelerators > 0 && (compiled || dice.percent(65))) {
         true if way.takes != Takes::Map && dice.percent(20) => Device::Cuda(accelerators - 1),
         true => CUDA,
         false => Device::Cpu,
     };
     let mut layout = Layout { way: way.name.clone(), device, ..Layout::default() };
     layout.preload = way.preloads && dice.percent(35);
-    layout.options = way.options.iter().filter(|_| dice.percent(35)).cloned().collect();
+    layout.options = way.options.iter().filter(|_| !compiled && dice.percent(35)).cloned().collect();
     let before = dice.pick(way.before.iter().filter(|step| !step.starts_with("compile") && *step != RUN));
     let chance = 25 + 6 * way.before.len().min(9);
-    layout.before.extend(before.filter(|_| dice.percent(chance)).cloned());
-    let disk = dice.percent(30);
+    layout.before.extend(before.filter(|_| !compiled && dice.percent(chance)).cloned());
+    let disk = !compiled && dice.percent(30);
     if way.takes == Takes::Tier {
         layout.to = Some(if disk { Tier::Disk } else { Tier::Cpu });
     } else if way.takes == Takes::Map {

@@ -4,7 +4,7 @@ from typing import Any
 
 from offcheck.contract import Declined
 from offcheck.models.generated.compiling import counting, on_net
-from offcheck.models.generated.kinds import Generated, Kind
+from offcheck.models.generated.kinds import AFTER_COMPILING, Generated, Kind
 
 
 def compile_regions(model: Any) -> Any:
@@ -17,6 +17,7 @@ def compile_regions(model: Any) -> Any:
 
 GENERATED = Generated(
     unpromised={
+        **AFTER_COMPILING,
         "a parameter that moves is made anew, and nothing is documented for its attributes": (
             "+* same-state.metadata"
         ),

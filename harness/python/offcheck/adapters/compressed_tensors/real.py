@@ -1,7 +1,15 @@
 """What compressed-tensors does not promise of generated models."""
 
-from offcheck.models.generated.kinds import Generated
+from offcheck.models.generated.kinds import AFTER_COMPILING, Generated
 
 GENERATED = Generated(
-    unpromised={},
+    unpromised={
+        **AFTER_COMPILING,
+        "a tensor keeps its class and attributes, and nothing is documented for the tensors in those": (
+            "torchao-*|bnb-*|wrapper-subclass"
+        ),
+        "nothing is documented for compiling an offloaded model as one graph": "compile-fullgraph Unsupported",
+    },
+    # Any read loads.
+    preloads=False,
 )

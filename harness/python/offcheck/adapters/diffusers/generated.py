@@ -10,7 +10,7 @@ from offcheck.adapters.diffusers.real import offload_groups, offload_models, off
 from offcheck.contract import Declined, Step
 from offcheck.models import adapted
 from offcheck.models.generated.compiling import compile_blocks, compile_whole
-from offcheck.models.generated.kinds import Generated, Kind
+from offcheck.models.generated.kinds import AFTER_COMPILING, Generated, Kind
 from offcheck.models.steps import state_of, unchanged
 from offcheck.models.ways import Way
 
@@ -152,11 +152,15 @@ def _groups(suffix: str, applies: Any, steps: tuple[Step, ...], **more: Any) -> 
 _HOME = __name__.rpartition(".")[0]
 GENERATED = Generated(
     unpromised={
+        **AFTER_COMPILING,
         "sequential offloading makes parameters anew, and nothing is documented for their attributes": (
             "+* same-state.metadata sequential|before-offload-sequentially"
         ),
         "of tensor subclasses, only those of torchao are supported": "wrapper-subclass",
         "offloading torchao's tensors to disk is refused as not supported": "torchao-* disk ValueError",
+        "a stream needs pinned weights, and torchao cannot pin these": (
+            "torchao-int4 use_stream NotImplementedError"
+        ),
         "a leaf's weights are loaded by calling it, and nothing calls a list of parameters": (
             "parameter-list|parameter-dict group-leaf*|sequential|before-offload-sequentially "
             "accepts-valid.no-error|same-output.*"

@@ -71,6 +71,12 @@ BEFORE_ANY_WAY = tuple(
 """These leave every name as it is, so a map still fits."""
 
 
+AFTER_COMPILING = {
+    "compiling an offloaded model is documented, and not offloading a compiled one": "before-compile-*"
+}
+"""No built-in library promises this."""
+
+
 @dataclass(frozen=True)
 class Generated:
     """A built-in adapter's `generated_models`."""
@@ -81,6 +87,8 @@ class Generated:
     """Those that only this library has."""
     ways: tuple[Way, ...] = ()
     """In place of those that follow from the adapter's methods."""
+    preloads: bool = True
+    """Whether some cases ask for blocks to be loaded whole, if the adapter accepts that."""
 
 
 @dataclass(frozen=True)

@@ -92,7 +92,8 @@ class Shifted(nn.Linear):
 
     def __init__(self, stem: nn.Linear) -> None:
         super().__init__(WIDTH, WIDTH)
-        self.shift = torch.randn(WIDTH)
+        # Not drawn, since no checkpoint would bring it back.
+        self.shift = torch.linspace(-1, 1, WIDTH)
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x) + self.shift.to(x.device)

@@ -135,6 +135,9 @@ class Session:
         self._adapter.reset()
         self._machine.begin("never")
         gc.collect()
+        if self._machine.forks and self._repertoire is self._for_generated:
+            # What libraries import late would make each collection cost more than a case.
+            gc.freeze()
         self._way, self._plain = self._repertoire.ways[layout["way"]], plain
         self._placing = placing = placing_of(layout)
         self._repertoire.compiled = self._edited = False
@@ -200,8 +203,7 @@ class Session:
 
     def _observe(self, action: Callable[[], Any], look: Json, name: str, unpromised: str | None) -> Json:
         UNPROMISED.clear()
-        closely = look["closely"] and name in RUNS and not self._repertoire.compiled
-        watch = Watch(root_of(self._model)) if closely else None
+        watch = Watch(root_of(self._model)) if look["closely"] and name in RUNS else None
         seen: Json = {"status": {"is": "done"}}
         try:
             with watch.watching() if watch else nullcontext():

@@ -60,13 +60,14 @@ impl Run<'_> {
                 );
             }
         }
-        let values = !raised || case.last_edit(step).is_some();
+        // The site of a generated model comes from reducing it, which runs this many times.
+        let values = !case.is_generated() && (!raised || case.last_edit(step).is_some());
         let look = |each: usize| Look { slots: values, values, closely: each == step };
         let (mut twin, mut offloaded) = (sides.twin.to_vec(), sides.offloaded.to_vec());
         if values {
             twin = or_stop!(open::walk(self.worker, &case, true, look));
         }
-        if values || case.purpose(step) == Purpose::Run {
+        if values || (case.purpose(step) == Purpose::Run && !case.is_generated()) {
             offloaded = or_stop!(open::walk(self.worker, &case, false, look));
         }
         offloaded.truncate(twin.len());

@@ -187,3 +187,23 @@ impl Visit<'_> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_search_of_trees_that_is_long_enough_has_a_share() {
+        let share = |cases, seconds: Option<u64>, from: Option<&str>| {
+            let (time, from) = (seconds.map(Duration::from_secs), from.map(Into::into));
+            let share = Share::of(&Search { cases, time, from, ..Search::new("accelerate") })?;
+            Some((share.models, share.time.map(|time| time.as_secs())))
+        };
+        assert_eq!(share(None, None, None), Some((Some(40), None)));
+        assert_eq!(share(None, Some(120), None), Some((None, Some(30))));
+        assert_eq!(
+            [share(Some(199), None, None), share(None, Some(5), None), share(None, None, Some("a"))],
+            [None; 3]
+        );
+    }
+}

@@ -4,7 +4,7 @@
 //! with a site if it has its symptom and traits, and goes away without one of those.
 
 use std::{
-    sync::{Mutex, PoisonError},
+    sync::{Mutex, MutexGuard, PoisonError},
     time::Instant,
 };
 
@@ -22,31 +22,30 @@ use crate::{
     worker::execute::{Failure, Trial, real::open},
 };
 
-/// The key of each site so far, with why it is not promised if it is not.
-pub struct Memory(Mutex<Vec<(String, Option<String>)>>);
+/// The key of each site so far.
+pub struct Memory(Mutex<Vec<String>>);
 
 impl Memory {
     pub fn new(known: &[Known]) -> Self {
         let ours = known.iter().filter(|it| it.witness.real.as_ref().is_some_and(RealCase::is_generated));
-        Self(Mutex::new(ours.filter_map(|it| Some((it.entry.site.clone()?, None))).collect()))
+        Self(Mutex::new(ours.filter_map(|it| it.entry.site.clone()).collect()))
     }
 
-    fn add(&self, failure: &Failure) {
-        let site = (failure.key().unwrap_or_default().to_owned(), failure.unpromised.clone());
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).push(site);
+    fn keys(&self) -> MutexGuard<'_, Vec<String>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn like(&self, failure: &Failure, outline: &Outline) -> Option<String> {
-        let (symptom, has) = traits::parts(failure.key()?);
+        let (symptom, has) = parts(failure);
         // An error's function says which code ran, whichever call led there.
         let is_any_way =
             |need: &String| failure.raised.is_some() && outline.ways.iter().any(|it| it.name == *need);
         let is_met = |need: &String| is_any_way(need) || has.iter().any(|each| implies(outline, each, need));
-        let fits = |(key, unpromised): &&(String, Option<String>)| {
+        let fits = |key: &&String| {
             let (theirs, needs) = traits::parts(key);
-            theirs == symptom && *unpromised == failure.unpromised && needs.iter().all(is_met)
+            theirs == symptom && needs.iter().all(is_met)
         };
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).iter().find(fits).map(|(key, _)| key.clone())
+        self.keys().iter().find(fits).cloned()
     }
 }
 
@@ -60,8 +59,8 @@ fn broken(trial: &Trial) -> Option<&Failure> {
     trial.failure.as_ref().or(trial.advisories.first())
 }
 
-fn symptom(failure: &Failure) -> &str {
-    traits::parts(failure.key().unwrap_or_default()).0
+fn parts(failure: &Failure) -> (&str, Traits) {
+    traits::parts(failure.key().unwrap_or_default())
 }
 
 fn with_key(mut failure: Failure, key: String) -> Failure {
@@ -69,39 +68,28 @@ fn with_key(mut failure: Failure, key: String) -> Failure {
     failure
 }
 
-/// Advisories are one for each clause and reason, whatever kinds show them.
-fn as_advisory(failure: Failure) -> Failure {
-    let why = failure.unpromised.as_deref().unwrap_or("the adapter lists it as an advisory");
-    let key = format!("{}, where {why}", failure.breaches[0].0);
-    with_key(failure, key)
-}
-
-type Next = Option<(RealCase, Trial)>;
-
 impl Visit<'_> {
     /// Counts what a case broke. Returns what is left of the case without that, and how it ran.
-    pub(super) fn weigh(&mut self, case: &RealCase, trial: &Trial) -> Result<Next> {
+    pub(super) fn weigh(&mut self, case: &RealCase, trial: &Trial) -> Result<Option<(RealCase, Trial)>> {
         let Some(failure) = broken(trial) else { return Ok(None) };
         let Ok(outline) = open::open(self.causes.worker, &case.model)? else { return Ok(None) };
         let advisory = trial.failure.is_none();
+        let like = self.memory.like(failure, &outline).filter(|_| !advisory);
+        let site = if advisory || like.is_some() { like.clone() } else { self.investigate(failure, false)? };
+        let needs = traits::parts(site.as_deref().unwrap_or_default()).1;
         let condition = outline.unpromised.iter().find(|(why, _)| failure.unpromised.as_ref() == Some(why));
-        let mut site = self.memory.like(failure, &outline);
-        let reduced = site.is_none() && condition.is_none();
-        if reduced {
-            site = self.investigate(failure, advisory)?;
-        }
-        let needs: Traits = site.as_deref().map(|key| traits::parts(key).1).unwrap_or_default();
         let rest = case.without(|each| match condition {
             Some((_, condition)) => condition.split_whitespace().any(|word| traits::names(word, each)),
             None => needs.iter().any(|need| implies(&outline, each, need)),
         });
-        let mut next = rest.map(|rest| self.run(rest)).transpose()?.flatten();
+        let next = rest.map(|rest| self.run(rest)).transpose()?.flatten();
         let again = next.as_ref().and_then(|(_, trial)| broken(trial));
-        if again.is_some_and(|again| symptom(again) == symptom(failure)) {
+        if again.is_some_and(|again| parts(again).0 == parts(failure).0) {
             return Ok(next);
-        }
-        if !reduced {
-            self.count(failure, site, advisory)?;
+        } else if advisory {
+            self.advise(failure)?;
+        } else if let Some(key) = like {
+            self.count(failure, key)?;
         }
         // The steps after one that only looks at the model can still be tried on all of it.
         if matches!(case.purpose(failure.step), Purpose::Read | Purpose::Save)
@@ -109,25 +97,37 @@ impl Visit<'_> {
         {
             let mut rest = case.clone();
             rest.steps.remove(failure.step - 1);
-            next = self.run(rest)?;
+            return self.run(rest);
         }
         Ok(next)
     }
 
-    /// Counts a failure with a site that it is like, or as an advisory. It is reduced if it is the first such.
-    fn count(&mut self, failure: &Failure, site: Option<String>, advisory: bool) -> Result<()> {
-        let keyed = match site.filter(|_| !advisory) {
-            Some(key) => with_key(failure.clone(), key),
-            None => as_advisory(failure.clone()),
-        };
-        let (cause, _) = self.causes.classify(&keyed, advisory)?;
-        let way = way_of(failure);
+    /// Advisories are one for each clause and reason. They fail no run, so the smallest is kept and none reduced.
+    fn advise(&mut self, failure: &Failure) -> Result<()> {
+        let why = failure.unpromised.as_deref().unwrap_or("the adapter lists it as an advisory");
+        let keyed = with_key(failure.clone(), format!("{}, where {why}", failure.breaches[0].0));
+        let (cause, _) = self.causes.classify(&keyed, true)?;
+        if !cause.advisory {
+            return self.investigate(failure, true).map(drop);
+        }
+        self.causes.keep(cause.clone(), way_of(failure))?;
+        let size = |it: &Failure| it.case.to_string().len();
+        let mut ledger = self.causes.survey.ledger();
+        let is_larger = |it: &&mut Cause| it.file() == cause.file() && size(&it.failure) > size(failure);
+        let Some(larger) = ledger.causes.iter_mut().find(is_larger) else { return Ok(()) };
+        larger.failure = keyed;
+        ledger.store(&cause)
+    }
+
+    /// Counts a failure with a site that it is like, unless a baseline tells them apart.
+    fn count(&mut self, failure: &Failure, key: String) -> Result<()> {
+        let (cause, _) = self.causes.classify(&with_key(failure.clone(), key), false)?;
         if cause.known.is_some() {
-            self.keep(cause, &way)
-        } else if self.causes.count(&cause, &way) {
+            self.keep(cause, way_of(failure))
+        } else if self.causes.count(&cause, way_of(failure)) {
             Ok(())
         } else {
-            self.investigate(failure, advisory).map(drop)
+            self.investigate(failure, false).map(drop)
         }
     }
 
@@ -139,8 +139,7 @@ impl Visit<'_> {
             against.as_ref().map_or(Ok(true), |it| Ok(it.ask(failure)? == Answer::Passes))
         };
         let (failure, reduced) = reduce::real::reduce(self.causes.worker, failure.clone(), &wanted)?;
-        let keyed = if advisory { as_advisory(failure.clone()) } else { failure.clone() };
-        let (mut cause, against) = self.causes.classify(&keyed, advisory)?;
+        let (mut cause, against) = self.causes.classify(&failure, advisory)?;
         (cause.reduced, cause.reduce_seconds) = (reduced, started.elapsed().as_secs_f64());
         if cause.is_new() {
             open::fresh(self.causes.worker)?;
@@ -155,15 +154,14 @@ impl Visit<'_> {
                 cause.changed = changed_lines(self.causes.worker, baseline, &failure.case)?;
             }
         }
-        self.memory.add(&failure);
-        self.keep(cause, &way).map(|()| failure.key().map(str::to_owned))
+        let key = failure.key().map(str::to_owned);
+        self.memory.keys().extend(key.clone());
+        self.keep(cause, way).map(|()| key)
     }
 
     fn keep(&mut self, cause: Cause, way: &str) -> Result<()> {
-        for need in
-            traits::parts(cause.failure.key().unwrap_or_default()).1.iter().filter(|_| !cause.advisory)
-        {
-            if let Some(model) = self.causes.survey.ledger().base.models.get_mut(&Model::of_kind(need)) {
+        for need in parts(&cause.failure).1 {
+            if let Some(model) = self.causes.survey.ledger().base.models.get_mut(&Model::of_kind(&need)) {
                 (model.status, model.reason) =
                     (ModelStatus::Violated, cause.failure.key().map(str::to_owned));
             }
@@ -172,6 +170,6 @@ impl Visit<'_> {
     }
 }
 
-fn way_of(failure: &Failure) -> String {
-    failure.case.real.as_ref().map(|real| real.layout.way.clone()).unwrap_or_default()
+fn way_of(failure: &Failure) -> &str {
+    failure.case.real.as_ref().map_or("", |real| &real.layout.way)
 }
