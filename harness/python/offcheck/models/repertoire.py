@@ -75,7 +75,7 @@ class GeneratedRepertoire(Repertoire):
 
 
 def for_generated(adapter: Adapter, operations: Collection[str]) -> GeneratedRepertoire | None:
-    """None unless the adapter opts in. A subclass follows a built-in adapter while it places models as that does."""
+    """None unless the adapter opts in. A subclass follows a built-in one if it places models as that does."""
     offer = getattr(adapter, "generated_models", False)
     if isinstance(offer, kinds.Generated):
         owner = next(cls for cls in type(adapter).__mro__ if "generated_models" in vars(cls))

@@ -1,4 +1,4 @@
-"""A correct offloader that runs on the CPU, and mutants of it. Each is a way of its own, so one worker has all."""
+"""A correct offloader that runs on the CPU, and mutants of it. Each is a way, so one worker has all."""
 
 import torch
 from offcheck import Adapter, Step

@@ -8,7 +8,7 @@ GENERATED = Generated(
         "a tensor keeps its class and attributes, and nothing is documented for the tensors in those": (
             "torchao-*|bnb-*|wrapper-subclass"
         ),
-        "nothing is documented for compiling an offloaded model as one graph": "compile-fullgraph Unsupported",
+        "nothing is documented for an offloaded model as one graph": "compile-fullgraph Unsupported",
     },
     # Any read loads.
     preloads=False,

@@ -82,7 +82,7 @@ class Generated:
     """A built-in adapter's `generated_models`."""
 
     unpromised: Mapping[str, str] = field(default_factory=dict)
-    """Each reason why something is not promised, with its condition. docs/generated-models.md has the form."""
+    """Each reason why something is not promised, with its condition. See docs/generated-models.md."""
     kinds: tuple[Kind, ...] = ()
     """Those that only this library has."""
     ways: tuple[Way, ...] = ()

@@ -1,4 +1,4 @@
-"""The layers that need only torch. Each is made from the model's first layer, with which some share a weight."""
+"""The layers that need only torch. Each is given the model's first layer, whose weight some share."""
 
 from collections.abc import Callable
 from typing import Any

@@ -78,6 +78,7 @@ impl Run<'_> {
             breaches.retain(|(clause, _)| is_promised(*clause));
         }
         let unpromised = breaches.iter().find_map(|(clause, _)| excuse(outline, sides, *clause));
+        breaches.retain(|(clause, _)| excuse(outline, sides, *clause) == unpromised);
         let unpromised =
             unpromised.or_else(|| self.unpromised(outline, sides, &breaches, close.now().1.touch.as_ref()));
         let advisory = unpromised.is_some() || !breaches.iter().any(|(clause, _)| self.claims(*clause));
