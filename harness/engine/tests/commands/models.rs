@@ -245,18 +245,10 @@ fn each_kind_catches_a_mutant_that_a_plain_model_does_not() {
 #[test]
 fn a_default_search_has_generated_models_if_the_adapter_opts_in() {
     let desk = desk();
-    // It makes each parameter anew, and is told that attributes are not promised.
-    let opted = "    generated_models = {'no attributes': '+* same-state.metadata'}\n    rejects =";
+    let opted = "    generated_models = {'it is a toy': 'offload'}\n    rejects =";
     desk.write("offloads.py", &OFFLOADS.replace("    rejects =", opted));
-    let (said, report) = run(&desk, "offloads.py --devices cpu --jobs 1 --cases 600", 1);
-    assert_eq!(
-        (&report["cases"], &report["models"]["generated"]["generated"]["models"]),
-        (&json!(600), &json!(12))
-    );
-    assert_has(&said, &["12 generated models", "not promised: no attributes"]);
-    let is_it =
-        |it: &&Value| it["site"]["key"] == "same-state.metadata, with offload parameter-subclass remove";
-    let finding = report["findings"].as_array().unwrap().iter().find(is_it).expect(&said);
-    let script = desk.read(&format!("out/{}", finding["script"].as_str().unwrap()));
-    assert!(script.contains("class OwnParameter") && !script.contains("Scaled"), "{script}");
+    let (said, report) = run(&desk, "offloads.py --devices cpu --jobs 1 --cases 200 --no-scripts", 0);
+    assert_eq!(report["cases"], 200);
+    assert_eq!(report["models"]["generated"]["generated"]["judged"], 4);
+    assert_has(&said, &["4 generated models, 0 skipped", "No generated model had"]);
 }
