@@ -18,6 +18,8 @@ from offcheck.adapters import torch_hooks
 from offcheck.adapters.cache_dit.pipelines import Pipeline, components_of
 from offcheck.adapters.cache_dit.targets import by_default, covering, have_a_tie, is_among, run_in_turn
 from offcheck.adapters.trees import (
+    COSTS,
+    MORE_SHAPES,
     NOT_ON_COMPILED,
     PREFETCHING,
     calls_have_changed,
@@ -74,6 +76,8 @@ class CacheDit(Adapter):
         **dict.fromkeys(("hook-before", "hook-then-offload"), ("offload", "add-hook")),
         "tie-after-removal": ("offload", "remove"),
         **NOT_ON_COMPILED,
+        **MORE_SHAPES,
+        **COSTS,
         **PREFETCHING,
     }
 

@@ -30,6 +30,8 @@ from offcheck.adapters.diffusers.user_hooks import (
     Stateful,
 )
 from offcheck.adapters.trees import (
+    COSTS,
+    MORE_SHAPES,
     NOT_ON_COMPILED,
     PREFETCHING,
     calls_have_changed,
@@ -98,7 +100,10 @@ class Diffusers(Adapter):
     # Only a forward reads the disk: `state_dict` does not, and nothing public ends group offloading.
     _departures: ClassVar = {
         "disk-read-back": ("read-state", "save", "remove"),
+        "scattered": (),
         **NOT_ON_COMPILED,
+        **MORE_SHAPES,
+        **COSTS,
         **PREFETCHING,
     }
     _ways = WAYS
