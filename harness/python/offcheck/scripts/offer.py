@@ -211,9 +211,13 @@ def _run(text: str, brief: Brief, breach: Breach, where: Where, seconds: float) 
 def _is_alike(race: simcuda.Race, wanted: Json) -> bool:
     """Whether it is at the finding's lines of the library. A script may hold a copy of those."""
 
+    def bare(text: str) -> str:
+        """A copy has each statement on one line, with other quotes."""
+        return re.sub(r"[\s'\",]", "", text)
+
     def is_at(frames: tuple[simcuda.Frame, ...], lines: list[Json]) -> bool:
-        texts = ["".join(linecache.getline(file, line).split()) for file, line, _ in frames]
-        return not lines or "".join(lines[0]["text"].split()) in texts
+        texts = [bare(linecache.getline(file, line)) for file, line, _ in frames]
+        return not lines or any(bare(lines[0]["text"]) in text for text in texts)
 
     first, second = wanted["first"], wanted["second"]
     if (race.first.kind, race.second.kind) != (first["kind"], second["kind"]):
