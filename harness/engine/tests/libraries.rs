@@ -66,7 +66,7 @@ fn a_library_is_green_with_its_known_failures_but_never_clean(
     let file = fs::read_to_string(format!("{CHECKOUT}/known/{library}.toml")).unwrap();
     let entries = file.matches("[[known]]").count() - file.matches("\nsite = ").count();
     let witnessed: std::collections::BTreeSet<_> =
-        report.findings.iter().map(|finding| &finding.cause).collect();
+        report.findings.iter().filter(|it| it.site.is_none()).map(|finding| &finding.cause).collect();
     assert_eq!(witnessed.len(), entries, "every witness ran, and failed as its entry says");
     let broken = if library == "peft" { Invariant::Placement } else { Invariant::AcceptsValid };
     assert_eq!(report.invariants[&broken].status, Status::Violated);
