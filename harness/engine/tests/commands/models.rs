@@ -174,7 +174,7 @@ fn bad_input_is_refused_with_its_cause() {
 }
 
 /// Each mutant of `toys/kinds.py`, the step that shows it, the clause that it then breaks, and the kinds that catch it.
-const MUTANTS: [(&str, &str, &str, &str); 10] = [
+const MUTANTS: [(&str, &str, &str, &str); 11] = [
     (
         "MakesPlainParameters",
         "remove",
@@ -199,11 +199,12 @@ const MUTANTS: [(&str, &str, &str, &str); 10] = [
     ("CopiesEachName", "remove", "clean-removal.ties", "view-slices view-row tie"),
     ("TakesAnAddressForATie", "forward", "same-output.values", "view-transposed"),
     ("RefusesWhatIsNoModule", "forward", "accepts-valid.no-error", "empty-children"),
+    ("TurnsTheCompilerOff", "forward", "accepts-valid.no-error", "compile-fullgraph"),
     (
         "TurnsTheCompilerOff",
         "forward",
         "same-output.values",
-        "compile-whole compile-fullgraph compile-in-place compile-forward compile-blocks compile-blocks-in-place",
+        "compile-whole compile-in-place compile-forward compile-blocks compile-blocks-in-place",
     ),
 ];
 
