@@ -65,8 +65,11 @@ KINDS = (
     Kind("compile-blocks-in-place", "compile", compiling.compile_blocks_in_place, "compile-in-place"),
 )
 
-BEFORE_ANY_WAY = tuple(
-    map(Step, (run, compiling.compile_in_place, compiling.compile_forward, compiling.compile_blocks_in_place))
+BEFORE_ANY_WAY = (
+    Step(run),
+    Step(compiling.compile_in_place),
+    Step(compiling.compile_forward),
+    Step(compiling.compile_blocks_in_place),
 )
 """These leave every name as it is, so a map still fits."""
 

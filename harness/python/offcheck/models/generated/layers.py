@@ -62,7 +62,7 @@ class Scaled(Tensor):
         if name in (aten.detach, aten.alias, aten.clone, aten._to_copy, aten.empty_like, aten._pin_memory):
             same_dtype = {key: value for key, value in kwargs.items() if key != "dtype"}
             made = Scaled(func(args[0].integers, **same_dtype), func(args[0].scale, **kwargs))
-            return return_and_correct_aliasing(func, args, kwargs, made)
+            return return_and_correct_aliasing(func, args, kwargs, made)  # type: ignore[no-untyped-call]
         if name is aten.is_pinned:
             return args[0].integers.is_pinned()
         if name is aten.copy_ and all(isinstance(each, Scaled) for each in args[:2]):
@@ -129,7 +129,7 @@ def parametrized(stem: nn.Linear) -> nn.Module:
 
 
 def weight_norm(stem: nn.Linear) -> nn.Module:
-    return parametrizations.weight_norm(plain(stem))
+    return parametrizations.weight_norm(plain(stem))  # type: ignore[no-any-return]
 
 
 class Listed(nn.Module):
@@ -167,7 +167,7 @@ def row_view(stem: nn.Linear) -> nn.Module:
 
 
 def tie(stem: nn.Linear) -> nn.Module:
-    return with_weight(stem.weight)
+    return with_weight(stem.weight)  # type: ignore[arg-type]
 
 
 class Hollow(nn.Module):

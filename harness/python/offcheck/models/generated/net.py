@@ -35,12 +35,12 @@ class Net(nn.Module):
             x = block(x)
         for name in self.after:
             x = getattr(self, name)(x)
-        return x
+        return x  # type: ignore[no-any-return]
 
 
 def run(model: Any, inputs: Any) -> None:
     """A forward before offloading, which may leave state behind. A pipeline moves its inputs itself."""
-    model(inputs["x"].to(model.stem.weight.device if isinstance(model, nn.Module) else "cpu"))
+    model(inputs["x"].to(next(model.parameters()).device if isinstance(model, nn.Module) else "cpu"))
 
 
 def seeded(host: Callable[..., Any], **design: Any) -> Any:

@@ -30,7 +30,7 @@ def torchao_dynamic(stem: nn.Linear) -> nn.Module:
 def torchao_int4(stem: nn.Linear) -> nn.Module:
     from torchao.quantization import IntxWeightOnlyConfig
 
-    return by_torchao(plain(stem), IntxWeightOnlyConfig(torch.int4))
+    return by_torchao(plain(stem), IntxWeightOnlyConfig(torch.int4))  # type: ignore[attr-defined]
 
 
 def torchao_float8(stem: nn.Linear) -> nn.Module:

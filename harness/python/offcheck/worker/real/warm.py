@@ -30,9 +30,9 @@ def try_kinds(repertoire: GeneratedRepertoire) -> list[Json]:
     def missing(kind: Kind) -> str | None:
         if kind.cpu_only and all(way.needs_accelerator for way in repertoire.ways.values()):
             return "it runs only on the CPU here, and the library offloads only from an accelerator"
-        model = {"layer": {"after": [kind.name]}, "host": {"host": kind.name}}.get(kind.role, {})
+        having: dict[str, Json] = {"layer": {"after": [kind.name]}, "host": {"host": kind.name}}
         try:
-            design_of(model, kinds).build()
+            design_of(having.get(kind.role, {}), kinds).build()
         except Exception as error:
             return printable(f"{type(error).__name__}: {error}")
         return None
