@@ -16,6 +16,7 @@ from torch._dynamo.eval_frame import OptimizedModule
 
 from offcheck import Adapter, Declined, DeviceMap, Layout, Stored, Target, Tier, UserHook
 from offcheck.adapters.accelerate.pickles import as_pickles
+from offcheck.adapters.accelerate.real import GENERATED
 from offcheck.adapters.accelerate_store import closest_hook, is_chained, offloading_hook, stored_by_hook
 from offcheck.adapters.trees import NOT_ON_COMPILED, decline_compiled, has_tied_buffers, takes
 from offcheck.networks.modules import program_of
@@ -44,6 +45,7 @@ class Accelerate(Adapter):
         *("!get_mixed_precision_context_manager", "!get_grad_scaler", "!is_peft_model", "!*.__repr__"),
     )
     copies = True
+    generated_models = GENERATED
     # Not claimed, by design:
     # - single-device-collapse.planned-tight: the planner keeps room for the largest layer.
     # - clean-removal.hooks: removal takes off every hook.

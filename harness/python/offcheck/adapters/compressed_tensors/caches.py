@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from offcheck import Adapter, DeviceMap, Layout, Stored, Target, Tier, UserHook
 from offcheck.adapters import torch_hooks
 from offcheck.adapters.compressed_tensors import maps
+from offcheck.adapters.compressed_tensors.real import GENERATED
 from offcheck.adapters.trees import (
     NOT_ON_COMPILED,
     decline_compiled,
@@ -39,6 +40,7 @@ class CompressedTensors(Adapter):
     version = compressed_tensors.__version__
     packages: Collection[str] = ("compressed_tensors", "accelerate")
     offloading_code: Collection[str] = ("compressed_tensors/offload/*", "!*.__repr__")
+    generated_models = GENERATED
     # Not claimed, by design:
     # - stays-meta, placement.scope: a slot holds the stored tensor, and only a read loads it.
     # - placement.buffers, bounded-memory.host and .disk: every buffer is offloaded with the parameters.

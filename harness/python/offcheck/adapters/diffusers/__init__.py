@@ -12,6 +12,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from offcheck import Adapter, Declined, Layout, Stored, Tier, UserHook
+from offcheck.adapters.diffusers.generated import GENERATED
 from offcheck.adapters.diffusers.real import WAYS
 from offcheck.adapters.trees import NOT_ON_COMPILED, decline_compiled, lineage, owner
 from offcheck.networks.modules import program_of
@@ -64,6 +65,7 @@ class Diffusers(Adapter):
     # Only a forward reads the disk: `state_dict` does not, and nothing public ends group offloading.
     _departures: ClassVar = {"disk-read-back": ("read-state", "save", "remove"), **NOT_ON_COMPILED}
     _ways = WAYS
+    generated_models = GENERATED
 
     _groups: Mapping[int, list[Any]]
     """While a model is being inspected: the groups of each tensor, by its id."""
