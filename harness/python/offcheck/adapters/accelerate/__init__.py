@@ -24,6 +24,7 @@ from offcheck.adapters.accelerate import (
     planning,
 )
 from offcheck.adapters.accelerate.checkpoints import names_in
+from offcheck.adapters.accelerate.real import GENERATED
 from offcheck.adapters.accelerate_store import closest_hook, is_chained, offloading_hook, stored_by_hook
 from offcheck.adapters.trees import (
     COSTS,
@@ -60,6 +61,7 @@ class Accelerate(Adapter):
         *("!get_mixed_precision_context_manager", "!get_grad_scaler", "!is_peft_model", "!*.__repr__"),
     )
     copies = True
+    generated_models = GENERATED
     # Not claimed, by design:
     # - single-device-collapse.planned-tight: the planner keeps room for the largest layer.
     # - clean-removal.hooks: removal takes off every hook.

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from offcheck import Adapter, Declined, Layout, Options, Stored, Target, Tier, UserHook
 from offcheck.adapters.diffusers.arguments import VALUES, arguments_for
+from offcheck.adapters.diffusers.generated import GENERATED
 from offcheck.adapters.diffusers.groups import (
     HOOK_NAME,
     calls_a_group_out_of_turn,
@@ -96,6 +97,7 @@ class Diffusers(Adapter):
         **COSTS,
     }
     _ways = WAYS
+    generated_models = GENERATED
 
     _offloading = Options(
         "offload", **VALUES, **({"lora": ["unloaded"]} if _HAS_MODELS and USE_PEFT_BACKEND else {})
