@@ -58,6 +58,9 @@ class Adapter:
     """The library's error types that say why a step was refused."""
     copies: bool = False
     """Whether `copy.deepcopy` of an offloaded model is meant to work."""
+    generated_models: object = False
+    """Whether searches also try small models with quantized layers, tensor subclasses, views and compiled
+    code: `True`, or a dict of what is not promised. See docs/generated-models.md."""
     own_steps: Collection[Step] = ()
     """The library's operations that no method here stands for. A plain twin judges them."""
 

@@ -130,7 +130,8 @@ fn check_same_known(reports: &[Report]) -> Result<()> {
         let confirmed = report.findings.iter().filter(|finding| finding.known && finding.reason.is_some());
         // Those of real models steer nothing, and a shard has only the ones that its models show.
         let confirmed = confirmed.filter(|finding| finding.site.is_none());
-        let stale = report.stale.iter().filter(|_| report.models.is_empty());
+        let of_trees = report.models.values().all(|model| model.generated.is_some());
+        let stale = report.stale.iter().filter(|_| of_trees);
         let confirmed = confirmed.map(|finding| (finding.cause.clone(), Some(finding.needs.clone())));
         confirmed.chain(stale.map(|id| (id.clone(), None))).collect()
     };

@@ -39,11 +39,11 @@ fn cases_below(folder: &Path) -> Result<Vec<PathBuf>> {
     }
 }
 
-/// The cases that come with offcheck.
+/// The cases that come with offcheck, but for those of real models, which most backends cannot run.
 pub fn corpus() -> Result<Vec<(PathBuf, Case)>> {
     let folder = assets::path("corpora")?;
     if fs::read_dir(&folder).ok().and_then(|mut entries| entries.next()).is_none() {
         return Ok(Vec::new());
     }
-    read_all(&[folder])
+    Ok(read_all(&[folder])?.into_iter().filter(|(_, case)| case.real.is_none()).collect())
 }

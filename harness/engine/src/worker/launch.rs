@@ -108,7 +108,7 @@ impl Launch {
             return Err(Error::Usage(format!("--model needs a Python adapter, and {} is none", self.name)));
         }
         let mut launch = Self::resolve_for(&self.name, self.python.as_deref(), true)?;
-        if sources.iter().any(|source| !source.contains(".py")) {
+        if sources.iter().any(|source| !source.contains(".py") && source != "generated") {
             launch.environment.push(("OFFCHECK_REAL_MODELS", "1".into()));
         }
         Ok(launch)

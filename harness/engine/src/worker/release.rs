@@ -27,9 +27,11 @@ const TRIALS: [(&str, &str, &str); 3] = [
 
 /// What releases need beyond what their metadata requires: the library, its versions, a package that it
 /// imports if that is installed, and the requirement that then holds.
-const UNSTATED: [(&str, &str, &str, &str); 4] = [
+const UNSTATED: [(&str, &str, &str, &str); 5] = [
     ("peft", "<0.18", "transformers", "transformers<5"),
     ("diffusers", "<0.37", "transformers", "transformers<5"),
+    // Its models cannot be imported beside a torchao that has dropped the old tensor classes.
+    ("diffusers", "<0.37", "torchao", "torchao<0.15"),
     // Both have to accept the same huggingface_hub.
     ("diffusers", "*", "transformers", "transformers"),
     // The extra that bounds it has had two names.

@@ -131,6 +131,9 @@ class Steps:
             f"x = {syntax.random_tensor(step.action['input'])}",
             Expectation(f"expected = {self.classes.invoke(REFERENCES[step.model], root, 'x')}"),
         ]
+        if step.options:
+            chosen = f"vars(adapter)['_offcheck_chosen'] = {step.options!r}"
+            before += [chosen, f"adapter.before_forward({model})"]
         if step.fault == "forward":
             failing = self.classes.invoke(model, root, f"{x}[:, :3]")
             before += ["with suppress(RuntimeError), torch.no_grad():", f"    {failing}  # too narrow"]

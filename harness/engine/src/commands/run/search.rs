@@ -119,9 +119,6 @@ pub fn run_watched(search: &Search, extras: &Extras<'_>, watcher: &dyn Watcher) 
     let share = plan.as_ref().and_then(|plan| plan.generated);
     let reserve = share.and_then(|share| share.time).filter(|_| extras.enough.is_none()).unwrap_or_default();
     let of_trees = &Search { time: search.time.map(|time| time - reserve), ..search.clone() };
-    // Most backends cannot run the stored cases of real models.
-    let corpus = extras.corpus.iter().filter(|(_, case)| case.real.is_none()).cloned().collect();
-    let extras = &Extras { corpus, enough: extras.enough };
     let campaign = match of_models {
         true => None,
         false => {
