@@ -167,6 +167,7 @@ impl Cause {
     pub fn describes(&self, failure: &Failure) -> bool {
         match &self.known {
             Some(entry) => entry.describes(failure),
+            None if !self.failure.races_as(failure) => false,
             None => {
                 // One error breaks either of these, depending on who made the map.
                 let raises = |it: &Failure| it.breaks(Clause::ValidNoError) || it.breaks(Clause::MapRuns);

@@ -47,6 +47,7 @@ impl World<'_> {
         let action = Action::MoveModule { module: module.to_owned(), device };
         Ok(StepPlan { tags: device_features(device), ..StepPlan::new(action) }
             .with(true, Feature::Scattered)
+            .with(device != Device::Cpu, Feature::StartOnDevice)
             .with(true, Feature::Accelerator))
     }
 

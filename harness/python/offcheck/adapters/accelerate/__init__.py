@@ -223,6 +223,8 @@ class Accelerate(Adapter):
         chosen = self._for_plan
         if "strategy" in chosen or "clean_result" in chosen:
             self.unpromised("a balanced or uncleaned map has several keys", "single-device-collapse.planned")
+        if chosen.get("strategy") == "balanced_low_0" and budgets and 0 not in budgets:
+            self.unpromised("`balanced_low_0` is for sparing accelerator 0, which has no budget here")
         limits = planning.limits(budgets, no_split, chosen)
         device_map = planning.plan(model, limits, dtype, chosen)
         self._last_plan = planning.for_a_load(model, device_map, limits, dtype, chosen)

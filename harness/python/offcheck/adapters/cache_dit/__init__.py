@@ -1,7 +1,7 @@
 """Layerwise offload in cache-dit, from release 1.5.1."""
 
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
@@ -17,7 +17,16 @@ from offcheck import Adapter, Declined, Layout, Options, Stored, Tier, UserHook
 from offcheck.adapters import torch_hooks
 from offcheck.adapters.cache_dit.pipelines import Pipeline, components_of
 from offcheck.adapters.cache_dit.targets import by_default, covering, have_a_tie, is_among, run_in_turn
-from offcheck.adapters.trees import COSTS, MORE_SHAPES, NOT_ON_COMPILED, decline_compiled, own_tensors, owner
+from offcheck.adapters.trees import (
+    COSTS,
+    MORE_SHAPES,
+    NOT_ON_COMPILED,
+    PREFETCHING,
+    calls_have_changed,
+    decline_compiled,
+    own_tensors,
+    owner,
+)
 
 _CALLS = "_offcheck_calls"
 _PEAK = "bounded-memory.peak"
@@ -32,6 +41,8 @@ class _Call(NamedTuple):
     handle: Any
     may_stay: Collection[nn.Module] = ()
     """The targets that may be on the device between forwards, besides those that are persistent."""
+    note_again: Callable[[], Collection[nn.Module]] = tuple
+    """Says what is not promised for the calls that the model makes now, and returns `may_stay` for them."""
 
 
 class CacheDit(Adapter):
@@ -67,6 +78,7 @@ class CacheDit(Adapter):
         **NOT_ON_COMPILED,
         **MORE_SHAPES,
         **COSTS,
+        **PREFETCHING,
     }
 
     tuning = Options(
@@ -80,7 +92,7 @@ class CacheDit(Adapter):
         max_inflight_prefetch_bytes=[*_SMALL_BUDGETS, "1GiB"],
         persistent_buckets=[1, 2],
         persistent_bins=[2],
-    )
+    ).for_streams("async_transfer", "transfer_buckets", "max_copy_streams")
     route = Options(
         "offload",
         via=["layerwise_cpu_offload"],
@@ -132,15 +144,25 @@ class CacheDit(Adapter):
         if device.type == "cpu":
             # Streams are for CUDA, as it documents.
             arguments.pop("async_transfer", None)
-        may_stay = _reason_to_stay(model, targets, arguments)
-        self._note_unpromised(part, targets, arguments, may_stay)
+
+        def note() -> Collection[nn.Module]:
+            reason = _reason_to_stay(model, targets, arguments)
+            self._note_unpromised(part, targets, arguments, reason)
+            return targets if reason else ()
+
+        may_stay = note()
         if "mode" in self.route:
             model.eval()
         if "via" in self.route:
             handle = cache_dit.layerwise_cpu_offload(source, **arguments)
         else:
             handle = cache_dit.layerwise_offload(source, **arguments)
-        vars(model).setdefault(_CALLS, []).append(_Call(source, handle, targets if may_stay else ()))
+        vars(model).setdefault(_CALLS, []).append(_Call(source, handle, may_stay, note))
+
+    def before_forward(self, model: nn.Module) -> None:
+        calls = vars(model).get(_CALLS, [])
+        if calls and calls_have_changed(model):
+            calls[:] = [call._replace(may_stay=call.may_stay or call.note_again()) for call in calls]
 
     def _selection(
         self, model: nn.Module, part: nn.Module, preload: list[str]
@@ -194,6 +216,10 @@ class CacheDit(Adapter):
         if may_stay or "async_transfer" in arguments:
             reason = may_stay or "a prefetched target stays on the device until it has run"
             self.unpromised(reason, "recovers.forward", "recovers.memory")
+        if "non_blocking" in arguments:
+            self.unpromised(
+                "whoever asks for non-blocking copies to the host must wait for them", "no-race.host"
+            )
         budget = arguments.get("max_inflight_prefetch_bytes")
         if "async_transfer" in arguments and budget not in _SMALL_BUDGETS:
             self.unpromised("later targets are loaded ahead of their turn", _PEAK)

@@ -17,6 +17,7 @@ from offcheck.adapters.diffusers.generated import GENERATED
 from offcheck.adapters.diffusers.groups import (
     HOOK_NAME,
     calls_a_group_out_of_turn,
+    devices_of,
     group_of,
     hook_of,
     read_from_disk,
@@ -30,7 +31,16 @@ from offcheck.adapters.diffusers.user_hooks import (
     ReplacingForward,
     Stateful,
 )
-from offcheck.adapters.trees import COSTS, MORE_SHAPES, NOT_ON_COMPILED, decline_compiled, lineage, owner
+from offcheck.adapters.trees import (
+    COSTS,
+    MORE_SHAPES,
+    NOT_ON_COMPILED,
+    PREFETCHING,
+    calls_have_changed,
+    decline_compiled,
+    lineage,
+    owner,
+)
 
 try:
     from diffusers.models.modeling_utils import get_parameter_device
@@ -44,6 +54,7 @@ else:
 
 # With a stream, these learn the order of the groups in the first forward.
 _PREFETCH_HOOK_NAMES = ("layer_execution_tracker", "lazy_prefetch_group_offloading")
+_IN_TURN = "a group is consecutive blocks, which are to be called once each, in order"
 _PLACING = ("offload", "dispatch", "load", "remove")
 
 
@@ -95,13 +106,14 @@ class Diffusers(Adapter):
         **NOT_ON_COMPILED,
         **MORE_SHAPES,
         **COSTS,
+        **PREFETCHING,
     }
     _ways = WAYS
     generated_models = GENERATED
 
     _offloading = Options(
         "offload", **VALUES, **({"lora": ["unloaded"]} if _HAS_MODELS and USE_PEFT_BACKEND else {})
-    )
+    ).for_streams("use_stream", "record_stream", "low_cpu_mem_usage", "non_blocking")
     _hooking = Options("add-hook", style=STYLES)
     _unhooking = Options("remove-hook", recurse=[True])
     if hasattr(torch_utils, "get_module_execution_device"):
@@ -150,16 +162,29 @@ class Diffusers(Adapter):
         # A stream makes each block a group.
         size = 1 if "use_stream" in arguments else arguments.get("num_blocks_per_group", 1)
         if calls_a_group_out_of_turn(part, size, arguments.get("block_modules", ())):
-            self.unpromised("a group is consecutive blocks, which are to be called once each, in order")
+            self.unpromised(_IN_TURN)
         has_lora = "lora" in self._offloading and lora.add(part)
         apply_group_offloading(part, **arguments)
         if has_lora:
             lora.unload(part)
 
+    def before_forward(self, model: nn.Module) -> None:
+        if not calls_have_changed(model):
+            return
+        groups = list(filter(None, map(group_of, model.modules())))
+        if any(group.offload_leader in group.modules[1:] for group in groups):
+            self.unpromised(_IN_TURN)
+        if any(group.stream for group in groups):
+            reason = "groups are prefetched in the order of the first forward, and stay until they have run"
+            self.unpromised(reason, "placement.parameters", "bounded-memory.leak")
+
     if _HAS_MODELS:
 
         def usable_device(self, model: nn.Module, module: str) -> Target | torch.device:
-            """The library answers for a whole model, all of which runs on one device."""
+            if len(devices_of(model)) > 1:
+                self.unpromised(
+                    "the answer is for a whole model that runs on one device", "placement.answers"
+                )
             by_default = not getattr(self, "_asking", None)
             ask = get_parameter_device if by_default else torch_utils.get_module_execution_device
             return ask(model)  # type: ignore[no-any-return]

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
+import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
@@ -50,3 +51,13 @@ def calls_a_group_out_of_turn(module: nn.Module, size: int, block_modules: Colle
             if turns != group * (len(turns) // len(group)):
                 return True
     return False
+
+
+def devices_of(model: nn.Module) -> set[torch.device]:
+    """Where its groups run, and where the tensors of no group are."""
+    groups = [*filter(None, map(group_of, model.modules()))]
+    grouped = {id(tensor) for group in groups for tensor in tensors_of(group)}
+    others = (each for each in (*model.parameters(), *model.buffers()) if id(each) not in grouped)
+    return {torch.empty(0, device=group.onload_device).device for group in groups} | {
+        it.device for it in others
+    }
