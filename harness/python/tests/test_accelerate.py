@@ -35,7 +35,7 @@ def test_dispatch_forward_copy_and_removal(worker, tmp_path):
     worker.start(model())
     values = {name: seen["value"] for name, seen in worker.look()["tensors"].items()}
     memory = dispatch(worker, tmp_path)["memory"]
-    assert [usage["live"] for usage in memory["devices"]] == [260, 0]
+    assert [usage["live"] for usage in memory["devices"]] == [260, 0, 0, 0]
     assert worker.places() == PLACES
     assert {name: seen["value"] for name, seen in worker.look()["tensors"].items()} == values
     assert worker.output() == OUTPUT
@@ -46,7 +46,7 @@ def test_dispatch_forward_copy_and_removal(worker, tmp_path):
     assert set(worker.places().values()) == {("cpu", "resident")}
     assert worker.look()["hooked"] == {}
     memory = worker.ask("end")["ended"]["memory"]
-    assert [usage["live"] for usage in (*memory["devices"], memory["host"])] == [0, 0, 0]
+    assert [usage["live"] for usage in (*memory["devices"], memory["host"])] == [0] * 5
 
 
 def test_values_are_found_under_ancestors_and_in_chains(worker, tmp_path):

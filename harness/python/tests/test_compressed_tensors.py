@@ -123,7 +123,7 @@ def test_planning_leaves_the_model_alone(worker):
     worker.start(model())
     outcome = worker.do("plan", budgets={"cuda:0": 300, "cuda:1": 300}, no_split=[])
     assert outcome["answer"] == {"map": {"a": "cuda:0", "inner.b": "cuda:1"}}
-    assert [usage["live"] for usage in outcome["memory"]["devices"]] == [0, 0]
+    assert [usage["live"] for usage in outcome["memory"]["devices"]] == [0] * 4
     assert worker.act("plan", budgets={"cuda:0": 10}, no_split=[])["status"]["is"] == "declined"
 
 

@@ -218,10 +218,9 @@ fn add_tallies(sum: &mut Report, report: &Report) -> Result<()> {
     sum.skipped_known.extend(report.skipped_known.clone());
     let unchecked = sum.unchecked_excuses.iter().chain(&report.unchecked_excuses).cloned();
     sum.unchecked_excuses = Vec::from_iter(unchecked.collect::<BTreeSet<_>>());
-    report
-        .models
-        .iter()
-        .for_each(|(source, model)| sum.models.entry(source.clone()).or_insert(model.clone()).join(model));
+    for (source, model) in &report.models {
+        sum.models.entry(source.clone()).and_modify(|ours| ours.join(model)).or_insert_with(|| model.clone());
+    }
     sum.replays.extend(report.replays.iter().cloned());
     Ok(())
 }

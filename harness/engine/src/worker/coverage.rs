@@ -59,7 +59,12 @@ pub fn functions(workers: &mut [Worker], reached: &Reached) -> Result<Vec<Functi
         log.has_news();
     }
     let lines = reached.lock().unwrap_or_else(PoisonError::into_inner).iter().cloned().collect();
-    match workers[0].ask(&Request::Adapter(Ask::Coverage(lines)))? {
+    // Parsing a large library is no step.
+    let limits = workers[0].limits;
+    workers[0].limits.step = limits.step.max(limits.start);
+    let reply = workers[0].ask(&Request::Adapter(Ask::Coverage(lines)));
+    workers[0].limits = limits;
+    match reply? {
         Ok(Reply::Adapter(Told::Coverage(functions))) => Ok(functions),
         _ => Err(workers[0].broken("it cannot say what of the library has run")),
     }

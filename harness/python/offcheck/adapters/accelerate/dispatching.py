@@ -31,7 +31,7 @@ def dispatch(
     only, forced = spelt_target(only_device(device_map), chosen), "force_hooks" in options
     if "by_tensor" in chosen and only is not None and not forced:
         return move_each(model, only, **picked(chosen, "non_blocking", "clear_cache"))
-    # This hook moves what `named_parameters` gives, which is one name of a tie. On a wrapper, it would go with that.
+    # This hook moves `named_parameters`, which is one name of a tie. A wrapper would take it away.
     fits_one_hook = not ties(model) and not isinstance(model, nn.DataParallel)
     if "one_hook" in chosen and only is not None and forced and fits_one_hook:
         hooks.attach_align_device_hook_on_blocks(model, only, **picked(chosen, "skip_keys"))

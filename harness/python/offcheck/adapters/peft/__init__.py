@@ -26,6 +26,7 @@ class Peft(Transformers):
     name = "peft"
     version = peft.__version__
     packages: Collection[str] = ("peft", "transformers", "accelerate")
+    offloading_code: Collection[str] = ("peft/utils/integrations.py", "peft/tuners/tuners_utils.py")
     own_steps = STEPS
     _ways = WAYS
     _offloads = False

@@ -28,6 +28,7 @@ class Transformers(Adapter):
     name = "transformers"
     version = transformers.__version__
     packages: Collection[str] = ("transformers", "accelerate")
+    offloading_code: Collection[str] = ("transformers/integrations/accelerate.py",)
     # Not claimed, by design:
     # - same-state.requires-grad: every floating-point parameter is loaded as trainable.
     # - bounded-memory.peak: a load first allocates as much again, to warm up the allocator.

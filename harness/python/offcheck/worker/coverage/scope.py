@@ -50,9 +50,18 @@ def _files(adapter: Adapter) -> list[tuple[str, Path]]:
     own = getattr(sys.modules.get(USER_MODULE), "__file__", None)
     if own and not found:
         # A library that is no package lies beside its adapter, or in it.
-        loaded = {Path(vars(module).get("__file__") or "/") for module in list(sys.modules.values())}
-        found = [(path.name, path) for path in sorted(loaded) if path.parent == Path(own).parent]
+        beside = [Path(own).with_name(f"{name}.py") for name in _imported_by(Path(own))]
+        found = [(path.name, path) for path in sorted({Path(own), *filter(Path.is_file, beside)})]
     return found
+
+
+def _imported_by(file: Path) -> Iterator[str]:
+    """From its source, since a method may import its library only when it is called."""
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (each.name for each in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module:
+            yield node.module
 
 
 def _defined(node: ast.AST, prefix: str) -> Iterator[tuple[str, Definition]]:

@@ -44,6 +44,10 @@ class Session:
         except BadInput as error:
             return {"bad-input": printable(str(error))}
 
+    def _can_generate(self) -> bool:
+        ways = self._for_generated.ways.values() if self._for_generated else ()
+        return any(self._machine.accelerators or not way.needs_accelerator for way in ways)
+
     def _offer(self) -> Json:
         own = self._for_named.own.values()
         steps = [
@@ -52,7 +56,7 @@ class Session:
         ]
         loads = all(takes(way, "checkpoint") or way.unpromised for way in self._for_named.ways.values())
         sample = "type:llama" if loads else "offcheck.models.sample:model"
-        offloads, generated = getattr(self._adapter, "_offloads", True), self._for_generated is not None
+        offloads, generated = getattr(self._adapter, "_offloads", True), self._can_generate()
         return {"offer": {"steps": steps, "sample": sample, "offloads": offloads, "generated": generated}}
 
     def _warm(self, start: bool) -> Json:

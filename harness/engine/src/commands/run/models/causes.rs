@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Instant};
 use super::Survey;
 use crate::{
     case::{
-        Case,
+        Case, Stance,
         real::{RealCase, traits::GENERATED},
     },
     findings::{
@@ -161,8 +161,14 @@ impl Causes<'_> {
                 continue;
             }
             let trial = execute::run(self.worker, witness)?;
+            let claims = |clause: &_| self.worker.capabilities.stance(*clause) == Stance::Claimed;
+            // What the backend does not promise has not been fixed.
+            let unpromised =
+                !entry.clauses.iter().any(claims) || entry.clauses.iter().any(|it| trial.advises(*it));
+            let unclaimed =
+                (unpromised && trial.failure.is_none()).then(|| "it breaks no claimed clause".to_owned());
             let mut ledger = self.survey.ledger();
-            match trial.declined {
+            match trial.declined.or(unclaimed) {
                 Some(why) => drop(ledger.base.skipped_known.insert(entry.id.clone(), why)),
                 None if trial.failure.is_some_and(|failure| entry.describes(&failure)) => {}
                 None => ledger.base.stale.push(entry.id.clone()),

@@ -65,10 +65,12 @@ impl Share {
 
 impl Survey<'_> {
     pub fn generate(&self, workers: Vec<Worker>, share: Share) -> Result<Vec<Worker>> {
-        let (started, next, memory) = (Instant::now(), AtomicU64::new(0), Memory::new(self.known));
+        let (started, next, memory) =
+            (std::sync::OnceLock::new(), AtomicU64::new(0), Memory::new(self.known));
         let (first, stride) = self.search.shard.map_or((0, 1), |it| (it.index - 1, it.count));
         let is_cut_off = || self.search.fail_fast && self.ledger().causes.iter().any(|cause| cause.is_new());
-        let is_late = || share.time.is_some_and(|time| started.elapsed() >= time);
+        // The clock starts once the first worker has imported what it needs.
+        let is_late = || share.time.is_some_and(|time| started.get_or_init(Instant::now).elapsed() >= time);
         let work = |worker: &mut Worker| {
             let kinds = open::warm(worker)?;
             self.list(&kinds);
