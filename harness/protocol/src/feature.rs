@@ -89,7 +89,7 @@ features! {
         Wrapper: "A module inside a wrapper like that of `DataParallel` or `torch.compile`."
         NestedWrapper: "A wrapper inside another."
         Graph [OptIn]: "A traced graph, which calls plain functions between its modules."
-        StartOnDevice: "The model is built on an accelerator."
+        StartOnDevice: "The model is built on an accelerator, or its user moves a part of it to one."
     }
     "Names" {
         NumericName: "A name that is a number, outside a list."

@@ -130,7 +130,8 @@ fn check_same_known(reports: &[Report]) -> Result<()> {
         let confirmed = report.findings.iter().filter(|finding| finding.known && finding.reason.is_some());
         // Those of real models steer nothing, and a shard has only the ones that its models show.
         let confirmed = confirmed.filter(|finding| finding.site.is_none());
-        let stale = report.stale.iter().filter(|_| report.models.is_empty());
+        let of_trees = report.models.values().all(|model| model.generated.is_some());
+        let stale = report.stale.iter().filter(|_| of_trees);
         let confirmed = confirmed.map(|finding| (finding.cause.clone(), Some(finding.needs.clone())));
         confirmed.chain(stale.map(|id| (id.clone(), None))).collect()
     };
@@ -217,10 +218,9 @@ fn add_tallies(sum: &mut Report, report: &Report) -> Result<()> {
     sum.skipped_known.extend(report.skipped_known.clone());
     let unchecked = sum.unchecked_excuses.iter().chain(&report.unchecked_excuses).cloned();
     sum.unchecked_excuses = Vec::from_iter(unchecked.collect::<BTreeSet<_>>());
-    report
-        .models
-        .iter()
-        .for_each(|(source, model)| sum.models.entry(source.clone()).or_insert(model.clone()).join(model));
+    for (source, model) in &report.models {
+        sum.models.entry(source.clone()).and_modify(|ours| ours.join(model)).or_insert_with(|| model.clone());
+    }
     sum.replays.extend(report.replays.iter().cloned());
     Ok(())
 }

@@ -13,9 +13,11 @@ from torch import Tensor, nn
 
 from offcheck import Adapter, Declined, Layout, Options, Stored, Target, Tier, UserHook
 from offcheck.adapters.diffusers.arguments import VALUES, arguments_for
+from offcheck.adapters.diffusers.generated import GENERATED
 from offcheck.adapters.diffusers.groups import (
     HOOK_NAME,
     calls_a_group_out_of_turn,
+    devices_of,
     group_of,
     hook_of,
     read_from_disk,
@@ -107,6 +109,7 @@ class Diffusers(Adapter):
         **PREFETCHING,
     }
     _ways = WAYS
+    generated_models = GENERATED
 
     _offloading = Options(
         "offload", **VALUES, **({"lora": ["unloaded"]} if _HAS_MODELS and USE_PEFT_BACKEND else {})
@@ -178,7 +181,10 @@ class Diffusers(Adapter):
     if _HAS_MODELS:
 
         def usable_device(self, model: nn.Module, module: str) -> Target | torch.device:
-            """The library answers for a whole model, all of which runs on one device."""
+            if len(devices_of(model)) > 1:
+                self.unpromised(
+                    "the answer is for a whole model that runs on one device", "placement.answers"
+                )
             by_default = not getattr(self, "_asking", None)
             ask = get_parameter_device if by_default else torch_utils.get_module_execution_device
             return ask(model)  # type: ignore[no-any-return]
