@@ -101,6 +101,8 @@ class Backend:
         outcome["memory"] = self._machine.memory(during, self._machine.counters())
         if not UNPROMISED:
             return {"acted": outcome}
+        if any("bounded-memory.moved" in names for _, names in UNPROMISED):
+            self._traffic = {}
         marks = [(reason, clauses_named(self._adapter, names)) for reason, names in UNPROMISED]
         reason, _ = max(marks, key=lambda mark: len(mark[1]))
         clauses = sorted({clause for _, named in marks for clause in named})

@@ -164,6 +164,8 @@ class Diffusers(Adapter):
         if calls_a_group_out_of_turn(part, size, arguments.get("block_modules", ())):
             self.unpromised(_IN_TURN)
         has_lora = "lora" in self._offloading and lora.add(part)
+        if has_lora:
+            self.unpromised("the LoRA has weights of its own to make and move", "bounded-memory.moved")
         apply_group_offloading(part, **arguments)
         if has_lora:
             lora.unload(part)
