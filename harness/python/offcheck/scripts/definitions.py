@@ -64,15 +64,15 @@ class Definitions:
                 return f"{self.name_of(home)}.{name}" if standard else self._global(home, name)
         return None
 
-    def _global(self, home: ModuleType, name: str) -> str:
+    def _global(self, home: ModuleType, name: str, taken: Collection[str] = ()) -> str:
         value = vars(home)[name]
         if getattr(value, "__module__", None) == "offcheck.contract" and value.__name__ in GIVEN:
             return str(value.__name__)
-        return self._bind(name, _Entry(value, home, name))
+        return self._bind(name, _Entry(value, home, name), taken)
 
-    def _bind(self, stem: str, entry: _Entry) -> str:
+    def _bind(self, stem: str, entry: _Entry, taken: Collection[str] = ()) -> str:
         names = (stem if number == 1 else f"{stem}_{number}" for number in itertools.count(1))
-        free = (name for name in names if not hasattr(builtins, name))
+        free = (name for name in names if not hasattr(builtins, name) and name not in taken)
         return next(name for name in free if self._entries.setdefault(name, entry).value is entry.value)
 
     def needed_by(self, code: str) -> tuple[list[str], list[str], list[str]]:
@@ -126,8 +126,14 @@ class Definitions:
         for each in sorted(used_names(ast.unparse(node)) & vars(home).keys() - names.keys()):
             value = vars(home)[each]
             if isinstance(value, ModuleType) and _is_copied(value.__name__):
+                # Without its module before it, a name must not be that of a local variable.
+                local = {it.arg for it in ast.walk(node) if isinstance(it, ast.arg)} | {
+                    it.id
+                    for it in ast.walk(node)
+                    if isinstance(it, ast.Name) and isinstance(it.ctx, ast.Store)
+                }
                 for attribute in source.attributes(node, {each}):
-                    names[f"{each}.{attribute}"] = self._global(value, attribute)
+                    names[f"{each}.{attribute}"] = self._global(value, attribute, local)
             else:
                 names[each] = self._global(home, each)
         text = ast.unparse(source.renamed(node, names))

@@ -69,7 +69,12 @@ class Steps:
         self._by_own_map = [False, False]
         self._checked_out: dict[int, str] = {}
 
-    def write(self, step: Step) -> Written:
+    def write(self, step: Step) -> list[Written]:
+        """The options of a forward take effect in a call of their own."""
+        prepared = Written(Call("before_forward", [MODELS[step.model]]), options=step.options)
+        return [prepared] * (step.op == "forward" and bool(step.options)) + [self._write(step)]
+
+    def _write(self, step: Step) -> Written:
         if step.op in ("dispatch", "load", "remove") and not step.refused:
             self._by_own_map[step.model] = step.own_map
         method = getattr(self, f"_{step.op.replace('-', '_')}", self._call)
@@ -134,9 +139,6 @@ class Steps:
             f"x = {syntax.random_tensor(step.action['input'])}",
             Expectation(f"expected = {self.classes.invoke(REFERENCES[step.model], root, 'x')}"),
         ]
-        if step.options:
-            chosen = f"vars(adapter)['_offcheck_chosen'] = {step.options!r}"
-            before += [chosen, f"adapter.before_forward({model})"]
         if step.fault == "forward":
             failing = self.classes.invoke(model, root, f"{x}[:, :3]")
             before += ["with suppress(RuntimeError), torch.no_grad():", f"    {failing}  # too narrow"]

@@ -37,7 +37,7 @@ class Script:
         if brief.has("build"):
             functions.append("\n".join(["def build():", *indent([*building, "return model"])]))
             building = ["model = build()"]
-        self._steps = [steps.write(step) for step in brief.steps]
+        self._steps = [each for step in brief.steps for each in steps.write(step)]
         inspects = type(adapter).inspecting is not Adapter.inspecting
         self._check = Check(brief, breach, steps, inspects)
         self._verdict = self._judge(self._check)

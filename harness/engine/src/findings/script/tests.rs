@@ -1,7 +1,7 @@
 //! A script that exits 1 whatever the library does would be no evidence. So cases that a library passes
 //! are dressed up as failures here, and their scripts must run to the end and find nothing.
 
-use std::collections::BTreeSet;
+use std::ops::Range;
 
 use offcheck_protocol::{Clause, Operation};
 
@@ -18,17 +18,22 @@ use crate::{
 
 /// Generated cases to look through for each operation.
 const MOST_CASES: u64 = 3000;
+/// Some options and combinations of steps cannot be recorded, so an operation gets several cases.
+const ROUNDS: usize = 4;
 
 fn has(case: &Case, operation: Operation) -> bool {
     case.steps.iter().any(|step| step.op.operation() == operation)
 }
 
-/// Cases that end in a forward and break nothing, which between them use what the backend offers.
-fn passing_cases(worker: &mut Worker) -> Vec<Case> {
+/// Cases that end in a forward and break nothing, which between them use these operations.
+fn passing_cases(worker: &mut Worker, operations: &[Operation], numbers: &mut Range<u64>) -> Vec<Case> {
     let source = Source::new(1, worker.capabilities.clone(), None, Vec::new()).unwrap();
-    let (operations, mut passing) = (worker.declaration.operations.clone(), Vec::<Case>::new());
-    for (case, _) in (0..MOST_CASES).map(|index| source.case(index)) {
+    let mut passing = Vec::<Case>::new();
+    for (case, _) in numbers.map(|index| source.case(index)) {
         let rare = |operation| !passing.iter().any(|other| has(other, operation));
+        if !operations.iter().copied().any(rare) {
+            break;
+        }
         let wanted = operations.iter().any(|operation| has(&case, *operation) && rare(*operation));
         let plain = case.steps.iter().all(|step| step.fault.is_none()) && case.reuse == Default::default();
         if wanted && plain && case.steps.last().is_some_and(|step| step.op == Op::Forward {}) {
@@ -55,22 +60,23 @@ fn scripts_of_passing_cases_exit_with_0(backend: &str) {
             vec![breach],
         )
     };
-    let failures: Vec<_> = passing_cases(&mut worker).iter().map(accuse).collect();
-
-    let mut tried = BTreeSet::new();
-    try_scripts(&worker, &failures.iter().collect::<Vec<_>>(), |attempt| {
-        assert!(attempt.status == 0 && !attempt.shows, "{}\n{attempt}", failures[attempt.finding].case);
-        if !attempt.script.contains("adapter.") {
-            tried.insert(attempt.finding);
-        }
-    })
-    .unwrap();
-    let scripted = |operation: Operation| tried.iter().any(|index| has(&failures[*index].case, operation));
-    let wanted = worker.declaration.operations.iter().filter(|operation| {
-        // A second model is built only for a backend that takes two.
-        **operation != Operation::Build || worker.capabilities.allows(offcheck_protocol::Feature::TwoModels)
+    let (mut missed, mut numbers) = (worker.declaration.operations.clone(), 0..MOST_CASES);
+    // A second model is built only for a backend that takes two.
+    missed.retain(|it| {
+        *it != Operation::Build || worker.capabilities.allows(offcheck_protocol::Feature::TwoModels)
     });
-    let missed: Vec<_> = wanted.filter(|operation| !scripted(**operation)).collect();
+    for _ in 0..ROUNDS {
+        let failures: Vec<_> = passing_cases(&mut worker, &missed, &mut numbers).iter().map(accuse).collect();
+        try_scripts(&worker, &failures.iter().collect::<Vec<_>>(), |attempt| {
+            let case = &failures[attempt.finding].case;
+            assert!(attempt.status == 0 && !attempt.shows, "{case}\n{attempt}");
+            missed.retain(|operation| attempt.script.contains("adapter.") || !has(case, *operation));
+        })
+        .unwrap();
+        if missed.is_empty() {
+            break;
+        }
+    }
     assert!(missed.is_empty(), "no recorded script has {missed:?}");
 }
 
