@@ -8,7 +8,10 @@ use std::{
     process::ExitCode,
 };
 
-use offcheck::{Case, protocol::Devices};
+use offcheck::{
+    Case,
+    protocol::{Devices, Invariant},
+};
 
 fn cases_below(folder: &Path) -> Vec<PathBuf> {
     let entries = fs::read_dir(folder).unwrap_or_else(|error| panic!("{}: {error}", folder.display()));
@@ -30,14 +33,17 @@ fn passes(file: PathBuf) {
     }
     let plain = tempfile::NamedTempFile::with_suffix(".toml").unwrap();
     fs::write(&plain, case.to_string()).unwrap();
-    support::assert_passes(devices, plain.path().to_owned(), about.clause.as_slice());
+    // The reference uses no streams.
+    let clause = about.clause.filter(|clause| clause.invariant() != Invariant::NoRace);
+    support::assert_passes(devices, plain.path().to_owned(), clause.as_slice());
 }
 
 fn main() -> ExitCode {
     let corpora = support::relocated("CARGO_MANIFEST_DIR", env!("CARGO_MANIFEST_DIR")).join("../corpora");
     let mut files = cases_below(&corpora);
-    // The reference has no Python, which a real model needs. `deep_corpora` proves those cases.
-    files.retain(|file| !fs::read_to_string(file).unwrap().lines().any(|line| line == "[real]"));
+    // The reference has no Python, which a real model needs, and no `set-calls`. `deep_corpora` proves those cases.
+    let is_beyond = |line: &str| line == "[real]" || line.contains(r#"op = "set-calls""#);
+    files.retain(|file| !fs::read_to_string(file).unwrap().lines().any(is_beyond));
     files.sort();
     support::main(files.into_iter().map(|file| {
         let name = file.strip_prefix(&corpora).unwrap().with_extension("").display().to_string();

@@ -114,7 +114,7 @@ fn a_forward_across_simulated_devices_computes_what_the_protocol_says() {
     assert_eq!(done(&mut backend, &forward()).answer, expected);
 
     let placed = done(&mut backend, &dispatch(&[("", "0"), ("g.b", "1"), ("g.c", "disk")], &folder));
-    assert_eq!(live(&placed), [WEIGHT_BYTES + 16, WEIGHT_BYTES, 0]);
+    assert_eq!(live(&placed), [WEIGHT_BYTES + 16, WEIGHT_BYTES, 0, 0, 0]);
     let ran = done(&mut backend, &forward());
     assert_eq!((&ran.answer, live(&ran)), (&expected, live(&placed)));
     let (first, second) = (Device::Cuda(0), Device::Cuda(1));
@@ -176,7 +176,7 @@ fn every_fault_in_a_models_life_changes_nothing_and_leaks_nothing() {
         }
     }
     let memory = backend.end().unwrap();
-    assert_eq!((live(&Outcome { memory, ..before }), files()), (vec![0; 3], 0));
+    assert_eq!((live(&Outcome { memory, ..before }), files()), (vec![0; 5], 0));
 }
 
 #[test]

@@ -47,24 +47,12 @@ impl Source {
     }
 
     pub fn case(&self, index: u64) -> (Case, Tags) {
-        self.case_of(&self.choices(index, &[]), index)
-    }
-
-    /// What is random about a case. Every second one is varied from one of the `kept`, if there are any.
-    pub fn choices(&self, index: u64, kept: &[Choices]) -> Choices {
-        let mut dice = Dice::new(self.seed ^ Dice::new(index).roll()).with("varied");
-        // The later a case reached something new, the rarer that is.
-        let parent =
-            kept.get(dice.below(kept.len()).max(dice.below(kept.len()))).filter(|_| dice.percent(50));
-        parent.map_or_else(|| Choices::numbered(self.seed, index), |parent| parent.varied(&mut dice))
-    }
-
-    pub fn case_of(&self, choices: &Choices, index: u64) -> (Case, Tags) {
-        let mut dice = Dice::new(self.seed ^ Dice::new(index).roll());
+        let (choices, mut dice) =
+            (Choices::numbered(self.seed, index), Dice::new(self.seed ^ Dice::new(index).roll()));
         let steered = !dice.percent(UNSTEERED);
         let mut capabilities = std::borrow::Cow::Borrowed(&self.capabilities);
         loop {
-            let (case, tags) = self.resolve(choices, &capabilities);
+            let (case, tags) = self.resolve(&choices, &capabilities);
             // Each round forbids one more tag, so this ends.
             let shape = self.known.iter().find(|needs| {
                 steered && tags.has_all(needs) && needs.iter().all(|need| capabilities.allows(*need))

@@ -22,7 +22,6 @@ pub type Reached = Arc<Mutex<BTreeSet<String>>>;
 /// A file outlives the forks that write to it, and so has what ran before a crash too.
 pub struct Log {
     reader: BufReader<File>,
-    unfinished: String,
     reached: Reached,
 }
 
@@ -32,31 +31,25 @@ impl Log {
     pub fn create(scratch: &Path, reached: Reached) -> Result<Self> {
         let path = scratch.join(Self::FILE);
         let file = File::create_new(&path).map_err(Error::io("create", &path))?;
-        Ok(Self { reader: BufReader::new(file), unfinished: String::new(), reached })
+        Ok(Self { reader: BufReader::new(file), reached })
     }
 
-    /// Reads on, and returns whether this worker has reached something that none had before.
-    pub fn has_news(&mut self) -> bool {
-        let (mut reached, mut news) = (self.reached.lock().unwrap_or_else(PoisonError::into_inner), false);
-        while self.reader.read_line(&mut self.unfinished).is_ok_and(|read| read > 0) {
-            if self.unfinished.ends_with('\n') {
-                news |= reached.insert(std::mem::take(&mut self.unfinished));
-            }
-        }
-        news
+    fn read_on(&mut self) {
+        let mut reached = self.reached.lock().unwrap_or_else(PoisonError::into_inner);
+        reached.extend((&mut self.reader).lines().map_while(std::io::Result::ok));
     }
 }
 
 impl Drop for Log {
     fn drop(&mut self) {
-        self.has_news();
+        self.read_on();
     }
 }
 
 /// Every function of the library's offloading code, with what these workers have left of it.
 pub fn functions(workers: &mut [Worker], reached: &Reached) -> Result<Vec<Function>> {
     for log in workers.iter_mut().filter_map(|worker| worker.coverage.as_mut()) {
-        log.has_news();
+        log.read_on();
     }
     let lines = reached.lock().unwrap_or_else(PoisonError::into_inner).iter().cloned().collect();
     // Parsing a large library is no step.

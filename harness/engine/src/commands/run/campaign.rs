@@ -16,9 +16,9 @@ use crate::{
     commands::ledger::Ledger,
     findings::baseline::Baseline,
     report::Report,
-    source::{Source, generate::Choices, stored, untaken},
+    source::{Source, stored, untaken},
     support::{error::Result, interrupt},
-    worker::{Worker, coverage::Log},
+    worker::Worker,
 };
 
 /// The first generated cases run on the baseline even if they pass, since the corpora have few cases for
@@ -42,8 +42,6 @@ pub struct Campaign<'a> {
     aim: Option<(Vec<Operation>, Arc<Baseline>)>,
     /// The stored cases that have yet to run on both the baseline and the code under test.
     surveyed: Mutex<Vec<(std::path::PathBuf, Case)>>,
-    /// In a guided search, the choices of each case that reached something new.
-    kept: Mutex<Vec<Choices>>,
     started: Instant,
     /// Counts through the corpus, and then through this shard's cases.
     next: AtomicU64,
@@ -86,7 +84,6 @@ impl<'a> Campaign<'a> {
             source,
             aim: older.map(|older| (ledger.base.aimed_at.clone(), older)),
             surveyed: Mutex::new(surveyed),
-            kept: Mutex::default(),
             started: Instant::now(),
             next: AtomicU64::new(0),
             stop: AtomicBool::new(false),
@@ -106,18 +103,12 @@ impl<'a> Campaign<'a> {
                         let index = self.index(turn, &job.ledger());
                         let Some(index) = index else { if surveyed { continue } else { break } };
                         let aim = self.aim.as_ref().filter(|_| index % 2 == 1);
-                        let kept = || self.kept.lock().unwrap_or_else(PoisonError::into_inner);
-                        let choices = self.source.choices(index, &kept());
                         let (case, tags) = match aim {
                             Some((operations, _)) => self.source.aimed(index, operations),
-                            None => self.source.case_of(&choices, index),
+                            None => self.source.case(index),
                         };
                         job.aimed_from = aim.map(|(_, older)| older.clone());
                         let trial = job.examine(case.clone(), &tags)?;
-                        let news = job.worker.coverage.as_mut().is_some_and(Log::has_news);
-                        if news && self.search.guided && aim.is_none() {
-                            kept().push(choices);
-                        }
                         if let Some(trial) = trial.filter(|_| index < CASES_FOR_FIXES) {
                             job.look_for_fix(&case, &trial, None)?;
                         }

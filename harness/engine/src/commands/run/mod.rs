@@ -84,9 +84,6 @@ pub struct Search {
     /// Report which statements, branches and parameters of the library's offloading code ran
     #[arg(long)]
     pub coverage: bool,
-    /// With --coverage: keep the cases that reach new branches, and vary them. Cases then depend on more than the seed
-    #[arg(long, requires = "coverage", conflicts_with_all = ["shard", "model"])]
-    pub guided: bool,
     /// Run only the Kth of N equal shares of the cases, counting from 1
     #[arg(long, value_name = "K/N", requires = "seed")]
     pub shard: Option<Shard>,
