@@ -127,7 +127,10 @@ impl Visit<'_> {
         self.note(&RealCase { model: model.clone(), ..RealCase::default() }, false, false);
         let cases = match open::open(self.causes.worker, &model)? {
             Ok(outline) => designer.cases(number, &model, &outline),
-            Err(stop) => return Ok(self.skipped = Some(stop.to_string())),
+            Err(stop) => {
+                self.skipped = Some(stop.to_string());
+                return Ok(());
+            }
         };
         self.skipped =
             cases.is_empty().then(|| "the backend has no way to offload it on these devices".into());
