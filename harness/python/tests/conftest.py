@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+from offcheck import simcuda
 from wire_client import Worker
 
 
@@ -9,3 +10,12 @@ def toy():
     """One worker on simulated devices for every test that needs no real library."""
     with Worker(Path(__file__).with_name("toy_adapter.py")) as worker:
         yield worker
+
+
+@pytest.fixture
+def tracking():
+    simcuda.install(2)
+    simcuda.track_races()
+    simcuda.reset_races()
+    yield
+    simcuda.track_races(False)

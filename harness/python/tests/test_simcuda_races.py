@@ -16,15 +16,7 @@ from test_simcuda_setup import python
 from torch import cuda
 
 SIDE, DEFAULT = Stream(device=0, number=1), Stream(device=0, number=0)
-
-
-@pytest.fixture(autouse=True)
-def _tracking():
-    simcuda.install(2)
-    simcuda.track_races()
-    simcuda.reset_races()
-    yield
-    simcuda.track_races(False)
+pytestmark = pytest.mark.usefixtures("tracking")
 
 
 def load(host=None):

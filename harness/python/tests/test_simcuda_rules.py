@@ -12,15 +12,7 @@ from torch import cuda
 
 TWINS = {}
 SAFE = {}
-
-
-@pytest.fixture(autouse=True)
-def _tracking():
-    simcuda.install(2)
-    simcuda.track_races()
-    simcuda.reset_races()
-    yield
-    simcuda.track_races(False)
+pytestmark = pytest.mark.usefixtures("tracking")
 
 
 def twins(*expected):

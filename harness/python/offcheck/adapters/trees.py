@@ -61,6 +61,11 @@ def target_of(device_map: DeviceMap, path: str) -> Target | None:
     return device_map.get(path)
 
 
+def with_main_first(device_map: DeviceMap, main: torch.device) -> DeviceMap:
+    """A load has no `main_device`: offloaded modules run on the map's first accelerator."""
+    return dict(sorted(device_map.items(), key=lambda entry: entry[1] != main.index))
+
+
 def shared_modules(model: nn.Module) -> set[nn.Module]:
     """The modules that have several paths."""
     counts = Counter(module for _, module in model.named_modules(remove_duplicate=False))

@@ -15,7 +15,7 @@ from offcheck.adapters.accelerate.choices import Chosen, picked
 from offcheck.adapters.accelerate.dispatching import only_device
 from offcheck.adapters.accelerate.planning import Plan
 from offcheck.adapters.accelerate.spelling import spelt_dtype, spelt_folder, spelt_map
-from offcheck.adapters.trees import own_tensors
+from offcheck.adapters.trees import own_tensors, with_main_first
 
 _READS_SAFETENSORS = hasattr(modeling, "load_state_dict")
 
@@ -34,8 +34,7 @@ def placement(
     if "auto_map" in chosen and (only := only_device(device_map)) is not None:
         limits = {"max_memory": {only: "4GiB"}, "no_split_module_classes": ["Linear"]}
         return {"device_map": chosen["auto_map"], **limits}
-    # A load has no `main_device`: offloaded modules run on the map's first accelerator.
-    ordered = dict(sorted(device_map.items(), key=lambda entry: entry[1] != main.index))
+    ordered = with_main_first(device_map, main)
     return {"device_map": spelt_map(ordered, chosen)}
 
 

@@ -13,7 +13,14 @@ from offcheck import Declined, DeviceMap, Layout, Options
 from offcheck.adapters.compressed_tensors.caches import CompressedTensors
 from offcheck.adapters.transformers import _decline_reserved_names, _has_a_tie_with_nan
 from offcheck.adapters.transformers.pretrained import from_pretrained, tied_names
-from offcheck.adapters.trees import decline_compiled, has_tied_buffers, shared_modules, target_of, ties
+from offcheck.adapters.trees import (
+    decline_compiled,
+    has_tied_buffers,
+    shared_modules,
+    target_of,
+    ties,
+    with_main_first,
+)
 
 _MORE_THAN_ANY_HOST = 2**60
 _KNOWS_DISK = 'device_map="disk"' in (ct.load_offloaded_model.__doc__ or "")
@@ -90,5 +97,4 @@ def _spelt(device_map: DeviceMap, main: torch.device, how: str | None) -> tuple[
         return "auto_offload", {"extra_cpu_mem": _MORE_THAN_ANY_HOST if "disk" in targets else 0}
     if how and targets == {0}:
         return "cuda:0" if how == "word" else "sequential", {}
-    # Offloaded modules run on the map's first accelerator.
-    return dict(sorted(device_map.items(), key=lambda entry: entry[1] != main.index)), {}
+    return with_main_first(device_map, main), {}

@@ -15,6 +15,7 @@ from offcheck import Adapter, Declined, DeviceMap, Layout, Step, Stored, Target
 from offcheck.adapters.accelerate_store import stored_by_hook
 from offcheck.adapters.transformers.pretrained import as_pretrained, from_pretrained, tied_names
 from offcheck.adapters.transformers.real import STEPS, WAYS
+from offcheck.adapters.trees import with_main_first
 from offcheck.models.ways import Way
 
 # Threads would allocate in another order each time, and a finding has to repeat.
@@ -81,8 +82,7 @@ class Transformers(Adapter):
         _decline_reserved_names(model)
         if _has_a_tie_with_nan(model, checkpoint.parent):
             self.unpromised("names that a checkpoint has twice are tied only if equal, which NaN never is")
-        # Offloaded modules run on the map's first accelerator.
-        device_map = dict(sorted(device_map.items(), key=lambda entry: entry[1] != main.index))
+        device_map = with_main_first(device_map, main)
         options = {"offload_folder": str(layout.folder), "offload_buffers": layout.buffers}
         loaded: nn.Module = from_pretrained(model, checkpoint.parent, dtype, device_map=device_map, **options)
         return loaded
