@@ -1,4 +1,4 @@
-"""Measures how many of the corpora's bugs, or of the mutants, a search finds unaided."""
+"""Measures how many of the corpora's bugs, of the mutants, or of random faults a search finds unaided."""
 
 import argparse
 import random
@@ -8,6 +8,8 @@ from tempfile import TemporaryDirectory
 
 from power import causes, mutants, releases
 from power.command import ROOT, BenchError, Offcheck
+from power.planted import bench as planted
+from power.planted.pool import HALVES
 
 
 def _positive(text: str) -> int:
@@ -19,12 +21,14 @@ def _positive(text: str) -> int:
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="ci/bench-power", description=__doc__)
     add = parser.add_argument
-    add("--only", nargs="+", default=[], metavar="NAME", help="bugs, libraries, LIBRARY==VERSION, or mutants")
-    add("--seconds", type=_positive, default=120, metavar="N", help="search time per release [120]")
-    add("--jobs", type=_positive, default=2, metavar="N", help="workers per release [2]")
-    add("--parallel", type=_positive, default=1, metavar="N", help="releases or mutants at once [1]")
+    add("--only", nargs="+", default=[], metavar="NAME", help="bugs, libraries, releases, mutants or faults")
+    add("--seconds", type=_positive, metavar="N", help="search time per release [120] or fault [60]")
+    add("--jobs", type=_positive, default=2, metavar="N", help="workers per release or fault [2]")
+    add("--parallel", type=_positive, default=1, metavar="N", help="releases, mutants or faults at once [1]")
     add("--seed", type=int, metavar="N", help="the seed, or for mutants the first of them [random]")
     add("--mutants", action="store_true", help="search the mutants instead of the releases")
+    add("--planted", choices=HALVES, help="plant this half of the random faults, and run their tests too")
+    add("--faults", type=_positive, default=100, metavar="N", help="faults per library [100]")
     add("--causes", action="store_true", help="count the findings that each known cause gets")
     add("--seeds", type=_positive, default=30, metavar="N", help="seeds per mutant [30]")
     add("--offcheck", type=Path, default=ROOT / "ci/offcheck", metavar="PATH", help="[ci/offcheck]")
@@ -49,8 +53,12 @@ def main() -> int:
                     mutants.bench(
                         offcheck, program, names, range(seed, seed + arguments.seeds), arguments.parallel
                     )
+            elif arguments.planted:
+                sample = planted.Sample(arguments.planted, arguments.faults, arguments.only)
+                effort = releases.Effort(arguments.seconds or 60, arguments.jobs, seed)
+                planted.bench(offcheck, sample, effort, arguments.parallel)
             else:
-                effort = releases.Effort(arguments.seconds, arguments.jobs, seed)
+                effort = releases.Effort(arguments.seconds or 120, arguments.jobs, seed)
                 releases.bench(offcheck, arguments.only, effort, arguments.parallel)
         except (BenchError, OSError) as error:
             print(f"error: {error}", file=sys.stderr)

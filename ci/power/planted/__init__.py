@@ -1,0 +1,1 @@
+"""Random one-line faults in real libraries, and who catches them: offcheck, or the library's own tests."""
