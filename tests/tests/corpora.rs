@@ -23,19 +23,31 @@ fn cases_below(folder: &Path) -> Vec<PathBuf> {
     entries.flat_map(|entry| expand(entry.unwrap().path())).collect()
 }
 
-fn passes(file: PathBuf) {
-    let about = Case::read(&file).unwrap_or_else(|error| panic!("{error}")).about;
-    let devices = if about.devices == Some(Devices::Cpu) { Devices::Cpu } else { Devices::Sim };
-    // Options are one library's, and do not change what a step means.
-    let mut case: toml::Table = fs::read_to_string(&file).unwrap().parse().unwrap();
+/// Options are one library's, and do not change what a step means.
+fn without_options(file: &Path) -> String {
+    let mut case: toml::Table = fs::read_to_string(file).unwrap().parse().unwrap();
     for step in case.get_mut("steps").and_then(toml::Value::as_array_mut).into_iter().flatten() {
         step.as_table_mut().unwrap().remove("options");
     }
-    let plain = tempfile::NamedTempFile::with_suffix(".toml").unwrap();
-    fs::write(&plain, case.to_string()).unwrap();
-    // The reference uses no streams.
-    let clause = about.clause.filter(|clause| clause.invariant() != Invariant::NoRace);
-    support::assert_passes(devices, plain.path().to_owned(), clause.as_slice());
+    case.to_string()
+}
+
+/// In one replay, since starting the reference takes far longer than a case.
+fn pass(files: &[PathBuf], devices: Devices) {
+    let (folder, mut plain, mut clauses) = (tempfile::tempdir().unwrap(), Vec::new(), Vec::new());
+    for file in files {
+        let about = Case::read(file).unwrap_or_else(|error| panic!("{error}")).about;
+        if (about.devices == Some(Devices::Cpu)) == (devices == Devices::Cpu) {
+            plain.push(folder.path().join(file.file_name().unwrap()));
+            fs::write(&plain[plain.len() - 1], without_options(file)).unwrap();
+            // The reference uses no streams.
+            clauses.push(about.clause.filter(|clause| clause.invariant() != Invariant::NoRace));
+        }
+    }
+    assert!(!plain.is_empty());
+    for (replayed, clause) in support::replay_all(&support::reference(), devices, plain).iter().zip(clauses) {
+        support::assert_passed(replayed, clause.as_slice());
+    }
 }
 
 fn main() -> ExitCode {
@@ -45,8 +57,8 @@ fn main() -> ExitCode {
     let is_beyond = |line: &str| line == "[real]" || line.contains(r#"op = "set-calls""#);
     files.retain(|file| !fs::read_to_string(file).unwrap().lines().any(is_beyond));
     files.sort();
-    support::main(files.into_iter().map(|file| {
-        let name = file.strip_prefix(&corpora).unwrap().with_extension("").display().to_string();
-        support::trial(name, || passes(file))
+    support::main([Devices::Cpu, Devices::Sim].map(|devices| {
+        let files = files.clone();
+        support::trial(devices.to_string(), move || pass(&files, devices))
     }))
 }

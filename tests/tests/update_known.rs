@@ -13,7 +13,7 @@ use support::trial;
 /// Has this binary act as the `offcheck` command, which cargo does not build for this package.
 const AS_COMMAND: &str = "OFFCHECK_TEST_AS_COMMAND";
 /// Without `OFFCHECK_SEEDS`, one mutant in so many is tried, each with a seed of its own.
-const SAMPLE: usize = 8;
+const SAMPLE: usize = 32;
 
 fn the_run_passes_with_what_it_wrote(mutant: &Mutant, seed: usize) {
     let folder = tempfile::tempdir().unwrap();

@@ -57,7 +57,7 @@ fn an_adapter_for_one_operation_passes_through_the_pytest_entry_point() {
 }
 
 #[test]
-fn the_adapter_of_the_guide_is_certified_under_faults() {
+fn deep_the_adapter_of_the_guide_is_certified_under_faults() {
     let (adapter, out) = (in_checkout("examples/transactions.py"), tempfile::tempdir().unwrap());
     assert!(fs::read_to_string(&adapter).unwrap().lines().count() < 150);
     let report = passed(&offcheck("certify", &adapter, "--exercises 5", out.path()), out.path());

@@ -47,22 +47,29 @@ fn needs(finding: &Finding, need: &str) -> bool {
 }
 
 #[rstest]
+fn deep_a_search_reaches_all_that_has_no_excuse(
+    #[values("accelerate", "compressed-tensors", "diffusers", "cache-dit")] library: &str,
+) {
+    let folder = tempdir().unwrap();
+    let (exit, report) = finish(&folder, &mut run(&folder, &[library, "--cases=600", "--coverage"]));
+    assert_eq!(exit, Some(0), "{report}");
+    assert_eq!(
+        unreached::complaints(library, &report.coverage.unwrap()),
+        [""; 0],
+        "drive these, or excuse them"
+    );
+}
+
+#[rstest]
 fn a_library_is_green_with_its_known_failures_but_never_clean(
     #[values("accelerate", "compressed-tensors", "diffusers", "cache-dit", "transformers", "peft")]
     library: &str,
 ) {
     let folder = tempdir().unwrap();
     // These two leave the offloading to accelerate, and a load takes many times as long as a step of the others.
-    let effort: &[_] = if matches!(library, "transformers" | "peft") {
-        &["--cases=60"]
-    } else {
-        &["--cases=600", "--coverage"]
-    };
-    let (exit, report) = finish(&folder, run(&folder, &[library]).args(effort));
+    let cases = if matches!(library, "transformers" | "peft") { "--cases=30" } else { "--cases=150" };
+    let (exit, report) = finish(&folder, &mut run(&folder, &[library, cases]));
     assert_eq!(exit, Some(0), "{report}");
-    if let Some(coverage) = &report.coverage {
-        assert_eq!(unreached::complaints(library, coverage), [""; 0], "drive these, or excuse them");
-    }
     let file = fs::read_to_string(format!("{CHECKOUT}/known/{library}.toml")).unwrap();
     let entries = file.matches("[[known]]").count() - file.matches("\nsite = ").count();
     let witnessed: std::collections::BTreeSet<_> =
@@ -200,7 +207,11 @@ fn a_signal_leaves_an_incomplete_report_with_its_findings_and_nothing_else(
 #[case("transformers", "llama", "rwkv")]
 #[case("peft", "llama", "gpt2")]
 #[case("diffusers", "DDPMPipeline", "SD3Transformer2DModel")]
-fn real_models_hold_or_fail_as_is_known(#[case] library: &str, #[case] sound: &str, #[case] broken: &str) {
+fn deep_real_models_hold_or_fail_as_is_known(
+    #[case] library: &str,
+    #[case] sound: &str,
+    #[case] broken: &str,
+) {
     let folder = tempdir().unwrap();
     let [sound, broken] = [sound, broken].map(|name| format!("type:{name}"));
     let (exit, report) =

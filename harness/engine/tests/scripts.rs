@@ -104,7 +104,7 @@ fn script_of(report: &Report, bug: &str) -> Option<PathBuf> {
 }
 
 #[test]
-fn each_script_shows_its_planted_bug_and_clears_the_real_library() {
+fn deep_each_script_shows_its_planted_bug_and_clears_the_real_library() {
     let (cases, out) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
     write_cases(cases.path(), BUGS);
     let report = replay("accelerate", cases.path(), out.path());

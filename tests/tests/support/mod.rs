@@ -65,20 +65,30 @@ pub fn run(search: Search) -> Run {
 
 /// Replays one case, and requires a verdict on it.
 pub fn replay(backend: &str, devices: Devices, case: PathBuf) -> Replayed {
+    replay_all(backend, devices, vec![case]).remove(0)
+}
+
+pub fn replay_all(backend: &str, devices: Devices, cases: Vec<PathBuf>) -> Vec<Replayed> {
     let folder = TempDir::new().unwrap();
     let mut subject = Subject::new(backend);
     subject.devices = devices;
-    let mut options = Replay::new(subject, vec![case]);
+    let mut options = Replay::new(subject, cases);
     (options.out, options.no_scripts) = (Some(folder.path().to_owned()), true);
-    let mut report = offcheck::replay(&options).unwrap_or_else(|error| panic!("{error}"));
-    assert!(report.complete && report.errors.is_empty() && report.replays.len() == 1, "{report}");
-    report.replays.remove(0)
+    let report = offcheck::replay(&options).unwrap_or_else(|error| panic!("{error}"));
+    assert!(
+        report.complete && report.errors.is_empty() && report.replays.len() == options.paths.len(),
+        "{report}"
+    );
+    report.replays
 }
 
 /// Requires that a case runs to its end on the reference, and puts these clauses to the test.
 pub fn assert_passes(devices: Devices, case: PathBuf, clauses: &[Clause]) {
-    let text = std::fs::read_to_string(&case).unwrap();
-    let replayed = replay(&reference(), devices, case);
+    assert_passed(&replay(&reference(), devices, case), clauses);
+}
+
+pub fn assert_passed(replayed: &Replayed, clauses: &[Clause]) {
+    let text = format!("{}\n{}", replayed.file.display(), std::fs::read_to_string(&replayed.file).unwrap());
     assert_eq!(replayed.skipped, None, "{text}");
     assert_eq!(replayed.broken, [], "{text}");
     assert!(!replayed.held.is_empty(), "nothing was exercised by\n{text}");

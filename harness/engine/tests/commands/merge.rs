@@ -94,7 +94,7 @@ fn a_good_shard_does_not_make_up_for_one_that_did_not_do_its_share() {
 }
 
 #[test]
-fn shards_of_real_runs_merge_only_if_they_claim_the_same_and_ran_to_their_end() {
+fn deep_shards_of_real_runs_merge_only_if_they_claim_the_same_and_ran_to_their_end() {
     let desk = Desk::new();
     let shard = |variables: &str, index: u8, more: &str| {
         let options = format!("--devices cpu --jobs 1 --seed 1 --cases 61 --shard {index}/2 {more}");

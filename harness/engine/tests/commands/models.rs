@@ -26,7 +26,7 @@ fn run(desk: &Desk, line: &str, status: i32) -> (String, Value) {
 }
 
 #[test]
-fn one_cause_in_two_models_is_one_finding_that_says_where_and_can_be_excused() {
+fn deep_one_cause_in_two_models_is_one_finding_that_says_where_and_can_be_excused() {
     let desk = desk();
     let models = "accelerate --devices cpu --cases 2 --model m.py:Peeks --model m.py:PeeksToo --model m.py:Sound --jobs 1";
     let (said, report) = run(&desk, &format!("{models} --no-known"), 1);
@@ -70,7 +70,7 @@ fn only_what_holds_to_the_end_once_its_blocks_are_loaded_whole_is_an_advisory() 
 }
 
 #[test]
-fn a_model_that_cannot_be_judged_is_skipped_with_its_reason_and_the_run_goes_on() {
+fn deep_a_model_that_cannot_be_judged_is_skipped_with_its_reason_and_the_run_goes_on() {
     let desk = desk();
     // Apart, so that a slow machine cannot reach the one limit before the other.
     for (limit, skips) in [
@@ -109,7 +109,7 @@ fn an_edit_is_lost_holds_or_gets_no_verdict() {
 }
 
 #[test]
-fn a_step_of_an_adapters_own_holds_and_a_bug_planted_in_it_is_found() {
+fn deep_a_step_of_an_adapters_own_holds_and_a_bug_planted_in_it_is_found() {
     let desk = desk();
     desk.write("own.py", OWN_STEP);
     let (said, report) = run(&desk, "own.py --cases 2 --jobs 1", 0);
@@ -122,7 +122,7 @@ fn a_step_of_an_adapters_own_holds_and_a_bug_planted_in_it_is_found() {
 }
 
 #[test]
-fn shards_merge_into_the_whole_run() {
+fn deep_shards_merge_into_the_whole_run() {
     let desk = desk();
     let line = "run offloads.py --devices cpu --seed 1 --no-scripts --model m.py:Peeks --model m.py:PeeksToo";
     (1..=2).for_each(|index| drop(desk.offcheck(&format!("{line} --shard {index}/2 --out {index}"), 1)));
@@ -135,7 +135,7 @@ fn shards_merge_into_the_whole_run() {
 }
 
 #[test]
-fn a_baseline_excuses_only_what_it_fails_too() {
+fn deep_a_baseline_excuses_only_what_it_fails_too() {
     let desk = desk();
     desk.write("old/offloads.py", &desk.read("offloads.py"));
     let line = "offloads.py --devices cpu --jobs 1 --no-scripts --baseline old --model m.py:Peeks --model m.py:Sound";
@@ -153,7 +153,7 @@ fn a_baseline_excuses_only_what_it_fails_too() {
 }
 
 #[test]
-fn bad_input_is_refused_with_its_cause() {
+fn deep_bad_input_is_refused_with_its_cause() {
     let desk = desk();
     for (arguments, message) in [
         ("cmd:true --model m.py:Sound", "needs a Python adapter"),

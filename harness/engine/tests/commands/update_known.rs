@@ -14,7 +14,7 @@ witness = 'ancient.toml'
 ";
 
 #[test]
-fn findings_come_and_go_and_the_users_words_stay() {
+fn deep_findings_come_and_go_and_the_users_words_stay() {
     let (desk, run) = (Desk::new(), format!("run {TOY} --cases 40 --no-scripts"));
     desk.write("ci/known.toml", OTHER_VERSION);
     desk.write("ci/ancient.toml", "format = 1\nsteps = [{ op = 'infer-map' }]");
@@ -70,7 +70,7 @@ const STALE: &str = "id = 'fixed', versions = '*', reason = 'No more.', clauses 
 #[case::tables(format!("# one\nformat = 1\n\n# two\n\n# three\n[[known]] # four\n{} # five\n\n# six\n", STALE.replace(", ", "\n")))]
 #[case::inline(format!("# one\nformat = 1\n# two\nknown = [\n  # three\n  {{ {STALE} }}, # four\n  # five\n] # six\n"))]
 #[case::empty("# one\r\nformat = 1 # two\r\n# three\r\nknown = [\r\n  # four\r\n] # five\r\n# six\r\n".to_owned())]
-fn comments_and_the_mode_stay(#[case] text: String) {
+fn deep_comments_and_the_mode_stay(#[case] text: String) {
     use std::os::unix::fs::PermissionsExt;
     let (desk, run) = (Desk::new(), format!("TOY_BUG=1 run {TOY} --cases 20 --no-scripts"));
     desk.write("case.toml", "format = 1\nsteps = [{ op = 'infer-map' }]");
@@ -92,7 +92,7 @@ fn comments_and_the_mode_stay(#[case] text: String) {
     "cpu"
 )]
 #[case::nothing("offloads import Toy", "pass", "sim")]
-fn the_same_run_passes_with_the_updated_file(
+fn deep_the_same_run_passes_with_the_updated_file(
     #[case] base: &str,
     #[case] removal: &str,
     #[case] devices: &str,

@@ -86,11 +86,11 @@ fn scripts_clear_accelerate_where_it_is_right() {
 }
 
 #[test]
-fn scripts_clear_compressed_tensors_where_it_is_right() {
+fn deep_scripts_clear_compressed_tensors_where_it_is_right() {
     scripts_of_passing_cases_exit_with_0("compressed-tensors");
 }
 
 #[test]
-fn scripts_clear_diffusers_where_it_is_right() {
+fn deep_scripts_clear_diffusers_where_it_is_right() {
     scripts_of_passing_cases_exit_with_0("diffusers");
 }

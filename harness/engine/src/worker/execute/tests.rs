@@ -39,7 +39,7 @@ fn search(answers: &str) -> (BTreeSet<Clause>, BTreeSet<Clause>) {
 }
 
 #[test]
-fn a_lazy_backend_holds_only_what_it_happens_to_get_right_and_another_breaks() {
+fn deep_a_lazy_backend_holds_only_what_it_happens_to_get_right_and_another_breaks() {
     let right: [(&str, &[Clause]); 3] =
         [("NOTHING", &[]), ("CONSTANT", &[MapCovers]), ("REFUSING", &[ClosedRefused, ClosedUnchanged])];
     let mut broken_by_any = BTreeSet::from([ValidNoCrash, ValidNoHang]);
