@@ -34,8 +34,8 @@ class Meter:
         self._out = out
         out.mkdir(parents=True, exist_ok=True)
         for package in ("offcheck", "offcheck-reference-backend"):
-            output_of("cargo", "build", "--quiet", "--release", "--locked", "--package", package)
-        self._program = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release/offcheck"
+            output_of("cargo", "build", "--quiet", "--profile=dist", "--locked", "--package", package)
+        self._program = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "dist/offcheck"
         # A worker's fork outlives its parent when both are killed, and its CPU time would go with it.
         if ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
             raise BenchError("cannot adopt the processes that offcheck leaves to be reaped")

@@ -1,17 +1,21 @@
 //! Compiles the disk fault injector, and lists the files that are built into the command.
 
 use std::{
-    env, fs,
+    env,
+    error::Error,
+    fs,
     hash::{DefaultHasher, Hash, Hasher},
     path::{Path, PathBuf},
+    process::Command,
 };
 
 use walkdir::WalkDir;
 
 /// With the `bundled` feature: what the command needs where there is no checkout.
 const BUNDLED: [&str; 3] = ["harness/python/offcheck", "corpora", "known"];
+const NATIVE: &str = "harness/python/offcheck/simcuda/native";
 
-fn main() -> Result<(), Box<dyn std::error::Error>> {
+fn main() -> Result<(), Box<dyn Error>> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
     let injector = out.join("libdiskfault.so");
     println!("cargo::rerun-if-changed=src/worker/diskfault.c");
@@ -36,6 +40,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
                 }
             }
         }
+        files.extend(prebuild_simulator(&checkout, &out.join("prebuilt"))?);
     }
     files.sort();
     let (mut digest, mut code) = (DefaultHasher::new(), "const FILES: &[(&str, &[u8])] = &[\n".to_owned());
@@ -45,4 +50,21 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     }
     code += &format!("];\nconst DIGEST: &str = \"{:016x}\";\n", digest.finish());
     Ok(fs::write(out.join("assets.rs"), code)?)
+}
+
+/// For the torch that `LIBTORCH` names, if there is one. pyproject.toml puts `folder` into the wheel too.
+fn prebuild_simulator(checkout: &Path, folder: &Path) -> Result<Option<(String, PathBuf)>, Box<dyn Error>> {
+    println!("cargo::rerun-if-env-changed=LIBTORCH");
+    let _ = fs::remove_dir_all(folder);
+    fs::create_dir(folder)?;
+    let libtorch = Path::new(&env::var_os("LIBTORCH").unwrap_or_default()).join("lib/libtorch_cpu.so");
+    println!("cargo::rerun-if-changed={}", libtorch.display());
+    let built =
+        Command::new("sh").arg(checkout.join(NATIVE).join("build.sh")).arg(libtorch).arg(folder).output()?;
+    let Some(library) = fs::read_dir(folder)?.next().transpose()? else {
+        let why = String::from_utf8_lossy(&built.stderr);
+        println!("cargo::warning=simulated devices will be compiled on first use: {}", why.trim());
+        return Ok(None);
+    };
+    Ok(Some((format!("{NATIVE}/prebuilt/{}", library.file_name().display()), library.path())))
 }

@@ -1,8 +1,11 @@
 #!/bin/sh
-# usage: sh build.sh PATH/TO/libtorch_cpu.so
+# usage: sh build.sh PATH/TO/libtorch_cpu.so [FOLDER]
 #
 # Prints the path of the simulator's shared library for that torch, and builds it first unless the
 # cache has it. On failure, prints one message to standard error. Both loaders run this script.
+#
+# With FOLDER it also copies the library there, under the name by which this script finds it in a
+# folder `prebuilt` beside itself. A wheel has that folder, and so needs no compiler.
 #
 #   OFFCHECK_CACHE  the cache (default: $XDG_CACHE_HOME/offcheck, or ~/.cache/offcheck)
 #   CXX             the compiler (default: the first of c++, g++ and clang++)
@@ -39,8 +42,17 @@ locate_torch() {
 
 # The size and time tell apart builds of torch that share a version and a place.
 cache_key() {
-    { stat -c '%n %s %Y' "$libtorch" && cat "$sources"/*.h "$sources"/*.cpp "$0"; } |
-        sha256sum | cut -c 1-16
+    stat -c '%n %s %Y' "$libtorch" | with_sources
+}
+
+# Builds of torch from one commit can share a library, on any machine.
+prebuilt_name() {
+    commit=$(grep -s '^git_version' "$lib/../version.py" || cache_key)
+    echo "torch-$version-$(echo "$commit" | with_sources).so"
+}
+
+with_sources() {
+    cat - "$sources"/*.h "$sources"/*.cpp "$0" | sha256sum | cut -c 1-16
 }
 
 find_compiler() {
@@ -79,10 +91,13 @@ build() {
     mv "$work/library" "$stem.so"
 }
 
-[ $# -eq 1 ] || fail "usage: sh build.sh PATH/TO/libtorch_cpu.so"
+[ $# -eq 1 ] || [ $# -eq 2 ] || fail "usage: sh build.sh PATH/TO/libtorch_cpu.so [FOLDER]"
 sources=$(dirname "$0")
 locate_torch "$1"
 cache=${OFFCHECK_CACHE:-${XDG_CACHE_HOME:-${HOME:-.}/.cache}/offcheck}/simcuda
 stem=$cache/torch-$version-$(cache_key)
+[ ! -d "$sources/prebuilt" ] || [ ! -f "$sources/prebuilt/$(prebuilt_name)" ] ||
+    stem=$sources/prebuilt/$(basename "$(prebuilt_name)" .so)
 [ -f "$stem.so" ] || build
+[ $# -eq 1 ] || cp "$stem.so" "$2/$(prebuilt_name)"
 readlink -f "$stem.so"
