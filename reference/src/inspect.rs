@@ -116,6 +116,12 @@ impl TensorRef<'_> {
         replica.tensor().map(Some).at(&self.path)
     }
 
+    /// Its value where this name rests, which is a copy only if it must be cast. Do not write to it.
+    pub fn peek(&self) -> Result<Tensor> {
+        let tensor = self.slot.home().and_then(|home| home.tensor());
+        tensor.and_then(|tensor| Ok(tensor.f_to_kind(self.meta().kind)?)).at(&self.path)
+    }
+
     /// A copy on the CPU of its value, read from where this name rests.
     pub fn read(&self) -> Result<Tensor> {
         let tensor = self.slot.home().and_then(|home| home.tensor());

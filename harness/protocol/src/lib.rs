@@ -34,7 +34,7 @@ pub use backend::{Backend, BackendError};
 pub use clause::{Clause, Invariant};
 pub use device::{Device, DeviceMap, Devices, ParseTargetError, Target};
 pub use feature::Feature;
-pub use message::{AddressReuse, Declaration, Line, PROTOCOL, Reply, Request};
+pub use message::{AddressReuse, BRIEF, Declaration, Line, PROTOCOL, Reply, Request};
 pub use observation::{
     Answer, Call, FaultPoints, FunctionCall, Memory, Outcome, Refusal, Rest, Seen, Snapshot, Status, Trace,
     Usage,

@@ -9,6 +9,10 @@ use crate::{Action, Clause, Devices, Fault, Feature, Memory, Operation, Outcome,
 
 /// The version of the protocol that this crate speaks.
 pub const PROTOCOL: u32 = 1;
+/// The variable that allows [`Reply::Unchanged`]. It is set only for offcheck's own workers, since a
+/// `cmd:` program may stand between the two ends and read what passes.
+#[doc(hidden)]
+pub const BRIEF: &str = "OFFCHECK_BRIEF";
 
 /// A line from offcheck. Each gets exactly one [`Reply`]. A worker exits when its input ends.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -117,6 +121,10 @@ pub enum Reply {
     #[doc(hidden)]
     #[schemars(skip)]
     Adapter(crate::adapter::Told),
+    /// Stands for a `looked` that equals the one before it in its case. Only under [`BRIEF`].
+    #[doc(hidden)]
+    #[schemars(skip)]
+    Unchanged {},
 }
 
 /// A line of the source of the library under test.

@@ -7,7 +7,7 @@ use std::{
     process::{ExitCode, ExitStatus},
 };
 
-use crate::{Backend, BackendError, PROTOCOL, Reply, Request};
+use crate::{BRIEF, Backend, BackendError, PROTOCOL, Reply, Request};
 
 /// A fork's exit status when it was asked to refresh. Libraries are unlikely to exit with these.
 const REFRESH: i32 = 75;
@@ -30,32 +30,43 @@ pub fn serve(mut backend: impl Backend) -> ExitCode {
 struct Wire {
     input: BufReader<File>,
     output: File,
+    line: Vec<u8>,
+    brief: bool,
+    /// The last `looked` of the case.
+    looked: Option<Reply>,
 }
 
 impl Wire {
     fn open() -> io::Result<Self> {
-        let input = BufReader::new(io::stdin().as_fd().try_clone_to_owned()?.into());
+        let input = BufReader::with_capacity(1 << 16, io::stdin().as_fd().try_clone_to_owned()?.into());
         let output = io::stdout().as_fd().try_clone_to_owned()?.into();
         // SAFETY: both descriptors are open, and the wire has its own copy of the one replaced.
         if unsafe { libc::dup2(libc::STDERR_FILENO, libc::STDOUT_FILENO) } < 0 {
             return Err(io::Error::last_os_error());
         }
-        Ok(Self { input, output })
+        Ok(Self { input, output, line: Vec::new(), brief: std::env::var_os(BRIEF).is_some(), looked: None })
     }
 
     fn receive(&mut self) -> io::Result<Option<Request>> {
-        let mut line = String::new();
-        if self.input.read_line(&mut line)? == 0 {
+        self.line.clear();
+        if self.input.read_until(b'\n', &mut self.line)? == 0 {
             return Ok(None);
         }
-        Ok(Some(serde_json::from_str(&line)?))
+        Ok(Some(serde_json::from_str(str::from_utf8(&self.line).map_err(io::Error::other)?)?))
     }
 
     fn send(&mut self, reply: Result<Reply, BackendError>) -> io::Result<()> {
         let reply = reply.unwrap_or_else(|error| Reply::Error { message: error.to_string() });
-        let mut line = serde_json::to_vec(&reply)?;
-        line.push(b'\n');
-        self.output.write_all(&line)
+        let repeats = self.brief && self.looked.as_ref() == Some(&reply);
+        self.line.clear();
+        serde_json::to_writer(&mut self.line, if repeats { &Reply::Unchanged {} } else { &reply })?;
+        self.line.push(b'\n');
+        match reply {
+            Reply::Looked(_) => self.looked = Some(reply),
+            Reply::Ready {} => self.looked = None,
+            _ => {}
+        }
+        self.output.write_all(&self.line)
     }
 
     fn greet(&mut self, backend: &mut impl Backend) -> io::Result<()> {

@@ -6,6 +6,8 @@ import sys
 from typing import Any, TypeAlias
 
 PROTOCOL = 1
+BRIEF = "OFFCHECK_BRIEF"
+"""With this variable set, a `look` that sees just what the last one did is answered by `unchanged`."""
 
 Json: TypeAlias = dict[str, Any]
 

@@ -99,10 +99,10 @@ pub fn tensor(value: &wire::Value) -> Result<Tensor> {
 
 /// The contents of a tensor on any device.
 pub fn value(tensor: &Tensor) -> Result<wire::Value> {
-    let (dtype, count) = (dtype(tensor.f_kind()?)?, tensor.numel());
+    let shape: Vec<_> = tensor.size().into_iter().map(|size| size as usize).collect();
+    let (dtype, count) = (dtype(tensor.f_kind()?)?, shape.iter().product());
     let mut bytes = vec![0; count * dtype.size()];
     tensor.f_copy_data_u8(&mut bytes, count)?;
-    let shape = tensor.size().into_iter().map(|size| size as usize).collect();
     Ok(wire::Value { dtype, shape, bytes: bytes.into() })
 }
 

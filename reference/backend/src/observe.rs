@@ -30,7 +30,7 @@ fn seen(tensor: &TensorRef, values: bool) -> Result<Seen> {
     let mut report =
         |read: Result<Option<tch::Tensor>>| read.map_err(|why| error = Some(why.to_string())).ok()?;
     let in_slot = report(tensor.in_slot());
-    let value = if values && rest != Rest::Nowhere { report(tensor.read().map(Some)) } else { None };
+    let value = if values && rest != Rest::Nowhere { report(tensor.peek().map(Some)) } else { None };
     let meta = tensor.meta();
     let (kind, shape) =
         in_slot.as_ref().map_or((meta.kind, meta.shape.clone()), |real| (real.kind(), real.size()));

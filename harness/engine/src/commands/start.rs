@@ -60,7 +60,10 @@ fn smoke_check(worker: &mut Worker) -> Result<()> {
             );
         }
     };
-    let diff = StateDiff::between(&world, &Observation { models, values: true, ..Observation::default() });
+    let diff = StateDiff::between(
+        &world,
+        &Observation { models: models.into(), values: true, ..Observation::default() },
+    );
     let (values, StateDiff { names, metadata, rest, .. }) = (diff.first_value(), diff);
     if let Some(wrong) = names.mismatch.or(metadata.mismatch).or(values).or(rest.parameters.mismatch) {
         let [what, expected, observed] = words(Clause::StateValues, &wrong);

@@ -69,12 +69,20 @@ pub fn decode(value: &Value) -> impl Iterator<Item = f64> + '_ {
     })
 }
 
+/// Only for values that hold small integers. Every forward of the oracle calls this for every tensor.
+pub fn integers_of(value: &Value) -> Vec<i64> {
+    match value.dtype {
+        DType::F32 => value.bytes.as_chunks().0.iter().map(|it| f32::from_le_bytes(*it) as i64).collect(),
+        _ => decode(value).map(|n| n as i64).collect(),
+    }
+}
+
 /// Only for values that hold small integers.
 pub fn cast(value: &Value, dtype: DType) -> Value {
     if value.dtype == dtype {
         return value.clone();
     }
-    encode(dtype, &value.shape, decode(value).map(|n| n as i64))
+    encode(dtype, &value.shape, integers_of(value))
 }
 
 /// Such as `f32[8, 8]`.

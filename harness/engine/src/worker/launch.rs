@@ -7,6 +7,8 @@ use std::{
     process::Command,
 };
 
+use offcheck_protocol::BRIEF;
+
 use super::{
     coverage::Reached,
     release::{install_release, with_dependencies},
@@ -124,7 +126,8 @@ impl Launch {
 
     pub fn command(&self) -> Command {
         let mut command = self.bare_command();
-        command.args(&self.arguments);
+        command.args(&self.arguments).env_remove(BRIEF);
+        command.envs((self.python.is_some() || self.name == "reference").then_some((BRIEF, "1")));
         command
     }
 

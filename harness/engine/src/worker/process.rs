@@ -2,15 +2,16 @@
 
 use std::{
     fs,
-    io::{self, ErrorKind, Read, Write},
+    io::{self, ErrorKind, Write},
     os::{fd::AsFd, unix::process::CommandExt},
     process::{Child, ChildStderr, ChildStdin, ChildStdout, Command, Stdio},
     time::{Duration, Instant},
 };
 
 use rustix::{
+    buffer::spare_capacity,
     event::{PollFd, PollFlags, poll},
-    io::ioctl_fionbio,
+    io::{Errno, ioctl_fionbio},
     process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid},
 };
 
@@ -84,11 +85,9 @@ impl Process {
                     Err(_) => request = &[],
                 }
             }
-            if let Some(end) =
-                self.unread[searched..].iter().position(|byte| *byte == b'\n').filter(|_| request.is_empty())
+            if let Some(end) = memchr::memchr(b'\n', &self.unread[searched..]).filter(|_| request.is_empty())
             {
-                let rest = self.unread.split_off(searched + end + 1);
-                return Ok(std::mem::replace(&mut self.unread, rest));
+                return Ok(self.unread.drain(..=searched + end).as_slice().to_vec());
             }
             searched = if request.is_empty() { self.unread.len() } else { 0 };
             if self.unread.len() > LINE_SLACK + 8 * self.longest_request {
@@ -189,12 +188,12 @@ impl Drop for Process {
     }
 }
 
-/// Appends what is ready, up to a pipe's worth. Returns false at the end of the stream.
-fn read_some(from: &mut impl Read, into: &mut Vec<u8>) -> bool {
-    const PIPE: u64 = 1 << 16;
-    match from.take(PIPE).read_to_end(into) {
+/// Appends what is ready, in one call. Returns false at the end of the stream.
+fn read_some(from: impl AsFd, into: &mut Vec<u8>) -> bool {
+    into.reserve(1 << 16);
+    match rustix::io::read(from, spare_capacity(into)) {
         Ok(count) => count > 0,
-        Err(error) => matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted),
+        Err(error) => matches!(error, Errno::AGAIN | Errno::INTR),
     }
 }
 

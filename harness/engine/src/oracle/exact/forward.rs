@@ -238,14 +238,13 @@ impl Run<'_> {
         let weight = self.elements(weight);
         let bias =
             node.slot("bias").and_then(|slot| slot.cell).map_or(vec![0; WIDTH], |cell| self.elements(cell));
-        let term = |row: &[i64; WIDTH], out: usize, i: usize| match node.kind {
-            Kind::Embedding => weight[row[i] as usize % WIDTH * WIDTH + out],
-            _ => row[i] * weight[out * WIDTH + i],
+        let sum = |row: &[i64; WIDTH], out: usize| -> i64 {
+            match node.kind {
+                Kind::Embedding => row.iter().map(|n| weight[*n as usize % WIDTH * WIDTH + out]).sum(),
+                _ => row.iter().zip(&weight[out * WIDTH..][..WIDTH]).map(|(n, weight)| n * weight).sum(),
+            }
         };
-        let output = |row: &[i64; WIDTH], out: usize| {
-            (bias[out] + (0..WIDTH).map(|i| term(row, out, i)).sum::<i64>()).rem_euclid(MODULUS)
-        };
-        Ok(x.map(|row| std::array::from_fn(|out| output(&row, out))))
+        Ok(x.map(|row| std::array::from_fn(|out| (bias[out] + sum(&row, out)).rem_euclid(MODULUS))))
     }
 
     fn fold(&mut self, cell: CellId) -> i64 {
@@ -254,7 +253,7 @@ impl Run<'_> {
 
     fn elements(&mut self, cell: CellId) -> Vec<i64> {
         self.pass.needs_lost |= self.net.cells[cell].lost;
-        values::decode(&self.net.cells[cell].value).map(|n| n as i64).collect()
+        values::integers_of(&self.net.cells[cell].value)
     }
 }
 

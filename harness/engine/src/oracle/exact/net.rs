@@ -1,9 +1,10 @@
 //! What one model should hold: its modules, its logical tensors, and where each rests.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 
 use indexmap::IndexMap;
 use offcheck_protocol::{self as wire, DType, Device, Kind, Program, Role, Tier, Value};
+use rustc_hash::FxHashSet;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -229,7 +230,7 @@ impl Net {
 
     /// Each module at or below `top` once, parents first.
     pub fn ids_below(&self, top: NodeId) -> Vec<NodeId> {
-        let (mut found, mut seen, mut pending) = (Vec::new(), HashSet::new(), vec![top]);
+        let (mut found, mut seen, mut pending) = (Vec::new(), FxHashSet::default(), vec![top]);
         while let Some(id) = pending.pop() {
             if seen.insert(id) {
                 found.push(id);

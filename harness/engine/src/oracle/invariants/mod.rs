@@ -22,7 +22,10 @@ mod tests;
 mod ties_hold;
 mod trivial;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    rc::Rc,
+};
 
 use offcheck_protocol::{
     Answer, Clause, Invariant, Memory, Operation, Outcome, Snapshot, Status, Value, race::Order,
@@ -40,7 +43,7 @@ use crate::oracle::exact::{Expectation, Net, StepPlan, World};
 /// Everything seen between two steps.
 #[derive(Clone, Debug, Default)]
 pub struct Observation {
-    pub models: Vec<Snapshot>,
+    pub models: Rc<Vec<Snapshot>>,
     /// Whether the values were read.
     pub values: bool,
     /// Whether one of them was wrong. A case goes on after that if the backend does not claim them.

@@ -81,7 +81,7 @@ impl StateDiff {
         let mut diff = Self::default();
         // Across models too, since a copy must share nothing with its original.
         let mut owners = HashMap::new();
-        for (model, (net, snapshot)) in world.nets.iter().zip(&observation.models).enumerate() {
+        for (model, (net, snapshot)) in world.nets.iter().zip(observation.models.iter()).enumerate() {
             let names = net.names();
             diff.compare_names(model, &names, snapshot);
             let mut storages = HashMap::new();
@@ -223,7 +223,7 @@ pub fn layout_change(world: &World<'_>, earlier: &Observation, now: &Observation
             Topic::Models.mismatch(Fact::Count(earlier.models.len()), Fact::Count(now.models.len())),
         );
     }
-    let mut models = world.nets.iter().zip(earlier.models.iter().zip(&now.models)).enumerate();
+    let mut models = world.nets.iter().zip(earlier.models.iter().zip(now.models.iter())).enumerate();
     models.find_map(|(model, (net, (earlier, now)))| {
         let settled = !net.scopes.contains(&OpenScope::Keep);
         let (expected, observed) = (layout(earlier, settled), layout(now, settled));

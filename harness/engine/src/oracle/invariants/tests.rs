@@ -2,7 +2,7 @@
 
 mod scene;
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, rc::Rc};
 
 use offcheck_protocol::{
     Answer, Clause,
@@ -143,7 +143,7 @@ const FLAWS: &[Flaw] = &[
     ),
     (TREE, &[DISK, FORWARD], |s| *s.output().1 = Some(Container::List), &[OutputContainers]),
     (TREE, &[DISK, FORWARD], |s| s.outcome.trace.calls[0].container = None, &[OutputContainers]),
-    (TREE, &[DISK], |s| drop(s.now.models[0].tensors.remove("a.bias")), &[StateNames]),
+    (TREE, &[DISK], |s| drop(Rc::make_mut(&mut s.now.models)[0].tensors.remove("a.bias")), &[StateNames]),
     (TREE, &[DISK], |s| s.seen("a.bias").shape = vec![1, 8], &[StateMetadata]),
     (TREE, &[DISK], |s| s.seen("a.bias").requires_grad = false, &[StateRequiresGrad]),
     (TREE, &[DISK], |s| s.seen("a.bias").value = None, &[StateValues]),
@@ -271,7 +271,7 @@ const NEAR_MISSES: &[Flaw] = &[
         &[MIXED, ONE_DEVICE],
         |s| {
             s.hook("a");
-            s.earlier.models[0].hooked = s.now.models[0].hooked.clone();
+            Rc::make_mut(&mut s.earlier.models)[0].hooked = s.now.models[0].hooked.clone();
         },
         &[],
     ),

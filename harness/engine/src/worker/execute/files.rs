@@ -147,8 +147,17 @@ fn read_shard(folder: &Path, file: &str) -> std::result::Result<BTreeMap<String,
 /// The bytes of the files below a folder. A file with two names counts once.
 pub fn bytes_below(folder: &Path) -> u64 {
     use std::os::unix::fs::MetadataExt;
-    let sizes = files_below(folder).filter_map(|file| file.symlink_metadata().ok());
-    sizes.map(|file| (file.ino(), file.len())).collect::<BTreeMap<_, _>>().values().sum()
+    // This runs after every step, and an entry of `read_dir` spares the kernel its whole path.
+    let (mut sizes, mut folders) = (BTreeMap::new(), vec![folder.to_owned()]);
+    while let Some(folder) = folders.pop() {
+        for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+            match entry.file_type() {
+                Ok(kind) if kind.is_dir() => folders.push(entry.path()),
+                _ => sizes.extend(entry.metadata().map(|file| (file.ino(), file.len()))),
+            }
+        }
+    }
+    sizes.values().sum()
 }
 
 fn files_below(folder: &Path) -> impl Iterator<Item = PathBuf> {

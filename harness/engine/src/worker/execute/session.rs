@@ -1,6 +1,6 @@
 //! One pass over a case: each step is sent, looked at and judged before the next.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, rc::Rc};
 
 use offcheck_protocol::{
     Action, Answer, Clause, Fault, Feature, Operation, Outcome, Reply, Request, Status, Value,
@@ -391,8 +391,10 @@ impl<'a> Session<'a> {
     }
 
     fn look(&mut self, outcome: &Outcome, values: bool, expected: usize) -> Flow<Observation> {
-        let Reply::Looked(models) = self.ask(&Request::Look { values })? else {
-            return Err(self.unexpected("looked"));
+        let models = match self.ask(&Request::Look { values })? {
+            Reply::Looked(models) => Rc::new(models),
+            Reply::Unchanged {} => self.observation.models.clone(),
+            _ => return Err(self.unexpected("looked")),
         };
         if models.len() < expected {
             return Err(self.unexpected(&format!("looked, with {expected} model(s)")));

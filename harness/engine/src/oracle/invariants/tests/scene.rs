@@ -1,6 +1,6 @@
 //! The last step of a case as a perfect backend would report it, and ways to spoil that report.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{collections::BTreeMap, path::Path, rc::Rc};
 
 use offcheck_protocol::{
     self as wire, Action, Answer, Call, Container, Device, Memory, Operation, Outcome, Refusal, Seen,
@@ -68,7 +68,7 @@ impl Scene {
     }
 
     pub fn seen(&mut self, name: &str) -> &mut Seen {
-        self.now.models[0].tensors.get_mut(name).unwrap()
+        Rc::make_mut(&mut self.now.models)[0].tensors.get_mut(name).unwrap()
     }
 
     pub fn spoil(&mut self, name: &str) {
@@ -80,7 +80,7 @@ impl Scene {
     }
 
     pub fn hook(&mut self, module: &str) {
-        self.now.models[0].hooked.insert(module.into(), "a hook".into());
+        Rc::make_mut(&mut self.now.models)[0].hooked.insert(module.into(), "a hook".into());
     }
 
     pub fn output(&mut self) -> (&mut Value, &mut Option<Container>) {
@@ -198,7 +198,7 @@ fn observation(world: &World<'_>) -> Observation {
         .flat_map(|net| net.slots().map(|(_, slot, cell)| (slot.rest, net.cells[cell].bytes())));
     let disk = slots.filter(|(rest, _)| *rest == Rest::Offloaded(Tier::Disk)).map(|(_, bytes)| bytes).sum();
     Observation {
-        models: world.nets.iter().enumerate().map(snapshot).collect(),
+        models: Rc::new(world.nets.iter().enumerate().map(snapshot).collect()),
         values: true,
         memory: Some(memory),
         disk,
