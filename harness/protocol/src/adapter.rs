@@ -1,6 +1,9 @@
 //! What offcheck asks of a Python adapter beyond the protocol: its options, its work, and the code that it reaches.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -16,6 +19,12 @@ pub enum Ask {
     Coverage(Vec<String>),
     /// About the last action.
     Traffic {},
+    /// Compares the library with the older source in these folders. Answered by `edits`.
+    Compare(Vec<PathBuf>),
+    /// Starts noting which of the statements in this file run. Answered by `ready`.
+    Watch(PathBuf),
+    /// Stops that.
+    Watched {},
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -23,6 +32,9 @@ pub enum Ask {
 pub enum Told {
     Options(Vec<Offered>),
     Coverage(Vec<Function>),
+    Edits(Edits),
+    /// The indices of the statements that ran.
+    Watched(BTreeSet<usize>),
     /// Only simulated devices count it.
     Traffic(Option<Traffic>),
     /// Stands for the reply to an action whose work could have raced, which saves asking after each.
@@ -63,6 +75,28 @@ pub struct Offered {
     /// Whether it starts or tunes work on streams, so that a case with a tower should often set it.
     #[serde(default)]
     pub for_streams: bool,
+}
+
+/// How the library differs from older source.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Edits {
+    pub files: Vec<String>,
+    /// All those of the functions that have changed.
+    pub statements: Vec<Statement>,
+    pub outside_functions: u64,
+    pub unread_files: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Statement {
+    /// From the folder that holds the package.
+    pub file: String,
+    pub path: PathBuf,
+    pub function: String,
+    pub line: u32,
+    pub last_line: u32,
+    pub text: String,
+    pub changed: bool,
 }
 
 /// A function of the library's, and what of it did not run. docs/coverage.md describes the fields.

@@ -21,6 +21,8 @@ pub enum Ask {
     Read {
         sources: Vec<String>,
         every_type: bool,
+        /// The library's files that differ from a baseline's.
+        changed: Vec<String>,
         map: Option<String>,
         surgery: Option<String>,
     },

@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     path::Path,
+    sync::Arc,
     time::Instant,
 };
 
@@ -12,11 +13,14 @@ use strum::VariantArray;
 use crate::{
     case::{Capabilities, Case, Stance, Tag, Tags},
     findings::{Cause, script},
-    report::{FORMAT, Finding, Fixed, Library, OutFolder, Replayed, Report, Status, Tally, findings_of},
+    report::{
+        Change, FORMAT, Finding, Fixed, Library, OutFolder, Replayed, Report, Status, Tally, findings_of,
+    },
     support::error::{Error, Result},
     worker::{
         Subject, Worker,
         execute::{Failure, Trial},
+        watch::Watch,
     },
 };
 
@@ -41,6 +45,9 @@ pub struct Ledger {
     pub out: OutFolder,
     pub started: Instant,
     pub stopped: Option<Instant>,
+    /// The change from older code, and how many variations were aimed at it.
+    pub watch: Option<Arc<Watch>>,
+    pub variations: u64,
     subject: Subject,
     capabilities: Capabilities,
     digest: u64,
@@ -119,7 +126,7 @@ impl Ledger {
             skipped_known: BTreeMap::new(),
             baseline: None,
             unchecked_excuses: Vec::new(),
-            aimed_at: Vec::new(),
+            change: None,
             models: BTreeMap::new(),
             coverage: None,
             could_take_on: Vec::new(),
@@ -137,6 +144,8 @@ impl Ledger {
             out,
             started: Instant::now(),
             stopped: None,
+            watch: None,
+            variations: 0,
             subject: subject.clone(),
             capabilities,
             digest: 0,
@@ -301,6 +310,7 @@ impl Ledger {
         let mut report = Report {
             seconds: (self.stopped.unwrap_or_else(Instant::now) - self.started).as_secs_f64(),
             cases_digest: format!("{:016x}", self.digest),
+            change: self.watch.as_ref().map(|watch| Change::of(watch, self.variations)),
             ..self.base.clone()
         };
         let mut joined = self.causes.clone();

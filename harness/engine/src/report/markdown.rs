@@ -118,6 +118,10 @@ impl Display for Summary<'_> {
         writeln!(f, "## offcheck on {}: {}\n", code(&text::title(&report.library)), text::verdict(report))?;
         write!(f, "{}\n{}", facts(report), invariants(report))?;
         write!(f, "{}", real_models(report))?;
+        if let Some(change) = &report.change {
+            writeln!(f, "\n### The change\n\n{}\n", change.headline())?;
+            change.shown().try_for_each(|line| writeln!(f, "- {}", code(&line)))?;
+        }
         report.errors.iter().try_for_each(|error| write!(f, "\n### Error\n\n{}", fenced(error)))?;
         let new: Vec<_> = by_cause(&report.findings).filter(|group| !group[0].known).collect();
         new.iter().take(MOST_DETAILED).try_for_each(|group| detail(f, group))?;

@@ -210,6 +210,7 @@ fn add_tallies(sum: &mut Report, report: &Report) -> Result<()> {
     counts(&mut sum.features, &report.features);
     counts(&mut sum.options, &report.options);
     sum.coverage = sum.coverage.take().zip(report.coverage.as_ref()).map(|(ours, more)| ours.joined(more));
+    sum.change = sum.change.take().zip(report.change.as_ref()).map(|(ours, more)| ours.joined(more));
     counts(&mut sum.faults, &report.faults);
     counts(&mut sum.declined, &report.declined);
     sum.declined_cases = sum.declined_cases.zip(report.declined_cases).map(|(ours, more)| ours + more);

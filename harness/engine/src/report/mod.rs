@@ -2,6 +2,7 @@
 #![expect(missing_docs, reason = "docs/reports.md describes every field, for files and for code alike")]
 
 mod baseline;
+mod change;
 pub(crate) mod comparison;
 mod coverage;
 mod drawing;
@@ -26,6 +27,7 @@ use offcheck_protocol::{Clause, Devices, Feature, Invariant, Operation};
 use serde::{Deserialize, Serialize};
 
 pub use baseline::{Baseline, Fixed};
+pub use change::{Change, Unreached};
 pub use coverage::{Coverage, Function};
 pub use drawing::Row;
 pub use finding::Finding;
@@ -83,8 +85,7 @@ pub struct Report {
     pub baseline: Option<Baseline>,
     #[serde(default)]
     pub unchecked_excuses: Vec<String>,
-    #[serde(default)]
-    pub aimed_at: Vec<Operation>,
+    pub change: Option<Change>,
     #[serde(default)]
     pub models: BTreeMap<String, Model>,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -217,6 +217,11 @@ impl Display for Summary<'_> {
             writeln!(f)?;
         }
         report.coverage.iter().try_for_each(|coverage| writeln!(f, "{coverage}"))?;
+        if let Some(change) = &report.change {
+            writeln!(f, "  {}", change.headline())?;
+            change.shown().try_for_each(|line| writeln!(f, "    {line}"))?;
+            writeln!(f)?;
+        }
         self.remarks(f)?;
         let (cases, hardware) =
             (count(report.cases as usize, "case"), hardware(&report.library, report.devices));

@@ -1,7 +1,5 @@
 //! The numbered cases of a seed.
 
-use offcheck_protocol::Operation;
-
 use super::generate::Choices;
 use crate::{
     case::{Capabilities, Case, Tag, Tags},
@@ -15,8 +13,6 @@ use crate::{
 /// The percentage of cases that may keep the shape of a known failure, so that a new bug which
 /// needs that shape too is still met.
 const UNSTEERED: usize = 12;
-/// The cases that are drawn in search of one that has the operations aimed at.
-const DRAWS: u64 = 20;
 
 /// A case depends on the seed, its number, the backend's declaration and its known failures. It
 /// never depends on what a run has found, so jobs and shards cannot change it.
@@ -47,8 +43,7 @@ impl Source {
     }
 
     pub fn case(&self, index: u64) -> (Case, Tags) {
-        let (choices, mut dice) =
-            (Choices::numbered(self.seed, index), Dice::new(self.seed ^ Dice::new(index).roll()));
+        let (choices, mut dice) = self.choices(index);
         let steered = !dice.percent(UNSTEERED);
         let mut capabilities = std::borrow::Cow::Borrowed(&self.capabilities);
         loop {
@@ -64,12 +59,14 @@ impl Source {
         }
     }
 
-    /// A case that is steered away from nothing, and has these operations unless they are very rare.
-    pub fn aimed(&self, index: u64, operations: &[Operation]) -> (Case, Tags) {
-        let draw =
-            |nth: u64| self.resolve(&Choices::numbered(self.seed, index ^ (nth << 56)), &self.capabilities);
-        let hits = |(_, tags): &(Case, Tags)| operations.iter().all(|operation| tags.has(*operation));
-        (0..DRAWS).map(draw).find(hits).unwrap_or_else(|| draw(0))
+    /// What is random about a case, and dice for varying that.
+    pub fn choices(&self, index: u64) -> (Choices, Dice) {
+        (Choices::numbered(self.seed, index), Dice::new(self.seed ^ Dice::new(index).roll()))
+    }
+
+    /// A case that is steered away from nothing.
+    pub fn unsteered(&self, choices: &Choices) -> (Case, Tags) {
+        self.resolve(choices, &self.capabilities)
     }
 
     fn resolve(&self, choices: &Choices, capabilities: &Capabilities) -> (Case, Tags) {

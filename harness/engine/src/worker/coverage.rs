@@ -9,7 +9,7 @@ use std::{
 };
 
 use offcheck_protocol::{
-    Reply, Request,
+    Reply,
     adapter::{Ask, Function, Told},
 };
 
@@ -52,12 +52,7 @@ pub fn functions(workers: &mut [Worker], reached: &Reached) -> Result<Vec<Functi
         log.read_on();
     }
     let lines = reached.lock().unwrap_or_else(PoisonError::into_inner).iter().cloned().collect();
-    // Parsing a large library is no step.
-    let limits = workers[0].limits;
-    workers[0].limits.step = limits.step.max(limits.start);
-    let reply = workers[0].ask(&Request::Adapter(Ask::Coverage(lines)));
-    workers[0].limits = limits;
-    match reply? {
+    match workers[0].ask_patiently(Ask::Coverage(lines))? {
         Ok(Reply::Adapter(Told::Coverage(functions))) => Ok(functions),
         _ => Err(workers[0].broken("it cannot say what of the library has run")),
     }

@@ -8,10 +8,12 @@ mod launch;
 mod process;
 mod release;
 pub mod subject;
+pub mod watch;
 
 use std::{
     fs,
     path::{Path, PathBuf},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -54,6 +56,7 @@ pub struct Worker {
     pub lens: Option<execute::Lens>,
     pub open: Option<execute::real::open::Open>,
     pub coverage: Option<coverage::Log>,
+    pub watch: Option<Arc<watch::Watch>>,
     /// Declared before `scratch`, so that it has ended by the time that is removed.
     process: Option<Process>,
     scratch: TempDir,
@@ -77,6 +80,7 @@ impl Worker {
             disk_faults: DiskFaults::new(scratch.path(), &scratch.path().join("case-"))?,
             lens: None,
             open: None,
+            watch: None,
             coverage: launch
                 .coverage
                 .clone()
@@ -176,6 +180,15 @@ impl Worker {
         }
         self.used = true;
         self.exchange(request, self.limits.step)
+    }
+
+    /// Asks what takes as long as a start, such as parsing a large library.
+    pub fn ask_patiently(&mut self, ask: Ask) -> Result<std::result::Result<Reply, Breakdown>> {
+        let limits = self.limits;
+        self.limits.step = limits.step.max(limits.start);
+        let reply = self.ask(&Request::Adapter(ask));
+        self.limits = limits;
+        reply
     }
 
     /// Makes sure that the next case meets a process which has served no other.

@@ -102,22 +102,28 @@ fn a_fix_in_the_adapters_own_file_passes_and_is_reported() {
 }
 
 #[test]
-fn a_search_is_aimed_at_the_step_that_runs_the_change() {
+fn a_search_is_aimed_at_the_change_and_says_what_it_left() {
     let desk = Desk::new();
     let with = |body: &str| {
-        format!("{TEMPLATE}\n\ndef ask(self, *_):\n    {body}\n\nMyAdapter.is_offloaded = ask\n")
+        format!(
+            "{TEMPLATE}\n\ndef ask(self, _, module):\n    {body}\n    return True\n\nMyAdapter.is_offloaded = ask\n"
+        )
     };
-    desk.write("before/adapter.py", &with("return True"));
-    let search = |body: &str| {
-        desk.write("adapter.py", &with(body));
-        desk.offcheck(&format!("run adapter.py --baseline before {SEARCH}"), 0);
+    desk.write("before/adapter.py", &with("pass"));
+    desk.write("adapter.py", &with("if module == 'never':\n        return False"));
+    let search = |jobs: &str| {
+        let search = SEARCH.replace("--jobs 1", jobs);
+        let said = desk.offcheck(&format!("run adapter.py --baseline before {search}"), 0);
+        assert_has(&said, &["No case ran 1 of 2 changed lines", "in ask: return False"]);
         let report = desk.json("out/report.json");
-        (report["aimed_at"].to_string(), report["operations"]["is-offloaded"].as_u64().unwrap())
+        (report["change"].clone(), report["cases_digest"].clone())
     };
-    let ((nothing, seldom), (step, often)) = (search("return True"), search("return bool(1)"));
-    assert_eq!(nothing, "[]");
-    assert_has(&step, &["is-offloaded"]);
-    assert!(often > seldom + 30, "{often} times, and {seldom} without aiming");
+    let (change, digest) = search("--jobs 1");
+    assert!((40..400).contains(&change["variations"].as_u64().unwrap()), "{change}");
+    assert_eq!(search("--jobs 2"), (change, digest));
+    ["out/summary.md", "out/report.html"]
+        .iter()
+        .for_each(|file| assert_has(&desk.read(file), &["return False"]));
 }
 
 /// The toy, with a first line for its `offload`.
@@ -134,7 +140,7 @@ fn offloading_after(line: &str, kinds: &[&str]) -> String {
 #[case::the_adapter_does_not_fit("raise TypeError", "pass", &["Conv1d"], "passes none of")]
 #[case::neither_side_offloads("raise RuntimeError", "raise RuntimeError", &[], "move")]
 #[case::more_is_declined("pass", "if list(model.buffers()): raise offcheck.Declined('no')", &[], "is now declined: no")]
-fn a_comparison_that_says_too_little_has_no_verdict(
+fn deep_a_comparison_that_says_too_little_has_no_verdict(
     #[case] before: &str,
     #[case] now: &str,
     #[case] kinds: &[&str],
@@ -148,7 +154,7 @@ fn a_comparison_that_says_too_little_has_no_verdict(
 }
 
 #[test]
-fn a_failure_that_a_fix_uncovers_is_said_to_fail_on_the_baseline_too() {
+fn deep_a_failure_that_a_fix_uncovers_is_said_to_fail_on_the_baseline_too() {
     let desk = Desk::new();
     let raises = "if any(isinstance(each, nn.Conv1d) for each in model.modules()): raise RuntimeError";
     desk.write("before/adapter.py", &offloading_after(raises, &["Conv1d"]));
@@ -173,7 +179,7 @@ fn an_advisory_fails_the_run_only_if_it_held_on_the_baseline() {
 }
 
 #[test]
-fn a_baseline_that_cannot_be_had_is_an_error() {
+fn deep_a_baseline_that_cannot_be_had_is_an_error() {
     let desk = Desk::new();
     desk.write("adapter.py", ADAPTER);
     desk.write("src/mylib/__init__.py", TEMPLATE);

@@ -2,6 +2,7 @@
 
 import difflib
 import sys
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from importlib import import_module
 from importlib.util import find_spec
@@ -28,6 +29,17 @@ def library(name: str) -> Any:
     if find_spec(name) is None:
         raise BadInput(f"{sys.executable} has no {name}: install it, or choose another Python with --python")
     return import_module(f"offcheck.models.{name}")
+
+
+def types_of(name: str, changed_files: Collection[str]) -> list[str]:
+    """Every type of a library. Those whose own source has changed come first."""
+    package = library(name)
+
+    def is_unchanged(type_name: str) -> bool:
+        source = package.source_of(type_name)
+        return not any(file.startswith(source) for file in changed_files)
+
+    return sorted(package.types(), key=is_unchanged)
 
 
 def _type_of(source: str, preferred: str) -> tuple[str, str]:

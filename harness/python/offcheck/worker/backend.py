@@ -1,6 +1,7 @@
 """The requests of a case, carried out on one adapter."""
 
 import gc
+import os
 from collections.abc import Collection
 from contextlib import nullcontext
 from pathlib import Path
@@ -9,11 +10,13 @@ from offcheck.adapter import Adapter
 from offcheck.contract import UNPROMISED
 from offcheck.networks.trace import TRACE
 from offcheck.networks.values import UnusableResult, encode
-from offcheck.wire import Broken, Json, printable
+from offcheck.wire import BRIEF, Broken, Json, printable
 from offcheck.worker import answers, choices
 from offcheck.worker.actions import Action
 from offcheck.worker.blame import Blame
 from offcheck.worker.case import Case
+from offcheck.worker.change.compare import compare
+from offcheck.worker.change.watch import ChangeWatch
 from offcheck.worker.coverage.scope import Scope
 from offcheck.worker.coverage.summary import summarise
 from offcheck.worker.declaration import clauses_named
@@ -22,6 +25,8 @@ from offcheck.worker.look import snapshot
 from offcheck.worker.machine import Counters, Machine, Simulated
 from offcheck.worker.races import Tracker
 from offcheck.worker.real.session import Session
+
+_FEW_OBJECTS = 1000
 
 
 class Backend:
@@ -37,11 +42,14 @@ class Backend:
         self._dirty = False
         self._options = choices.declared(adapter, operations)
         self._chosen: Json = {}
+        self._brief = BRIEF in os.environ
+        self._looked: list[Json] | None = None
         self._traffic: dict[str, int] = {}
         tracks = isinstance(machine, Simulated) and any(name.startswith("no-race") for name in listed)
         self._races = Tracker(adapter, self._case) if tracks else None
         self.tracer = Tracer(adapter)
-        self.real = Session(adapter, machine, operations)
+        self._watch = ChangeWatch()
+        self._real = Session(adapter, machine, operations)
 
     def about_adapter(self, request: Json) -> Json:
         """Returns the whole reply."""
@@ -51,11 +59,23 @@ class Backend:
             return {"adapter": {"traffic": self._traffic or None}}
         if "coverage" in request:
             return {"adapter": {"coverage": summarise(Scope(self._adapter), request["coverage"])}}
-        self._chosen = request["choose"]
+        if "compare" in request:
+            return {"adapter": {"edits": compare(self._adapter, request["compare"])}}
+        if "watched" in request:
+            return {"adapter": {"watched": self._watch.stop()}}
+        if "watch" in request:
+            self._watch.start(request["watch"])
+        else:
+            self._chosen = request["choose"]
         return {"ready": {}}
+
+    def about_real_model(self, request: Json) -> Json:
+        with self._watch.tracing():
+            return self._real.answer(request)
 
     def begin(self, reuse: str) -> None:
         self._clear()
+        self._looked = None
         self._machine.begin(reuse)
         if self._races:
             self._races.begin()
@@ -76,6 +96,9 @@ class Backend:
         except Exception as error:
             raise self._blame.adapter_error(error) from None
         gc.collect()
+        # What outlives a case is late imports and caches, which every later collection would walk again.
+        if len(gc.get_objects()) > _FEW_OBJECTS:
+            gc.freeze()
 
     def act(self, model: int, action: Json, fault: Json | None) -> Json:
         """Returns the whole reply."""
@@ -121,7 +144,7 @@ class Backend:
             machine.fail_allocation(at)
         status, result, answer = {"is": "done"}, None, None
         try:
-            with self._races.tracking() if self._races else nullcontext():
+            with self._races.tracking() if self._races else nullcontext(), self._watch.tracing():
                 result = prepared.run()
         except Exception as error:
             status = self._blame.status(error)
@@ -139,14 +162,17 @@ class Backend:
         outcome = {"status": status, "answer": answer, "trace": TRACE.to_wire()}
         return {**outcome, "points": points, "fired": fired}, during
 
-    def look(self, values: bool) -> list[Json]:
+    def look(self, values: bool) -> Json:
+        """Returns the whole reply."""
         try:
             models = sorted(self._case.models.items())
-            return [snapshot(model.root, self._adapter, self._blame, values) for _, model in models]
+            now = [snapshot(model.root, self._adapter, self._blame, values) for _, model in models]
         except Broken:
             raise
         except Exception as error:
             raise self._blame.adapter_error(error) from None
+        earlier, self._looked = self._looked, now
+        return {"unchanged": {}} if self._brief and now == earlier else {"looked": now}
 
     def reopen(self, folder: str) -> Json:
         if type(self._adapter).reopen is Adapter.reopen:

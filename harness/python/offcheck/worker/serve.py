@@ -98,7 +98,7 @@ def _reply(backend: Backend, request: str, fields: Json) -> Json:
         case "act":
             return backend.act(fields["model"], fields["action"], fields.get("fault"))
         case "look":
-            return {"looked": backend.look(fields["values"])}
+            return backend.look(fields["values"])
         case "begin":
             backend.begin(fields["reuse"])
             return {"ready": {}}
@@ -109,7 +109,7 @@ def _reply(backend: Backend, request: str, fields: Json) -> Json:
         case "trace":
             return {"traced": backend.tracer.switch(fields["on"])}
         case "real":
-            return {"real": backend.real.answer(fields)}
+            return {"real": backend.about_real_model(fields)}
         case "adapter":
             return backend.about_adapter(fields)
         case "hello":

@@ -1,42 +1,108 @@
-//! Aiming a search at a change: finding the steps without which no case runs a changed line.
+//! Aiming a search at a change: a case that runs a rare part of a changed function is followed by variations.
+//!
+//! What is rare is judged by the first cases alone, so the variations do not depend on which job ran what.
 
 use std::{
-    collections::BTreeSet,
-    time::{Duration, Instant},
+    collections::BTreeMap,
+    sync::{Mutex, PoisonError},
 };
 
-use offcheck_protocol::Operation;
+use crate::worker::execute::Ran;
 
-use crate::{
-    findings::{baseline::Baseline, changed::changed_lines},
-    source::Source,
-    support::{error::Result, interrupt},
-    worker::Worker,
-};
+/// The number of those first cases, and the most variations of one case.
+const SAMPLE: usize = 40;
+/// The weight of a case that runs what no other case of the sample does.
+const WHOLE: usize = 1 << 20;
 
-/// The cases that are traced on both sides. An operation that one case in ten has is nearly sure to be met.
-const SAMPLE: u64 = 40;
-/// A change that makes cases hang must not hold up the search that would report it.
-const PATIENCE: Duration = Duration::from_secs(30);
+#[derive(Default)]
+pub struct Aim(Mutex<State>);
 
-/// Empty if no case of the sample runs a changed line, or those that do have nothing special in common.
-pub fn operations(tested: &mut Worker, older: &Baseline, source: &Source) -> Result<Vec<Operation>> {
-    let (started, mut in_all, mut in_changed) = (Instant::now(), None, None);
-    let keep = |common: &mut Option<BTreeSet<Operation>>, own: &BTreeSet<Operation>| {
-        *common = Some(common.as_ref().map_or_else(|| own.clone(), |common| common & own));
-    };
-    for index in (0..SAMPLE).take_while(|_| started.elapsed() < PATIENCE) {
-        interrupt::check()?;
-        let (case, tags) = source.aimed(index, &[]);
-        let own = case.steps.iter().map(|step| step.op.operation()).collect();
-        keep(&mut in_all, &own);
-        let narrows = in_changed.as_ref().is_none_or(|common: &BTreeSet<_>| !common.is_subset(&own));
-        if narrows && older.offers(&tags) && !changed_lines(tested, older, &case)?.is_empty() {
-            keep(&mut in_changed, &own);
+#[derive(Default)]
+struct State {
+    sample: Vec<Ran>,
+    /// How many cases of the sample ran each statement.
+    counts: BTreeMap<usize, usize>,
+    /// Cases that have run part of a changed function: by index, whether each is in the sample, and what it ran.
+    waiting: BTreeMap<u64, (bool, Ran)>,
+}
+
+/// A case that is worth varying.
+#[derive(Debug, PartialEq)]
+pub struct Lead {
+    pub index: u64,
+    pub variations: usize,
+    /// The rarest statements that it ran. The next variation starts from the last that ran one of them.
+    pub rarest: Ran,
+}
+
+impl Aim {
+    /// `turn` counts the cases of this shard.
+    pub fn note(&self, turn: u64, index: u64, ran: Ran) {
+        let (mut state, sampled) =
+            (self.0.lock().unwrap_or_else(PoisonError::into_inner), turn < SAMPLE as u64);
+        if sampled {
+            ran.iter().for_each(|at| *state.counts.entry(*at).or_default() += 1);
+            state.sample.push(ran.clone());
+        }
+        state.waiting.extend((!ran.is_empty()).then_some((index, (sampled, ran))));
+    }
+
+    pub fn next(&self) -> Option<Lead> {
+        let mut state = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        while state.sample.len() == SAMPLE {
+            let (index, (sampled, ran)) = state.waiting.pop_first()?;
+            let (weight, rarest) = state.rarity(&ran, sampled);
+            // So that there is about one variation for each case of the search.
+            let weights: usize = state.sample.iter().map(|ran| state.rarity(ran, true).0).sum();
+            let variations = SAMPLE * weight / weights.max(WHOLE);
+            if variations > 0 {
+                return Some(Lead { index, variations, rarest });
+            }
+        }
+        None
+    }
+}
+
+impl State {
+    /// A case's weight, and its rarest statements. What half of all cases run needs no help.
+    fn rarity(&self, ran: &Ran, sampled: bool) -> (usize, Ran) {
+        let others = |at: &usize| self.counts.get(at).map_or(0, |count| count - usize::from(sampled));
+        match ran.iter().map(others).min().filter(|least| *least < SAMPLE / 2) {
+            Some(least) => {
+                (WHOLE / (least + 1), ran.iter().copied().filter(|at| others(at) == least).collect())
+            }
+            None => (0, Ran::new()),
         }
     }
-    if tested.declaration.forks {
-        tested.refresh()?;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The leads of 400 cases, which all run statement 0, and every `nth` of which runs 1 too.
+    fn leads(nth: u64, order: impl Iterator<Item = u64>) -> Vec<Lead> {
+        let (aim, mut leads) = (Aim::default(), Vec::new());
+        for index in order {
+            aim.note(index, index, [0].into_iter().chain(((index + 1) % nth == 0).then_some(1)).collect());
+            leads.extend(std::iter::from_fn(|| aim.next()));
+        }
+        leads.sort_by_key(|lead| lead.index);
+        leads
     }
-    Ok(in_changed.unwrap_or_default().difference(&in_all.unwrap_or_default()).copied().collect())
+
+    #[test]
+    fn the_rarer_a_statement_the_more_its_cases_are_varied_within_one_variation_a_case() {
+        let counts = |nth| {
+            let leads = leads(nth, 0..400);
+            assert!(leads.iter().all(|lead| lead.rarest == Ran::from([1])));
+            (leads.len(), leads.iter().map(|lead| lead.variations).sum::<usize>())
+        };
+        assert_eq!([1, 10, 100].map(counts), [(0, 0), (40, 292), (4, 160)]);
+    }
+
+    #[test]
+    fn the_order_in_which_cases_end_changes_nothing() {
+        assert_eq!(leads(10, 0..400), leads(10, (0..400).rev()));
+    }
 }

@@ -8,9 +8,12 @@ use std::{
     time::Instant,
 };
 
-use offcheck_protocol::Operation;
-
-use super::{Search, aim, baselines::Baselines, job::Job};
+use super::{
+    Search,
+    aim::{Aim, Lead},
+    baselines::Baselines,
+    job::Job,
+};
 use crate::{
     case::Case,
     commands::ledger::Ledger,
@@ -38,8 +41,9 @@ pub struct Campaign<'a> {
     search: &'a Search,
     extras: &'a Extras<'a>,
     source: Source,
-    /// What every second case is aimed at, and the code from before the change.
-    aim: Option<(Vec<Operation>, Arc<Baseline>)>,
+    /// The code from before the change, if there is one. Every second case is then steered away from nothing.
+    older: Option<Arc<Baseline>>,
+    aim: Aim,
     /// The stored cases that have yet to run on both the baseline and the code under test.
     surveyed: Mutex<Vec<(std::path::PathBuf, Case)>>,
     started: Instant,
@@ -53,9 +57,9 @@ impl<'a> Campaign<'a> {
         search: &'a Search,
         extras: &'a Extras<'a>,
         (seed, tree): (u64, Option<Case>),
-        worker: &mut Worker,
+        worker: &Worker,
         ledger: &mut Ledger,
-        baselines: &Baselines,
+        (baselines, older): (&Baselines, Option<Arc<Baseline>>),
     ) -> Result<Self> {
         let steering = ledger
             .causes
@@ -73,16 +77,12 @@ impl<'a> Campaign<'a> {
         let surveyed = if baselines.chosen.is_some() { stored::corpus()? } else { Vec::new() };
         let (first, step) = search.shard.map_or((0, 1), |shard| (shard.index - 1, shard.count));
         let surveyed = surveyed.into_iter().skip(first as usize).step_by(step as usize).collect();
-        // A certificate is about the code itself, whatever it was changed from.
-        let older = baselines.sole(&ledger.causes).filter(|_| extras.enough.is_none());
-        if let Some(older) = &older {
-            ledger.base.aimed_at = aim::operations(worker, older, &source)?;
-        }
         Ok(Self {
             search,
             extras,
             source,
-            aim: older.map(|older| (ledger.base.aimed_at.clone(), older)),
+            older,
+            aim: Aim::default(),
             surveyed: Mutex::new(surveyed),
             started: Instant::now(),
             next: AtomicU64::new(0),
@@ -94,6 +94,10 @@ impl<'a> Campaign<'a> {
         let mut work = || {
             while !self.stop.load(Relaxed) {
                 interrupt::check()?;
+                if let Some(lead) = self.aim.next() {
+                    self.vary(job, &lead)?;
+                    continue;
+                }
                 // One for each generated case, so that a short `--time` is not spent on these alone.
                 let surveyed = self.survey_one(job)?;
                 let turn = self.next.fetch_add(1, Relaxed);
@@ -102,13 +106,17 @@ impl<'a> Campaign<'a> {
                     Some(turn) => {
                         let index = self.index(turn, &job.ledger());
                         let Some(index) = index else { if surveyed { continue } else { break } };
-                        let aim = self.aim.as_ref().filter(|_| index % 2 == 1);
-                        let (case, tags) = match aim {
-                            Some((operations, _)) => self.source.aimed(index, operations),
+                        job.aimed_from = self.older.clone().filter(|_| index % 2 == 1);
+                        let (case, tags) = match job.aimed_from {
+                            Some(_) => self.source.unsteered(&self.source.choices(index).0),
                             None => self.source.case(index),
                         };
-                        job.aimed_from = aim.map(|(_, older)| older.clone());
-                        let trial = job.examine(case.clone(), &tags)?;
+                        let trial = job.examine(&case, Some(&tags))?;
+                        self.aim.note(
+                            turn,
+                            index,
+                            trial.as_ref().map(|it| it.ran.clone()).unwrap_or_default(),
+                        );
                         if let Some(trial) = trial.filter(|_| index < CASES_FOR_FIXES) {
                             job.look_for_fix(&case, &trial, None)?;
                         }
@@ -118,6 +126,23 @@ impl<'a> Campaign<'a> {
             Ok(())
         };
         work().inspect_err(|_| self.stop.store(true, Relaxed))
+    }
+
+    fn vary(&self, job: &mut Job<'_>, lead: &Lead) -> Result<()> {
+        let (mut parent, mut dice) = self.source.choices(lead.index);
+        job.aimed_from.clone_from(&self.older);
+        for _ in 0..lead.variations {
+            interrupt::check()?;
+            if self.stop.load(Relaxed) || self.is_cut_off(&job.ledger()) {
+                break;
+            }
+            let choices = parent.varied(&mut dice);
+            let trial = job.examine(&self.source.unsteered(&choices).0, None)?;
+            if trial.is_some_and(|trial| !trial.ran.is_disjoint(&lead.rarest)) {
+                parent = choices;
+            }
+        }
+        Ok(())
     }
 
     /// Returns whether there was a stored case left to run, and time for it.

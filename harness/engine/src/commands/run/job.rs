@@ -19,7 +19,8 @@ use crate::{
     support::error::{Error, Result},
     worker::{
         Worker,
-        execute::{self, Failure, Trial},
+        execute::{Failure, Trial},
+        watch,
     },
 };
 
@@ -61,9 +62,9 @@ impl<'a> Job<'a> {
     }
 
     /// Runs a case and deals with what comes of it. An error of the backend is recorded, and only
-    /// ends the run once there have been too many.
-    pub fn examine(&mut self, case: Case, tags: &Tags) -> Result<Option<Trial>> {
-        match self.judge(&case, tags) {
+    /// ends the run once there have been too many. A variation, which has no tags, is in no tally.
+    pub fn examine(&mut self, case: &Case, tags: Option<&Tags>) -> Result<Option<Trial>> {
+        match self.judge(case, tags) {
             Err(Error::Backend(message)) => {
                 self.history.clear();
                 let mut ledger = self.ledger();
@@ -83,25 +84,29 @@ impl<'a> Job<'a> {
         let tags = exact::survey(case).unwrap_or_default();
         if let Some(reason) = self.worker.capabilities.obstacle(&tags) {
             self.ledger().note_skipped(file, reason);
-        } else if let Some(trial) = self.examine(Case { about: Default::default(), ..case.clone() }, &tags)? {
+        } else if let Some(trial) =
+            self.examine(&Case { about: Default::default(), ..case.clone() }, Some(&tags))?
+        {
             self.ledger().note_replayed(file, &trial);
         }
         Ok(())
     }
 
-    fn judge(&mut self, case: &Case, tags: &Tags) -> Result<Trial> {
+    fn judge(&mut self, case: &Case, tags: Option<&Tags>) -> Result<Trial> {
         if self.history.len() >= BATCH {
             if self.worker.declaration.forks {
                 self.worker.refresh()?;
             }
             self.history.clear();
         }
-        let trial = execute::run(&mut self.worker, case)?;
-        {
+        let trial = watch::run(&mut self.worker, case)?;
+        if let Some(tags) = tags {
             let mut ledger = self.ledger();
             ledger.count(case, tags, &trial);
             self.watcher.counted(&ledger.base);
             trial.advisories.iter().try_for_each(|advisory| ledger.note_advisory(advisory))?;
+        } else {
+            self.ledger().variations += 1;
         }
         self.weigh(case, &trial)?;
         self.history.push(case.clone());

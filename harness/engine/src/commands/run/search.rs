@@ -3,7 +3,7 @@
 use std::{
     hash::{BuildHasher, RandomState},
     panic::resume_unwind,
-    sync::{Mutex, PoisonError},
+    sync::{Arc, Mutex, PoisonError},
     thread,
     time::Instant,
 };
@@ -31,7 +31,7 @@ use crate::{
     oracle::exact,
     report::{self, OutFolder, Report},
     support::error::{Error, Result},
-    worker::{Worker, coverage, execute},
+    worker::{Worker, coverage, execute, watch::Watch},
 };
 
 pub const DEFAULT_CASES: u64 = 2000;
@@ -93,6 +93,12 @@ pub fn run_watched(search: &Search, extras: &Extras<'_>, watcher: &dyn Watcher) 
         version: chosen.version.clone(),
         fixed: Vec::new(),
     });
+    let watch_change = |older: Option<&Arc<Baseline>>, workers: &mut [Worker]| {
+        let watch = Watch::new(&mut workers[0], older.map_or(&[], |older| &older.source.folders))?;
+        workers.iter_mut().for_each(|worker| worker.watch.clone_from(&watch));
+        Ok::<_, Error>(watch)
+    };
+    ledger.watch = watch_change(chosen.as_ref(), &mut workers)?;
     let plan = Plan::new(search, &mut workers[0])?;
     if of_models {
         ledger.base.from_digest = plan.as_ref().map(|plan| plan.digest(search));
@@ -115,15 +121,25 @@ pub fn run_watched(search: &Search, extras: &Extras<'_>, watcher: &dyn Watcher) 
             baselines
         }
     };
+    // A certificate is about the code itself, whatever it was changed from.
+    let older = baselines.sole(&ledger.causes).filter(|_| extras.enough.is_none());
+    if baselines.chosen.is_none() {
+        ledger.watch = watch_change(older.as_ref(), &mut workers)?;
+    }
     // Trees leave generated models their time. A search that ends when it has seen enough needs no reserve.
     let share = plan.as_ref().and_then(|plan| plan.generated);
     let reserve = share.and_then(|share| share.time).filter(|_| extras.enough.is_none()).unwrap_or_default();
     let of_trees = &Search { time: search.time.map(|time| time - reserve), ..search.clone() };
     let campaign = match of_models {
         true => None,
-        false => {
-            Some(Campaign::new(of_trees, extras, (seed, tree), &mut workers[0], &mut ledger, &baselines)?)
-        }
+        false => Some(Campaign::new(
+            of_trees,
+            extras,
+            (seed, tree),
+            &workers[0],
+            &mut ledger,
+            (&baselines, older),
+        )?),
     };
 
     ledger.started = Instant::now();

@@ -16,7 +16,10 @@ use crate::{
     oracle::exact,
     report::Fixed,
     support::error::{Error, Result},
-    worker::execute::{self, Failure, Lens, Trial},
+    worker::{
+        execute::{self, Failure, Lens, Trial},
+        watch,
+    },
 };
 
 /// The advisory clause whose breach is taken for the failure, if any is.
@@ -128,7 +131,7 @@ impl Job<'_> {
             return Ok(());
         }
         let bare = Case { about: Default::default(), ..case.clone() };
-        let trial = match execute::run(&mut self.worker, &bare) {
+        let trial = match watch::run(&mut self.worker, &bare) {
             Err(Error::Backend(_)) => return Ok(()),
             trial => trial?,
         };

@@ -35,6 +35,7 @@ pub fn render(report: &Report) -> String {
         omissions => Serde(text::omissions(report)),
         grid => Serde(models::table(&report.models, true)),
         tally => models::tally(&report.models),
+        change => report.change.as_ref().map(|it| it.headline()),
         coverage => report.coverage.as_ref().map(|it| context! { headline => it.headline(), gaps => Serde(it.gaps()) }),
         untaken => text::UNTAKEN,
         stale_advice => text::STALE,

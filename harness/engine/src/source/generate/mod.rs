@@ -111,6 +111,8 @@ pub(crate) struct Choices {
     tensors: Vec<u64>,
     ties: Vec<u64>,
     steps: Vec<u64>,
+    /// Other than 0 only in a case that was varied from another.
+    options: u64,
 }
 
 fn draws(most: usize) -> impl Strategy<Value = Vec<u64>> {
@@ -119,8 +121,16 @@ fn draws(most: usize) -> impl Strategy<Value = Vec<u64>> {
 
 impl Choices {
     fn strategy() -> impl Strategy<Value = Self> {
-        (any::<u64>(), draws(10), draws(5), draws(3), draws(8))
-            .prop_map(|(swarm, modules, tensors, ties, steps)| Self { swarm, modules, tensors, ties, steps })
+        (any::<u64>(), draws(10), draws(5), draws(3), draws(8)).prop_map(
+            |(swarm, modules, tensors, ties, steps)| Self {
+                swarm,
+                modules,
+                tensors,
+                ties,
+                steps,
+                options: 0,
+            },
+        )
     }
 
     /// The choices of one case of a run, which depend on nothing but these two numbers.
@@ -150,8 +160,38 @@ impl Choices {
 
     fn steps(&self, tree: &Case, swarm: &Swarm<'_>) -> Vec<Step> {
         let mut steps = steps::resolve(tree, swarm, &self.steps);
-        options::choose(&mut steps, swarm);
+        options::choose(&mut steps, swarm, self.options);
         steps
+    }
+
+    /// These choices with a few drawn again, added or dropped.
+    pub(crate) fn varied(&self, dice: &mut Dice) -> Self {
+        let mut next = self.clone();
+        // Small changes alone would stay too near, so some keep only the features, and the tree or the steps.
+        let fresh = Self::numbered(dice.roll(), 0);
+        match dice.below(6) {
+            0 => return Self { steps: fresh.steps, ..next },
+            1 | 2 => {
+                return Self { modules: fresh.modules, tensors: fresh.tensors, ties: fresh.ties, ..next };
+            }
+            _ => {}
+        }
+        for _ in 0..=dice.below(3) {
+            let draws = match dice.below(8) {
+                0 | 1 => &mut next.modules,
+                2 => &mut next.tensors,
+                3 => &mut next.ties,
+                4 => {
+                    next.options = dice.roll();
+                    continue;
+                }
+                _ => &mut next.steps,
+            };
+            let at = dice.below(draws.len() + 1);
+            let (dropped, added) = dice.one_of([(0, 1), (1, 1), (1, 0)]);
+            draws.splice(at..draws.len().min(at + dropped), (0..added).map(|_| dice.roll()));
+        }
+        next
     }
 }
 

@@ -12,8 +12,8 @@ use crate::{
 const FOR_TOWERS: usize = 80;
 
 /// This has dice of its own, so that declaring an option changes nothing else in a case.
-pub fn choose(steps: &mut [Step], swarm: &Swarm<'_>) {
-    let seed = Dice::new(swarm.seed).with("options");
+pub fn choose(steps: &mut [Step], swarm: &Swarm<'_>, salt: u64) {
+    let seed = Dice::new(swarm.seed ^ salt).with("options");
     // The percentage of options that are switched on. Defaults are what most users get.
     let breadth = seed.clone().one_of([0, 15, 30, 60]);
     for (index, step) in steps.iter_mut().enumerate() {

@@ -37,7 +37,7 @@ impl Contact {
     /// What a step was seen to do. Without accelerators, offloading may show in nothing but its hooks.
     pub fn seen(record: &StepRecord<'_>, built_on: Device, accelerators: bool) -> Self {
         let differs = |differs: fn(&Snapshot, &Snapshot) -> bool| {
-            record.earlier.models.iter().zip(&record.now.models).any(|(was, is)| differs(was, is))
+            record.earlier.models.iter().zip(record.now.models.iter()).any(|(was, is)| differs(was, is))
         };
         let moved = || differs(|was, is| !places(was).eq(places(is)));
         let hooked = || differs(|was, is| was.hooked != is.hooked);

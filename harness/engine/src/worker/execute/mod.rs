@@ -114,6 +114,9 @@ impl Failure {
     }
 }
 
+/// Indices into the statements of the functions that differ from a baseline's.
+pub type Ran = BTreeSet<usize>;
+
 /// What came of one case.
 #[derive(Clone, Debug, Default)]
 pub struct Trial {
@@ -145,6 +148,8 @@ pub struct Trial {
     pub idle_edit: bool,
     /// Whether it was declined because the model could not be built, or crashed or passed a limit.
     pub stopped: bool,
+    /// What it ran of the change, if that was watched.
+    pub ran: Ran,
     /// The steps whose fault has no `at`, each with its number of points.
     points: Vec<(usize, u64)>,
 }

@@ -2,6 +2,6 @@
 
 from offcheck.models.diffusers.building import build
 from offcheck.models.diffusers.recipes import recipe
-from offcheck.models.diffusers.sources import owns, types
+from offcheck.models.diffusers.sources import owns, source_of, types
 
-__all__ = ["build", "owns", "recipe", "types"]
+__all__ = ["build", "owns", "recipe", "source_of", "types"]

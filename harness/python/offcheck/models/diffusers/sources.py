@@ -22,6 +22,11 @@ def types() -> list[str]:
     return [*sorted(set(models) - {"ModelMixin"}), *sorted(pipelines)]
 
 
+def source_of(name: str) -> str:
+    """How the paths of a type's own files start."""
+    return f"{getattr(diffusers, name).__module__.replace('.', '/')}.py"
+
+
 def is_a(name: object, base: type) -> bool:
     cls = getattr(diffusers, name, None) if isinstance(name, str) else None
     return isinstance(cls, type) and issubclass(cls, base)

@@ -9,7 +9,7 @@ from typing import Any
 
 import transformers
 from huggingface_hub import constants
-from transformers.models.auto import modeling_auto
+from transformers.models.auto import configuration_auto, modeling_auto
 
 from offcheck.importing import BadInput
 from offcheck.models.transformers.released import ARGUMENTS
@@ -28,6 +28,11 @@ def _tables(*more: str) -> list[Any]:
 def types() -> list[str]:
     """Every model type of the installed transformers."""
     return sorted({name for table in _tables() for name in table})
+
+
+def source_of(name: str) -> str:
+    """How the paths of a type's own files start."""
+    return f"transformers/models/{configuration_auto.model_type_to_module_name(name).replace('.', '/')}/"
 
 
 @contextmanager

@@ -23,7 +23,9 @@ class Scope:
         wanted = [each for each in patterns if not each.startswith("!")] or ["*"]
         self._left_out = [each[1:] for each in patterns if each.startswith("!")]
         self.files = {
-            name: path for name, path in _files(adapter) if any(fnmatchcase(name, each) for each in wanted)
+            name: path
+            for name, path in library_files(adapter)
+            if any(fnmatchcase(name, each) for each in wanted)
         }
         """By their paths from the folder that holds the package."""
         if not self.files:
@@ -35,12 +37,13 @@ class Scope:
     def functions(self) -> Iterator[tuple[str, str, Definition]]:
         """Each function and method that is not inside another function, after its file and its name."""
         for file, path in self.files.items():
-            for name, node in _defined(ast.parse(path.read_bytes()), ""):
+            for name, node in defined(ast.parse(path.read_bytes())):
                 if not any(fnmatchcase(name, each) or fnmatchcase(file, each) for each in self._left_out):
                     yield file, name, node
 
 
-def _files(adapter: Adapter) -> list[tuple[str, Path]]:
+def library_files(adapter: Adapter) -> list[tuple[str, Path]]:
+    """Each source file, after its path from the folder that holds the package."""
     found: list[tuple[str, Path]] = []
     for spec in filter(None, map(find_spec, filter(str.isidentifier, packages_of(adapter)))):
         for folder in map(Path, spec.submodule_search_locations or ()):
@@ -64,11 +67,9 @@ def _imported_by(file: Path) -> Iterator[str]:
             yield node.module
 
 
-def _defined(node: ast.AST, prefix: str) -> Iterator[tuple[str, Definition]]:
+def defined(node: ast.AST, prefix: str = "") -> Iterator[tuple[str, Definition]]:
     for child in ast.iter_child_nodes(node):
         if isinstance(child, Definition):
             yield prefix + child.name, child
         elif isinstance(child, ast.stmt):
-            yield from _defined(
-                child, f"{prefix}{child.name}." if isinstance(child, ast.ClassDef) else prefix
-            )
+            yield from defined(child, f"{prefix}{child.name}." if isinstance(child, ast.ClassDef) else prefix)

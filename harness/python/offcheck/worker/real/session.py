@@ -69,14 +69,21 @@ class Session:
             warm.serve_from_forks()
         return {"warm": kinds}
 
-    def _read(self, every_type: bool, map: str | None, surgery: str | None, sources: Collection[str]) -> Json:
+    def _read(
+        self,
+        every_type: bool,
+        map: str | None,
+        surgery: str | None,
+        sources: Collection[str],
+        changed: Collection[str] = (),
+    ) -> Json:
         if not self._repertoire.ways:
             raise BadInput("--model needs an adapter that has `dispatch` or `offload`")
         for source in sources:
             specimen.check_source(source, self._repertoire.library)
         if surgery is not None:
             functions.check_surgery(surgery)
-        types = specimen.library(self._repertoire.library).types() if every_type else []
+        types = specimen.types_of(self._repertoire.library, changed) if every_type else []
         return {"read": {"types": types, "map": None if map is None else maps.read(map)}}
 
     def _open(self, model: Json, folder: str) -> Json:

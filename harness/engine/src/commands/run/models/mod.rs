@@ -93,6 +93,7 @@ impl Plan {
         let request = Ask::Read {
             sources: named.iter().filter(|source| *source != EVERY_TYPE).cloned().collect(),
             every_type,
+            changed: worker.watch.as_ref().map(|watch| watch.edits.files.clone()).unwrap_or_default(),
             map: search.map.clone(),
             surgery: search.surgery.clone(),
         };

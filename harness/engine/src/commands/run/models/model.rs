@@ -21,7 +21,8 @@ use crate::{
     },
     worker::{
         Worker,
-        execute::{self, Trial, real::open},
+        execute::{Trial, real::open},
+        watch,
     },
 };
 
@@ -175,7 +176,7 @@ impl Visit<'_> {
         loop {
             let layout = &case.layout;
             case.steps.retain(|step| !self.impossible.contains(&setting(step, layout)));
-            let trial = execute::run(self.causes.worker, &Case::from(case.clone()))?;
+            let trial = watch::run(self.causes.worker, &Case::from(case.clone()))?;
             let optional = |step: &usize| {
                 *step > 0 && case.name(*step) != FORWARD && case.purpose(*step) != Purpose::Edit
             };

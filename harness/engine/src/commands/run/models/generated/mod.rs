@@ -29,7 +29,8 @@ use crate::{
     },
     worker::{
         Worker,
-        execute::{self, Trial, real::open},
+        execute::{Trial, real::open},
+        watch,
     },
 };
 
@@ -151,7 +152,7 @@ impl Visit<'_> {
             refit(&mut case.layout, &outline);
         }
         loop {
-            let trial = match execute::run(self.causes.worker, &case.clone().into()) {
+            let trial = match watch::run(self.causes.worker, &case.clone().into()) {
                 Err(Error::Usage(problem)) => return Err(Error::Backend(problem)),
                 trial => trial?,
             };

@@ -1,0 +1,82 @@
+//! What a search ran of the change from its baseline, and what it left.
+
+use serde::{Deserialize, Serialize};
+
+use super::phrases::{count, plain};
+use crate::worker::watch::Watch;
+
+/// The terminal and the summary show this many lines. The page has all.
+const MOST_SHOWN: usize = 15;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Change {
+    pub lines: u64,
+    pub unreached: Vec<Unreached>,
+    pub outside_functions: u64,
+    pub unread_files: u64,
+    pub variations: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Unreached {
+    pub file: String,
+    pub function: String,
+    pub line: u32,
+    pub text: String,
+}
+
+impl Change {
+    pub(crate) fn of(watch: &Watch, variations: u64) -> Self {
+        let changed = watch.changed();
+        let unreached = changed.iter().filter(|(_, ran)| !ran).map(|(it, _)| Unreached {
+            file: it.file.clone(),
+            function: it.function.clone(),
+            line: it.line,
+            text: it.text.clone(),
+        });
+        Self {
+            lines: changed.len() as u64,
+            unreached: unreached.collect(),
+            outside_functions: watch.edits.outside_functions,
+            unread_files: watch.edits.unread_files,
+            variations,
+        }
+    }
+
+    /// What two shards left between them.
+    pub(crate) fn joined(mut self, other: &Self) -> Self {
+        let theirs: std::collections::HashSet<_> = other.unreached.iter().collect();
+        self.unreached.retain(|line| theirs.contains(line));
+        Self { variations: self.variations + other.variations, ..self }
+    }
+
+    /// None of it is the library's own text.
+    pub(crate) fn headline(&self) -> String {
+        let (left, lines) = (self.unreached.len(), count(self.lines as usize, "changed line"));
+        let mut sentences = vec![match left {
+            _ if self.lines == 0 => "No function of the library has changed.".to_owned(),
+            0 => format!("Cases ran {} of {lines}.", self.lines),
+            _ => format!("No case ran {left} of {lines}, so this run says nothing about those."),
+        }];
+        if self.outside_functions > 0 {
+            let lines = count(self.outside_functions as usize, "changed line");
+            sentences.push(format!("Not followed: {lines} outside any function."));
+        }
+        if self.unread_files > 0 {
+            let files = count(self.unread_files as usize, "changed file");
+            sentences.push(format!("Not followed: {files} past the limit, or not valid Python."));
+        }
+        sentences.join(" ")
+    }
+
+    /// The first of the unreached lines, and then how many more there are.
+    pub(crate) fn shown(&self) -> impl Iterator<Item = String> {
+        let line =
+            |it: &Unreached| plain(&format!("{}:{}, in {}: {}", it.file, it.line, it.function, it.text));
+        let more = self.unreached.len().saturating_sub(MOST_SHOWN);
+        let more = (more > 0).then(|| format!("and {more} more, which report.html lists"));
+        self.unreached.iter().take(MOST_SHOWN).map(line).chain(more)
+    }
+}

@@ -1,0 +1,129 @@
+"""Comparing the library's source with an older copy, statement by statement, whatever the layout."""
+
+import ast
+import copy
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+from fnmatch import fnmatchcase
+from importlib.util import decode_source
+from pathlib import Path
+from typing import Any
+
+from offcheck.adapter import Adapter
+from offcheck.wire import Json, printable
+from offcheck.worker.coverage.scope import Definition, defined, library_files
+
+# Two releases of a large library differ in more files than can be parsed before the user loses patience.
+MOST_BYTES = 3 << 20
+_BLOCKS = ("body", "handlers", "orelse", "finalbody", "cases")
+
+
+@dataclass(frozen=True)
+class _Statement:
+    """Without the statements inside it."""
+
+    meaning: str
+    depth: int
+    line: int
+    last_line: int
+
+
+def compare(adapter: Adapter, older_folders: Sequence[str]) -> Json:
+    """The protocol's `Edits`."""
+    imported = {getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())}
+
+    def urgency(file: tuple[str, Path, bytes]) -> tuple[bool, bool]:
+        offloads = any(fnmatchcase(file[0], pattern) for pattern in adapter.offloading_code)
+        return not offloads, str(file[1]) not in imported
+
+    differing = sorted(_differing(adapter, [*map(Path, older_folders)]), key=urgency)
+    edits: Json = {"files": [printable(name) for name, *_ in differing], "statements": []}
+    edits |= {"outside_functions": 0, "unread_files": 0}
+    room = MOST_BYTES
+    for name, path, old in differing:
+        new = path.read_bytes()
+        room -= len(new)
+        found = between(old, new) if room >= 0 else None
+        if found is None:
+            edits["unread_files"] += 1
+        else:
+            edits["statements"] += [{"file": printable(name), "path": str(path), **it} for it in found[0]]
+            edits["outside_functions"] += found[1]
+    return edits
+
+
+def _differing(adapter: Adapter, older_folders: list[Path]) -> Iterator[tuple[str, Path, bytes]]:
+    for name, path in library_files(adapter):
+        # What the baseline lacks altogether, it imports from where the code under test does.
+        folder = next((each for each in older_folders if (each / name.partition("/")[0]).exists()), None)
+        if folder and folder / name != path:
+            old = (folder / name).read_bytes() if (folder / name).is_file() else b""
+            if old.splitlines() != path.read_bytes().splitlines():
+                yield name, path, old
+
+
+def between(old_source: bytes, new_source: bytes) -> tuple[list[Json], int] | None:
+    """The statements of the changed functions, and how many changed outside any. None if one is no Python."""
+    try:
+        old, new = ast.parse(old_source), ast.parse(new_source)
+    except (SyntaxError, ValueError):
+        return None
+    older: dict[str, list[Definition]] = {}
+    for name, function in defined(old):
+        # A property's getter and setter have one name.
+        older.setdefault(name, []).append(function)
+    text, found = decode_source(new_source).split("\n"), []
+    for name, function in defined(new):
+        now = list(_flat(function, 0))
+        changed = _changed(list(_flat(older[name].pop(0), 0)) if older.get(name) else [], now)
+        # A new signature takes effect when the function is entered.
+        changed = {max(index, 1) for index in changed}
+        found += [
+            {"function": name, "line": it.line, "last_line": it.last_line, "changed": index in changed}
+            | {"text": printable(text[it.line - 1].strip())}
+            for index, it in enumerate(now)
+            if changed and index > 0
+        ]
+    return found, len(_changed(*(list(_outside_functions(module)) for module in (old, new))))
+
+
+def _changed(old: list[_Statement], new: list[_Statement]) -> set[int]:
+    """Indices into `new`. A statement that is gone is stood for by its more deeply nested neighbour."""
+    keys = [[(it.depth, it.meaning) for it in side] for side in (old, new)]
+    changed: set[int] = set()
+    for kind, _, _, start, end in SequenceMatcher(None, keys[0], keys[1], autojunk=False).get_opcodes():
+        if kind == "delete":
+            beside = [index for index in (start - 1, start) if 0 <= index < len(new)]
+            changed.add(max(beside, key=lambda index: new[index].depth, default=0))
+        elif kind != "equal":
+            changed.update(range(start, end))
+    return changed
+
+
+def _flat(node: Any, depth: int, block: str = "") -> Iterator[_Statement]:
+    match node:
+        case ast.Expr(ast.Constant()) | ast.Global() | ast.Nonlocal() | ast.AnnAssign(value=None):
+            return
+    head = copy.copy(node)
+    inner = [(name, child) for name in _BLOCKS for child in vars(head).pop(name, ())]
+    line = _line(node)
+    last_line = max(line, _line(inner[0][1]) - 1) if inner else node.end_lineno
+    yield _Statement(f"{block} {ast.dump(head)}", depth, line, last_line)
+    for name, child in inner:
+        yield from _flat(child, depth + 1, name)
+
+
+def _line(node: Any) -> int:
+    return int(node.pattern.lineno if isinstance(node, ast.match_case) else node.lineno)
+
+
+def _outside_functions(module: ast.Module) -> Iterator[_Statement]:
+    class Stripped(ast.NodeTransformer):
+        def visit(self, node: ast.AST) -> Any:
+            gone = isinstance(node, Definition | ast.Import | ast.ImportFrom)
+            return None if gone else self.generic_visit(node)
+
+    for node in Stripped().visit(module).body:
+        yield from _flat(node, 0)
