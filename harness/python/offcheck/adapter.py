@@ -77,6 +77,9 @@ class Adapter:
     def before_forward(self, model: Module) -> None:
         """Runs before each forward, which it can decline or mark as `unpromised`."""
 
+    def _after_forward(self, model: Module, given: Tensor, returned: object) -> None:
+        """For the built-in adapters' `promises`."""
+
     def unpromised(self, reason: str, *clauses: str) -> None:
         """Call this in a step that the library does not promise: what breaks is then an advisory.
 

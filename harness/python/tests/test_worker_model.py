@@ -1,7 +1,9 @@
 """The model that the worker builds: its forward, its bytes and its memory, on simulated devices."""
 
+from pathlib import Path
+
 import pytest
-from wire_client import X, block, linear, module, numbers, scaling, tensor, times, value
+from wire_client import Worker, X, block, linear, module, numbers, scaling, tensor, times, value
 
 DEVICES = ["cpu", "cuda:1"]
 # Row r has -2 in column r and 1 in the next, so a transposed weight gives another result.
@@ -181,3 +183,12 @@ def test_a_scope_is_left_by_the_callers_error(toy):
         toy.do("keep-loaded")
         toy.do("exit-scope", error=error)
         assert toy.look()["hooked"] == left
+
+
+def test_a_look_is_unchanged_only_if_it_repeats_the_last_of_its_case():
+    with Worker(Path(__file__).with_name("toy_adapter.py"), "cpu", env={"OFFCHECK_BRIEF": "1"}) as worker:
+        kinds = []
+        for _ in range(2):
+            worker.start(linear(scaling(2)))
+            kinds += [next(iter(worker.ask("look", values=values))) for values in (True, True, False, True)]
+    assert kinds == ["looked", "unchanged", "looked", "looked"] * 2

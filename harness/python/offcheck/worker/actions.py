@@ -168,7 +168,9 @@ class Action:
         def run() -> object:
             self.adapter.before_forward(root)
             with torch.no_grad():
-                return call(root, x)
+                returned = call(root, x)
+            self.adapter._after_forward(root, x, returned)
+            return returned
 
         return Prepared(run, answers.output)
 

@@ -9,6 +9,7 @@ from types import FrameType
 
 from offcheck.adapter import Adapter
 from offcheck.contract import Declined, Refusal, Refused
+from offcheck.promises import BrokenPromise
 from offcheck.wire import Broken, Json, printable
 from offcheck.worker.lines import function_of
 from offcheck.worker.loading import BUILT_IN_PACKAGE, packages_of
@@ -80,6 +81,8 @@ class Blame:
         return module in self._adapter_modules or module.startswith(BUILT_IN_PACKAGE)
 
     def _origin(self, error: Exception) -> str | None:
+        if isinstance(error, BrokenPromise):
+            return error.function
         for frame in reversed(_frames(error)):
             module = _module_of(frame)
             if module.partition(".")[0] in self._packages:

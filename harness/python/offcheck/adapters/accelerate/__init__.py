@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ClassVar
+from weakref import WeakSet
 
 import accelerate
 import torch
@@ -19,6 +20,7 @@ from offcheck.adapters.accelerate import (
     choices,
     dispatching,
     forwards,
+    habits,
     loading,
     offloading,
     planning,
@@ -35,7 +37,9 @@ from offcheck.adapters.trees import (
     has_views,
     takes,
 )
+from offcheck.networks.containers import unpack
 from offcheck.networks.modules import program_of
+from offcheck.promises import usual
 
 _PRELOADS = takes(big_modeling.dispatch_model, "preload_module_classes")
 # Releases without `force_hooks` do not promise to leave a model on one device unhooked.
@@ -149,6 +153,8 @@ class Accelerate(Adapter):
     _for_read_state = choices.READ_STATE
     _last_plan: planning.Plan | None = None
     _other_stage: nn.Module | None = None
+    # The models whose output should come back to the device of their input.
+    _returning: ClassVar[WeakSet[nn.Module]] = WeakSet()
 
     def reset(self) -> None:
         self._last_plan = self._other_stage = None
@@ -166,6 +172,14 @@ class Accelerate(Adapter):
             self.unpromised("these hooks are there to move or cast all weights", *_COPIES)
             self._other_stage = forwards.hook_next_forward(model, self._for_forward)
 
+    def _after_forward(self, model: nn.Module, given: Tensor, returned: object) -> None:
+        if model in self._returning and choices.SINCE_1_0 and not program_of(model).reentrant:
+            usual(
+                unpack(returned).device == given.device,
+                "AlignDevicesHook",
+                "return the output to the input's device",
+            )
+
     def dispatch(
         self, model: nn.Module, device_map: DeviceMap, main: torch.device, force: bool, layout: Layout
     ) -> None:
@@ -173,10 +187,12 @@ class Accelerate(Adapter):
         if force and _FORCES:
             options["force_hooks"] = True
         dispatching.dispatch(model, device_map, main, layout.folder, options, self._for_dispatch)
+        self._returning.update([model] if habits.returns_to_input(model) else [])
 
     def offload(self, model: nn.Module, module: str, to: Tier, device: torch.device, layout: Layout) -> None:
         part = model.get_submodule(module)
         offloading.offload(part, to, device, layout.folder, self._options(part, layout), self._for_offload)
+        self._returning.update([model] if part is model and "via" not in self._for_offload else [])
 
     def load(
         self,
@@ -209,6 +225,9 @@ class Accelerate(Adapter):
         else:
             for module in model.modules():
                 hooks.remove_hook_from_module(module)
+        self._returning.difference_update(model.modules())
+        if choices.SINCE_1_0:
+            habits.after_removal(model)
         if not first:
             model.to("cpu")
 
@@ -226,7 +245,7 @@ class Accelerate(Adapter):
         if chosen.get("strategy") == "balanced_low_0" and budgets and 0 not in budgets:
             self.unpromised("`balanced_low_0` is for sparing accelerator 0, which has no budget here")
         limits = planning.limits(budgets, no_split, chosen)
-        device_map = planning.plan(model, limits, dtype, chosen)
+        device_map = planning.plan(model, limits, dtype, chosen, budgets, no_split)
         self._last_plan = planning.for_a_load(model, device_map, limits, dtype, chosen)
         return device_map
 
@@ -272,6 +291,14 @@ class Accelerate(Adapter):
 
         def load_module(self, model: nn.Module, module: str) -> AbstractContextManager[object]:
             part = self._for_helpers(model, module, "placement.scope")
+            hook = offloading_hook(part)
+            if (
+                "elsewhere_first" in self._for_load_module
+                and hook
+                and not (is_chained(part) or hook.tied_params_map)
+            ):
+                self.unpromised("the module is asked for on two devices", *_COPIES)
+                aligning.visit_the_cpu(part)
             where = [aligning.runs_on(part)] if "execution_device" in self._for_load_module else []
             scope: AbstractContextManager[object] = utils.align_module_device(part, *where)
             return scope

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from offcheck.adapters.accelerate_store import is_chained, offloading_hook
 from offcheck.adapters.trees import own_tensors
+from offcheck.promises import promised
 
 
 def runs_on(module: nn.Module) -> Any:
@@ -16,6 +17,13 @@ def runs_on(module: nn.Module) -> Any:
         return None if is_chained(module) else hook.execution_device
     devices = {each.device for each in own_tensors(module).values()}
     return devices.pop() if len(devices) == 1 and torch.device("meta") not in devices else None
+
+
+def visit_the_cpu(module: nn.Module) -> None:
+    """What follows shows whether everything was put back."""
+    with modeling.align_module_device(module, "cpu"):
+        there = all(parameter.is_cpu for parameter in module.parameters(recurse=False))
+    promised(there, "align_module_device", "put the parameters on the device that it is given")
 
 
 @torch.no_grad()

@@ -36,20 +36,27 @@ def _if_in(module: object, function: str, **values: Any) -> dict[str, Any]:
     return values if hasattr(module, function) else {}
 
 
+SINCE_1_0 = Version(accelerate.__version__).major >= 1
+
+
 def _since_1_0(**values: Any) -> dict[str, Any]:
     """For the spellings and routes that came one by one before then, which no signature shows."""
-    return values if Version(accelerate.__version__).major >= 1 else {}
+    return values if SINCE_1_0 else {}
 
+
+KEEPS_MARKS = Version(accelerate.__version__).release >= (1, 13)
 
 DISPATCH = Options(
     "dispatch",
     **_taken_by(big_modeling.dispatch_model, skip_keys=_SKIP_KEYS, state_dict=[True], main_device=[True]),
     **_taken_by(modeling.set_module_tensor_to_device, non_blocking=[True], clear_cache=[False]),
+    **({"marked": [True]} if KEEPS_MARKS else {}),
     **_since_1_0(
         by_tensor=[True],
         one_hook=[True],
         devices=_DEVICES,
-        folder=["path", "if-needed"],
+        folder=["path", "if-needed", "missing"],
+        misuse=[True],
         written=["folder", "index", "safetensors"],
     ),
 )
@@ -61,6 +68,7 @@ OFFLOAD = Options(
         default_device=[True],
         prepared=[True],
         own_store=[True],
+        folder=["path", "missing"],
     ),
 )
 LOAD = Options(
@@ -82,7 +90,7 @@ LOAD = Options(
         replan=[True],
         auto_map=["auto", "balanced", "balanced_low_0", "sequential"],
         devices=_DEVICES,
-        folder=["path", "if-needed"],
+        folder=["path", "if-needed", "missing"],
         dtype=_DTYPES,
     ),
 )
@@ -120,7 +128,7 @@ REMOVE = Options(
     **_since_1_0(move_first=[True]),
 )
 ADD_HOOK = Options("add-hook", no_grad=[True], replacing=[True])
-LOAD_MODULE = Options("load-module", execution_device=[True])
+LOAD_MODULE = Options("load-module", execution_device=[True], **_since_1_0(elsewhere_first=[True]))
 READ_STATE = Options(
     "read-state", **_if_in(modeling, "get_state_dict_from_offload", by_module=["to-cpu", "to-device"])
 )

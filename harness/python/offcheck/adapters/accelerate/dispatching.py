@@ -10,7 +10,8 @@ from safetensors.torch import save_file
 from torch import nn
 
 from offcheck import DeviceMap, Target
-from offcheck.adapters.accelerate.choices import Chosen, picked
+from offcheck.adapters.accelerate import habits
+from offcheck.adapters.accelerate.choices import SINCE_1_0, Chosen, picked
 from offcheck.adapters.accelerate.spelling import spelt_folder, spelt_map, spelt_target
 from offcheck.adapters.trees import own_tensors, target_of, ties
 
@@ -47,8 +48,23 @@ def dispatch(
     if "written" in chosen and (names := _sent_to("disk", model, device_map)):
         options["offload_index"] = write_store(model, names, folder, chosen["written"])
         needs_folder = chosen["written"] != "safetensors"
-    offload_dir = spelt_folder(folder, needs_folder, chosen)
-    big_modeling.dispatch_model(model, spelt_map(device_map, chosen), offload_dir=offload_dir, **options)
+    is_written = "offload_index" in options and chosen.get("folder") == "missing"
+    offload_dir, spelt = (
+        spelt_folder(folder, needs_folder, {} if is_written else chosen),
+        spelt_map(device_map, chosen),
+    )
+    if "misuse" in chosen:
+        habits.misuse_before(model, device_map)
+    if "marked" in chosen:
+        habits.mark(model)
+    big_modeling.dispatch_model(model, spelt, offload_dir=offload_dir, **options)
+    if SINCE_1_0:
+        habits.after_dispatch(model, spelt)
+        habits.after_hooking(model)
+    if "marked" in chosen:
+        habits.check_marks(model, "dispatch_model")
+    if "misuse" in chosen:
+        habits.misuse_after(model)
     return None
 
 

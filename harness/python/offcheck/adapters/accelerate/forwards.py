@@ -19,6 +19,7 @@ from torch._dynamo.eval_frame import OptimizedModule
 from offcheck.adapters.accelerate.choices import Chosen, picked
 from offcheck.adapters.trees import own_tensors
 from offcheck.networks.modules import WIDTH, program_of
+from offcheck.promises import promised
 
 
 def applies(model: nn.Module, chosen: Chosen) -> bool:
@@ -59,6 +60,8 @@ def _on_cpu_until_called(model: nn.Module, how: str, earlier: nn.Module | None) 
         # Finding the default device sets up state for the whole process.
         accelerate.state.PartialState._reset_state()
     try:
+        waits = all(parameter.is_cpu for parameter in model.parameters())
+        promised(waits, "cpu_offload_with_hook", "keep the model on the CPU until it is called")
         yield
     finally:
         hook.remove()
@@ -89,6 +92,7 @@ def _casting(model: nn.Module, chosen: Chosen) -> Iterator[None]:
         options["skip_modules_pattern"] = tuple(f"^{re.escape(path)}$" for path in lossy)
     try:
         big_modeling.attach_layerwise_casting_hooks(model, storage, compute, **options)
+        _check_stored(layers, lossy, storage)
         yield
     finally:
         for layer in layers.values():
@@ -96,6 +100,18 @@ def _casting(model: nn.Module, chosen: Chosen) -> Iterator[None]:
                 hooks.remove_hook_from_module(layer)
             if layer not in lossy.values():
                 layer.to(compute)
+
+
+def _check_stored(layers: dict[str, Any], skipped: dict[str, Any], storage: torch.dtype) -> None:
+    """Only a layer with none above it is sure to be reached, and one of a skipped class is skipped too."""
+    cast = [
+        layer
+        for path, layer in layers.items()
+        if not any(isinstance(layer, type(other)) for other in skipped.values())
+        and not any(other != path and (not other or path.startswith(f"{other}.")) for other in layers)
+    ]
+    holds = all(layer.weight.dtype == storage for layer in cast)
+    promised(holds, "attach_layerwise_casting_hooks", "keep a layer's weight in the storage dtype")
 
 
 def _survives(layer: nn.Module, storage: torch.dtype, compute: torch.dtype) -> bool:

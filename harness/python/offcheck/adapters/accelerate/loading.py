@@ -10,12 +10,15 @@ from accelerate.utils import modeling
 from torch import Tensor, nn
 
 from offcheck import DeviceMap, Target
+from offcheck.adapters.accelerate import habits
 from offcheck.adapters.accelerate.checkpoints import names_in, rewritten
-from offcheck.adapters.accelerate.choices import Chosen, picked
+from offcheck.adapters.accelerate.choices import KEEPS_MARKS, SINCE_1_0, Chosen, picked
 from offcheck.adapters.accelerate.dispatching import only_device
 from offcheck.adapters.accelerate.planning import Plan
 from offcheck.adapters.accelerate.spelling import spelt_dtype, spelt_folder, spelt_map
 from offcheck.adapters.trees import own_tensors, with_main_first
+from offcheck.networks.values import CPU
+from offcheck.promises import promised, usual
 
 _READS_SAFETENSORS = hasattr(modeling, "load_state_dict")
 
@@ -53,10 +56,10 @@ def load(
     if "strict" in chosen and names_in(checkpoint) == model.state_dict().keys():
         reading["strict"] = True
     unmapped = only_device(device_map) if "no_map" in chosen else None
-    if unmapped is not None:
-        rebuild(model, unmapped, **picked(chosen, "include_buffers"))
-    elif "skeleton" in chosen:
-        rebuild(model, "cpu" if chosen["skeleton"] == "real" else None, **picked(chosen, "include_buffers"))
+    if unmapped is not None or "skeleton" in chosen:
+        usual_place = "cpu" if chosen.get("skeleton") == "real" else None
+        place = usual_place if unmapped is None else unmapped
+        rebuild(model, place, **picked(chosen, "include_buffers"))
     form = chosen.get("checkpoint", "") if _READS_SAFETENSORS else "pickle"
     as_it_is = form in ("", "folder")
     with nullcontext(checkpoint) if as_it_is else rewritten(checkpoint, pickled="pickle" in form) as file:
@@ -76,10 +79,12 @@ def load(
             exempt = {}
         if isinstance(options["device_map"], str) or not (exempt or "two_calls" in chosen):
             big_modeling.load_checkpoint_and_dispatch(model, path, **options, **reading)
-            return
-        shared = picked(options, "device_map", "offload_buffers")
-        modeling.load_checkpoint_in_model(model, path, **shared, **reading | exempt)
-        big_modeling.dispatch_model(model, offload_dir=reading["offload_folder"], **options)
+        else:
+            shared = picked(options, "device_map", "offload_buffers")
+            modeling.load_checkpoint_in_model(model, path, **shared, **reading | exempt)
+            big_modeling.dispatch_model(model, offload_dir=reading["offload_folder"], **options)
+    if SINCE_1_0:
+        habits.after_dispatch(model, options["device_map"])
 
 
 def _ends_in_fp32(model: nn.Module, dtype: torch.dtype | None) -> bool:
@@ -96,6 +101,7 @@ def rebuild(model: nn.Module, device: Target | None, **options: bool) -> None:
         scope = big_modeling.init_empty_weights(**options)
     else:
         scope = big_modeling.init_on_device(torch.device(device), **options)
+    register, place = nn.Module.register_parameter, torch.device("meta" if device is None else device)
     with scope:
         for module, name, old in slots:
             # No checkpoint has a non-persistent buffer, so it must not be left without a value.
@@ -103,13 +109,18 @@ def rebuild(model: nn.Module, device: Target | None, **options: bool) -> None:
                 made[old] = old
             if old not in made:
                 new = torch.empty_strided(old.shape, old.stride(), dtype=old.dtype)
+                usual(not options or new.device == place, "init_on_device", "make any new tensor there too")
                 is_parameter = name in module._parameters
-                setattr(
-                    module,
-                    name,
-                    nn.Parameter(new.zero_(), old.requires_grad) if is_parameter else new.copy_(old),
-                )
+                new = nn.Parameter(new.zero_(), old.requires_grad) if is_parameter else new.copy_(old)
+                if KEEPS_MARKS and is_parameter:
+                    vars(new)[habits.INITIALIZED] = True
+                setattr(module, name, new)
                 made[old] = getattr(module, name)
+                wanted = place if is_parameter or options else CPU
+                promised(made[old].device == wanted, "init_on_device", "make each tensor where it is told to")
+    promised(nn.Module.register_parameter is register, "init_on_device", "leave torch as it was")
     # Ties are made afterwards, because in the scope each name would get a tensor of its own.
     for module, name, old in slots:
         setattr(module, name, made[old])
+    if KEEPS_MARKS:
+        habits.check_marks(model, "init_on_device")

@@ -22,6 +22,8 @@ def offload(
         spelt = str(device)
     elif chosen.get("device") == "int" and device.index is not None:
         spelt = device.index
+    if chosen.get("folder") == "missing":
+        folder = folder / "not" / "yet"
     if to == "disk" and ("via" in chosen or "prepared" in chosen):
         write_store(part, list(part.state_dict()), folder, "folder")
     if "via" in chosen:
@@ -34,7 +36,7 @@ def offload(
     by_default = "default_device" in chosen and next(part.parameters()).device == device
     where = () if by_default else (spelt,)
     if to == "disk":
-        big_modeling.disk_offload(part, str(folder), *where, **options)
+        big_modeling.disk_offload(part, folder if "folder" in chosen else str(folder), *where, **options)
     elif "prepared" in chosen:
         big_modeling.cpu_offload(part, *where, state_dict=_on_cpu(part), **options)
     else:

@@ -1,5 +1,6 @@
 """Planning a map."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -7,7 +8,8 @@ from accelerate.utils import modeling
 from torch import nn
 
 from offcheck import DeviceMap, Target
-from offcheck.adapters.accelerate.choices import UNITS, Chosen, picked
+from offcheck.adapters.accelerate import plans
+from offcheck.adapters.accelerate.choices import SINCE_1_0, UNITS, Chosen, picked
 from offcheck.adapters.accelerate.spelling import spelt_dtype
 
 
@@ -47,7 +49,18 @@ def limits(budgets: dict[Target, int], no_split: list[str], chosen: Chosen) -> d
     return found
 
 
-def plan(model: nn.Module, arguments: Chosen, dtype: torch.dtype | None, chosen: Chosen) -> DeviceMap:
+def plan(
+    model: nn.Module,
+    arguments: Chosen,
+    dtype: torch.dtype | None,
+    chosen: Chosen,
+    budgets: plans.Budgets,
+    no_split: list[str],
+) -> DeviceMap:
+    """`arguments` are the `limits` for those budgets and classes."""
+    sizes = plans.Sizes(model, dtype, exact="special_dtypes" in chosen)
+    if SINCE_1_0 and not budgets:
+        plans.check_default_budgets(modeling.get_max_memory())
     arguments = {**arguments, "dtype": spelt_dtype(dtype, chosen)}
     if "special_dtypes" in chosen:
         # Each tensor is an exception to a dtype that is too small, so ignoring one overfills a device.
@@ -61,8 +74,16 @@ def plan(model: nn.Module, arguments: Chosen, dtype: torch.dtype | None, chosen:
     if "strategy" in chosen:
         low_zero = chosen["strategy"] == "balanced_low_0"
         arguments["max_memory"] = modeling.get_balanced_memory(model, low_zero=low_zero, **arguments)
+        plans.check_balance(sizes, budgets, arguments["max_memory"], low_zero)
     keywords = picked(chosen, "verbose", "clean_result", "offload_buffers", "fallback_allocation")
-    return dict(modeling.infer_auto_device_map(model, **arguments, **keywords))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        device_map = dict(modeling.infer_auto_device_map(model, **arguments, **keywords))
+    if SINCE_1_0:
+        plans.check_map(model, sizes, device_map, budgets, no_split, chosen)
+        if not picked(chosen, "offload_buffers", "strategy"):
+            warned = any("offload_buffers" in str(each.message) for each in caught or ())
+            plans.check_warning(model, sizes, device_map, budgets, warned)
+    return device_map
 
 
 def for_a_load(

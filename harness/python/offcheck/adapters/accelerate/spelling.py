@@ -25,6 +25,8 @@ def spelt_map(device_map: DeviceMap, chosen: Chosen) -> dict[str, Any]:
 def spelt_folder(folder: Path, needed: bool, chosen: Chosen) -> Path | str | None:
     if chosen.get("folder") == "if-needed" and not needed:
         return None
+    if chosen.get("folder") == "missing":
+        return str(folder / "not" / "yet")
     return folder if chosen.get("folder") == "path" else str(folder)
 
 

@@ -13,7 +13,7 @@ from torch import nn
 
 from offcheck import DeviceMap, Layout, Options, Target, Tier, UserHook
 from offcheck.adapters import torch_hooks
-from offcheck.adapters.compressed_tensors import forwards, maps, placing
+from offcheck.adapters.compressed_tensors import forwards, habits, maps, placing
 from offcheck.adapters.compressed_tensors.real import GENERATED
 from offcheck.adapters.compressed_tensors.stores import HAS_ACCELERATE, is_cached, uncompiled
 from offcheck.adapters.compressed_tensors.structure import Structure
@@ -102,6 +102,9 @@ class CompressedTensors(Structure):
     _spelling = Options(
         "dispatch", "offload", empty_slots=[True], devices=["strings", "no-index"], omit_folder=[True]
     )
+    _probing = Options(
+        "dispatch", "offload", **({"misuse": [True], "marked": [True]} if habits.CHECKED else {})
+    )
     _progress = Options("dispatch", "offload", **placing.PROGRESS)
     _dispatching = Options("dispatch", via=["offload_module", "dispatch_model"])
     _offloading = Options("offload", via=["offload_module", *placing.SETTERS])
@@ -111,7 +114,9 @@ class CompressedTensors(Structure):
     _planning = Options("plan", extra_memory=[64, "default"], no_split=["declared"])
     _aligning = Options("load-module", via=["align_module_device"], execution_device=["own"])
     _keeping = Options(
-        "keep-loaded", **({"via": ["disk_load_context", "both"]} if hasattr(ct, "disk_load_context") else {})
+        "keep-loaded",
+        **({"via": ["disk_load_context", "both"]} if hasattr(ct, "disk_load_context") else {}),
+        **({"read_twice": [True]} if habits.CHECKED else {}),
     )
     _hooking = Options("add-hook", via=["register_forward_pre_hook", "unwrap_offload_forward"])
 
@@ -151,18 +156,27 @@ class CompressedTensors(Structure):
         if spelling.get("empty_slots"):
             pairs = maps.with_empty_slots(model, pairs)
         pairs = maps.spelt(pairs, spelling.get("devices"))
+        if "marked" in self._probing:
+            habits.mark(model)
         if not (spelling.get("omit_folder") and placing.without_folder(model, pairs, via, **self._progress)):
             placing.place(model, pairs, via, str(layout.folder), **self._progress)
+        if "marked" in self._probing:
+            self.unpromised("every parameter is read", "bounded-memory")
+            habits.check_marks(model)
+        if "misuse" in self._probing:
+            habits.misuse(model)
 
     def remove(self, model: nn.Module) -> None:
         decline_compiled(model)
         onload, stage = self._removing.get("onload_tensors", True), self._removing.get("stage")
         if stage:
             placing.stage(model, pin_memory=stage == "pinned")
+            habits.after_staging(model, pin_memory=stage == "pinned")
         elif not onload and any(isinstance(module._parameters, DiskCache) for module in model.modules()):
             reason = "by default, `remove_dispatch` keeps tensors on the offload device, even the disk"
             self.unpromised(reason, "clean-removal.plain")
-        ct.remove_dispatch(model, onload_tensors=onload)
+        with habits.removing(model, onload):
+            ct.remove_dispatch(model, onload_tensors=onload)
         if not any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
             model.to("cpu")
         self._on_host.clear()
@@ -182,11 +196,11 @@ class CompressedTensors(Structure):
             ):
                 self.unpromised("`to_accelerate` turns resident modules into offloaded ones")
             if not cached:
-                ct.from_accelerate(model)
+                habits.convert_from_accelerate(model)
             elif self._converting and not any(isinstance(each._parameters, DiskCache) for each in cached):
                 conversion.convert_each(cached)
             else:
-                ct.to_accelerate(model)
+                habits.convert_to_accelerate(model)
 
     def infer_map(self, model: nn.Module) -> dict[str, Any]:
         return maps.resting_places(uncompiled(model), **self._inferring)
@@ -222,6 +236,9 @@ class CompressedTensors(Structure):
 
     def keep_loaded(self, model: nn.Module) -> AbstractContextManager[object]:
         via = self._keeping.get("via")
+        if not via and "read_twice" in self._keeping:
+            self.unpromised("every tensor is read, and so stays loaded", "bounded-memory")
+            return _keep_and_read(model)
         if via == "both":
             return _keep_files_and_tensors()
         scope: AbstractContextManager[object] = ct.disk_load_context() if via else ct.disable_offloading()
@@ -246,6 +263,13 @@ class CompressedTensors(Structure):
 @contextmanager
 def _keep_files_and_tensors() -> Iterator[None]:
     with ct.disk_load_context(), ct.disable_offloading():
+        yield
+
+
+@contextmanager
+def _keep_and_read(model: nn.Module) -> Iterator[None]:
+    with ct.disable_offloading():
+        habits.check_kept(model)
         yield
 
 

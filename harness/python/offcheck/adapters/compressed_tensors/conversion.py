@@ -2,11 +2,11 @@
 
 import accelerate
 import torch
-from compressed_tensors import offload as ct
 from compressed_tensors.offload.convert.to_accelerate import to_accelerate_module
 from torch import nn
 
 from offcheck import Declined, Layout, Tier
+from offcheck.adapters.compressed_tensors import habits
 from offcheck.adapters.trees import has_tied_buffers, own_tensors, shared_modules, ties
 
 SHARED = "a conversion offloads each name of a shared module, and the library refuses a second time"
@@ -36,7 +36,7 @@ def offload_through_accelerate(module: nn.Module, to: Tier, device: torch.device
     for first, *others in tied:
         for owner, name in others:
             setattr(owner, name, getattr(*first))
-    ct.from_accelerate(module)
+    habits.convert_from_accelerate(module)
 
 
 def convert_each(modules: list[nn.Module]) -> None:

@@ -8,7 +8,8 @@ from compressed_tensors import offload as ct
 from torch import nn
 
 from offcheck import Declined, DeviceMap, Target
-from offcheck.adapters.trees import own_tensors, target_of
+from offcheck.adapters.compressed_tensors import habits
+from offcheck.adapters.trees import own_tensors, shared_modules, target_of, ties
 
 Pairs = dict[str, tuple[Any, Any]]
 """For each module, where it runs and where it rests."""
@@ -87,6 +88,11 @@ def planned(
     except ValueError as error:
         # It never plans for the disk, and says so if a module fits no device or there is nothing to place.
         if str(error).startswith(("Cannot fit", "Model does not have any modules")):
+            if habits.CHECKED and memory and not (ties(model) or shared_modules(model)):
+                habits.after_refusal(model, min(memory.values()) - extra, no_split)
             raise Declined("the planner finds no room for a module, or no module to place") from None
         raise
+    # The planner counts a tie once, and places each of its names.
+    if habits.CHECKED and memory and not (ties(model) or shared_modules(model)):
+        habits.after_planning(copy, memory, extra)
     return resting_places(copy)

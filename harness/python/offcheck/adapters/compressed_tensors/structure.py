@@ -5,6 +5,7 @@ from compressed_tensors import offload as ct
 from torch import Tensor, nn
 
 from offcheck import Options
+from offcheck.adapters.compressed_tensors import habits
 from offcheck.adapters.compressed_tensors.stores import Stores, is_cached, uncompiled
 from offcheck.adapters.trees import owner, plain_device
 
@@ -57,7 +58,9 @@ class Structure(Stores):
         return module, name
 
     def delete_tensor(self, model: nn.Module, tensor: str) -> None:
-        delattr(*owner(uncompiled(model), tensor))
+        module, name = owner(uncompiled(model), tensor)
+        with habits.deleting(module, name):
+            delattr(module, name)
 
     def set_none(self, model: nn.Module, tensor: str) -> None:
         setattr(*owner(uncompiled(model), tensor), None)

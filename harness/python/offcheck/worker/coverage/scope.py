@@ -45,22 +45,24 @@ class Scope:
 def library_files(adapter: Adapter) -> list[tuple[str, Path]]:
     """Each source file, after its path from the folder that holds the package."""
     found: list[tuple[str, Path]] = []
-    for spec in filter(None, map(find_spec, filter(str.isidentifier, packages_of(adapter)))):
+    own = getattr(sys.modules.get(USER_MODULE), "__file__", None)
+    # An adapter's name stands for a package only if it uses one of that name.
+    used = {*adapter.packages, *sys.modules, *(name.partition(".")[0] for name in _imported_by(own))}
+    for spec in filter(None, (find_spec(name) for name in packages_of(adapter) if name in used)):
         for folder in map(Path, spec.submodule_search_locations or ()):
             found += [(str(path.relative_to(folder.parent)), path) for path in sorted(folder.rglob("*.py"))]
         if not spec.submodule_search_locations and spec.origin and spec.origin.endswith(".py"):
             found.append((Path(spec.origin).name, Path(spec.origin)))
-    own = getattr(sys.modules.get(USER_MODULE), "__file__", None)
     if own and not found:
         # A library that is no package lies beside its adapter, or in it.
-        beside = [Path(own).with_name(f"{name}.py") for name in _imported_by(Path(own))]
+        beside = [Path(own).with_name(f"{name}.py") for name in _imported_by(own)]
         found = [(path.name, path) for path in sorted({Path(own), *filter(Path.is_file, beside)})]
     return found
 
 
-def _imported_by(file: Path) -> Iterator[str]:
+def _imported_by(file: str | None) -> Iterator[str]:
     """From its source, since a method may import its library only when it is called."""
-    for node in ast.walk(ast.parse(file.read_bytes())):
+    for node in ast.walk(ast.parse(Path(file).read_bytes() if file else "")):
         if isinstance(node, ast.Import):
             yield from (each.name for each in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module:

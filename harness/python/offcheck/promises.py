@@ -1,0 +1,40 @@
+"""What a library says of its own calls that no clause describes, such as an attribute that it sets.
+
+A built-in adapter checks these after the call. They must not load, move or allocate anything.
+"""
+
+from collections.abc import Callable
+
+from offcheck.contract import UNPROMISED
+
+
+class BrokenPromise(RuntimeError):
+    """Counts as an error of the library's function, and so breaks `accepts-valid.no-error`."""
+
+    def __init__(self, function: str, promise: str) -> None:
+        super().__init__(f"`{function}` should {promise}")
+        self.function = function
+
+
+def promised(holds: object, function: str, promise: str) -> None:
+    """For what the library documents."""
+    if not holds:
+        raise BrokenPromise(function, promise)
+
+
+def usual(holds: object, function: str, habit: str) -> None:
+    """For what it only does. That is an advisory, which fails a run only if the baseline keeps it."""
+    if not holds:
+        UNPROMISED.append((f"it is not documented that `{function}` should {habit}", ()))
+        raise BrokenPromise(function, habit)
+
+
+def refuses(call: Callable[[], object], error: type[Exception], function: str, what: str) -> None:
+    """For a misuse that the library answers with an error of its own, before it changes anything."""
+    try:
+        call()
+    except Exception as raised:
+        refused = isinstance(raised, error)
+    else:
+        refused = False
+    usual(refused, function, f"raise {error.__name__} for {what}")
