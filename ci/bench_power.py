@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from power import causes, mutants, releases
+from power import causes, corpus, mutants, releases
 from power.command import ROOT, BenchError, Offcheck
 from power.planted import bench as planted
 from power.planted.pool import HALVES
@@ -22,6 +22,7 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="ci/bench-power", description=__doc__)
     add = parser.add_argument
     add("--only", nargs="+", default=[], metavar="NAME", help="bugs, libraries, releases, mutants or faults")
+    add("--as-of", metavar="COMMIT", help="only the bugs that the corpora had then")
     add("--seconds", type=_positive, metavar="N", help="search time per release [120] or fault [60]")
     add("--jobs", type=_positive, default=2, metavar="N", help="workers per release or fault [2]")
     add("--parallel", type=_positive, default=1, metavar="N", help="releases, mutants or faults at once [1]")
@@ -59,7 +60,9 @@ def main() -> int:
                 planted.bench(offcheck, sample, effort, arguments.parallel)
             else:
                 effort = releases.Effort(arguments.seconds or 120, arguments.jobs, seed)
-                releases.bench(offcheck, arguments.only, effort, arguments.parallel)
+                releases.bench(
+                    offcheck, corpus.bugs(arguments.only, arguments.as_of), effort, arguments.parallel
+                )
         except (BenchError, OSError) as error:
             print(f"error: {error}", file=sys.stderr)
             return 3

@@ -1,11 +1,14 @@
 """The bugs of the corpora, and the symptom by which a search's finding is recognised as one."""
 
+import subprocess
 import tomllib
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from power.command import ROOT, BenchError, Json, Offcheck
+
+_SAME_CAUSE = tomllib.loads(Path(__file__).with_name("same_cause.toml").read_text())["groups"]
 
 
 @dataclass(frozen=True, order=True)
@@ -31,6 +34,10 @@ class Bug:
     def name(self) -> str:
         return self.file.stem
 
+    @property
+    def cause(self) -> str:
+        return next((str(group[0]) for group in _SAME_CAUSE if self.name in group), self.name)
+
 
 @dataclass(frozen=True)
 class Symptom:
@@ -38,20 +45,27 @@ class Symptom:
     error: str | None
     origin: str | None
     needs: frozenset[str]
+    unpromised: str | None
 
     @classmethod
     def of(cls, finding: Json) -> "Symptom":
-        return cls(finding["clause"], finding["error"], finding["origin"], frozenset(finding["needs"]))
+        needs = frozenset(finding["needs"])
+        return cls(finding["clause"], finding["error"], finding["origin"], needs, finding["reason"])
 
     def shows_in(self, finding: Json) -> bool:
         seen = Symptom.of(finding)
-        alike = (seen.clause, seen.error, seen.origin) == (self.clause, self.error, self.origin)
-        return alike and self.needs <= seen.needs
+        return replace(seen, needs=self.needs) == self and self.needs <= seen.needs
 
 
-def bugs(only: Collection[str]) -> list[Bug]:
+def bugs(only: Collection[str], as_of: str | None = None) -> list[Bug]:
     """The cases that name a bad release: all, or those of the given bugs, libraries and releases."""
     found = [bug for file in sorted(ROOT.glob("corpora/*/*.toml")) if (bug := _read(file))]
+    if as_of:
+        listing = ["git", "ls-tree", "-r", "--name-only", as_of, "corpora"]
+        then = subprocess.run(listing, cwd=ROOT, capture_output=True, text=True)
+        if then.returncode:
+            raise BenchError(f"cannot list the corpora of {as_of}: {then.stderr.strip()}")
+        found = [bug for bug in found if str(bug.file.relative_to(ROOT)) in then.stdout.splitlines()]
     names = {bug: {bug.name, bug.bad.library, bug.bad.backend} for bug in found}
     if unknown := set(only).difference(*names.values()):
         raise BenchError(f"no bug, library or bad release in corpora/ is called {', '.join(sorted(unknown))}")

@@ -18,7 +18,9 @@ class Matcher:
     def match(self, report: Json, *, final: bool) -> dict[Bug, Json]:
         """The finding that counts for each bug that was found."""
         reduced = (finding for finding in report["findings"] if finding["reduced"])
-        findings = sorted(reduced, key=lambda finding: finding["found_after_seconds"])
+        findings = sorted(
+            [*reduced, *report["advisories"]], key=lambda finding: finding["found_after_seconds"]
+        )
         alike = {bug: list(filter(symptom.shows_in, findings)) for bug, symptom in self._symptoms.items()}
         # A replay takes cores from the search, so it waits until its result could end the search.
         if not final and len(_one_each(alike)) < len(alike):

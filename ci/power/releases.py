@@ -20,9 +20,9 @@ class Effort:
     seed: int
 
 
-def bench(offcheck: Offcheck, only: Collection[str], effort: Effort, parallel: int) -> None:
+def bench(offcheck: Offcheck, bugs: Collection[Bug], effort: Effort, parallel: int) -> None:
     by_release: dict[Release, list[Bug]] = defaultdict(list)
-    for bug in corpus.bugs(only):
+    for bug in bugs:
         by_release[bug.bad].append(bug)
 
     def search(release: Release) -> Outcomes | BenchError:
@@ -70,7 +70,9 @@ def _row(*cells: object) -> str:
 
 
 def _outcome_row(bug: Bug, finding: Json | None) -> str:
-    result = ("found", *_measures(finding)) if finding else ("missed", "", "", "")
+    result: tuple[object, ...] = ("advice" if finding else "missed", "", "", "")
+    if finding and finding["reduced"]:
+        result = ("found", *_measures(finding))
     return _row(bug.name, bug.bad.version, bug.bad.devices, *result)
 
 
@@ -80,6 +82,8 @@ def _print_totals(outcomes: Mapping[Bug, Json | None]) -> None:
 
     fixed = {bug for bug in outcomes if bug.good}
     print(f"\nFound {share(outcomes)}: {share(fixed)} fixed, {share(outcomes.keys() - fixed)} live.")
-    if measures := [_measures(finding) for finding in outcomes.values() if finding]:
+    found = {bug.cause for bug, finding in outcomes.items() if finding}
+    print(f"That is {len(found)} of {len({bug.cause for bug in outcomes})} distinct causes.")
+    if measures := [_measures(finding) for finding in outcomes.values() if finding and finding["reduced"]]:
         seconds, modules, steps = map(median, zip(*measures, strict=True))
         print(f"Medians of those found: {seconds:.1f} s, {modules:g} modules, {steps:g} steps.")

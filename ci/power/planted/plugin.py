@@ -6,7 +6,7 @@ With `--only-tests` it runs just those, in that order, and notes no lines.
 import inspect
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Generator
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -38,11 +38,11 @@ class _Notes:
         self._seconds = 0.0
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_collection(self) -> Iterator[None]:
+    def pytest_collection(self) -> Generator[None, object, object]:
         return (yield from self._noting(COLLECTION))
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_protocol(self, item: pytest.Item) -> Iterator[None]:
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
         return (yield from self._noting(item.nodeid))
 
     def pytest_collection_modifyitems(self, items: list[pytest.Function]) -> None:
@@ -57,7 +57,7 @@ class _Notes:
         self._outcomes.add(report.outcome)
         self._seconds += report.duration
 
-    def _noting(self, test: str) -> Any:
+    def _noting(self, test: str) -> Generator[None, object, object]:
         self._lines, self._outcomes, self._seconds = set(), set(), 0.0
         self._write({"test": test, "outcome": "started"})
         sys.settrace(None if self._only else self._enter)

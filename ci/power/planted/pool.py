@@ -2,11 +2,15 @@
 
 import ast
 import hashlib
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+
+from offcheck.worker.coverage.scope import Scope
+from offcheck.worker.loading import load_adapter
 
 HALVES = ("tuning", "unseen")
 
@@ -41,9 +45,8 @@ class Fault:
 
 def of_library(library: str) -> tuple[Path, list[Fault]]:
     """Its package's folder, and its faults in an order that is random, and the same every time."""
-    from offcheck.worker.coverage.scope import Scope
-    from offcheck.worker.loading import load_adapter
-
+    # Libraries log as they are imported.
+    logging.disable(logging.WARNING)
     scope = Scope(load_adapter(library))
     name, path = next(iter(scope.files.items()))
     found = (fault for function in scope.functions() for fault in faults_in(*function))
