@@ -7,7 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from power.command import BenchError
-from speed import findings, gpt2, growth, throughput
+from speed import findings, first_verdict, gpt2, growth, throughput
 from speed.measure import Meter
 
 PARTS: dict[str, Callable[[Meter], None]] = {
@@ -17,6 +17,7 @@ PARTS: dict[str, Callable[[Meter], None]] = {
     "gpt2": gpt2.bench,
     "size": growth.with_size,
     "endurance": growth.with_time,
+    "set-up": first_verdict.bench,
 }
 
 

@@ -13,4 +13,6 @@ print(hf_hub_download("openai-community/gpt2", "model.safetensors"))
 def bench(_: Meter) -> None:
     checkpoint = output_of(sys.executable, "-c", _DOWNLOAD).strip()
     example = ("--package", "offcheck-reference", "--example", "bench")
-    print(output_of("cargo", "run", "--quiet", "--profile=dist", "--locked", *example, "--", checkpoint), end="")
+    print(
+        output_of("cargo", "run", "--quiet", "--profile=dist", "--locked", *example, "--", checkpoint), end=""
+    )

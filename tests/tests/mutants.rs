@@ -45,7 +45,12 @@ fn every_invariant_has_a_mutant() {
 }
 
 fn main() -> ExitCode {
-    let mutants = Mutant::all().map(|mutant| trial(mutant.name, || is_caught_and_reduced(mutant)));
+    // Each clause has its first mutant in the default profile.
+    let mut clauses = BTreeSet::new();
+    let mutants = Mutant::all().map(|mutant| {
+        let profile = if clauses.insert(mutant.clause) { "" } else { "deep_" };
+        trial(format!("{profile}{}", mutant.name), || is_caught_and_reduced(mutant))
+    });
     support::main(mutants.chain([
         trial("every_invariant_has_a_mutant", every_invariant_has_a_mutant),
         trial("no_shape_is_met_without_its_feature", no_shape_is_met_without_its_feature),

@@ -80,7 +80,7 @@ fn a_library_is_green_with_its_known_failures_but_never_clean(
 }
 
 #[test]
-fn live_bugs_of_accelerate_are_found_unaided_and_reduced() {
+fn deep_live_bugs_of_accelerate_are_found_unaided_and_reduced() {
     let folder = tempdir().unwrap();
     let (exit, report) = finish(&folder, &mut run(&folder, &["accelerate", "--no-known", "--cases", "120"]));
     assert_eq!(exit, Some(1));

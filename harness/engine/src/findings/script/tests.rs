@@ -81,7 +81,7 @@ fn scripts_of_passing_cases_exit_with_0(backend: &str) {
 }
 
 #[test]
-fn scripts_clear_accelerate_where_it_is_right() {
+fn deep_scripts_clear_accelerate_where_it_is_right() {
     scripts_of_passing_cases_exit_with_0("accelerate");
 }
 
