@@ -17,7 +17,8 @@ class Matcher:
 
     def match(self, report: Json, *, final: bool) -> dict[Bug, Json]:
         """The finding that counts for each bug that was found."""
-        reduced = (finding for finding in report["findings"] if finding["reduced"])
+        listed = (each for finding in report["findings"] for each in (finding, *finding.get("alike", ())))
+        reduced = (finding for finding in listed if finding["reduced"])
         findings = sorted(
             [*reduced, *report["advisories"]], key=lambda finding: finding["found_after_seconds"]
         )

@@ -315,7 +315,11 @@ impl Ledger {
         };
         let mut joined = self.causes.clone();
         for face in &self.causes {
-            face.face_of.into_iter().for_each(|head| joined[head].count += face.count);
+            if let Some(head) = face.face_of.map(|head| &mut joined[head]) {
+                head.count += face.count;
+                head.alike.push(Cause { alike: Vec::new(), ..face.clone() });
+                head.alike.extend(face.alike.iter().cloned());
+            }
         }
         joined.retain(|cause| cause.face_of.is_none());
         // An advisory of a real model is reduced as a finding is, and so is kept with those.

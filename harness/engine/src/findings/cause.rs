@@ -65,8 +65,10 @@ pub struct Cause {
     pub suspects: Vec<Line>,
     /// Those that no passing neighbour runs.
     pub signature: Vec<Line>,
-    /// The index of the cause that this is another face of. It is then reported only in that one's count.
+    /// The index of the cause that this is another face of. It is then reported only with that one.
     pub face_of: Option<usize>,
+    /// The reduced causes that it has taken in. They may still be other bugs, so their cases are kept.
+    pub alike: Vec<Cause>,
     /// The cases that failed for this reason.
     pub count: u64,
     pub reduced: bool,
@@ -101,6 +103,7 @@ impl Cause {
             suspects: Vec::new(),
             signature: Vec::new(),
             face_of: None,
+            alike: Vec::new(),
             count: 1,
             reduced: false,
             reduce_seconds: 0.0,
@@ -159,6 +162,11 @@ impl Cause {
         Path::new(folder).join(name + ".toml")
     }
 
+    /// Whether this is its file, or that of a cause which it has taken in.
+    pub fn has_file(&self, file: &Path) -> bool {
+        self.file() == file || self.alike.iter().any(|other| other.file() == file)
+    }
+
     pub fn earlier_folder(&self) -> PathBuf {
         self.file().with_extension("earlier")
     }
@@ -188,6 +196,7 @@ impl Cause {
         let absorbed = self.known.is_none() && same_error && common.iter().copied().any(is_unusual_feature);
         if absorbed {
             (self.needs, self.count) = (common, self.count + other.count);
+            self.alike.push(other.clone());
         }
         absorbed
     }

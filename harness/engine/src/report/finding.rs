@@ -63,6 +63,8 @@ pub struct Finding {
     pub stderr: String,
     pub replay: String,
     pub script: Option<PathBuf>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub alike: Vec<Finding>,
 }
 
 /// One finding for each clause that a cause breaks.
@@ -115,6 +117,10 @@ pub fn findings_of(cause: &Cause, subject: &Subject, out: &Path) -> Vec<Finding>
             stderr: stderr.clone(),
             replay: replay_command(cause, subject, out),
             script: cause.script.as_ref().map(|_| cause.file().with_extension("py")),
+            alike: match *clause == breaches[0].0 {
+                true => cause.alike.iter().flat_map(|other| findings_of(other, subject, out)).collect(),
+                false => Vec::new(),
+            },
         }
     };
     breaches.iter().map(finding).collect()

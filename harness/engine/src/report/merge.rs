@@ -270,7 +270,10 @@ fn join_causes(
     });
     let mut joined = Vec::new();
     for (report, group, count) in kept {
-        read_files(report, &group[0], files)?;
+        group[..1]
+            .iter()
+            .chain(&group[0].alike)
+            .try_for_each(|finding| read_files(report, finding, files))?;
         let same = reports.iter().flat_map(list).filter(|other| other.cause == group[0].cause);
         let union = |of: fn(&Finding) -> &Vec<String>| {
             Vec::from_iter(same.clone().flat_map(of).cloned().collect::<BTreeSet<_>>())
@@ -330,6 +333,7 @@ fn read_cases(folder: &Path) -> Result<Vec<(PathBuf, String)>> {
 
 /// Points the replay command, which names the shard's folder on its machine, at the merged folder.
 fn relocate(finding: &mut Finding, out: &Path) {
+    finding.alike.iter_mut().for_each(|other| relocate(other, out));
     let moved = [finding.case.clone(), finding.case.with_extension("earlier")];
     let Some(words) = shlex::split(&finding.replay) else { return };
     let relocated = |word: String| match moved.iter().find(|file| Path::new(&word).ends_with(file)) {

@@ -230,7 +230,7 @@ impl Display for Summary<'_> {
 }
 
 impl Summary<'_> {
-    /// The models that show a cause, and its script.
+    /// The models that show a cause, the cases that are counted with it, and its script.
     fn pointers(&self, f: &mut Formatter<'_>, cause: &Finding) -> fmt::Result {
         if let Some((site, shown)) = cause.site.as_ref().zip(models::some_of(&cause.models)) {
             write!(
@@ -238,6 +238,10 @@ impl Summary<'_> {
                 "{}",
                 indented(&format!("site: {}\nmodels: {shown}", plain(&site.key)), "           ")
             )?;
+        }
+        for other in by_cause(&cause.alike).map(|group| &group[0]) {
+            let (case, needs) = (self.0.folder.join(&other.case), other.needs.join(", "));
+            writeln!(f, "           alike: {}", plain(&format!("{} ({needs})", case.display())))?;
         }
         let script = cause.script.as_ref().map(|script| self.0.folder.join(script));
         script.iter().try_for_each(|script| writeln!(f, "           script: {}", script.display()))

@@ -110,11 +110,14 @@ fn a_search_is_aimed_at_the_change_and_says_what_it_left() {
         )
     };
     desk.write("before/adapter.py", &with("pass"));
-    desk.write("adapter.py", &with("if module == 'never':\n        return False"));
+    desk.write(
+        "adapter.py",
+        &with("if module == 'b':\n        if len(module) > 1:\n            return False"),
+    );
     let search = |jobs: &str| {
         let search = SEARCH.replace("--jobs 1", jobs);
         let said = desk.offcheck(&format!("run adapter.py --baseline before {search}"), 0);
-        assert_has(&said, &["No case ran 1 of 2 changed lines", "in ask: return False"]);
+        assert_has(&said, &["No case ran 1 of 3 changed lines", "in ask: return False"]);
         let report = desk.json("out/report.json");
         (report["change"].clone(), report["cases_digest"].clone())
     };

@@ -139,23 +139,19 @@ impl<'a> Job<'a> {
         self.worker.refresh()?;
         let mut ledger = self.ledger();
         ledger.drafts.retain(|other| other.file() != draft);
-        if let Some(cause) = reduced
-            && !ledger.causes.iter_mut().any(|other| other.file() == cause.file() || other.absorb(&cause))
+        if let Some(cause) =
+            reduced.filter(|it| !ledger.causes.iter().any(|other| other.has_file(&it.file())))
         {
-            if kin.is_empty() {
-                ledger.store(&cause)?;
-                self.watcher.found(&ledger.findings(&cause));
+            ledger.store(&cause)?;
+            if !ledger.causes.iter_mut().any(|other| other.absorb(&cause)) {
+                if kin.is_empty() {
+                    self.watcher.found(&ledger.findings(&cause));
+                }
+                ledger.add(cause, &kin);
             }
-            ledger.add(cause, &kin);
         }
         ledger.save()?;
-        if ledger
-            .causes
-            .iter()
-            .filter(|it| it.face_of.is_none())
-            .chain(&ledger.drafts)
-            .all(|other| other.file() != draft)
-        {
+        if !ledger.causes.iter().chain(&ledger.drafts).any(|other| other.has_file(&draft)) {
             let _ = std::fs::remove_file(ledger.out.path.join(draft));
         }
         Ok(())
