@@ -53,8 +53,9 @@ fn pass(files: &[PathBuf], devices: Devices) {
 fn main() -> ExitCode {
     let corpora = support::relocated("CARGO_MANIFEST_DIR", env!("CARGO_MANIFEST_DIR")).join("../corpora");
     let mut files = cases_below(&corpora);
-    // The reference has no Python, which a real model needs, and no `set-calls`. `deep_corpora` proves those cases.
-    let is_beyond = |line: &str| line == "[real]" || line.contains(r#"op = "set-calls""#);
+    // The reference has no Python, which a real model needs, and lacks these steps. `deep_corpora` proves those cases.
+    let lacked = [r#"op = "set-calls""#, r#"op = "bind-view""#];
+    let is_beyond = |line: &str| line == "[real]" || lacked.iter().any(|step| line.contains(step));
     files.retain(|file| !fs::read_to_string(file).unwrap().lines().any(is_beyond));
     files.sort();
     support::main([Devices::Cpu, Devices::Sim].map(|devices| {

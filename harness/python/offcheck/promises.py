@@ -7,6 +7,9 @@ from collections.abc import Callable
 
 from offcheck.contract import UNPROMISED
 
+WAITING: list[tuple[str, str]] = []
+"""The usual things that a case has found broken, and not yet reported."""
+
 
 class BrokenPromise(RuntimeError):
     """Counts as an error of the library's function, and so breaks `accepts-valid.no-error`."""
@@ -23,10 +26,24 @@ def promised(holds: object, function: str, promise: str) -> None:
 
 
 def usual(holds: object, function: str, habit: str) -> None:
-    """For what it only does. That is an advisory, which fails a run only if the baseline keeps it."""
+    """For what it only does. That is an advisory, which fails a run only if the baseline keeps it.
+
+    It waits for the next step, so that it cannot hide a claimed clause which this step breaks too.
+    """
     if not holds:
-        UNPROMISED.append((f"it is not documented that `{function}` should {habit}", ()))
-        raise BrokenPromise(function, habit)
+        WAITING.append((function, habit))
+
+
+def raise_waiting() -> None:
+    if WAITING:
+        first, *_ = WAITING
+        WAITING.clear()
+        _raise_as_advisory(*first)
+
+
+def _raise_as_advisory(function: str, habit: str) -> None:
+    UNPROMISED.append((f"it is not documented that `{function}` should {habit}", ()))
+    raise BrokenPromise(function, habit)
 
 
 def refuses(call: Callable[[], object], error: type[Exception], function: str, what: str) -> None:
@@ -37,4 +54,6 @@ def refuses(call: Callable[[], object], error: type[Exception], function: str, w
         refused = isinstance(raised, error)
     else:
         refused = False
-    usual(refused, function, f"raise {error.__name__} for {what}")
+    # At once, since a wrong call that went through may have changed the model.
+    if not refused:
+        _raise_as_advisory(function, f"raise {error.__name__} for {what}")

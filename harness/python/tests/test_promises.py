@@ -1,6 +1,6 @@
 """A library's own promises: how one that is broken is reported, and what accelerate's plans are held to."""
 
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 
 import pytest
 from offcheck.adapters.accelerate import plans
@@ -38,7 +38,8 @@ def test_what_is_documented_is_a_finding_and_what_is_usual_an_advisory(tmp_path)
         status = dispatch("disk")["acted"]["status"]
         assert (status["error"], status["origin"]) == ("BrokenPromise", "dispatch_model")
         assert "hf_device_map" in status["message"]
-        assert "signature" in dispatch("cpu")["unpromised"]["outcome"]["status"]["message"]
+        assert dispatch("cpu")["acted"]["status"] == {"is": "done"}, "the clauses judge this step first"
+        assert "signature" in worker.unpromised("remove")["outcome"]["status"]["message"]
 
 
 def four_layers():
@@ -47,8 +48,12 @@ def four_layers():
     return model, plans.Sizes(model, None, exact=False)
 
 
+@contextmanager
 def breaks(promise):
-    return pytest.raises(BrokenPromise, match=promise) if promise else nullcontext()
+    promises.WAITING.clear()
+    with pytest.raises(BrokenPromise, match=promise) if promise else nullcontext():
+        yield
+        promises.raise_waiting()
 
 
 @pytest.mark.parametrize(

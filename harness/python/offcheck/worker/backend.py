@@ -6,6 +6,7 @@ from collections.abc import Collection
 from contextlib import nullcontext
 from pathlib import Path
 
+from offcheck import promises
 from offcheck.adapter import Adapter
 from offcheck.contract import UNPROMISED
 from offcheck.networks.trace import TRACE
@@ -76,6 +77,7 @@ class Backend:
     def begin(self, reuse: str) -> None:
         self._clear()
         self._looked = None
+        promises.WAITING.clear()
         self._machine.begin(reuse)
         if self._races:
             self._races.begin()
@@ -144,6 +146,8 @@ class Backend:
             machine.fail_allocation(at)
         status, result, answer = {"is": "done"}, None, None
         try:
+            if action.method != "build":
+                promises.raise_waiting()
             with self._races.tracking() if self._races else nullcontext(), self._watch.tracing():
                 result = prepared.run()
         except Exception as error:
