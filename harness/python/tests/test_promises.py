@@ -3,6 +3,7 @@
 from contextlib import contextmanager, nullcontext
 
 import pytest
+from offcheck import promises
 from offcheck.adapters.accelerate import plans
 from offcheck.promises import BrokenPromise
 from torch import nn
