@@ -56,10 +56,10 @@ def load(
     if "strict" in chosen and names_in(checkpoint) == model.state_dict().keys():
         reading["strict"] = True
     unmapped = only_device(device_map) if "no_map" in chosen else None
-    if unmapped is not None or "skeleton" in chosen:
-        usual_place = "cpu" if chosen.get("skeleton") == "real" else None
-        place = usual_place if unmapped is None else unmapped
-        rebuild(model, place, **picked(chosen, "include_buffers"))
+    if unmapped is not None:
+        rebuild(model, unmapped, **picked(chosen, "include_buffers"))
+    elif "skeleton" in chosen:
+        rebuild(model, "cpu" if chosen["skeleton"] == "real" else None, **picked(chosen, "include_buffers"))
     form = chosen.get("checkpoint", "") if _READS_SAFETENSORS else "pickle"
     as_it_is = form in ("", "folder")
     with nullcontext(checkpoint) if as_it_is else rewritten(checkpoint, pickled="pickle" in form) as file:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from offcheck import Tier
 from offcheck.adapters.accelerate.choices import Chosen
 from offcheck.adapters.accelerate.dispatching import write_store
+from offcheck.adapters.accelerate.spelling import chosen_folder
 from offcheck.adapters.trees import own_tensors
 
 
@@ -22,8 +23,7 @@ def offload(
         spelt = str(device)
     elif chosen.get("device") == "int" and device.index is not None:
         spelt = device.index
-    if chosen.get("folder") == "missing":
-        folder = folder / "not" / "yet"
+    folder = chosen_folder(folder, chosen)
     if to == "disk" and ("via" in chosen or "prepared" in chosen):
         write_store(part, list(part.state_dict()), folder, "folder")
     if "via" in chosen:

@@ -25,9 +25,11 @@ def spelt_map(device_map: DeviceMap, chosen: Chosen) -> dict[str, Any]:
 def spelt_folder(folder: Path, needed: bool, chosen: Chosen) -> Path | str | None:
     if chosen.get("folder") == "if-needed" and not needed:
         return None
-    if chosen.get("folder") == "missing":
-        return str(folder / "not" / "yet")
-    return folder if chosen.get("folder") == "path" else str(folder)
+    return folder if chosen.get("folder") == "path" else str(chosen_folder(folder, chosen))
+
+
+def chosen_folder(folder: Path, chosen: Chosen) -> Path:
+    return folder / "not" / "yet" if chosen.get("folder") == "missing" else folder
 
 
 def spelt_dtype(dtype: torch.dtype | None, chosen: Chosen) -> torch.dtype | str | None:

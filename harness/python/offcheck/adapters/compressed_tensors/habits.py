@@ -66,7 +66,7 @@ def after_staging(model: nn.Module, pin_memory: bool) -> None:
 @contextmanager
 def removing(model: nn.Module, onload: bool) -> Iterator[None]:
     where = ct.get_execution_device if onload else ct.get_offloaded_device
-    cached = (module for module in filter(is_cached, model.modules()) if CHECKED)
+    cached = filter(is_cached, model.modules()) if CHECKED else ()
     wanted = {
         each: str(where(each)) for each in cached if onload or not vars(each._parameters).get("is_staged")
     }

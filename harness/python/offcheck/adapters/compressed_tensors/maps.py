@@ -75,6 +75,8 @@ def planned(
         memory = {torch.device("cpu"): budgets["cpu"]}
     extra = _DEFAULT_RESERVE if reserve == "default" else reserve
     memory = {device: size + extra for device, size in memory.items()}
+    # The planner counts a tie once, and places each of its names.
+    is_checked = habits.CHECKED and memory and not (ties(model) or shared_modules(model))
     copy: Any = deepcopy(model)
     if declared:
         copy._no_split_modules = no_split
@@ -88,11 +90,10 @@ def planned(
     except ValueError as error:
         # It never plans for the disk, and says so if a module fits no device or there is nothing to place.
         if str(error).startswith(("Cannot fit", "Model does not have any modules")):
-            if habits.CHECKED and memory and not (ties(model) or shared_modules(model)):
+            if is_checked:
                 habits.after_refusal(model, min(memory.values()) - extra, no_split)
             raise Declined("the planner finds no room for a module, or no module to place") from None
         raise
-    # The planner counts a tie once, and places each of its names.
-    if habits.CHECKED and memory and not (ties(model) or shared_modules(model)):
+    if is_checked:
         habits.after_planning(copy, memory, extra)
     return resting_places(copy)
