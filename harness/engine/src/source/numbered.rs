@@ -13,6 +13,8 @@ use crate::{
 /// The percentage of cases that may keep the shape of a known failure, so that a new bug which
 /// needs that shape too is still met.
 const UNSTEERED: usize = 12;
+/// The percentage of small cases in a search that has them. They then take about half of its time.
+const SMALL: usize = 80;
 
 /// A case depends on the seed, its number, the backend's declaration and its known failures. It
 /// never depends on what a run has found, so jobs and shards cannot change it.
@@ -22,6 +24,8 @@ pub struct Source {
     tree: Option<Case>,
     /// What each known failure needs.
     known: Vec<Vec<Tag>>,
+    /// Whether most cases are small. That changes which case a number gives.
+    pub mostly_small: bool,
 }
 
 impl Source {
@@ -39,7 +43,7 @@ impl Source {
                 "the tree of --from has the feature `{feature}`, which this backend does not accept here"
             )));
         }
-        Ok(Self { seed, capabilities, tree, known })
+        Ok(Self { seed, capabilities, tree, known, mostly_small: false })
     }
 
     pub fn case(&self, index: u64) -> (Case, Tags) {
@@ -61,7 +65,10 @@ impl Source {
 
     /// What is random about a case, and dice for varying that.
     pub fn choices(&self, index: u64) -> (Choices, Dice) {
-        (Choices::numbered(self.seed, index), Dice::new(self.seed ^ Dice::new(index).roll()))
+        let (choices, dice) =
+            (Choices::numbered(self.seed, index), Dice::new(self.seed ^ Dice::new(index).roll()));
+        let small = self.mostly_small && dice.clone().with("small").percent(SMALL);
+        (if small { choices.small() } else { choices }, dice)
     }
 
     /// A case that is steered away from nothing.

@@ -18,6 +18,7 @@ impl Dice {
         self
     }
 
+    #[inline]
     pub fn roll(&mut self) -> u64 {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
@@ -26,6 +27,7 @@ impl Dice {
     }
 
     /// A number in `0..bound`, or 0 if that is empty.
+    #[inline]
     pub fn below(&mut self, bound: usize) -> usize {
         (self.roll() % bound.max(1) as u64) as usize
     }

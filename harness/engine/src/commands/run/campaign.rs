@@ -67,7 +67,9 @@ impl<'a> Campaign<'a> {
             .filter(|cause| cause.known.is_some())
             .map(|cause| cause.needs.clone())
             .collect();
-        let source = Source::new(seed, worker.capabilities.clone(), tree, steering)?;
+        let mut source = Source::new(seed, worker.capabilities.clone(), tree, steering)?;
+        // Users pin a seed with a number of cases, and those must stay the same.
+        source.mostly_small = search.cases_asked().is_none() && extras.enough.is_none();
         // What a built-in adapter leaves out, it leaves out on purpose.
         if worker.launch.adapter().is_none_or(|name| name.ends_with(".py"))
             && worker.launch.name != "reference"

@@ -45,11 +45,17 @@ struct Swarm<'a> {
     seed: u64,
     /// The percentage of features that are switched on.
     breadth: usize,
+    /// A small case has few places for a feature, so it tries harder at each.
+    small: bool,
 }
 
 impl<'a> Swarm<'a> {
     fn new(capabilities: &'a Capabilities, seed: u64) -> Self {
-        Self { capabilities, seed, breadth: Dice::new(seed).one_of([15, 35, 55, 75]) }
+        Self { capabilities, seed, breadth: Dice::new(seed).one_of([15, 35, 55, 75]), small: false }
+    }
+
+    fn rolls(&self, chance: usize, dice: &mut Dice) -> bool {
+        dice.percent(chance) || (self.small && dice.percent(chance))
     }
 
     fn wants(&self, tag: impl Into<Tag>) -> bool {
@@ -64,7 +70,7 @@ impl<'a> Swarm<'a> {
 
     /// Whether to use a feature here: it is switched on, and the dice agree.
     fn tries(&self, feature: Feature, chance: usize, dice: &mut Dice) -> bool {
-        dice.percent(chance) && self.wants(feature)
+        self.rolls(chance, dice) && self.wants(feature)
     }
 
     /// One of the options whose feature is switched on, or else the plain one.
@@ -75,11 +81,18 @@ impl<'a> Swarm<'a> {
         dice: &mut Dice,
         options: impl IntoIterator<Item = (Feature, T)>,
     ) -> T {
-        if !dice.percent(chance) {
+        if !self.rolls(chance, dice) {
             return plain;
         }
-        dice.pick(options.into_iter().filter(|(feature, _)| self.wants(*feature)))
-            .map_or(plain, |(_, option)| option)
+        let wanted = options.into_iter().filter(|(feature, _)| self.wants(*feature));
+        // Many bugs take two of a kind, such as two empty tensors, so a small case mostly keeps to one option.
+        let picked = match self.small && dice.percent(75) {
+            true => {
+                wanted.max_by_key(|(feature, _)| Dice::new(self.seed ^ *feature as u64).with("theme").roll())
+            }
+            false => dice.pick(wanted),
+        };
+        picked.map_or(plain, |(_, option)| option)
     }
 
     fn admits(&self, case: &Case) -> bool {
@@ -113,6 +126,7 @@ pub(crate) struct Choices {
     steps: Vec<u64>,
     /// Other than 0 only in a case that was varied from another.
     options: u64,
+    small: bool,
 }
 
 fn draws(most: usize) -> impl Strategy<Value = Vec<u64>> {
@@ -129,6 +143,7 @@ impl Choices {
                 ties,
                 steps,
                 options: 0,
+                small: false,
             },
         )
     }
@@ -145,13 +160,28 @@ impl Choices {
         Self::strategy().new_tree(&mut runner).expect("these strategies reject nothing").current()
     }
 
+    /// These choices for a few modules and steps. Such a case runs several times as fast, and seldom has
+    /// one bug in the way of another.
+    pub(crate) fn small(mut self) -> Self {
+        for (draws, most) in
+            [(&mut self.modules, 3), (&mut self.tensors, 2), (&mut self.ties, 2), (&mut self.steps, 2)]
+        {
+            draws.truncate(draws.len() % (most + 1));
+        }
+        Self { small: true, ..self }
+    }
+
+    fn swarm<'a>(&self, capabilities: &'a Capabilities) -> Swarm<'a> {
+        Swarm { small: self.small, ..Swarm::new(capabilities, self.swarm) }
+    }
+
     fn tree(&self, swarm: &Swarm<'_>) -> Case {
         let tree = shapes::furnish(tree::resolve(swarm, &self.modules), swarm);
         swarm.grow(tree, &self.tensors, tensors::add_tensor)
     }
 
     pub(crate) fn resolve(&self, capabilities: &Capabilities) -> Case {
-        let swarm = Swarm::new(capabilities, self.swarm);
+        let swarm = self.swarm(capabilities);
         let tied = swarm.grow(self.tree(&swarm), &self.ties, tensors::add_tie);
         let mut case = swarm.grow(tied, &[self.swarm], tree::vary_forwards);
         case.steps = self.steps(&case, &swarm);
@@ -169,6 +199,7 @@ impl Choices {
         let mut next = self.clone();
         // Small changes alone would stay too near, so some keep only the features, and the tree or the steps.
         let fresh = Self::numbered(dice.roll(), 0);
+        let fresh = if self.small { fresh.small() } else { fresh };
         match dice.below(6) {
             0 => return Self { steps: fresh.steps, ..next },
             1 | 2 => {
@@ -204,7 +235,7 @@ pub fn cases(capabilities: &Capabilities) -> impl Strategy<Value = Case> + use<>
 /// Module trees with their tensors, as cases without ties or steps.
 pub fn trees(capabilities: &Capabilities) -> impl Strategy<Value = Case> + use<> {
     let capabilities = capabilities.clone();
-    Choices::strategy().prop_map(move |choices| choices.tree(&Swarm::new(&capabilities, choices.swarm)))
+    Choices::strategy().prop_map(move |choices| choices.tree(&choices.swarm(&capabilities)))
 }
 
 /// The given tree with ties added, and any tensors that they need.
@@ -239,14 +270,13 @@ fn for_tree<T: std::fmt::Debug>(
     resolve: fn(&Case, &Swarm<'_>, &Choices) -> T,
 ) -> impl Strategy<Value = T> + use<T> {
     let (tree, capabilities) = (tree.clone(), capabilities.clone());
-    Choices::strategy()
-        .prop_map(move |choices| resolve(&tree, &Swarm::new(&capabilities, choices.swarm), &choices))
+    Choices::strategy().prop_map(move |choices| resolve(&tree, &choices.swarm(&capabilities), &choices))
 }
 
 impl Choices {
     /// The given tree with other steps.
     pub(crate) fn resolve_on(&self, tree: &Case, capabilities: &Capabilities) -> Case {
-        let steps = self.steps(tree, &Swarm::new(capabilities, self.swarm));
+        let steps = self.steps(tree, &self.swarm(capabilities));
         Case { steps, about: Default::default(), ..tree.clone() }
     }
 }

@@ -9,6 +9,9 @@ use crate::{
     support::{dice::Dice, path},
 };
 
+/// The further plans that a small case makes before the one that it uses.
+const PLANS: usize = 3;
+
 pub struct Proposer<'a> {
     pub world: &'a World<'a>,
     pub model: usize,
@@ -181,15 +184,17 @@ impl<'a> Proposer<'a> {
                 }
                 let dtype =
                     self.tries(Feature::PlannedCast, 45).then(|| self.dice.one_of([DType::F16, DType::Bf16]));
-                let plan = Op::Plan { budgets, no_split, dtype };
-                vec![
-                    plan,
-                    if self.dice.percent(25) {
-                        self.load(None, false, buffers, Vec::new())
-                    } else {
-                        by_own_map
-                    },
-                ]
+                // A planner's bugs lie in narrow ranges of budgets, and a small tree is quick to plan again.
+                let others =
+                    (0..if swarm.small { PLANS } else { 0 }).map(|_| maps::budgets(net, swarm, self.dice));
+                let plan = |budgets| Op::Plan { budgets, no_split: no_split.clone(), dtype };
+                let mut ops: Vec<_> = others.chain([budgets]).map(plan).collect();
+                ops.push(if self.dice.percent(25) {
+                    self.load(None, false, buffers, Vec::new())
+                } else {
+                    by_own_map
+                });
+                ops
             }
             Operation::InferMap if self.dice.percent(30) => vec![Op::InferMap {}, by_own_map],
             Operation::InferMap => vec![Op::InferMap {}],

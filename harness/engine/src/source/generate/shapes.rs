@@ -31,6 +31,8 @@ impl Swarm<'_> {
             Feature::EmptyParameterList => 3,
             _ => 6,
         };
+        // Most shapes take many modules or steps.
+        let chance = if self.small && chance < 50 { 0 } else { chance };
         self.capabilities.allows(feature) && Dice::new(self.seed).with(&feature.to_string()).percent(chance)
     }
 }

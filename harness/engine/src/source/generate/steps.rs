@@ -34,7 +34,7 @@ pub struct Sequence<'a> {
 pub fn resolve(tree: &Case, swarm: &Swarm<'_>, choices: &[u64]) -> Vec<Step> {
     let Some(mut sequence) = Sequence::new(tree, swarm) else { return Vec::new() };
     let mut dice = Dice::new(swarm.seed).with("steps");
-    sequence.owes_fault = dice.percent(FAULTY_CASES);
+    sequence.owes_fault = dice.percent(FAULTY_CASES) && !swarm.small;
     if !sequence.open_with_shapes() && dice.percent(85) {
         sequence.add(
             &mut dice,

@@ -28,6 +28,19 @@ fn every_feature_and_operation_is_in_at_least_one_case_in_a_hundred() {
 }
 
 #[test]
+fn small_cases_have_under_half_the_modules_and_two_of_a_kind_more_often() {
+    let capabilities = Capabilities::everything(2);
+    let measure = |prepare: fn(Choices) -> Choices| {
+        let cases: Vec<_> =
+            (0..1000).map(|index| prepare(Choices::numbered(1, index)).resolve(&capabilities)).collect();
+        let has_pair = |case: &&Case| matches!(&case.tensors[..], [first, second] if first.shape.is_some() && first.shape == second.shape);
+        (cases.iter().map(|case| case.modules.len()).sum::<usize>(), cases.iter().filter(has_pair).count())
+    };
+    let (usual, small) = (measure(|choices| choices), measure(Choices::small));
+    assert!(2 * small.0 < usual.0 && small.1 > usual.1, "{usual:?} and {small:?}");
+}
+
+#[test]
 fn a_backend_with_one_operation_gets_it_in_every_case() {
     for operation in [Operation::InferMap, Operation::Plan, Operation::Offload, Operation::CheckMap] {
         let capabilities =
@@ -98,6 +111,12 @@ proptest! {
 
     #[test]
     fn cases_are_valid_and_within_the_capabilities((capabilities, case) in any_capabilities().prop_flat_map(|capabilities| (Just(capabilities.clone()), cases(&capabilities)))) {
+        prop_assert!(capabilities.invites(&survey(&case).unwrap()), "{}", case);
+    }
+
+    #[test]
+    fn small_cases_are_valid_and_within_the_capabilities(capabilities in any_capabilities(), choices in Choices::strategy()) {
+        let case = choices.small().resolve(&capabilities);
         prop_assert!(capabilities.invites(&survey(&case).unwrap()), "{}", case);
     }
 

@@ -99,7 +99,7 @@ fn add_module(case: &mut Case, swarm: &Swarm<'_>, dice: &mut Dice) {
     {
         return case.modules.push(ModuleSpec { same_as: Some(original), ..ModuleSpec::new(at, Kind::Block) });
     }
-    if room >= 3 && swarm.tries(RepeatedBlocks, 10, dice) {
+    if room >= 3 && !swarm.small && swarm.tries(RepeatedBlocks, 10, dice) {
         return repeat_blocks(case, at, calls_all, swarm, dice);
     }
     let in_list = matches!(kind_at(case, &parent), Kind::ModuleList | Kind::ModuleDict);
