@@ -388,8 +388,15 @@ impl Ledger {
     }
 }
 
-fn size(failure: &Failure) -> (usize, usize) {
-    (failure.step, failure.case.modules.len() + failure.case.tensors.len())
+/// A real model lists no modules, but is larger than any tree.
+fn size(failure: &Failure) -> (bool, usize, usize, usize) {
+    let unusual = failure.tags.iter().filter(|tag| tag.is_unusual()).count();
+    (
+        failure.case.real.is_some(),
+        unusual,
+        failure.step,
+        failure.case.modules.len() + failure.case.tensors.len(),
+    )
 }
 
 fn exercise(tally: Option<&mut Tally>) {

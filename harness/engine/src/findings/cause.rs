@@ -69,6 +69,8 @@ pub struct Cause {
     pub face_of: Option<usize>,
     /// The reduced causes that it has taken in. They may still be other bugs, so their cases are kept.
     pub alike: Vec<Cause>,
+    /// How many of its later cases were reduced too, in case they have another cause.
+    pub second_looks: u64,
     /// The cases that failed for this reason.
     pub count: u64,
     pub reduced: bool,
@@ -104,6 +106,7 @@ impl Cause {
             signature: Vec::new(),
             face_of: None,
             alike: Vec::new(),
+            second_looks: 0,
             count: 1,
             reduced: false,
             reduce_seconds: 0.0,
@@ -184,6 +187,12 @@ impl Cause {
                         || (raises(failure) && raises(&self.failure)))
             }
         }
+    }
+
+    /// The unusual features of a failure that its own case lacks.
+    pub fn extra_features(&self, failure: &Failure) -> Vec<Tag> {
+        let is_feature = |tag: &Tag| matches!(tag, Tag::Feature(_)) && tag.is_unusual();
+        failure.tags.iter().filter(|tag| is_feature(tag) && !self.failure.tags.has(*tag)).collect()
     }
 
     /// Takes in another reduced cause if both raise the very same error and need a feature in

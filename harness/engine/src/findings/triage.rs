@@ -197,6 +197,33 @@ pub fn shrink(worker: &mut Worker, mut cause: Cause, kept: Clause) -> Result<Cau
     Ok(Cause { shows: Shows::Sometimes, ..cause })
 }
 
+/// The reduced form of a failure that was counted with one of the `causes`, if it may be another bug: each
+/// of them either cannot explain it, or lacks a feature without which it passes.
+pub fn second_look(worker: &mut Worker, failure: &Failure, causes: &[&Cause]) -> Result<Option<Cause>> {
+    let (small, finished) = smallest(worker, failure, false, Instant::now() + reduce::TIME)?;
+    for cause in causes.iter().filter(|cause| small.tags.has_all(&cause.needs)) {
+        if !needs_more(worker, &small, cause)? {
+            return Ok(None);
+        }
+    }
+    let Some(again) = recurs(worker, &[], &small)?.filter(|_| finished) else { return Ok(None) };
+    with_true_needs(worker, Cause { reduced: true, ..Cause::new(again) }).map(Some)
+}
+
+/// Whether a case passes once a feature is taken out, though it then still has all that the cause needs.
+fn needs_more(worker: &mut Worker, failure: &Failure, cause: &Cause) -> Result<bool> {
+    let is_enough = |case: &Case| exact::survey(case).is_ok_and(|tags| tags.has_all(&cause.needs));
+    for extra in cause.extra_features(failure) {
+        let variant = reduce::without(&failure.case, extra, &worker.capabilities).filter(is_enough);
+        if let Some(variant) = variant.filter(|it| it.steps.len() == failure.case.steps.len())
+            && attempt(worker, &variant)?.is_none()
+        {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
 /// Keeps the needs without which the failure goes away. Any small case is placed somewhere, and a cause
 /// that claimed to need that place would not explain its own case.
 fn with_true_needs(worker: &mut Worker, cause: Cause) -> Result<Cause> {

@@ -2,6 +2,7 @@
 
 mod baseline;
 mod bisect;
+mod causes;
 mod certify;
 mod compare;
 mod formats;

@@ -33,6 +33,8 @@ const CAUSES_PER_SYMPTOM: usize = 8;
 /// Taking a failure apart costs several runs, so a new cause that is seen all the time is checked
 /// this often. A known one always is, since there the exit status depends on it.
 const CHECK_EVERY: u64 = 8;
+/// A case with no more modules is quick to reduce.
+const SMALL_MODULES: usize = 6;
 
 pub struct Job<'a> {
     pub worker: Worker,
@@ -215,7 +217,7 @@ impl<'a> Job<'a> {
         let new_causes: Vec<_> = (0..causes.len()).filter(|index| causes[*index].known.is_none()).collect();
         // One that could not be reduced has no needs worth the name, so its symptoms must do.
         let vague = new_causes.iter().copied().find(|index| !causes[*index].reduced);
-        let index = match triage::explain(&mut self.worker, failure, &causes, trusted)? {
+        let index = match triage::explain(&mut self.worker, failure.clone(), &causes, trusted)? {
             Explanation::Old(index) => index,
             Explanation::New(_) if new_causes.len() >= CAUSES_PER_SYMPTOM => new_causes[0],
             Explanation::New(failure) => match vague {
@@ -224,6 +226,32 @@ impl<'a> Job<'a> {
             },
         };
         self.ledger().causes[indices[index]].count += 1;
+        self.look_again(&failure, indices[index], &causes)?;
         Ok(None)
+    }
+
+    /// A cause with few needs explains the failures of any bug that has those needs and more. So some of
+    /// its small cases are reduced too: as many as the square root of its count.
+    fn look_again(&mut self, failure: &Failure, index: usize, causes: &[Cause]) -> Result<()> {
+        let found_after = {
+            let mut ledger = self.ledger();
+            let cause = &mut ledger.causes[index];
+            let due = cause.second_looks.pow(2) < cause.count && cause.alike.len() < CAUSES_PER_SYMPTOM;
+            let may_differ = !failure.tags.has_all(&cause.needs) || !cause.extra_features(failure).is_empty();
+            let is_small = failure.case.modules.len() <= SMALL_MODULES;
+            if !(due && may_differ && is_small && cause.is_new() && cause.reduced) {
+                return Ok(());
+            }
+            cause.second_looks += 1;
+            (ledger.base.cases, ledger.started.elapsed().as_secs_f64())
+        };
+        let listed: Vec<_> = causes.iter().flat_map(|cause| cause.alike.iter().chain([cause])).collect();
+        let Some(other) = triage::second_look(&mut self.worker, failure, &listed)? else { return Ok(()) };
+        let mut ledger = self.ledger();
+        if !ledger.causes.iter().any(|cause| cause.has_file(&other.file())) {
+            ledger.store(&other)?;
+            ledger.causes[index].alike.push(Cause { found_after, ..other });
+        }
+        Ok(())
     }
 }

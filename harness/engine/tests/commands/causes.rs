@@ -1,0 +1,36 @@
+//! Which cases a search takes, and what it keeps of bugs that look like one.
+
+use crate::support::{ADAPTER, Desk, TOY, assert_has};
+
+/// One needs a saved buffer far down, which is no feature. The other needs one with an odd shape.
+const TWO_BUGS: &str = "any(name.count('.') > 1 or each.dim() != 1 for name, each in model.named_buffers() \
+                        if name in model.state_dict())";
+
+#[test]
+fn a_second_bug_that_the_first_seems_to_explain_is_listed_with_it() {
+    let desk = Desk::new();
+    desk.write("toy.py", &ADAPTER.replace("list(model.buffers())", TWO_BUGS));
+    let said = desk.offcheck(&format!("TOY_BUG=1 run {TOY} --cases 600 --no-scripts"), 1);
+    let report = desk.json("out/report.json");
+    let findings = report["findings"].as_array().unwrap();
+    let first =
+        findings.iter().find(|it| it["needs"] == serde_json::json!(["buffer", "infer-map"])).expect(&said);
+    let alike = first["alike"].as_array().expect(&said);
+    let second = alike.iter().find(|it| it["needs"].as_array().unwrap().len() > 2).expect(&said);
+    let case = second["case"].as_str().unwrap();
+    assert_has(&desk.read(&format!("out/{case}")), &["shape = ["]);
+    let name = case.trim_start_matches("findings/");
+    [said, desk.read("out/report.html")].iter().for_each(|text| assert_has(text, &[name]));
+}
+
+#[test]
+fn deep_only_a_search_with_no_number_of_cases_takes_small_ones() {
+    let desk = Desk::new();
+    let modules_a_case = |budget: &str| {
+        desk.offcheck(&format!("run {TOY} {budget}"), 0);
+        let report = desk.json("out/report.json");
+        report["modules"].as_f64().unwrap() / report["cases"].as_f64().unwrap()
+    };
+    let (timed, counted) = (modules_a_case("--time 5"), modules_a_case("--time 100 --cases 300"));
+    assert!(timed < 0.7 * counted, "{timed} and {counted}");
+}
