@@ -4,7 +4,9 @@ On a real GPU that includes the workspaces of cuBLAS, which would otherwise look
 adapter is not called, so that a library that crashes does so in a fork, as a finding.
 """
 
+from contextlib import suppress
 from copy import deepcopy
+from importlib import import_module
 
 import torch
 from torch import nn
@@ -16,8 +18,16 @@ from offcheck.networks.wrappers import wrap
 from offcheck.worker.machine import Machine
 
 
+def import_early(*modules: str) -> None:
+    """For what is otherwise imported on first use, and so again in every fork."""
+    for module in modules:
+        with suppress(ImportError):
+            import_module(module)
+
+
 @torch.no_grad()
 def warm_up(machine: Machine) -> None:
+    import_early("numpy.ctypeslib", "psutil", "offcheck.simcuda._host_reads")
     for device in ["cpu", *(f"cuda:{index}" for index in range(machine.accelerators))]:
         for dtype in (torch.float32, torch.float16, torch.bfloat16, torch.float64):
             layers = [Linear(WIDTH, WIDTH), Linear(WIDTH, WIDTH, bias=False), Conv1d(WIDTH, WIDTH, 1)]

@@ -19,8 +19,10 @@ from offcheck.adapters.accelerate.spelling import spelt_dtype, spelt_folder, spe
 from offcheck.adapters.trees import own_tensors, with_main_first
 from offcheck.networks.values import CPU
 from offcheck.promises import promised, usual
+from offcheck.worker.warm_up import import_early
 
 _READS_SAFETENSORS = hasattr(modeling, "load_state_dict")
+import_early("torch.distributed.checkpoint.state_dict")
 
 
 def placement(

@@ -1,12 +1,18 @@
 """Makes any module a `PreTrainedModel`, written as transformers asks, with its names unchanged."""
 
 import re
+from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
+
+# The first load builds a large table, which every fork would build again. What fails here fails there too.
+with suppress(Exception):
+    import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("")
 
 
 def pretrained_class(root: type) -> Any:
