@@ -262,7 +262,7 @@ mod tests {
         steps = [{ op = "load", map = { "" = "disk" }, ties = "first", probe = false }, { op = "remove" }]"#;
 
     #[test]
-    fn the_code_under_test_passes_nothing_that_it_fails() {
+    fn deep_the_code_under_test_passes_nothing_that_it_fails() {
         let subject = Subject::new("accelerate");
         let start = || Worker::start(&subject.launch().unwrap(), subject.devices, subject.limits()).unwrap();
         let mut tested = start();

@@ -182,13 +182,18 @@ impl Worker {
         self.exchange(request, self.limits.step)
     }
 
-    /// Asks what takes as long as a start, such as parsing a large library.
-    pub fn ask_patiently(&mut self, ask: Ask) -> Result<std::result::Result<Reply, Breakdown>> {
+    /// Does work whose requests may each take as long as a start, such as parsing a large library.
+    pub fn with_time_to_start<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
         let limits = self.limits;
         self.limits.step = limits.step.max(limits.start);
-        let reply = self.ask(&Request::Adapter(ask));
+        let result = work(self);
         self.limits = limits;
-        reply
+        result
+    }
+
+    /// Asks about the adapter, with as much time as a start has.
+    pub fn ask_patiently(&mut self, ask: Ask) -> Result<std::result::Result<Reply, Breakdown>> {
+        self.with_time_to_start(|worker| worker.ask(&Request::Adapter(ask)))
     }
 
     /// Makes sure that the next case meets a process which has served no other.

@@ -204,7 +204,7 @@ fn deep_a_baseline_that_cannot_be_had_is_an_error() {
 }
 
 #[test]
-fn excuses_that_cannot_be_checked_are_said_to_be() {
+fn deep_excuses_that_cannot_be_checked_are_said_to_be() {
     let desk = Desk::new();
     desk.write("worker.py", WORKER);
     let run = format!("FROZEN_BUG=1 run 'cmd:python3 worker.py' {SEARCH}");

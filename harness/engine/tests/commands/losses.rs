@@ -36,7 +36,7 @@ fn a_file_in_the_way_of_out_is_set_aside() {
 }
 
 #[test]
-fn a_finding_that_the_user_has_edited_outlives_the_next_run() {
+fn deep_a_finding_that_the_user_has_edited_outlives_the_next_run() {
     let (desk, run) = (Desk::new(), format!("TOY_BUG=1 run {TOY} --cases 20 --no-scripts"));
     desk.offcheck(&run, 1);
     let case = format!("out/{}", desk.json("out/report.json")["findings"][0]["case"].as_str().unwrap());
@@ -46,7 +46,7 @@ fn a_finding_that_the_user_has_edited_outlives_the_next_run() {
 }
 
 #[test]
-fn two_runs_never_share_a_folder() {
+fn deep_two_runs_never_share_a_folder() {
     let desk = Desk::new();
     let waits = "import pathlib, time\npathlib.Path('waiting').touch()\n\
                  while pathlib.Path('waiting').exists():\n    time.sleep(0.05)\n";

@@ -14,7 +14,7 @@ fn case(options: &str) -> String {
 }
 
 #[test]
-fn each_kind_of_waste_breaks_its_own_clause_and_needs_its_option() {
+fn deep_each_kind_of_waste_breaks_its_own_clause_and_needs_its_option() {
     let desk = Desk::new();
     desk.write("toy.py", WASTEFUL);
     let said = desk.offcheck("run toy.py --cases 250 --jobs 1 --seed 1 --out out --no-scripts --coverage", 1);
@@ -43,7 +43,7 @@ fn each_kind_of_waste_breaks_its_own_clause_and_needs_its_option() {
 }
 
 #[test]
-fn a_finding_that_needs_an_option_has_it_in_its_script() {
+fn deep_a_finding_that_needs_an_option_has_it_in_its_script() {
     let desk = Desk::new();
     let library =
         "def infer(model, dtype=None, deep=False):\n    assert dtype is None\n    return {'': 'cpu'}\n";

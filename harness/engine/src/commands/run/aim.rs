@@ -22,6 +22,8 @@ struct State {
     sample: Vec<Ran>,
     /// How many cases of the sample ran each statement.
     counts: BTreeMap<usize, usize>,
+    /// The sum of the sample's weights, once it is complete.
+    weights: usize,
     /// Cases that have run part of a changed function: by index, whether each is in the sample, and what it ran.
     waiting: BTreeMap<u64, (bool, Ran)>,
 }
@@ -43,6 +45,7 @@ impl Aim {
         if sampled {
             ran.iter().for_each(|at| *state.counts.entry(*at).or_default() += 1);
             state.sample.push(ran.clone());
+            state.weights = state.sample.iter().map(|ran| state.rarity(ran, true).0).sum();
         }
         state.waiting.extend((!ran.is_empty()).then_some((index, (sampled, ran))));
     }
@@ -53,8 +56,7 @@ impl Aim {
             let (index, (sampled, ran)) = state.waiting.pop_first()?;
             let (weight, rarest) = state.rarity(&ran, sampled);
             // So that there is about one variation for each case of the search.
-            let weights: usize = state.sample.iter().map(|ran| state.rarity(ran, true).0).sum();
-            let variations = SAMPLE * weight / weights.max(WHOLE);
+            let variations = SAMPLE * weight / state.weights.max(WHOLE);
             if variations > 0 {
                 return Some(Lead { index, variations, rarest });
             }

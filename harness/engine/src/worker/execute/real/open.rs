@@ -69,10 +69,7 @@ pub fn warm(worker: &mut Worker) -> Result<Vec<Kind>> {
     if worker.declaration.forks {
         worker.refresh()?;
     }
-    let step = std::mem::replace(&mut worker.limits.step, worker.limits.start);
-    let told = ask(worker, Ask::Warm { start: true });
-    worker.limits.step = step;
-    match told? {
+    match worker.with_time_to_start(|worker| ask(worker, Ask::Warm { start: true }))? {
         Ok(Told::Warm(Some(kinds))) => Ok(kinds),
         Ok(_) => Err(owes(worker)),
         Err(stop) => Err(worker.broken(&format!("it cannot import what generated models need: {stop}"))),
@@ -103,13 +100,12 @@ pub fn open(worker: &mut Worker, model: &Model) -> Fallible<Arc<Outline>> {
     // The worker's own folder may be in memory, where real weights would not fit.
     let parent = if model.full_size { std::env::temp_dir() } else { worker.scratch().to_owned() };
     let folder = tempfile::tempdir_in(&parent).map_err(Error::io("create a folder in", &parent))?;
-    // Building may mean a download.
-    let step = std::mem::replace(&mut worker.limits.step, worker.limits.start);
-    if model.source.starts_with("type:") {
-        worker.limits.step = step;
-    }
-    let told = ask(worker, Ask::Open { model: model.clone(), folder: folder.path().to_owned() });
-    worker.limits.step = step;
+    let build = |worker: &mut Worker| {
+        ask(worker, Ask::Open { model: model.clone(), folder: folder.path().to_owned() })
+    };
+    // Any other source may mean a download.
+    let told =
+        if model.source.starts_with("type:") { build(worker) } else { worker.with_time_to_start(build) };
     let outline = match told? {
         Ok(Told::Opened(outline)) => Arc::new(outline),
         Ok(_) => return Err(owes(worker)),
