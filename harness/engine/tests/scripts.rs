@@ -29,6 +29,7 @@ const BUGS: &[(&str, &str, &str, &str)] = &[
     ("wasteful", "linear", "bounded-memory.peak", RUN),
     ("leaky", "linear", "bounded-memory.leak", ON_HOST),
     ("litter", "linear", "bounded-memory.disk", ON_DISK),
+    ("unrecorded", "linear", "accepts-valid.no-error", ON_HOST),
     ("raises", "linear", "accepts-valid.no-error", ON_HOST),
     ("crashes", "linear", "accepts-valid.no-crash", ON_HOST),
     (
@@ -115,6 +116,7 @@ fn deep_each_script_shows_its_planted_bug_and_clears_the_real_library() {
         let text = fs::read_to_string(&file).unwrap();
         let (header, code) = text[3..].split_once("\"\"\"").unwrap();
         assert!(header.contains(&format!("breaks {clause}:")) && !code.contains("offcheck"), "{text}");
+        assert!(!code.contains("promised(True") && !code.contains("promised(False"), "{text}");
         scripts.push(file);
     }
     let output = python().args(["-c", RUN_ALL]).args(&scripts).output().unwrap();

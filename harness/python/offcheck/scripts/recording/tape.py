@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from offcheck import promises
 from offcheck.scripts.recording.spelling import LIVE, RESULT, UNKNOWN, Event, Speller, is_atom
 
 # A call into any other package is a call into the library, and is always kept.
@@ -120,6 +121,9 @@ class Tape:
         run = partial(function, *args, **kwargs)
         if not self._open:
             return run()
+        # The outcome of a check would go into the script as a constant, which no fix could change.
+        if getattr(function, "__module__", None) == promises.__name__:
+            return self._run(Event(-1, ""), run, remember=False)
         base = self.spell(receiver if name else function)
         event = self.note(f"{base}{name and '.'}{name}({self.spell.arguments(function, args, kwargs)})")
         self.returned = None
