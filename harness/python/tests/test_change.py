@@ -51,6 +51,30 @@ def test_only_what_changes_the_meaning_of_a_function_counts(old, new, lines):
     assert changed(OLD.replace(old, new)) == ([("Store.read", line) for line in lines], 0)
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "lines", "not_followed"),
+    [
+        ("if x:\n  a()\n else:\n  b()", "if x:\n  a()", [], 1),
+        ("if x:\n  a()\n else:\n  b()\n  c()", "if x:\n  a()\n else:\n  c()", ["c()"], 0),
+        ("if x:\n  raise E\n g()", "if x:\n  raise E", ["if x:"], 0),
+        ("if x: return 1", "if x: return 2", [], 1),
+        ("if x: return 1", "if y: return 1", ["if y: return 1"], 0),
+        ("g()", "'Nothing.'", [], 1),
+        ("g()\ndef override(): pass", "g()", [], 1),
+        ("g()\nfrom a import g", "g()\nfrom b import g", [], 1),
+        (
+            "g()\ntry: pass\nexcept E:\n def h(): a()",
+            "g()\ntry: pass\nexcept E:\n def h(): b()",
+            ["def h(): b()"],
+            0,
+        ),
+    ],
+)
+def test_a_change_is_followed_only_by_a_line_that_stands_for_it(old, new, lines, not_followed):
+    statements, count = between(*(f"def f():\n {body}".encode() for body in (old, new)))
+    assert ([it["text"] for it in statements if it["changed"]], count) == (lines, not_followed)
+
+
 def test_a_new_function_is_all_changed_and_a_constant_is_only_counted():
     new = OLD.replace("LIMIT = 1", "LIMIT = 2") + "\ndef fresh():\n    x = 1\n    return x\n"
     assert changed(new) == ([("fresh", "x = 1"), ("fresh", "return x")], 1)

@@ -13,7 +13,7 @@ const MOST_SHOWN: usize = 15;
 pub struct Change {
     pub lines: u64,
     pub unreached: Vec<Unreached>,
-    pub outside_functions: u64,
+    pub not_followed: u64,
     pub unread_files: u64,
     pub variations: u64,
 }
@@ -39,7 +39,7 @@ impl Change {
         Self {
             lines: changed.len() as u64,
             unreached: unreached.collect(),
-            outside_functions: watch.edits.outside_functions,
+            not_followed: watch.edits.not_followed,
             unread_files: watch.edits.unread_files,
             variations,
         }
@@ -56,13 +56,16 @@ impl Change {
     pub(crate) fn headline(&self) -> String {
         let (left, lines) = (self.unreached.len(), count(self.lines as usize, "changed line"));
         let mut sentences = vec![match left {
-            _ if self.lines == 0 => "No function of the library has changed.".to_owned(),
+            _ if self.lines + self.not_followed + self.unread_files == 0 => {
+                "No function or constant has changed.".to_owned()
+            }
+            _ if self.lines == 0 => "No changed line could be followed.".to_owned(),
             0 => format!("Cases ran {} of {lines}.", self.lines),
             _ => format!("No case ran {left} of {lines}, so this run says nothing about those."),
         }];
-        if self.outside_functions > 0 {
-            let lines = count(self.outside_functions as usize, "changed line");
-            sentences.push(format!("Not followed: {lines} outside any function."));
+        if self.not_followed > 0 {
+            let changes = count(self.not_followed as usize, "change");
+            sentences.push(format!("Not followed: {changes} with no line of a function to show for it."));
         }
         if self.unread_files > 0 {
             let files = count(self.unread_files as usize, "changed file");

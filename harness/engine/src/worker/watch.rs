@@ -63,7 +63,9 @@ pub fn run(worker: &mut Worker, case: &Case) -> Result<Trial> {
         && worker.is_running()
         && let Ok(Reply::Adapter(Told::Watched(ran))) = worker.ask(&Request::Adapter(Ask::Watched {}))?
     {
-        watch.ran.lock().unwrap_or_else(PoisonError::into_inner).extend(&ran);
+        if trial.declined.is_none() {
+            watch.ran.lock().unwrap_or_else(PoisonError::into_inner).extend(&ran);
+        }
         trial.ran = ran;
     }
     Ok(trial)

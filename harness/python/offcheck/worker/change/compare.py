@@ -26,6 +26,7 @@ class _Statement:
 
     meaning: str
     depth: int
+    block: str
     line: int
     last_line: int
 
@@ -40,7 +41,7 @@ def compare(adapter: Adapter, older_folders: Sequence[str]) -> Json:
 
     differing = sorted(_differing(adapter, [*map(Path, older_folders)]), key=urgency)
     edits: Json = {"files": [printable(name) for name, *_ in differing], "statements": []}
-    edits |= {"outside_functions": 0, "unread_files": 0}
+    edits |= {"not_followed": 0, "unread_files": 0}
     room = MOST_BYTES
     for name, path, old in differing:
         new = path.read_bytes()
@@ -50,7 +51,7 @@ def compare(adapter: Adapter, older_folders: Sequence[str]) -> Json:
             edits["unread_files"] += 1
         else:
             edits["statements"] += [{"file": printable(name), "path": str(path), **it} for it in found[0]]
-            edits["outside_functions"] += found[1]
+            edits["not_followed"] += found[1]
     return edits
 
 
@@ -65,7 +66,7 @@ def _differing(adapter: Adapter, older_folders: list[Path]) -> Iterator[tuple[st
 
 
 def between(old_source: bytes, new_source: bytes) -> tuple[list[Json], int] | None:
-    """The statements of the changed functions, and how many changed outside any. None if one is no Python."""
+    """The statements of the changed functions, and the number of other changes. None if one is no Python."""
     try:
         old, new = ast.parse(old_source), ast.parse(new_source)
     except (SyntaxError, ValueError):
@@ -75,31 +76,64 @@ def between(old_source: bytes, new_source: bytes) -> tuple[list[Json], int] | No
         # A property's getter and setter have one name.
         older.setdefault(name, []).append(function)
     text, found = decode_source(new_source).split("\n"), []
+    not_followed = _rebound(_imports(old), _imports(new))
     for name, function in defined(new):
         now = list(_flat(function, 0))
-        changed = _changed(list(_flat(older[name].pop(0), 0)) if older.get(name) else [], now)
+        changed, gone = _changed(list(_flat(older[name].pop(0), 0)) if older.get(name) else [], now)
         # A new signature takes effect when the function is entered.
         changed = {max(index, 1) for index in changed}
+        # Only whole lines are traced, so a line counts for the first statement on it.
+        followed = [
+            index for index in range(1, len(now)) if index == 1 or now[index].line > now[index - 1].last_line
+        ]
+        not_followed += gone + len(changed.difference(followed))
         found += [
             {"function": name, "line": it.line, "last_line": it.last_line, "changed": index in changed}
             | {"text": printable(text[it.line - 1].strip())}
-            for index, it in enumerate(now)
-            if changed and index > 0
+            for index, it in ((index, now[index]) for index in followed)
+            if changed or gone
         ]
-    return found, len(_changed(*(list(_outside_functions(module)) for module in (old, new))))
+    changed, gone = _changed(*(list(_outside_functions(module)) for module in (old, new)))
+    return found, not_followed + len(changed) + gone + sum(map(len, older.values()))
 
 
-def _changed(old: list[_Statement], new: list[_Statement]) -> set[int]:
-    """Indices into `new`. A statement that is gone is stood for by its more deeply nested neighbour."""
-    keys = [[(it.depth, it.meaning) for it in side] for side in (old, new)]
-    changed: set[int] = set()
-    for kind, _, _, start, end in SequenceMatcher(None, keys[0], keys[1], autojunk=False).get_opcodes():
+def _changed(old: list[_Statement], new: list[_Statement]) -> tuple[set[int], int]:
+    """Indices into `new`, and how many statements are gone with no neighbour to stand for them."""
+    keys = [[(it.depth, it.block, it.meaning) for it in side] for side in (old, new)]
+    changed: list[int | None] = []
+    for kind, first, last, start, end in SequenceMatcher(
+        None, keys[0], keys[1], autojunk=False
+    ).get_opcodes():
         if kind == "delete":
-            beside = [index for index in (start - 1, start) if 0 <= index < len(new)]
-            changed.add(max(beside, key=lambda index: new[index].depth, default=0))
+            gone = old[first:last]
+            outermost = (
+                it for index, it in enumerate(gone) if all(it.depth <= each.depth for each in gone[:index])
+            )
+            changed += [_neighbour(it, new, start) for it in outermost]
         elif kind != "equal":
-            changed.update(range(start, end))
-    return changed
+            changed += range(start, end)
+    return {index for index in changed if index is not None}, changed.count(None)
+
+
+def _neighbour(gone: _Statement, new: list[_Statement], place: int) -> int | None:
+    """The next statement of its block, or else the one before."""
+    before = next((index for index in reversed(range(place)) if new[index].depth <= gone.depth), -1)
+    beside = (index for index in (place, before) if 0 <= index < len(new))
+    return next((it for it in beside if (new[it].depth, new[it].block) == (gone.depth, gone.block)), None)
+
+
+def _imports(module: ast.Module) -> dict[str, str]:
+    """Where each name that a file imports comes from."""
+    statements = (node for node in ast.walk(module) if isinstance(node, ast.Import | ast.ImportFrom))
+    return {
+        each.asname or each.name: f"{getattr(node, 'module', '')} {each.name}"
+        for node in statements
+        for each in node.names
+    }
+
+
+def _rebound(old: dict[str, str], new: dict[str, str]) -> int:
+    return sum(old.get(name, source) != source for name, source in new.items())
 
 
 def _flat(node: Any, depth: int, block: str = "") -> Iterator[_Statement]:
@@ -110,7 +144,7 @@ def _flat(node: Any, depth: int, block: str = "") -> Iterator[_Statement]:
     inner = [(name, child) for name in _BLOCKS for child in vars(head).pop(name, ())]
     line = _line(node)
     last_line = max(line, _line(inner[0][1]) - 1) if inner else node.end_lineno
-    yield _Statement(f"{block} {ast.dump(head)}", depth, line, last_line)
+    yield _Statement(ast.dump(head), depth, block, line, last_line)
     for name, child in inner:
         yield from _flat(child, depth + 1, name)
 
@@ -120,6 +154,8 @@ def _line(node: Any) -> int:
 
 
 def _outside_functions(module: ast.Module) -> Iterator[_Statement]:
+    """This takes the functions and imports out of `module`."""
+
     class Stripped(ast.NodeTransformer):
         def visit(self, node: ast.AST) -> Any:
             gone = isinstance(node, Definition | ast.Import | ast.ImportFrom)

@@ -73,5 +73,5 @@ def defined(node: ast.AST, prefix: str = "") -> Iterator[tuple[str, Definition]]
     for child in ast.iter_child_nodes(node):
         if isinstance(child, Definition):
             yield prefix + child.name, child
-        elif isinstance(child, ast.stmt):
+        elif isinstance(child, ast.stmt | ast.ExceptHandler):
             yield from defined(child, f"{prefix}{child.name}." if isinstance(child, ast.ClassDef) else prefix)
