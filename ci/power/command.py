@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import signal
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
@@ -61,6 +62,14 @@ class Run:
 class Offcheck:
     program: Path
     out: Path
+
+    def answer(self, *words: object) -> Any:
+        """What one of the commands that serve this benchmark prints."""
+        command = [str(word) for word in (self.program, *words)]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise BenchError(f"{shlex.join(command)} failed: {done.stderr}")
+        return json.loads(done.stdout)
 
     @contextmanager
     def start(

@@ -95,4 +95,9 @@ def symptoms(offcheck: Offcheck, release: Release, its_bugs: Sequence[Bug]) -> d
     shown = {(_about(run.folder / each["case"])["title"], each["clause"]): each for each in findings}
     if silent := [bug.name for bug in its_bugs if (bug.title, bug.clause) not in shown]:
         raise BenchError(f"on {release.backend}, these do not break their clause: {', '.join(silent)}")
-    return {bug: Symptom.of(shown[bug.title, bug.clause]) for bug in its_bugs}
+    # A replay lists all that is unusual in a case, and a search only what its finding cannot do without.
+    needs = offcheck.answer("true-needs", release.backend, *files, "--devices", release.devices)
+    return {
+        bug: Symptom.of(shown[bug.title, bug.clause] | ({"needs": its} if its else {}))
+        for bug, its in zip(its_bugs, needs, strict=True)
+    }

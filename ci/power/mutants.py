@@ -1,6 +1,5 @@
 """Searching each mutant with many seeds."""
 
-import json
 import os
 import shlex
 import subprocess
@@ -46,11 +45,7 @@ def listed(program: Path, only: Collection[str]) -> list[str]:
 def _cases_to_kill(offcheck: Offcheck, program: Path, mutant: str, seeds: range) -> list[int | None]:
     """`None` for a seed on which the mutant survives a default run."""
     backend = f"cmd:{shlex.join([str(program), mutant])}"
-    command = [str(word) for word in (offcheck.program, "cases-to-kill", backend, "--seeds", *seeds)]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise BenchError(f"{mutant} could not be searched: {done.stderr}")
-    return list(json.loads(done.stdout))
+    return list(offcheck.answer("cases-to-kill", backend, "--seeds", *seeds))
 
 
 def _summary(counts: Sequence[int | None]) -> tuple[str, str, str]:

@@ -83,7 +83,11 @@ def _print_totals(outcomes: Mapping[Bug, Json | None]) -> None:
     fixed = {bug for bug in outcomes if bug.good}
     print(f"\nFound {share(outcomes)}: {share(fixed)} fixed, {share(outcomes.keys() - fixed)} live.")
     found = {bug.cause for bug, finding in outcomes.items() if finding}
-    print(f"That is {len(found)} of {len({bug.cause for bug in outcomes})} distinct causes.")
+    advised = found - {bug.cause for bug, finding in outcomes.items() if finding and finding["reduced"]}
+    causes = {bug.cause for bug in outcomes}
+    print(
+        f"That is {len(found)} of {len(causes)} distinct causes, {len(advised)} of them only as advisories."
+    )
     if measures := [_measures(finding) for finding in outcomes.values() if finding and finding["reduced"]]:
         seconds, modules, steps = map(median, zip(*measures, strict=True))
         print(f"Medians of those found: {seconds:.1f} s, {modules:g} modules, {steps:g} steps.")

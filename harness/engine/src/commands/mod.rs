@@ -61,6 +61,8 @@ enum Command {
     NewAdapter(new_adapter::NewAdapter),
     #[command(hide = true)]
     CasesToKill(power::CasesToKill),
+    #[command(hide = true)]
+    TrueNeeds(power::TrueNeeds),
 }
 
 /// Runs the command with the arguments of this process.
@@ -85,7 +87,8 @@ fn execute(command: Command) -> Result<Exit> {
         Command::Merge(arguments) => merge::command(&arguments),
         Command::Import(arguments) => import::command(&arguments),
         Command::NewAdapter(arguments) => new_adapter::command(&arguments),
-        Command::CasesToKill(arguments) => power::command(&arguments),
+        Command::CasesToKill(arguments) => power::cases_to_kill(&arguments),
+        Command::TrueNeeds(arguments) => power::true_needs(&arguments),
     }
 }
 

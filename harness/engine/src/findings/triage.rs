@@ -226,7 +226,7 @@ fn needs_more(worker: &mut Worker, failure: &Failure, cause: &Cause) -> Result<b
 
 /// Keeps the needs without which the failure goes away. Any small case is placed somewhere, and a cause
 /// that claimed to need that place would not explain its own case.
-fn with_true_needs(worker: &mut Worker, cause: Cause) -> Result<Cause> {
+pub fn with_true_needs(worker: &mut Worker, cause: Cause) -> Result<Cause> {
     let (failure, mut others) = (&cause.failure, Vec::new());
     for case in reduce::offloaded_otherwise(&up_to_failure(failure), &worker.capabilities) {
         let alike =
