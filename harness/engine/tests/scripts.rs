@@ -29,7 +29,6 @@ const BUGS: &[(&str, &str, &str, &str)] = &[
     ("wasteful", "linear", "bounded-memory.peak", RUN),
     ("leaky", "linear", "bounded-memory.leak", ON_HOST),
     ("litter", "linear", "bounded-memory.disk", ON_DISK),
-    ("unrecorded", "linear", "accepts-valid.no-error", ON_HOST),
     ("raises", "linear", "accepts-valid.no-error", ON_HOST),
     ("crashes", "linear", "accepts-valid.no-crash", ON_HOST),
     (

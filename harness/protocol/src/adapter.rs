@@ -7,7 +7,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Operation, Reply, race::Order};
+use crate::{Operation, Reply, Status, race::Order};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -40,6 +40,13 @@ pub enum Told {
     /// Stands for the reply to an action whose work could have raced, which saves asking after each.
     Overlapped {
         order: Order,
+        reply: Box<Reply>,
+    },
+    /// Stands for the reply to an action in which the library left a habit that it does not document.
+    Unusual {
+        reason: String,
+        /// What it would have raised, had that been a promise.
+        status: Status,
         reply: Box<Reply>,
     },
 }
@@ -83,7 +90,7 @@ pub struct Edits {
     pub files: Vec<String>,
     /// All those of the functions that have changed.
     pub statements: Vec<Statement>,
-    pub outside_functions: u64,
+    pub not_followed: u64,
     pub unread_files: u64,
 }
 

@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 from offcheck.contract import UNPROMISED
 
-WAITING: list[tuple[str, str]] = []
-"""The usual things that a case has found broken, and not yet reported."""
+UNUSUAL: list[tuple[str, "BrokenPromise"]] = []
+"""The usual things that this step has found broken, each after the reason why it is no finding."""
 
 
 class BrokenPromise(RuntimeError):
@@ -29,32 +29,23 @@ def promised(holds: object, function: str, promise: str) -> None:
 def usual(holds: object, function: str, habit: str) -> None:
     """For what it only does. That is an advisory, which fails a run only if the baseline keeps it.
 
-    It waits for the next step, so that it cannot hide a claimed clause which this step breaks too.
+    The case goes on, so that it cannot hide a claimed clause which this step or a later one breaks.
     """
     if not holds:
-        WAITING.append((function, habit))
+        UNUSUAL.append(_undocumented(function, habit))
 
 
-def raise_waiting() -> None:
-    if WAITING:
-        first, *_ = WAITING
-        WAITING.clear()
-        _raise_as_advisory(*first)
-
-
-def _raise_as_advisory(function: str, habit: str) -> None:
-    UNPROMISED.append((f"it is not documented that `{function}` should {habit}", ()))
-    raise BrokenPromise(function, habit)
-
-
-def refuses(call: Callable[[], object], error: type[Exception], function: str, what: str) -> None:
-    """For a misuse that the library answers with an error of its own, before it changes anything."""
+def refuses(call: Callable[[], object], function: str, what: str) -> None:
+    """For a misuse that the library answers with an error, before it changes anything."""
     try:
         call()
-    except Exception as raised:
-        refused = isinstance(raised, error)
-    else:
-        refused = False
-    # At once, since a wrong call that went through may have changed the model.
-    if not refused:
-        _raise_as_advisory(function, f"raise {error.__name__} for {what}")
+    except Exception:
+        return
+    # This ends the case, since a wrong call that went through may have changed the model.
+    reason, error = _undocumented(function, f"refuse {what}")
+    UNPROMISED.append((reason, ()))
+    raise error
+
+
+def _undocumented(function: str, habit: str) -> tuple[str, BrokenPromise]:
+    return f"it is not documented that `{function}` should {habit}", BrokenPromise(function, habit)

@@ -21,13 +21,12 @@ def broken(check, *arguments):
     """The promise that a check finds broken, if any."""
     try:
         check(*arguments)
-        promises.raise_waiting()
+        return next((str(error) for _, error in promises.UNUSUAL), None)
     except BrokenPromise as error:
         return str(error)
     finally:
-        promises.WAITING.clear()
+        promises.UNUSUAL.clear()
         UNPROMISED.clear()
-    return None
 
 
 def nothing(*_arguments, **_options):
@@ -60,7 +59,7 @@ def test_accelerate_refuses_a_wrong_placement(monkeypatch, owner, function):
     arguments = two_layers(), {"0": "disk", "1": "cpu"}
     assert not broken(accelerate_habits.misuse_before, *arguments)
     monkeypatch.setattr(owner, function, nothing)
-    assert f"`{function}` should raise ValueError" in broken(accelerate_habits.misuse_before, *arguments)
+    assert f"`{function}` should refuse" in broken(accelerate_habits.misuse_before, *arguments)
 
 
 def test_accelerate_refuses_to_move_or_misfill_an_offloaded_model(monkeypatch, dispatched):
@@ -69,6 +68,12 @@ def test_accelerate_refuses_to_move_or_misfill_an_offloaded_model(monkeypatch, d
     assert "moving a model" in broken(accelerate_habits.misuse_after, dispatched)
     monkeypatch.setattr(modeling, "set_module_tensor_to_device", nothing)
     assert "a name that the module lacks" in broken(accelerate_habits.misuse_after, dispatched)
+
+
+def test_accelerate_may_record_a_map_in_its_own_spelling(dispatched):
+    dispatched.hf_device_map = {"": 0}
+    assert not broken(accelerate_habits.after_dispatch, dispatched, {"": torch.device("cuda:0")})
+    assert "that it is given" in broken(accelerate_habits.after_dispatch, dispatched, {"": 1})
 
 
 def test_accelerate_leaves_nothing_of_a_hook(dispatched):
@@ -92,7 +97,18 @@ def test_accelerate_has_a_default_budget_for_every_device():
 def test_compressed_tensors_refuses_a_misuse(monkeypatch, on_disk, function):
     assert not broken(ct_habits.misuse, on_disk)
     monkeypatch.setattr(ct, function, nothing)
-    assert f"`{function}` should raise" in broken(ct_habits.misuse, on_disk)
+    assert f"`{function}` should refuse" in broken(ct_habits.misuse, on_disk)
+
+
+def test_compressed_tensors_may_keep_the_file_of_a_deleted_tensor_only_for_a_tie(on_disk):
+    def forget(name):
+        with ct_habits.deleting(on_disk, on_disk, name):
+            del on_disk._parameters.offloaded_values[name]
+
+    slots = on_disk._parameters.offloaded_values
+    slots["tied"] = slots["weight"]
+    assert not broken(forget, "weight")
+    assert "delete the file" in broken(forget, "tied")
 
 
 def test_compressed_tensors_stages_every_value(on_disk):

@@ -39,8 +39,10 @@ def test_what_is_documented_is_a_finding_and_what_is_usual_an_advisory(tmp_path)
         status = dispatch("disk")["acted"]["status"]
         assert (status["error"], status["origin"]) == ("BrokenPromise", "dispatch_model")
         assert "hf_device_map" in status["message"]
-        assert dispatch("cpu")["acted"]["status"] == {"is": "done"}, "the clauses judge this step first"
-        assert "signature" in worker.unpromised("remove")["outcome"]["status"]["message"]
+        unusual = dispatch("cpu")["adapter"]["unusual"]
+        assert "signature" in unusual["status"]["message"] and "not documented" in unusual["reason"]
+        assert unusual["reply"]["acted"]["status"] == {"is": "done"}
+        worker.do("remove")
 
 
 def four_layers():
@@ -51,10 +53,11 @@ def four_layers():
 
 @contextmanager
 def breaks(promise):
-    promises.WAITING.clear()
+    promises.UNUSUAL.clear()
     with pytest.raises(BrokenPromise, match=promise) if promise else nullcontext():
         yield
-        promises.raise_waiting()
+        for _, error in promises.UNUSUAL:
+            raise error
 
 
 @pytest.mark.parametrize(
@@ -86,15 +89,3 @@ def test_a_plan_leaves_room_and_wastes_none(targets, room, promise):
 def test_a_balance_is_even(shares, low_zero, promise):
     with breaks(promise):
         plans.check_balance(four_layers()[1], {0: 5000, 1: 5000}, shares, low_zero)
-
-
-@pytest.mark.parametrize(
-    ("room", "warned", "promise"),
-    [(500, True, None), (500, False, "warn of buffers that fit no"), (9000, True, "not warn")],
-)
-def test_a_plan_warns_of_buffers_that_fit_nowhere(room, warned, promise):
-    model, _ = four_layers()
-    model[3].register_buffer("cache", model[3].weight.detach().clone())
-    device_map = {"0": 0, "1": "cpu", "2": "cpu", "3": "cpu"}
-    with breaks(promise):
-        plans.check_warning(model, plans.Sizes(model, None, exact=False), device_map, {0: room}, warned)

@@ -111,7 +111,7 @@ class Worker:
 
     def send(self, op, model=0, fault=None, **fields):
         reply = self.ask("act", model=model, action={"op": op, **fields}, fault=fault)
-        return reply["adapter"]["overlapped"]["reply"] if "adapter" in reply else reply
+        return reply.get("adapter", {}).get("overlapped", {}).get("reply", reply)
 
     def act(self, op, **fields):
         reply = self.send(op, **fields)

@@ -5,6 +5,10 @@ use crate::support::{ADAPTER, Desk, TOY, assert_has};
 /// One needs a saved buffer far down, which is no feature. The other needs one with an odd shape.
 const TWO_BUGS: &str = "any(name.count('.') > 1 or each.dim() != 1 for name, each in model.named_buffers() \
                         if name in model.state_dict())";
+const WITH_BUFFERS: &str = "Adapter):
+    def add_tensor(self, model, tensor, new, persistent):
+        model.a.register_buffer('b', new)
+";
 
 #[test]
 fn a_second_bug_that_the_first_seems_to_explain_is_listed_with_it() {
@@ -21,6 +25,28 @@ fn a_second_bug_that_the_first_seems_to_explain_is_listed_with_it() {
     assert_has(&desk.read(&format!("out/{case}")), &["shape = ["]);
     let name = case.trim_start_matches("findings/");
     [said, desk.read("out/report.html")].iter().for_each(|text| assert_has(text, &[name]));
+}
+
+#[test]
+fn a_habit_that_a_library_leaves_hides_no_bug_of_a_later_step() {
+    let desk = Desk::new();
+    let habit = "        usual(list(model.buffers()), 'infer', 'have buffers')\n        if os.environ";
+    desk.write(
+        "toy.py",
+        &format!(
+            "from offcheck.promises import usual\n{}",
+            ADAPTER.replace("        if os.environ", habit).replace("Adapter):\n", WITH_BUFFERS)
+        ),
+    );
+    let steps = "{ op = 'infer-map' }, { op = 'add-tensor', tensor = { path = 'a.b', role = 'buffer' } }, { op = 'infer-map' }";
+    desk.write(
+        "case.toml",
+        &format!("format = 1\nmodules = [{{ path = 'a', kind = 'linear' }}]\nsteps = [{steps}]"),
+    );
+    desk.offcheck("TOY_BUG=1 replay toy.py case.toml --devices cpu --no-scripts --out out", 1);
+    let report = desk.json("out/report.json");
+    assert_eq!((&report["advisories"][0]["step"], &report["findings"][0]["step"]), (&1.into(), &3.into()));
+    assert_has(&report["advisories"][0]["reason"].to_string(), &["`infer` should have buffers"]);
 }
 
 #[test]

@@ -77,7 +77,6 @@ class Backend:
     def begin(self, reuse: str) -> None:
         self._clear()
         self._looked = None
-        promises.WAITING.clear()
         self._machine.begin(reuse)
         if self._races:
             self._races.begin()
@@ -104,7 +103,11 @@ class Backend:
 
     def act(self, model: int, action: Json, fault: Json | None) -> Json:
         """Returns the whole reply."""
+        promises.UNUSUAL.clear()
         reply = self._act(model, action, fault)
+        for reason, error in promises.UNUSUAL[:1]:
+            note = {"reason": printable(reason), "status": self._blame.status(error), "reply": reply}
+            reply = {"adapter": {"unusual": note}}
         return self._races.wrap(reply) if self._races else reply
 
     def _act(self, model: int, action: Json, fault: Json | None) -> Json:
@@ -146,8 +149,6 @@ class Backend:
             machine.fail_allocation(at)
         status, result, answer = {"is": "done"}, None, None
         try:
-            if action.method != "build":
-                promises.raise_waiting()
             with self._races.tracking() if self._races else nullcontext(), self._watch.tracing():
                 result = prepared.run()
         except Exception as error:

@@ -17,17 +17,14 @@ from offcheck.networks.values import encode
 from offcheck.networks.wrappers import wrap
 from offcheck.worker.machine import Machine
 
-
-def import_early(*modules: str) -> None:
-    """For what is otherwise imported on first use, and so again in every fork."""
-    for module in modules:
-        with suppress(ImportError):
-            import_module(module)
+_IMPORTED_ON_FIRST_USE = ("numpy.ctypeslib", "psutil", "offcheck.simcuda._host_reads")
 
 
 @torch.no_grad()
 def warm_up(machine: Machine) -> None:
-    import_early("numpy.ctypeslib", "psutil", "offcheck.simcuda._host_reads")
+    for module in _IMPORTED_ON_FIRST_USE:
+        with suppress(ImportError):
+            import_module(module)
     for device in ["cpu", *(f"cuda:{index}" for index in range(machine.accelerators))]:
         for dtype in (torch.float32, torch.float16, torch.bfloat16, torch.float64):
             layers = [Linear(WIDTH, WIDTH), Linear(WIDTH, WIDTH, bias=False), Conv1d(WIDTH, WIDTH, 1)]

@@ -324,6 +324,13 @@ impl<'a> Session<'a> {
             Ok(Reply::Adapter(Told::Overlapped { order, reply })) => (Ok(*reply), order),
             reply => (reply, Order::default()),
         };
+        let reply = match reply {
+            Ok(Reply::Adapter(Told::Unusual { reason, status, reply })) => {
+                self.note_unusual(step.op.operation(), reason, status);
+                Ok(*reply)
+            }
+            reply => reply,
+        };
         let mut outcome = match reply {
             Err(Stop::Broke(Breakdown::Crashed(_))) if tally.fired && kind == Some(FaultKind::Kill) => {
                 return Err(self.reopen(next));
@@ -350,6 +357,14 @@ impl<'a> Session<'a> {
             None => {}
         }
         Ok((outcome, order))
+    }
+
+    /// Makes an advisory of a habit that the library has left. The case goes on.
+    fn note_unusual(&mut self, operation: Operation, reason: String, status: Status) {
+        let mismatch = Topic::Step { operation }.mismatch(Fact::Error(None), Fact::error_of(&status));
+        let outcome = Outcome { status, ..Outcome::default() };
+        let failure = self.failure(vec![(Clause::ValidNoError, mismatch)], Some(&outcome));
+        self.trial.advise(Failure { unpromised: Some(reason), ..failure });
     }
 
     /// Judges what a kill left on disk, which ends the case.

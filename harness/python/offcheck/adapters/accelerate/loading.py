@@ -1,6 +1,7 @@
 """Loading a checkpoint into a skeleton."""
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,12 @@ from offcheck.adapters.accelerate.spelling import spelt_dtype, spelt_folder, spe
 from offcheck.adapters.trees import own_tensors, with_main_first
 from offcheck.networks.values import CPU
 from offcheck.promises import promised, usual
-from offcheck.worker.warm_up import import_early
 
 _READS_SAFETENSORS = hasattr(modeling, "load_state_dict")
-import_early("torch.distributed.checkpoint.state_dict")
+
+# A load without a map imports this, which would otherwise happen in every fork.
+with suppress(ImportError):
+    import_module("torch.distributed.checkpoint.state_dict")
 
 
 def placement(

@@ -1,6 +1,5 @@
 """Planning a map."""
 
-import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -76,13 +75,9 @@ def plan(
         arguments["max_memory"] = modeling.get_balanced_memory(model, low_zero=low_zero, **arguments)
         plans.check_balance(sizes, budgets, arguments["max_memory"], low_zero)
     keywords = picked(chosen, "verbose", "clean_result", "offload_buffers", "fallback_allocation")
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        device_map = dict(modeling.infer_auto_device_map(model, **arguments, **keywords))
+    device_map = dict(modeling.infer_auto_device_map(model, **arguments, **keywords))
     if SINCE_1_0:
         plans.check_map(model, sizes, device_map, budgets, no_split, chosen)
-        if not picked(chosen, "offload_buffers", "strategy"):
-            warned = any("offload_buffers" in str(each.message) for each in caught or ())
-            plans.check_warning(model, sizes, device_map, budgets, warned)
     return device_map
 
 

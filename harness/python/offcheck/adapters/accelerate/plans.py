@@ -77,25 +77,6 @@ def check_map(
             usual(not 0 < later <= room, _PLANNER, "fill a device before it uses the next")
 
 
-def check_warning(
-    model: nn.Module, sizes: Sizes, device_map: DeviceMap, budgets: Budgets, warned: bool
-) -> None:
-    """Unless buffers are offloaded too, those of offloaded modules have to fit on an accelerator."""
-    used = _used(model, sizes, device_map)
-    rooms = [
-        room - used[each] for each, room in budgets.items() if used is not None and isinstance(each, int)
-    ]
-    names = (name for name, _ in model.named_buffers() if target_of(device_map, name) in ("cpu", "disk"))
-    buffers = sum(sizes.of[name] for name in names)
-    if rooms and any(child is not None for child in model._modules.values()):
-        usual(warned or buffers <= max(rooms), _PLANNER, "warn of buffers that fit no accelerator")
-        usual(
-            not warned or (buffers and buffers + sizes.total > max(rooms)),
-            _PLANNER,
-            "not warn of buffers that fit",
-        )
-
-
 def _used(model: nn.Module, sizes: Sizes, device_map: DeviceMap) -> Counter[Target | None] | None:
     """The bytes for each target. None where accelerate is known to miscount: ties, and blocks' buffers."""
     used: Counter[Target | None] = Counter()

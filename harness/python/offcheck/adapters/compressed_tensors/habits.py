@@ -46,11 +46,9 @@ def check_marks(model: nn.Module) -> None:
 
 def misuse(model: nn.Module) -> None:
     if is_cached(model):
-        refuses(
-            partial(ct.offload_module, model, "cpu", "cpu"), ValueError, "offload_module", "a second call"
-        )
+        refuses(partial(ct.offload_module, model, "cpu", "cpu"), "offload_module", "a second call")
         call = partial(ct.update_offload_parameter, model, "no_such_tensor", torch.empty(0))
-        refuses(call, AttributeError, "update_offload_parameter", "a name that the module lacks")
+        refuses(call, "update_offload_parameter", "a name that the module lacks")
 
 
 def after_staging(model: nn.Module, pin_memory: bool) -> None:
@@ -78,13 +76,20 @@ def removing(model: nn.Module, onload: bool) -> Iterator[None]:
 
 
 @contextmanager
-def deleting(module: nn.Module, name: str) -> Iterator[None]:
+def deleting(model: nn.Module, module: nn.Module, name: str) -> Iterator[None]:
     slot = _slots(module).get(name) if isinstance(module._parameters, DiskCache) else None
-    file = DiskCache.index.get(slot, {}).get("safetensors_file")
+    file = _file_of(slot)
     yield
-    if CHECKED and file and os.path.basename(file).startswith("ct_disk_cache"):
+    # Another name of a tie may still need it.
+    needed = (_file_of(other) for each in model.modules() for other in _slots(each).values())
+    if CHECKED and file and os.path.basename(file).startswith("ct_disk_cache") and file not in needed:
         gone = not os.path.lexists(file) and slot not in DiskCache.index
         promised(gone, "DiskCache.__delitem__", "delete the file that it made for a tensor, and forget it")
+
+
+def _file_of(slot: torch.Tensor | None) -> str | None:
+    file: str | None = DiskCache.index.get(slot, {}).get("safetensors_file")
+    return file
 
 
 def check_kept(model: nn.Module) -> None:

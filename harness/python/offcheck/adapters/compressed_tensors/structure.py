@@ -59,7 +59,7 @@ class Structure(Stores):
 
     def delete_tensor(self, model: nn.Module, tensor: str) -> None:
         module, name = owner(uncompiled(model), tensor)
-        with habits.deleting(module, name):
+        with habits.deleting(model, module, name):
             delattr(module, name)
 
     def set_none(self, model: nn.Module, tensor: str) -> None:

@@ -121,7 +121,7 @@ class Tape:
         run = partial(function, *args, **kwargs)
         if not self._open:
             return run()
-        # The outcome of a check would go into the script as a constant, which no fix could change.
+        # A check is no call of the library's, and its outcome would be written as a constant.
         if getattr(function, "__module__", None) == promises.__name__:
             return self._run(Event(-1, ""), run, remember=False)
         base = self.spell(receiver if name else function)

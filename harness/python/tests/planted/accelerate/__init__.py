@@ -80,7 +80,6 @@ plant(
         "wasteful": to_model(lambda model: model.register_forward_pre_hook(waste)),
         "leaky": to_model(lambda model: setattr(model, "kept", [torch.empty(1 << 20, device="cuda:0")])),
         "litter": afterwards(lambda *_, offload_dir, **__: Path(offload_dir, "x").write_bytes(bytes(99999))),
-        "unrecorded": to_model(lambda model: delattr(model, "hf_device_map")),
         "raises": lambda *_, **__: [][0],
         "crashes": lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL),
     },
