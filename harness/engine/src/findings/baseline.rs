@@ -235,9 +235,8 @@ fn compare(ours: &Failure, theirs: &Trial) -> Answer {
         other.step == ours.step && error(other) == error(ours) && ours.breaches.iter().all(has)
     };
     let so_far = |other: &&Failure| other.step <= ours.step;
-    // An earlier advisory may have ended the case, and a trial keeps only the first of each clause.
-    let in_the_way =
-        |other: &&Failure| other.step < ours.step || other.clauses().any(|each| ours.breaks(each));
+    // A trial keeps only the first advisory of each clause.
+    let in_the_way = |other: &&Failure| other.clauses().any(|each| ours.breaks(each));
     let stopped = theirs.failure.iter().chain(theirs.advisories.iter().filter(in_the_way)).find(so_far);
     if theirs.failure.iter().chain(&theirs.advisories).any(alike) {
         Answer::FailsAlike
@@ -250,8 +249,10 @@ fn compare(ours: &Failure, theirs: &Trial) -> Answer {
 
 #[cfg(test)]
 mod tests {
+    use rstest::rstest;
+
     use super::*;
-    use crate::worker::Subject;
+    use crate::{oracle::evidence::Topic, worker::Subject};
 
     /// Its load breaks one advisory if its values go unread, and another if they are read.
     const UNPROBED: &str = r#"
@@ -260,6 +261,25 @@ mod tests {
         tensors = [{ path = "a.d", role = "buffer" }, { path = "b.e", role = "buffer" }]
         ties = [["a.d", "b.e"]]
         steps = [{ op = "load", map = { "" = "disk" }, ties = "first", probe = false }, { op = "remove" }]"#;
+
+    #[rstest]
+    #[case::of_another_clause(Clause::MetaParameters, None, Answer::Passes)]
+    #[case::of_the_same_clause(Clause::StateValues, None, Answer::Differs)]
+    #[case::that_ends_the_case(Clause::MetaParameters, Some(0), Answer::Differs)]
+    fn an_earlier_advisory_counts_only_if_it_could_hide_the_failure(
+        #[case] advised: Clause,
+        #[case] cut_at: Option<usize>,
+        #[case] answer: Answer,
+    ) {
+        let case = UNPROBED.parse().unwrap();
+        let breach = |step, clause| {
+            let breaches = vec![(clause, Topic::Output.missing())];
+            Failure::new(&case, step, exact::build(&case, 0).unwrap(), Tags::default(), breaches)
+        };
+        let mut theirs = Trial::default();
+        (theirs.advisories, theirs.cut_at) = (vec![breach(0, advised)], cut_at);
+        assert_eq!(compare(&breach(1, Clause::StateValues), &theirs), answer);
+    }
 
     #[test]
     fn deep_the_code_under_test_passes_nothing_that_it_fails() {
