@@ -3,6 +3,7 @@
 import inspect
 import re
 import tempfile
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -70,7 +71,7 @@ class Speller:
 
     def is_literal(self, value: object) -> bool:
         """Whether it is data that the adapter was given or has made up, and nothing else refers to."""
-        if type(value) in (list, tuple, set, dict):
+        if type(value) in (list, tuple, set, dict, Counter, defaultdict):
             return id(value) not in self.results and not self._variable(value)
         return is_atom(value) or isinstance(value, Layout)
 
