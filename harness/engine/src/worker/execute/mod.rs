@@ -179,7 +179,12 @@ impl Trial {
 /// and then again for each point until one fails.
 pub fn run(worker: &mut Worker, case: &Case) -> Result<Trial> {
     let mut trial = match &case.real {
-        Some(real) => real::run(worker, real)?,
+        Some(real) => {
+            let mut trial = real::run(worker, real)?;
+            let failures = trial.failure.iter_mut().chain(&mut trial.advisories);
+            failures.for_each(|failure| failure.case.about.clone_from(&case.about));
+            trial
+        }
         None => session::run(worker, case)?,
     };
     for (index, points) in std::mem::take(&mut trial.points) {
