@@ -58,8 +58,9 @@ pub struct Cause {
     pub advisory: bool,
     /// Whether the baseline fails in the same way.
     pub old: bool,
-    /// The baseline or release that passes its case, and the lines of that case which differ there.
+    /// The baseline or release that passes its case.
     pub passes_on: Option<String>,
+    /// The lines of its case which differ there, or on one that fails it in another way.
     pub changed: Vec<ChangedLine>,
     /// The library's lines that its case runs, and its nearest passing neighbour does not.
     pub suspects: Vec<Line>,

@@ -141,14 +141,17 @@ impl Display for Cause<'_> {
     }
 }
 
-/// For a regression: what passes its case, and the changed lines that the case runs.
+/// The baseline that passes a finding's case, if one does, and the changed lines that the case runs.
 struct Change<'a>(&'a Finding);
 
 impl Display for Change<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let Some(baseline) = &self.0.passes_on else { return Ok(()) };
         let lead = if self.0.changed.is_empty() { "" } else { " It runs these changed lines:" };
-        writeln!(f, "    This case passes on {}.{lead}", plain(baseline))?;
+        match &self.0.passes_on {
+            Some(baseline) => writeln!(f, "    This case passes on {}.{lead}", plain(baseline))?,
+            None if lead.is_empty() => {}
+            None => writeln!(f, "    This case ends in another way without the change.{lead}")?,
+        }
         self.0.changed.iter().try_for_each(|ChangedLine { removed, line }| {
             let place = plain(&format!("{}:{}, in {}", line.file, line.line, line.function));
             writeln!(f, "      {place}\n        {} {}", if *removed { '-' } else { '+' }, plain(&line.text))

@@ -164,6 +164,7 @@ fn deep_a_failure_that_a_fix_uncovers_is_said_to_fail_on_the_baseline_too() {
     desk.write("adapter.py", &offloading_after("pass", &["Conv1d"]));
     let said = desk.offcheck(&format!("run adapter.py --baseline before {SEARCH}"), 1);
     assert_has(&said, &["may only have uncovered it"]);
+    assert!(findings(&desk, false).iter().all(|finding| finding["passes_on"].is_null()));
 }
 
 #[test]

@@ -105,11 +105,12 @@ impl Job<'_> {
         self.through(lens(baselines, advisory), |job| job.investigate(failure, Some(&baselines[0])))
     }
 
-    /// If the baseline passes the case of a cause, notes that, and the lines which differ there.
+    /// Notes whether the baseline passes the case of a cause and, unless it fails alike, the lines which differ.
     pub(super) fn trace(&mut self, baseline: &Baseline, cause: &mut Cause) -> Result<()> {
-        if baseline.ask(&cause.failure)? == Answer::Passes {
+        let answer = baseline.ask(&cause.failure)?;
+        if answer != Answer::FailsAlike {
             cause.changed = changed_lines(&mut self.worker, baseline, &cause.failure.case)?;
-            cause.passes_on = Some(baseline.name.clone());
+            cause.passes_on = (answer == Answer::Passes).then(|| baseline.name.clone());
         }
         Ok(())
     }
