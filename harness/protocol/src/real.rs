@@ -31,6 +31,8 @@ pub enum Ask {
         model: Model,
         folder: PathBuf,
     },
+    /// Write the open model's checkpoint again.
+    Restore {},
     /// Start a case with a new copy of the open model: the twin if `plain` is set, and else the offloaded one.
     Place {
         layout: Layout,
@@ -68,6 +70,7 @@ pub enum Told {
         map: Option<DeviceMap>,
     },
     Opened(Outline),
+    Restored {},
     /// Why the model cannot be had.
     Unbuilt(String),
     BadInput(String),
@@ -126,6 +129,9 @@ pub struct Layout {
     /// Whether the library is told to load each block whole.
     #[serde(default, skip_serializing_if = "is_default")]
     pub preload: bool,
+    /// Whether it is given the checkpoint by a relative path.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub relative: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub map: Option<DeviceMap>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -213,6 +219,8 @@ pub struct Way {
     /// Whether `preload` makes a difference to it.
     pub preloads: bool,
     pub promised: bool,
+    /// Whether it loads from a checkpoint.
+    pub loads: bool,
     /// What a layout may choose from.
     pub before: Vec<String>,
     pub options: Vec<String>,
@@ -246,6 +254,9 @@ pub struct Seen {
     pub touch: Option<Spot>,
     /// The modules that ran, in the order in which they returned.
     pub calls: Vec<Returned>,
+    /// If the model has a checkpoint, its files that have changed, come or gone. The engine sees to this.
+    #[serde(skip)]
+    pub written: Option<Vec<String>>,
 }
 
 /// As [`crate::Reply::Unpromised`], with the names of clauses or invariants.

@@ -1,12 +1,15 @@
 """Shrinking the architectures of transformers."""
 
 import json
+import shutil
 import socket
+from types import SimpleNamespace
 
 import pytest
 import torch
 from offcheck.importing import BadInput
 from offcheck.models.recipe import Unbuildable, make_inputs
+from offcheck.models.specimen import specimen_of
 
 transformers = pytest.importorskip("transformers")
 
@@ -150,7 +153,17 @@ def test_the_full_size_is_loaded_from_its_folder(tmp_path):
     model.save_pretrained(tmp_path)
     found = recipe(str(tmp_path), full_size=True, retie=False)
     assert (found.weights, found.config) == (str(tmp_path), {})
-    assert model(**make_inputs(found.inputs)).logits.isfinite().all()
+    opened = specimen_of(found, f"{tmp_path}/copy", loads=False)
+    assert opened.model.name_or_path == f"{tmp_path}/copy"
+    assert model(**opened.inputs).logits.isfinite().all()
+
+
+def test_weights_that_there_is_no_room_to_copy_are_refused(tmp_path, monkeypatch):
+    small("type:llama")[0].save_pretrained(tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    with pytest.raises(Unbuildable, match="no room for a private copy"):
+        specimen_of(recipe(str(tmp_path), full_size=True, retie=False), f"{tmp_path}/copy", loads=True)
+    assert not (tmp_path / "copy").exists()
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,15 @@ pub fn fixed(outline: &Outline, accelerator: bool) -> Vec<Named> {
     if let Some(first) = all.first().cloned() {
         let layout = Layout { dtype: DType::Bf16, ..first.layout.clone() };
         all.push(Named { name: format!("{} bf16", first.name), layout, core: false, ..first.clone() });
+        if outline.ways.iter().any(|way| way.name == first.layout.way && way.loads) {
+            let layout = Layout { relative: true, ..first.layout.clone() };
+            all.push(Named {
+                name: format!("{} relative", first.name),
+                layout,
+                core: false,
+                ..first.clone()
+            });
+        }
         all.push(Named { name: format!("{} retied", first.name), retie: true, core: false, ..first });
     }
     let promised =
@@ -230,6 +239,7 @@ mod tests {
             needs_accelerator: false,
             preloads: false,
             promised: true,
+            loads: false,
             before: Vec::new(),
             options: Vec::new(),
         };

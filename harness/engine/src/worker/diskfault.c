@@ -9,6 +9,9 @@
 // the page cache, so it tests the order of calls and not a loss of power.
 //
 // On request it also notes the size of each file in that folder that is opened for reading.
+//
+// It also guards a user's checkpoint. A call that would change a file directly in one of the folders
+// of OFFCHECK_READ_ONLY, each of which ends in a newline, fails with EROFS.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
@@ -62,6 +65,27 @@ static int in_folder(int fd, const char *path) {
   return strncmp(path, folder, strlen(folder)) == 0;
 }
 
+static int is_listed(const char *folders, char *file) {
+  size_t length = strrchr(file, '/') - file;
+  for (const char *end; (end = strchr(folders, '\n')); folders = end + 1)
+    if ((size_t)(end - folders) == length && strncmp(folders, file, length) == 0) return 1;
+  return 0;
+}
+
+// Whether the name `path` is guarded, or the file that it links to.
+static int is_guarded(int fd, const char *path) {
+  const char *folders = getenv("OFFCHECK_READ_ONLY");
+  char name[PATH_MAX + 32], resolved[PATH_MAX + 1];
+  if (!folders || !path) return 0;
+  if (path[0] == '/' || fd == AT_FDCWD) snprintf(name, sizeof name, "%s%s", path[0] == '/' ? "" : "./", path);
+  else snprintf(name, sizeof name, "/proc/self/fd/%d/%s", fd, path);
+  int guarded = realpath(name, resolved) && is_listed(folders, resolved);
+  strrchr(name, '/')[1] = 0;
+  guarded = guarded || (realpath(name, resolved) && is_listed(folders, strcat(resolved, "/")));
+  if (guarded) errno = EROFS;
+  return guarded;
+}
+
 static enum Fate fate(enum Call call, int fd, const char *path) {
   if (!control) return PROCEED;
   control->heard = 1;
@@ -102,15 +126,20 @@ WRITES(sendfile64, (int fd, int from, off64_t *at, size_t n), (fd, from, at, n),
 WRITES(copy_file_range, (int from, off64_t *a, int fd, off64_t *b, size_t n, unsigned flags), (from, a, fd, b, n, flags), n)
 
 #define CHANGES(name, parameters, arguments, call, fd, path) \
-  int name parameters { return fate(call, fd, path) == FAIL ? -1 : REAL(name) arguments; }
+  int name parameters { return is_guarded(fd, path) || fate(call, fd, path) == FAIL ? -1 : REAL(name) arguments; }
+#define MOVES(name, parameters, arguments, a, b)                                     \
+  int name parameters {                                                              \
+    int refused = is_guarded(a, from) || is_guarded(b, to) || fate(CHANGE, b, to) == FAIL; \
+    return refused ? -1 : REAL(name) arguments;                                      \
+  }
 
 CHANGES(fsync, (int fd), (fd), CHANGE, fd, NULL)
 CHANGES(fdatasync, (int fd), (fd), CHANGE, fd, NULL)
 CHANGES(ftruncate, (int fd, off_t n), (fd, n), CHANGE, fd, NULL)
 CHANGES(ftruncate64, (int fd, off64_t n), (fd, n), CHANGE, fd, NULL)
 CHANGES(mkdir, (const char *path, mode_t mode), (path, mode), CHANGE, AT_FDCWD, path)
-CHANGES(rename, (const char *from, const char *to), (from, to), CHANGE, AT_FDCWD, to)
-CHANGES(renameat, (int a, const char *from, int b, const char *to), (a, from, b, to), CHANGE, b, to)
+MOVES(rename, (const char *from, const char *to), (from, to), AT_FDCWD, AT_FDCWD)
+MOVES(renameat, (int a, const char *from, int b, const char *to), (a, from, b, to), a, b)
 CHANGES(link, (const char *from, const char *to), (from, to), CHANGE, AT_FDCWD, to)
 CHANGES(linkat, (int a, const char *from, int b, const char *to, int flags), (a, from, b, to, flags), CHANGE, b, to)
 CHANGES(unlink, (const char *path), (path), REMOVAL, AT_FDCWD, path)
@@ -138,6 +167,7 @@ static int noted(int opened, int flags, int fd, const char *path) {
     int creates = (flags & O_CREAT) || (flags & O_TMPFILE) == O_TMPFILE;          \
     mode_t mode = creates ? va_arg(rest, mode_t) : 0;                             \
     va_end(rest);                                                                 \
+    if ((creates || (flags & O_ACCMODE) != O_RDONLY) && is_guarded(fd, path)) return -1; \
     if ((creates || (flags & O_TRUNC)) && fate(CHANGE, fd, path) == FAIL) return -1; \
     return noted(REAL(name)(__VA_ARGS__, flags, mode), flags, fd, path);          \
   }

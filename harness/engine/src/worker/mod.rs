@@ -7,6 +7,7 @@ pub mod execute;
 mod launch;
 mod process;
 mod release;
+mod scratch;
 pub mod subject;
 pub mod watch;
 
@@ -21,12 +22,12 @@ use offcheck_protocol::{
     Declaration, Devices, Invariant, PROTOCOL, Reply, Request,
     adapter::{Ask, Told},
 };
-use tempfile::TempDir;
 
 pub use disk_fault::{DiskFaults, Tally};
 pub use launch::{Launch, find_python, python_environment};
 pub use process::{Process, Silence};
 pub use release::pip;
+pub use scratch::Scratch;
 pub use subject::Subject;
 
 use crate::{
@@ -59,7 +60,7 @@ pub struct Worker {
     pub watch: Option<Arc<watch::Watch>>,
     /// Declared before `scratch`, so that it has ended by the time that is removed.
     process: Option<Process>,
-    scratch: TempDir,
+    scratch: Scratch,
     /// Whether the process has served a case since it started or forked.
     used: bool,
     stderr: String,
@@ -68,7 +69,7 @@ pub struct Worker {
 
 impl Worker {
     pub fn start(launch: &Launch, devices: Devices, limits: Limits) -> Result<Self> {
-        let scratch = scratch_folder()?;
+        let scratch = Scratch::small()?;
         let temporary = scratch.path().join("tmp");
         fs::create_dir(&temporary).map_err(Error::io("create", &temporary))?;
         let mut worker = Self {
@@ -285,13 +286,4 @@ fn is_meant_as_reply(line: &[u8]) -> bool {
 
 fn excerpt(line: &[u8]) -> String {
     String::from_utf8_lossy(&line[..line.len().min(200)]).trim().replace(char::is_control, " ")
-}
-
-/// In memory where there is room, which saves about a third of a case's time, unless `TMPDIR` is set.
-fn scratch_folder() -> Result<TempDir> {
-    let make =
-        |parent: &Path| tempfile::Builder::new().prefix("offcheck-").tempdir_in(parent.canonicalize()?);
-    let in_memory = std::env::var_os("TMPDIR").is_none().then(|| make(Path::new("/dev/shm")).ok()).flatten();
-    let usual = std::env::temp_dir();
-    in_memory.map_or_else(|| make(&usual).map_err(Error::io("create a folder in", &usual)), Ok)
 }

@@ -6,6 +6,7 @@ mod causes;
 mod certify;
 mod compare;
 mod formats;
+mod harmless;
 mod import;
 mod losses;
 mod merge;

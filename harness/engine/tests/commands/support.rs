@@ -7,6 +7,7 @@ use std::{
 };
 
 use offcheck::protocol::{Clause, Invariant};
+use safetensors::{Dtype, tensor::TensorView};
 use serde_json::{Map, Value, json};
 use strum::VariantArray;
 
@@ -30,6 +31,33 @@ impl Desk {
     pub fn write(&self, name: &str, text: &str) {
         fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
         fs::write(self.path(name), text).unwrap();
+    }
+
+    /// The checkpoint of a tiny Llama, whose configuration asks for `dtype`.
+    pub fn write_llama(&self, folder: &str, dtype: &str) {
+        let config = json!({
+            "model_type": "llama", "architectures": ["LlamaForCausalLM"], "dtype": dtype, "vocab_size": 32,
+            "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2,
+        });
+        self.write(&format!("{folder}/config.json"), &config.to_string());
+        let layer = |names: &str| Vec::from_iter(names.split(' ').map(|it| format!("model.layers.0.{it}")));
+        let shapes = [
+            (vec!["model.embed_tokens".into(), "lm_head".into()], vec![32, 8]),
+            (
+                [layer("input_layernorm post_attention_layernorm"), vec!["model.norm".into()]].concat(),
+                vec![8],
+            ),
+            (layer("self_attn.q_proj self_attn.k_proj self_attn.v_proj self_attn.o_proj"), vec![8, 8]),
+            (layer("mlp.gate_proj mlp.up_proj mlp.down_proj"), vec![8, 8]),
+        ];
+        let bytes = Vec::from_iter((0..256).flat_map(|index| (index as f32).sin().to_le_bytes()));
+        let tensors = shapes.iter().flat_map(|(names, shape)| {
+            let data = &bytes[..4 * shape.iter().product::<usize>()];
+            let view = TensorView::new(Dtype::F32, shape.clone(), data).unwrap();
+            names.iter().map(move |name| (format!("{name}.weight"), view.clone()))
+        });
+        let file = self.path(&format!("{folder}/model.safetensors"));
+        safetensors::serialize_to_file(tensors, None, &file).unwrap();
     }
 
     pub fn read(&self, name: &str) -> String {

@@ -1,6 +1,7 @@
 """From what `--model` names to a plain model that can be had again and again."""
 
 import difflib
+import shutil
 import sys
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 
 from offcheck.importing import BadInput
-from offcheck.models import functions
+from offcheck.models import checkpoints, functions
 from offcheck.models.generated.kinds import SOURCE, Design
 from offcheck.models.generated.layers import WIDTH
 from offcheck.models.recipe import Recipe, Unbuildable, make_inputs
@@ -69,6 +70,7 @@ def recipe_for(source: str, preferred: str, full_size: bool, retie: bool) -> Rec
         if retie:
             raise Unbuildable("its ties are as its function made them")
         return Recipe(FUNCTION, source, {}, {})
+    checkpoints.guard(source)
     if source.startswith("type:"):
         chosen, source = _type_of(source, preferred)
     else:
@@ -93,6 +95,15 @@ class Specimen:
             return copied(self.model, dtype)
         return pretrained(type(self.model), self.checkpoint, dtype)
 
+    def write_checkpoint(self) -> None:
+        """Makes it anew, whatever has been done to it."""
+        if self.checkpoint:
+            shutil.rmtree(self.checkpoint, ignore_errors=True)
+            if self.recipe.weights:
+                checkpoints.copy(self.recipe.weights, self.checkpoint)
+            else:
+                self.model.save_pretrained(self.checkpoint)
+
 
 @dataclass(frozen=True)
 class Designed(Specimen):
@@ -109,25 +120,37 @@ def designed(design: Design) -> Designed:
     return Designed(recipe, design.build(), make_inputs(recipe.inputs), None, design)
 
 
-def specimen_of(recipe: Recipe, folder: str | None) -> Specimen:
-    """With a folder, the model gets a checkpoint if it can be loaded from one."""
+def specimen_of(recipe: Recipe, folder: str, loads: bool) -> Specimen:
+    """The checkpoint goes to `folder`. A model has one at full size, or if a library `loads` it and can."""
     inputs = None
     if recipe.library == FUNCTION:
         model, inputs = functions.build(recipe.architecture)
+        for part in (model, *root_of(model).modules()):
+            checkpoints.guard(getattr(part, "name_or_path", None))
         if inputs is None and not recipe.inputs:
             recipe = replace(recipe, inputs=functions.guess_inputs(recipe.architecture, model))
     elif recipe.weights:
-        library(recipe.library)
-        model = pretrained(class_of(recipe), recipe.weights, torch.float32)
-        return Specimen(recipe, model, make_inputs(recipe.inputs), recipe.weights)
+        package = library(recipe.library)
+        checkpoints.guard(recipe.weights)
+        checkpoints.copy(recipe.weights, folder)
+        try:
+            model = pretrained(class_of(recipe), folder, torch.float32)
+        except OSError as error:
+            why = str(error).replace(folder, recipe.weights)
+            raise BadInput(f"the weights of {recipe.weights} cannot be read: {why}") from error
+        recipe = recipe if recipe.inputs else replace(recipe, inputs=package.inputs_at_full_size(model))
+        return Specimen(recipe, model, make_inputs(recipe.inputs), folder)
     else:
         model = library(recipe.library).build(recipe.architecture, recipe.config)
     inputs = make_inputs(recipe.inputs) if inputs is None else inputs
-    if folder is None or not hasattr(model, "save_pretrained"):
+    if not loads or not hasattr(model, "save_pretrained"):
         return Specimen(recipe, model, inputs, None)
-    model.save_pretrained(folder)
     loaded = Specimen(recipe, model, inputs, folder)
-    return loaded if recipe.library != FUNCTION or _comes_back(loaded) else replace(loaded, checkpoint=None)
+    loaded.write_checkpoint()
+    if recipe.library != FUNCTION or _comes_back(loaded):
+        return loaded
+    shutil.rmtree(folder)
+    return replace(loaded, checkpoint=None)
 
 
 def class_of(recipe: Recipe) -> Any:

@@ -8,7 +8,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import chdir, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
@@ -19,11 +19,13 @@ import torch
 
 from offcheck import simcuda
 from offcheck.adapter import Adapter
+from offcheck.models import checkpoints
 from offcheck.scripts.brief import Breach, Brief, Unscriptable
 from offcheck.scripts.real import RealScript
 from offcheck.scripts.run import Ending, in_fork, run
 from offcheck.scripts.write import Script
 from offcheck.wire import Json
+from offcheck.worker import folders
 from offcheck.worker.loading import BUILT_IN, load_adapter, packages_of
 from offcheck.worker.machine import MANY_DEVICES
 from offcheck.worker.real.preload import preload
@@ -93,6 +95,7 @@ def _try_batch(job: _Job, batch: dict[int, Brief], where: Where) -> list[int]:
     # A fork cannot use a real GPU once its parent has, which importing a library may do.
     if where != "real":
         _import_library(job.backend)
+    folders.leave_users()
     return [number for number, brief in batch.items() if _try_finding(job, number, brief, where)]
 
 
@@ -105,6 +108,7 @@ def _try_real_models(job: _Job, findings: dict[int, Json], where: Where) -> None
     if where != "real" and any(".py" not in each["real"]["model"]["source"] for each in findings.values()):
         preload()
     for number, finding in findings.items():
+        checkpoints.guard(finding["real"]["model"]["source"])
         try:
             text, why_not = in_fork(partial(_write_real, job, finding, where))
         except ChildProcessError:
@@ -171,7 +175,8 @@ def _write(
     job: _Job, brief: Brief, breach: Breach, where: Where, style: Callable[[Script], str]
 ) -> tuple[str | None, str]:
     """The text, or why there is none."""
-    adapter = load_adapter(job.backend)
+    with chdir(folders.USERS):
+        adapter = load_adapter(job.backend)
     signal.setitimer(signal.ITIMER_REAL, job.seconds + _RECORDING_SECONDS)
     try:
         gpus = job.simulated if job.simulated > 2 else _accelerators(brief)

@@ -5,6 +5,7 @@ import pprint
 import tempfile
 from collections.abc import Callable
 from itertools import starmap
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ _VARIABLES = (
     "source",
     "inputs",
     "checkpoint",
+    "others",
     "twin",
     "model",
     "expected",
@@ -62,7 +64,8 @@ class RealScript:
                 self._specimen: specimen.Specimen = specimen.designed(self._design)
             else:
                 recipe = Recipe(**json.loads(self._case["model"]["recipe"]))
-                self._specimen = specimen.specimen_of(recipe, folder if with_checkpoint else None)
+                self._specimen = specimen.specimen_of(recipe, f"{folder}/checkpoint", with_checkpoint)
+                self._files = sorted({each.name for each in Path(folder).glob("checkpoint/**/*")})
         self._recipe = self._specimen.recipe
         names = self._case["steps"][: self._finding["step"]]
         twin = [self._twin(), *(self._step(name, "twin") for name in names)]
@@ -107,7 +110,15 @@ class RealScript:
                 f"source, inputs = {self._name(functions.model_from)}({self._users(recipe.architecture)})"
             )
         elif recipe.weights:
-            lines.append(f"checkpoint = {recipe.weights!r}")
+            original = repr(recipe.weights)
+            if not Path(recipe.weights).is_dir():
+                lines.append("import huggingface_hub")
+                original = f"huggingface_hub.snapshot_download({original}, local_files_only=True)"
+            lines.append("# The library gets a copy, as it may write to it.")
+            lines.append(f"others = lambda _, names: set(names).difference({_literal(self._files)})")
+            lines.append(
+                f"checkpoint = shutil.copytree({original}, tempfile.mkdtemp() + '/copy', ignore=others)"
+            )
         else:
             build = self._name(specimen.library(recipe.library).build)
             lines.append(f"source = {build}({recipe.architecture!r}, {_literal(recipe.config)})")
@@ -115,6 +126,10 @@ class RealScript:
             lines.append(f"inputs = {made}({_literal(recipe.inputs)})")
         if self._specimen.checkpoint and not recipe.weights:
             lines += ["checkpoint = tempfile.mkdtemp()", "source.save_pretrained(checkpoint)"]
+        if self._specimen.checkpoint and "surgery" not in self._case["steps"]:
+            lines.append("os.chdir(tempfile.mkdtemp())  # for what the library leaves in the current folder")
+        if self._case["layout"].get("relative"):
+            lines.append("checkpoint = os.path.relpath(checkpoint)")
         return lines
 
     def _class(self) -> str:
@@ -181,6 +196,10 @@ class RealScript:
 
     def _judged(self, last: list[str]) -> list[str]:
         subject = self._finding["breach"]["evidence"]["subject"]
+        if self._clause == "round-trip.untouched":
+            written = f"{self._name(twins.last_written)}(checkpoint)"
+            check = [f"if {written} != before:", "    sys.exit('BUG: the checkpoint was written to')"]
+            return [f"before = {written}", "try:", *indent(last), "finally:", *indent(check)]
         if raised := self._finding["raised"]:
             caught = [
                 f"if type(error).__name__ != {raised['error']!r}:",

@@ -53,6 +53,10 @@ def check_result(expected: Any, observed: Any, name: str | None) -> None:
         sys.exit(f"BUG: the output is a {type(observed)}, and the twin's a {type(expected)}")
 
 
+def last_written(folder: str) -> dict[Path, int]:
+    return {file: file.stat().st_mtime_ns for file in Path(folder).rglob("*") if file.is_file()}
+
+
 def slot(model: Any, name: str) -> Any:
     root = root_of(model)
     registered = [*root.named_parameters(remove_duplicate=False), *root.named_buffers(remove_duplicate=False)]

@@ -10,6 +10,7 @@ import warnings
 from typing import TYPE_CHECKING
 
 from offcheck.wire import PROTOCOL, Broken, Json
+from offcheck.worker import folders
 from offcheck.worker.coverage import log
 from offcheck.worker.coverage.scope import Scope
 from offcheck.worker.declaration import declare
@@ -55,6 +56,7 @@ def start(adapter_name: str, hello: Json) -> tuple[Backend, Json]:
     machine = set_up(hello["devices"])
     redirect_imports()
     adapter = load_adapter(adapter_name)
+    folders.leave_users()
     declaration = declare(adapter, machine)
 
     from offcheck.worker.backend import Backend

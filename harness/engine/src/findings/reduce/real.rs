@@ -51,6 +51,7 @@ pub fn reduce(
         }
     }
     reducer.edit(|case| case.layout.dtype = DType::F32)?;
+    reducer.edit(|case| case.layout.relative = false)?;
     if reducer.case().model.retie {
         reducer.edit(|case| case.model = Model { retie: false, recipe: None, ..case.model.clone() })?;
     }
@@ -119,8 +120,9 @@ impl Reducer<'_> {
             });
             let map = Some(shortened(&map, device));
             reducer.edit(|case| {
+                let Layout { dtype, relative, .. } = case.layout;
                 case.layout =
-                    Layout { way: way.to_owned(), device, dtype: case.layout.dtype, map, ..Layout::default() }
+                    Layout { way: way.to_owned(), device, dtype, relative, map, ..Layout::default() }
             })
         };
         let is_away = |unit: &&offcheck_protocol::real::Unit| {

@@ -15,7 +15,7 @@ use serde_json::json;
 use super::cause::Cause;
 use crate::{
     support::error::{Error, Result},
-    worker::{Process, Silence, Worker, execute::Failure},
+    worker::{Process, Scratch, Silence, Worker, execute::Failure},
 };
 
 /// Set this to be told about each script that was tried and not offered.
@@ -84,9 +84,10 @@ fn try_scripts(worker: &Worker, failures: &[&Failure], mut take: impl FnMut(Atte
     });
     let mut request = format!("{request}\n").into_bytes();
     // Declared first, so that it goes, with whatever the scripts left in it, after the process.
-    let scratch = tempfile::tempdir().map_err(Error::io("create a folder in", &env::temp_dir()))?;
+    let scratch = Scratch::large()?;
     let mut command = worker.launch.bare_command();
     command.args(["-P", "-m", "offcheck.scripts"]).env("TMPDIR", scratch.path());
+    worker.disk_faults.load_into(&mut command)?;
     let mut process =
         Process::spawn(command, worker.limits.memory).map_err(Error::io("start", Path::new("Python")))?;
     loop {

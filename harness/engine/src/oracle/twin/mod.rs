@@ -5,7 +5,7 @@ mod site;
 #[cfg(test)]
 mod tests;
 
-use std::{collections::HashMap, path::PathBuf};
+use std::collections::HashMap;
 
 use offcheck_protocol::{
     Clause, Device, Status, Target, Tier,
@@ -48,7 +48,12 @@ impl<'a> Sides<'a> {
         let call = Topic::Call { name: self.case.name(step).to_owned() };
         let raised = matches!(seen.status, Status::Raised { .. });
         let error = raised.then(|| call.mismatch(Fact::Error(None), Fact::error_of(&seen.status)));
-        let mut verdicts = vec![(Clause::ValidNoError, error)];
+        let mut verdicts = Vec::from_iter(untouched(twin, seen));
+        // All else that goes wrong may follow from a changed checkpoint.
+        if verdicts.iter().any(|(_, mismatch)| mismatch.is_some()) {
+            return verdicts;
+        }
+        verdicts.push((Clause::ValidNoError, error));
         if raised {
             return verdicts;
         }
@@ -233,13 +238,11 @@ fn scales(twin: &Slot, slot: &Slot) -> Option<Mismatch> {
     values(tensor_at(&format!("{}{SCALES}", slot.tensor.name)), &of(twin), &of(slot))
 }
 
-/// Whether the files of the checkpoint that a model was loaded from, each with when it was written, are as they were.
-pub fn untouched<T: PartialEq>(before: &[(PathBuf, T)], now: &[(PathBuf, T)]) -> (Clause, Option<Mismatch>) {
-    let changed = before.iter().find(|file| !now.contains(file));
-    (
-        Clause::TripUntouched,
-        changed.map(|(file, _)| Topic::CheckpointFile { file: file.display().to_string() }.missing()),
-    )
+/// An edit that saves in place writes to the twin's checkpoint too, which is then no fault of offloading.
+fn untouched(twin: &Seen, seen: &Seen) -> Option<(Clause, Option<Mismatch>)> {
+    let written = seen.written.as_ref().filter(|_| twin.written.iter().all(Vec::is_empty))?;
+    let file = written.first().map(|file| Topic::CheckpointFile { file: file.clone() });
+    Some((Clause::TripUntouched, file.map(|file| file.missing())))
 }
 
 fn by_name(slots: &[Slot]) -> HashMap<&str, &Slot> {

@@ -41,6 +41,7 @@ impl Site {
         let named = [&breach.1.subject].into_iter().chain(&lost).find_map(tensor_of);
         let tensor = named.or_else(|| spot?.tensor.clone());
         let symptom = match (&seen.status, differing) {
+            _ if breach.0 == Clause::TripUntouched => "it writes to the checkpoint".to_owned(),
             (Status::Raised { error, origin, .. }, _) => {
                 let line = seen
                     .raised_at

@@ -101,11 +101,11 @@ fn a_placeholder_may_be_of_any_class_and_have_no_scales() {
 }
 
 #[test]
-fn a_checkpoint_is_touched_if_a_file_is_written_or_gone() {
-    let files = |times: &[u8]| Vec::from_iter(["a", "b"].map(PathBuf::from).into_iter().zip(times.to_vec()));
-    let touched = |now| untouched(&files(&[1, 1]), &files(now)).1.map(|mismatch| mismatch.subject);
-    let second = Some(Topic::CheckpointFile { file: "b".into() });
-    assert_eq!([&[1, 1][..], &[1, 2], &[1]].map(touched), [None, second.clone(), second]);
+fn a_write_to_the_checkpoint_is_a_breach_unless_the_twin_writes_too() {
+    assert_eq!(broken("forward", |it| it.written = Some(Vec::new())), []);
+    assert_eq!(broken("forward", |it| it.written = Some(vec!["a".into()])), [Clause::TripUntouched]);
+    let written = Seen { written: Some(vec!["a".into()]), ..Seen::default() };
+    assert_eq!(untouched(&written, &written), None);
 }
 
 #[test]

@@ -2,7 +2,17 @@
 
 from offcheck.models.transformers.inputs import inputs_for
 from offcheck.models.transformers.running import build, can_decode, decode, generate
-from offcheck.models.transformers.search import recipe
+from offcheck.models.transformers.search import inputs_at_full_size, recipe
 from offcheck.models.transformers.sources import source_of, types
 
-__all__ = ["build", "can_decode", "decode", "generate", "inputs_for", "recipe", "source_of", "types"]
+__all__ = [
+    "build",
+    "can_decode",
+    "decode",
+    "generate",
+    "inputs_at_full_size",
+    "inputs_for",
+    "recipe",
+    "source_of",
+    "types",
+]

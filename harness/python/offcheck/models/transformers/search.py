@@ -152,13 +152,12 @@ def _full_size(source: str, config: Any, retie: bool) -> Recipe:
         cls = next(iter(sources.classes(config)), None)
     if cls is None:
         raise Unbuildable("transformers has no class for it")
-    with _failing_as("its weights do not load"):
-        try:
-            model = cls.from_pretrained(source, dtype=torch.float32, trust_remote_code=False)
-        except OSError as error:
-            raise BadInput(f"the weights of {source} cannot be read: {sources.first_line(error)}") from error
-    with _failing_as(NO_INPUT):
-        return Recipe("transformers", cls.__name__, {}, find_inputs(model).inputs, weights=source)
+    return Recipe("transformers", cls.__name__, {}, {}, weights=source)
+
+
+def inputs_at_full_size(model: Any) -> Json:
+    with _quiet(), _failing_as(NO_INPUT):
+        return find_inputs(model).inputs
 
 
 @contextmanager

@@ -17,5 +17,5 @@ def preload() -> None:
     # Whatever fails here fails again in a fork, where it is reported.
     with suppress(Exception), tempfile.TemporaryDirectory() as folder:
         library = specimen.library("transformers")
-        small = specimen.specimen_of(library.recipe("type:llama", False, False), folder)
+        small = specimen.specimen_of(library.recipe("type:llama", False, False), folder, loads=True)
         library.generate(small.plain(torch.float32), moved(small.inputs, "cpu", torch.float32))

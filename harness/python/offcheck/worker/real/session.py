@@ -2,9 +2,10 @@
 
 import gc
 import json
+import os
 import tempfile
 from collections.abc import Callable, Collection
-from contextlib import nullcontext
+from contextlib import chdir, nullcontext
 from dataclasses import asdict
 from typing import Any
 
@@ -20,7 +21,9 @@ from offcheck.models.repertoire import READS, RUNS, Repertoire, for_generated, t
 from offcheck.models.steps import arguments, blocks_of, edited, moved, root_of
 from offcheck.models.ways import Way, placing_of
 from offcheck.wire import Broken, Json, printable
+from offcheck.worker import folders
 from offcheck.worker.blame import Blame
+from offcheck.worker.loading import BUILT_IN_PACKAGE
 from offcheck.worker.machine import Machine
 from offcheck.worker.real import digests, warm
 from offcheck.worker.real.outline import names_of, units_of
@@ -38,7 +41,7 @@ class Session:
     def answer(self, request: Json) -> Json:
         ((name, fields),) = request.items()
         try:
-            with torch.no_grad():
+            with torch.no_grad(), chdir(folders.USERS if name in ("read", "open", "restore") else os.curdir):
                 answer: Json = getattr(self, f"_{name}")(**fields)
             return answer
         except BadInput as error:
@@ -93,12 +96,12 @@ class Session:
             return {"unbuilt": "the adapter does not opt in to generated models"}
         self._repertoire = generated or self._for_named
         ways = self._repertoire.ways.values()
-        checkpoint = f"{folder}/checkpoint" if any(takes(way, "checkpoint") for way in ways) else None
+        loads = any(takes(way, "checkpoint") for way in ways)
         try:
             self._specimen = opened = (
                 specimen.designed(design_of(model, generated.kinds))
                 if generated
-                else specimen.specimen_of(self._recipe(model), checkpoint)
+                else specimen.specimen_of(self._recipe(model), f"{folder}/checkpoint", loads)
             )
         except BadInput:
             raise
@@ -141,8 +144,14 @@ class Session:
             )
         return recipe
 
-    def _place(self, layout: Json, plain: bool, look: Json) -> Json:
+    def _restore(self) -> Json:
         self._model = None
+        self._specimen.write_checkpoint()
+        return {"restored": {}}
+
+    def _place(self, layout: Json, plain: bool, look: Json) -> Json:
+        self._model, self._in_users_edit = None, False
+        self._private = tempfile.mkdtemp(dir=f"{self._folder}/case")
         self._adapter.reset()
         self._machine.begin("never")
         gc.collect()
@@ -170,16 +179,19 @@ class Session:
                 return
             blocks = blocks_of(opened.model) if layout.get("preload") else []
             offered = placing | self._offered() | {"cls": type(opened.model), "blocks": blocks}
+            if layout.get("relative") and opened.checkpoint:
+                offered["checkpoint"] = folders.relative(opened.checkpoint)
             offered["model"] = prepared() if takes(self._way, "model") else None
             self._model = self._way.place(**arguments(self._way.place, offered))
 
-        seen = self._observe(place, look, "place", self._way.unpromised)
+        with chdir(self._private):
+            seen = self._observe(place, look, "place", self._way.unpromised)
         planned = getattr(self._model, "hf_device_map", None) if "budgets" in placing else None
         return {"seen": seen | {"map": planned and {key: str(to) for key, to in planned.items()}}}
 
     def _step(self, name: str, surgery: str | None, look: Json) -> Json:
-        step = self._repertoire.step(name, self._way, surgery)
-
+        with chdir(folders.USERS):
+            step = self._repertoire.step(name, self._way, surgery)
         self._edited |= name not in (*RUNS, *READS, "remove")
 
         def take() -> Any:
@@ -189,7 +201,18 @@ class Session:
             self._model = edited(self._model, result)
             return None
 
-        return {"seen": self._observe(take, look, name, step.unpromised if step else None)}
+        with chdir(self._current_folder(name, step)):
+            return {"seen": self._observe(take, look, name, step.unpromised if step else None)}
+
+    def _current_folder(self, name: str, step: Step | None) -> str:
+        """The user's for their own code. A model may keep a relative path, so a folder in use is not left."""
+        is_own = (
+            name in self._repertoire.own and step and not step.take.__module__.startswith(BUILT_IN_PACKAGE)
+        )
+        self._in_users_edit |= name == "surgery" or bool(is_own)
+        runs_users_model = name in RUNS and self._specimen.recipe.library == specimen.FUNCTION
+        in_users = self._in_users_edit or (runs_users_model and not os.listdir(self._private))
+        return folders.USERS if in_users else self._private
 
     def _take(self, name: str, step: Step | None, model: Any) -> Any:
         if step is None:
@@ -265,6 +288,7 @@ def _described(way: Way, has_blocks: bool) -> Json:
         "needs_accelerator": way.needs_accelerator,
         "preloads": has_blocks and takes(way, "blocks"),
         "promised": way.unpromised is None,
+        "loads": takes(way, "checkpoint"),
         "before": [step.name for step in way.before],
         "options": list(way.options),
     }

@@ -1,5 +1,7 @@
 //! Which layouts a model gets.
 
+use std::path::Path;
+
 use offcheck_protocol::real::Outline;
 
 use super::causes::Causes;
@@ -30,7 +32,10 @@ pub fn layouts_for(causes: &Causes<'_>, outline: &Outline) -> Result<Vec<Named>>
         !named || survey.search.full_size || (survey.plan.only_edits && survey.search.surgery.is_none()),
         survey.search.cases.filter(|_| !is_sample),
     );
-    all.retain(|layout| layout.core || !few || cases.is_some());
+    all.retain(|it| it.core || !few || cases.is_some() || (named && it.layout.relative));
+    // The user's own way comes first.
+    let is_relative = Path::new(source).is_relative() && Path::new(source).is_dir();
+    all.sort_by_key(|it| !(is_relative && it.layout.relative));
     let usual = all.len() + if few { 0 } else { RANDOM_LAYOUTS };
     let wanted = cases.map_or(usual, |cases| cases.min(10_000) as usize);
     let mut dice = Dice::new(survey.seed).with(source);

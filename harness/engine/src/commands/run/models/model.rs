@@ -97,6 +97,7 @@ impl Visit<'_> {
         if let Some(stop) = self.check_surgery(&model, &first.layout.way)? {
             return Ok(Some(stop));
         }
+        let first_plain = chosen.iter().position(|it| !it.layout.relative).unwrap_or(0);
         for (index, named) in
             chosen.iter().enumerate().filter(|(index, _)| survey.has_layout(*index, chosen.len()))
         {
@@ -119,7 +120,8 @@ impl Visit<'_> {
             // With every architecture, or real weights, there is time for the adapter's own steps in one layout.
             let is_quick = self.causes.named && !model.full_size;
             let edits = survey.search.surgery.is_some()
-                || index == 0
+                || index == first_plain
+                || named.layout.relative
                 || (is_quick && (named.core || survey.plan.only_edits));
             if survey.plan.only_edits && !edits {
                 continue;

@@ -1,23 +1,17 @@
 //! The real model that a worker has open, and the requests that take it through a case.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-    sync::Arc,
-    time::SystemTime,
-};
+use std::{collections::BTreeSet, fs, path::Path, sync::Arc, time::SystemTime};
 
 use offcheck_protocol::{
     Reply, Request, Status,
     real::{Ask, Kind, Look, Model, Outline, Seen, Told},
 };
-use tempfile::TempDir;
 
 use crate::{
     case::real::RealCase,
     oracle::evidence::Breakdown,
     support::error::{Error, Result},
-    worker::Worker,
+    worker::{Scratch, Worker},
 };
 
 /// An answer, or why there is none although neither the user nor the adapter is at fault.
@@ -39,9 +33,23 @@ pub struct Open {
     /// With its recipe.
     pub model: Model,
     pub outline: Arc<Outline>,
-    folder: TempDir,
+    folder: Scratch,
+    /// Its checkpoint, as it was made.
+    files: Files,
     /// What the twin did in the cases so far. Most layouts have the same twin.
     twins: Vec<(RealCase, Arc<[Seen]>)>,
+}
+
+/// The name of each file, with when it was last written.
+type Files = BTreeSet<(String, Option<SystemTime>)>;
+
+impl Open {
+    fn written(&self) -> Option<Vec<String>> {
+        let now = checkpoint(self.folder.path());
+        let names: BTreeSet<_> =
+            self.files.symmetric_difference(&now).map(|(name, _)| name.clone()).collect();
+        (!self.files.is_empty()).then(|| Vec::from_iter(names))
+    }
 }
 
 /// Bad input is an error.
@@ -98,8 +106,7 @@ pub fn open(worker: &mut Worker, model: &Model) -> Fallible<Arc<Outline>> {
     }
     worker.open = None;
     // The worker's own folder may be in memory, where real weights would not fit.
-    let parent = if model.full_size { std::env::temp_dir() } else { worker.scratch().to_owned() };
-    let folder = tempfile::tempdir_in(&parent).map_err(Error::io("create a folder in", &parent))?;
+    let folder = if model.full_size { Scratch::large() } else { Scratch::below(worker.scratch()) }?;
     let build = |worker: &mut Worker| {
         ask(worker, Ask::Open { model: model.clone(), folder: folder.path().to_owned() })
     };
@@ -112,14 +119,16 @@ pub fn open(worker: &mut Worker, model: &Model) -> Fallible<Arc<Outline>> {
         Err(stop) => return Ok(Err(stop)),
     };
     let model = Model { recipe: outline.recipe.clone(), ..model.clone() };
-    worker.open = Some(Open { model, outline: outline.clone(), folder, twins: Vec::new() });
+    let files = checkpoint(folder.path());
+    worker.open = Some(Open { model, outline: outline.clone(), folder, files, twins: Vec::new() });
     Ok(Ok(outline))
 }
 
 /// Takes one step of a case on the open model. Step 0 places it.
 pub fn take(worker: &mut Worker, case: &RealCase, step: usize, plain: bool, look: Look) -> Fallible<Seen> {
     let request = if step == 0 {
-        let files = folder(worker).join("case");
+        or_stop!(restore(worker));
+        let files = opened(worker).folder.path().join("case");
         let _ = fs::remove_dir_all(&files);
         fs::create_dir_all(&files).map_err(Error::io("create", &files))?;
         Ask::Place { layout: case.layout.clone(), plain, look }
@@ -127,10 +136,20 @@ pub fn take(worker: &mut Worker, case: &RealCase, step: usize, plain: bool, look
         Ask::Step { name: case.name(step).to_owned(), surgery: case.surgery.clone(), look }
     };
     match ask(worker, request)? {
-        Ok(Told::Seen(seen)) => Ok(Ok(*seen)),
+        Ok(Told::Seen(seen)) => Ok(Ok(Seen { written: opened(worker).written(), ..*seen })),
         Ok(_) => Err(owes(worker)),
         Err(stop) => Ok(Err(stop)),
     }
+}
+
+/// No case may meet what an earlier one did to the checkpoint.
+fn restore(worker: &mut Worker) -> Fallible<()> {
+    if opened(worker).written().is_some_and(|written| !written.is_empty()) {
+        or_stop!(worker.with_time_to_start(|worker| ask(worker, Ask::Restore {})));
+        let open = opened(worker);
+        open.files = checkpoint(open.folder.path());
+    }
+    Ok(Ok(()))
 }
 
 /// Takes one side through a case, up to the first step that is not done.
@@ -171,18 +190,16 @@ pub fn twin(worker: &mut Worker, case: &RealCase, look: impl Fn(usize) -> Look) 
     Ok(seen)
 }
 
-/// The files of the checkpoint that the open model is loaded from, each with when it was last written.
-pub fn checkpoint(worker: &Worker) -> Vec<(PathBuf, Option<SystemTime>)> {
-    let root = folder(worker).join("checkpoint");
-    let entries = walkdir::WalkDir::new(&root).sort_by_file_name().into_iter().flatten();
+fn checkpoint(folder: &Path) -> Files {
+    let root = folder.join("checkpoint");
     let file = |entry: walkdir::DirEntry| {
         let written = entry.metadata().ok().and_then(|it| it.modified().ok());
-        Some((entry.path().strip_prefix(&root).ok()?.to_owned(), written))
-            .filter(|_| entry.file_type().is_file())
+        let name = entry.path().strip_prefix(&root).ok()?.display().to_string();
+        (!entry.file_type().is_dir()).then_some((name, written))
     };
-    entries.filter_map(file).collect()
+    walkdir::WalkDir::new(&root).into_iter().flatten().filter_map(file).collect()
 }
 
-fn folder(worker: &Worker) -> &Path {
-    worker.open.as_ref().expect("a model is open").folder.path()
+fn opened(worker: &mut Worker) -> &mut Open {
+    worker.open.as_mut().expect("a model is open")
 }

@@ -1,0 +1,98 @@
+"""Private copies of a user's checkpoint. The code under test is broken, so it never gets the original."""
+
+import json
+import os
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from offcheck.importing import BadInput
+from offcheck.models.recipe import Unbuildable
+
+_READ_ONLY = "OFFCHECK_READ_ONLY"
+"""Folders, each on a line, whose files the worker cannot change. `diskfault.c` enforces it."""
+_COPIES = 3
+"""A case has the checkpoint, an offload folder and a saved model."""
+_PIPELINE = "model_index.json"
+_OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx", ".ot", ".tflite", ".gguf")
+"""No library loads these where there are safetensors."""
+_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model")
+_TEXTS = ("*.json", "*.txt", "*.model", "*.jinja")
+
+
+def guard(source: object) -> None:
+    """Makes a user's checkpoint read-only for this process, since an edit may know its path."""
+    if source and any(os.path.exists(f"{source}/{file}") for file in ("config.json", _PIPELINE)):
+        known = os.environ.get(_READ_ONLY, "").splitlines()
+        folders = dict.fromkeys([*known, *(str(each.resolve()) for each in _folders(Path(str(source))))])
+        os.environ[_READ_ONLY] = "".join(f"{each}\n" for each in folders)
+
+
+def copy(source: str, folder: str) -> None:
+    """Copies the checkpoint of a folder or a hub id."""
+    root = Path(source) if Path(source).is_dir() else _downloaded(source)
+    files = [file for each in _folders(root) for file in _needed_in(each)]
+    parent = Path(folder).parent
+    needed, free = _COPIES * sum(file.stat().st_size for file in files), shutil.disk_usage(parent).free
+    if needed > free:
+        raise Unbuildable(
+            f"there is no room for a private copy of its weights: that and what is saved from it take "
+            f"{needed / 1e9:.2f} GB, and {parent.parent} has {free / 1e9:.2f} GB free. Set TMPDIR to a larger disk"
+        )
+    for file in files:
+        target = Path(folder, file.relative_to(root))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, target)
+    if root != Path(source):
+        _add_tokenizer(source, folder)
+
+
+def _is_pipeline(root: str | Path) -> bool:
+    return Path(root, _PIPELINE).exists()
+
+
+def _folders(root: Path) -> list[Path]:
+    """The checkpoint's own, and those of a pipeline's components. A trainer's earlier saves are none of them."""
+    with suppress(OSError, ValueError, TypeError):
+        components = json.loads((root / _PIPELINE).read_bytes())
+        return [root, *(each for each in root.iterdir() if each.name in components and each.is_dir())]
+    return [root]
+
+
+def _needed_in(folder: Path) -> list[Path]:
+    files = [each for each in folder.iterdir() if each.is_file()]
+    is_safe = any(each.name.startswith(_STEMS) and each.suffix == ".safetensors" for each in files)
+    return [each for each in files if not (is_safe and each.suffix in _OTHER_WEIGHTS)]
+
+
+def _downloaded(hub_id: str) -> Path:
+    """The hub's cache gets only what `from_pretrained` would put there."""
+    from huggingface_hub import snapshot_download
+
+    def fetch(*patterns: str) -> Path:
+        try:
+            return Path(snapshot_download(hub_id, allow_patterns=list(patterns)))
+        except Exception as error:
+            raise BadInput(f"the weights of {hub_id} cannot be fetched: {error}") from error
+
+    root = fetch("config.json", "generation_config.json", _PIPELINE)
+    below = "*/" if _is_pipeline(root) else ""
+    if below:
+        fetch(*(below + each for each in _TEXTS))
+    for suffix in (".safetensors", ".bin"):
+        endings = (suffix, f"{suffix}.index.json", f"-*-of-*{suffix}")
+        fetch(*(below + stem + ending for stem in _STEMS for ending in endings))
+        if any(root.glob(f"{below}*{suffix}")):
+            break
+    return root
+
+
+def _add_tokenizer(hub_id: str, folder: str) -> None:
+    """An edit may load one from `model.name_or_path`. Without the network, it has what the cache had."""
+    from huggingface_hub import snapshot_download
+
+    with suppress(Exception), tempfile.TemporaryDirectory() as cache:
+        had = ["*/*", "*.index.json", *os.listdir(folder)]
+        fetched = snapshot_download(hub_id, allow_patterns=list(_TEXTS), ignore_patterns=had, cache_dir=cache)
+        shutil.copytree(fetched, folder, dirs_exist_ok=True)
