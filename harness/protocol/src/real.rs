@@ -75,7 +75,8 @@ pub enum Told {
     Unbuilt(String),
     BadInput(String),
     Seen(Box<Seen>),
-    Gap(Gap),
+    /// The largest difference between two elements, unless it is not finite.
+    Gap(Option<f64>),
 }
 
 /// Which real model. docs/models.md describes the fields.
@@ -169,6 +170,8 @@ pub struct OwnStep {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Outline {
     pub architecture: String,
+    /// The model's own.
+    pub dtype: DType,
     /// A generated model has none.
     pub recipe: Option<String>,
     pub units: Vec<Unit>,
@@ -308,12 +311,4 @@ pub struct Spot {
 pub struct Returned {
     pub spot: Spot,
     pub digests: Vec<Option<String>>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Gap {
-    /// The largest difference between two elements, unless it is not finite.
-    pub largest: Option<f64>,
-    /// The largest magnitude in the twin's.
-    pub scale: f64,
 }

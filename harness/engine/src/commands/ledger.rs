@@ -314,9 +314,16 @@ impl Ledger {
             ..self.base.clone()
         };
         let mut joined = self.causes.clone();
-        for face in &self.causes {
-            if let Some(head) = face.face_of.map(|head| &mut joined[head]) {
+        for (index, face) in self.causes.iter().enumerate() {
+            // The forms of a known failure are one cause.
+            let is_form =
+                |it: &Cause| it.known.is_some() && (it.id(), it.is_new()) == (face.id(), face.is_new());
+            let first_form = face.known.as_ref().and_then(|_| self.causes[..index].iter().position(is_form));
+            joined[index].face_of = face.face_of.or(first_form);
+            if let Some(head) = joined[index].face_of.map(|head| &mut joined[head]) {
                 head.count += face.count;
+                head.models.extend(face.models.iter().cloned());
+                head.layouts.extend(face.layouts.iter().cloned());
                 head.alike.push(Cause { alike: Vec::new(), ..face.clone() });
                 head.alike.extend(face.alike.iter().cloned());
             }
@@ -328,7 +335,7 @@ impl Ledger {
         let mut causes: Vec<_> = joined.iter().chain(&self.drafts).chain(self.old.values()).collect();
         causes.sort_by_key(|cause| {
             let rare = cause.known.as_ref().is_some_and(|entry| entry.real_models != Some(true));
-            (cause.known.is_some() || cause.old, rare || cause.old, cause.failure.breaches[0].0, cause.id())
+            (!cause.is_new(), rare || cause.old, cause.failure.breaches[0].0, cause.id())
         });
         report.findings = causes.into_iter().flat_map(|cause| self.findings(cause)).collect();
         for ((clause, _), cause) in &self.advisories {

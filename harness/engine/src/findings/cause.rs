@@ -55,6 +55,8 @@ pub struct Cause {
     /// What a case must have to fail for this reason.
     pub needs: Vec<Tag>,
     pub known: Option<Entry>,
+    /// Whether `known` only says what the bug is, and does not excuse it.
+    pub unexcused: bool,
     pub advisory: bool,
     /// Whether the baseline fails in the same way.
     pub old: bool,
@@ -99,6 +101,7 @@ impl Cause {
             failure,
             needs,
             known: None,
+            unexcused: false,
             advisory: false,
             old: false,
             passes_on: None,
@@ -121,7 +124,7 @@ impl Cause {
 
     /// Whether it fails the run.
     pub fn is_new(&self) -> bool {
-        self.known.is_none() && !self.old && !self.advisory
+        (self.known.is_none() || self.unexcused) && !self.old && !self.advisory
     }
 
     pub fn id(&self) -> String {
@@ -156,12 +159,12 @@ impl Cause {
 
     /// A new finding is named by its contents, so that no run overwrites that of another.
     pub fn file(&self) -> PathBuf {
-        let name = self.id().replace(|c: char| !c.is_ascii_alphanumeric() && c != '.', "-");
-        let folder = match self.known {
-            Some(_) => "known",
-            None if self.old => "known",
-            None if self.advisory => "advisories",
-            None => "findings",
+        let name = self.known.as_ref().map_or_else(|| self.id(), Entry::name).replace(", ", " ");
+        let name = name.replace(|c: char| !c.is_ascii_alphanumeric() && c != '.', "-");
+        let folder = match self.is_new() {
+            true => "findings",
+            false if self.advisory => "advisories",
+            false => "known",
         };
         Path::new(folder).join(name + ".toml")
     }

@@ -9,7 +9,7 @@ use offcheck_protocol::{Clause, Declaration, Feature};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    case::{Case, Tag},
+    case::{Case, Tag, real::RealCase},
     oracle::exact,
     support::{
         assets,
@@ -52,9 +52,33 @@ pub struct Entry {
     pub site: Option<String>,
     /// Relative to the file.
     pub witness: PathBuf,
+    /// The other ways in which the bug shows.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    also: Vec<Form>,
+    /// Which of the bug's forms this is. The entry's own is 0, and those of `also` count from 1.
+    #[serde(skip)]
+    form: usize,
 }
 
-/// An entry for the version under test, with its witness.
+/// The keys of an entry that say how its bug shows.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Form {
+    clauses: Vec<Clause>,
+    #[serde(default)]
+    errors: Vec<String>,
+    #[serde(default)]
+    needs: Vec<Tag>,
+    site: Option<String>,
+    witness: PathBuf,
+}
+
+/// What reports call one form of an entry.
+pub fn form_name(id: &str, form: usize) -> String {
+    if form == 0 { id.to_owned() } else { format!("{id}, also {form}") }
+}
+
+/// One form of an entry for the version under test, with its witness.
 #[derive(Clone, Debug)]
 pub struct Known {
     pub entry: Entry,
@@ -62,14 +86,55 @@ pub struct Known {
 }
 
 impl Entry {
-    /// Whether a failure looks like this bug. For a generated tree, that alone never excuses it.
-    pub fn describes(&self, failure: &Failure) -> bool {
-        if self.site.is_some() || failure.site.is_some() {
-            return self.site.as_deref() == failure.key();
-        }
-        let error_fits = failure.raised.as_ref().is_none_or(|raised| self.errors.contains(&raised.error));
-        error_fits && failure.clauses().all(|clause| self.clauses.contains(&clause))
+    pub fn name(&self) -> String {
+        form_name(&self.id, self.form)
     }
+
+    /// Each form as an entry of its own, with the one id.
+    fn forms(&self) -> impl Iterator<Item = Self> {
+        let first = Self { also: Vec::new(), ..self.clone() };
+        let others =
+            (1..).zip(self.also.clone()).map(|(form, Form { clauses, errors, needs, site, witness })| Self {
+                clauses,
+                errors,
+                needs,
+                site,
+                witness,
+                form,
+                ..first.clone()
+            });
+        Vec::from_iter([first.clone()].into_iter().chain(others)).into_iter()
+    }
+
+    /// Whether a failure looks like this bug. That alone never excuses it.
+    pub fn describes(&self, failure: &Failure) -> bool {
+        // Using a placeholder raises whatever the operation happens to raise.
+        let any_error = self.site.is_some() && self.errors.is_empty();
+        self.site.as_deref() == failure.key()
+            && failure.raised.as_ref().is_none_or(|raised| any_error || self.errors.contains(&raised.error))
+            && failure.clauses().all(|clause| self.clauses.contains(&clause))
+    }
+}
+
+impl Known {
+    /// Whether a real model's failure is this bug: it looks so, in a step such as the witness takes, and
+    /// in the same people's code.
+    pub fn covers(&self, failure: &Failure) -> bool {
+        let Some((witness, case)) = self.witness.real.as_ref().zip(failure.case.real.as_ref()) else {
+            return false;
+        };
+        let steps = witness.steps.len().min(1)..=witness.steps.len();
+        // A generated model's site names its steps.
+        let same_step = witness.is_generated()
+            || steps.into_iter().any(|it| witness.purpose(it) == case.purpose(failure.step));
+        self.entry.describes(failure) && same_step && own_code(witness) == own_code(case)
+    }
+}
+
+/// The file or module of a model that a user's function gives.
+fn own_code(case: &RealCase) -> Option<&str> {
+    let (place, _) = case.model.source.rsplit_once(':').filter(|(place, _)| *place != "type")?;
+    Some(place.trim_start_matches("./"))
 }
 
 impl KnownFile {
@@ -108,9 +173,11 @@ impl KnownFile {
     /// The entries for one version. `path` is where this file was read from.
     pub fn for_version(&self, path: &Path, version: &str) -> Result<Vec<Known>> {
         let mut applicable = Vec::new();
-        for (index, entry) in self.known.iter().enumerate() {
+        let forms =
+            self.known.iter().enumerate().flat_map(|(index, it)| it.forms().map(move |it| (index, it)));
+        for (index, entry) in forms {
             let wrong = |problem: &str| {
-                Error::Usage(format!("{}: the entry `{}`: {problem}", path.display(), entry.id))
+                Error::Usage(format!("{}: the entry `{}`: {problem}", path.display(), entry.name()))
             };
             let witness = Case::read(&path.parent().unwrap_or(Path::new("")).join(&entry.witness))?;
             let tags = exact::survey(&witness).unwrap_or_default();
@@ -127,7 +194,7 @@ impl KnownFile {
                 return Err(wrong(&format!("its witness has no `{missing}`, only: {}", present.join(", "))));
             }
             if version::in_range(version, &entry.versions).map_err(|problem| wrong(&problem))? {
-                applicable.push(Known { entry: entry.clone(), witness });
+                applicable.push(Known { entry, witness });
             }
         }
         Ok(applicable)

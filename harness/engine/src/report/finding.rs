@@ -76,7 +76,7 @@ pub fn findings_of(cause: &Cause, subject: &Subject, out: &Path) -> Vec<Finding>
             invariant: clause.invariant(),
             clause: *clause,
             message: format!("{what}: expected {expected}, observed {observed}"),
-            known: cause.known.is_some() || cause.old,
+            known: !cause.is_new() && !cause.advisory,
             case: cause.file(),
             cause: cause.id(),
             reason: cause.known.as_ref().map(|entry| entry.reason.clone()).or(cause
@@ -84,10 +84,7 @@ pub fn findings_of(cause: &Cause, subject: &Subject, out: &Path) -> Vec<Finding>
                 .unpromised
                 .clone()
                 .filter(|_| cause.advisory)),
-            real_models: cause
-                .known
-                .as_ref()
-                .and_then(|entry| entry.real_models.or(site.as_ref().map(|_| true))),
+            real_models: cause.known.as_ref().and_then(|entry| entry.real_models),
             count: cause.count,
             subject: what,
             expected,

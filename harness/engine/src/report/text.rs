@@ -125,6 +125,9 @@ impl Display for Cause<'_> {
         self.0[1..]
             .iter()
             .try_for_each(|other| writeln!(f, "    also {}: {}", other.clause, plain(&other.message)))?;
+        if let Some(reason) = &first.reason {
+            writeln!(f, "    This is the known bug {}: {}", plain(&first.cause), plain(reason))?;
+        }
         write!(f, "{}", Change(first))?;
         if !first.suspects.is_empty() {
             writeln!(f, "    It runs these lines, and the nearest case that passes does not:")?;
@@ -257,7 +260,8 @@ impl Summary<'_> {
             let label = match (cause.known, &cause.reason) {
                 (true, None) => "old",
                 (true, Some(_)) => "known",
-                (false, _) => "NEW",
+                (false, Some(_)) => "BROKEN",
+                (false, None) => "NEW",
             };
             let about = plain(cause.reason.as_ref().unwrap_or(&cause.message));
             let real = if cause.real_models == Some(true) { ", in real models" } else { "" };
@@ -313,6 +317,7 @@ impl Display for Report {
 
 pub fn verdict(report: &Report) -> String {
     let causes = |known| by_cause(&report.findings).filter(|group| group[0].known == known).count();
+    let explained = by_cause(&report.findings).filter(|it| !it[0].known && it[0].reason.is_some()).count();
     let mut parts = vec![match (report.exit(), causes(false)) {
         (Exit::Error, _) if !report.errors.is_empty() => {
             format!("no verdict, after {}", count(report.errors.len(), "error"))
@@ -323,8 +328,16 @@ pub fn verdict(report: &Report) -> String {
         (Exit::Error, _) if report.complete => "no verdict, as nothing was exercised".to_owned(),
         (Exit::Error, _) => "no verdict".to_owned(),
         (_, 0) => "no new findings".to_owned(),
-        (_, new) => count(new, "new finding"),
+        (_, new) if explained == 0 => count(new, "new finding"),
+        (_, all) => format!("{}, {explained} of them known", count(all, "finding")),
     }];
+    let broken = report.new_findings().filter(|it| it.site.is_some()).flat_map(|it| &it.models);
+    let is_named = |name: &&String| report.models.get(*name).is_some_and(|it| it.generated.is_none());
+    match Vec::from_iter(BTreeSet::from_iter(broken.filter(is_named)))[..] {
+        [] => {}
+        [only] => parts[0] = format!("{} fails when offloaded, with {}", plain(only), parts[0]),
+        ref all => parts[0] = format!("{} models fail when offloaded, with {}", all.len(), parts[0]),
+    }
     let old = by_cause(&report.findings).filter(|group| group[0].known && group[0].reason.is_none()).count();
     parts.extend((causes(true) > old).then(|| count(causes(true) - old, "known failure")));
     if let Some(Baseline { name, fixed, .. }) = &report.baseline {

@@ -33,8 +33,9 @@ pub fn fixed(outline: &Outline, accelerator: bool) -> Vec<Named> {
     let mut all: Vec<_> = outline.ways.iter().flat_map(|way| of_way(way, outline)).collect();
     all.retain(|named| accelerator || named.layout.device == Device::Cpu);
     if let Some(first) = all.first().cloned() {
-        let layout = Layout { dtype: DType::Bf16, ..first.layout.clone() };
-        all.push(Named { name: format!("{} bf16", first.name), layout, core: false, ..first.clone() });
+        let dtype = if outline.dtype == DType::F32 { DType::Bf16 } else { DType::F32 };
+        let layout = Layout { dtype, ..first.layout.clone() };
+        all.push(Named { name: format!("{} {dtype}", first.name), layout, core: false, ..first.clone() });
         if outline.ways.iter().any(|way| way.name == first.layout.way && way.loads) {
             let layout = Layout { relative: true, ..first.layout.clone() };
             all.push(Named {
@@ -54,7 +55,7 @@ pub fn fixed(outline: &Outline, accelerator: bool) -> Vec<Named> {
 
 fn of_way(way: &Way, outline: &Outline) -> Vec<Named> {
     let (units, size) = (&outline.units, size(outline));
-    let on = |device| Layout { way: way.name.clone(), device, ..Layout::default() };
+    let on = |device| Layout { way: way.name.clone(), device, dtype: outline.dtype, ..Layout::default() };
     let mapped = |device, map| Layout { map: Some(map), ..on(device) };
     let planned = |budgets: &[(Device, u64)]| Layout {
         budgets: Some(budgets.iter().copied().collect()),
@@ -160,7 +161,7 @@ pub fn random(outline: &Outline, accelerator: bool, dice: &mut Dice) -> Option<N
     let way =
         dice.pick(outline.ways.iter().filter(varies).filter(|way| accelerator || !way.needs_accelerator))?;
     let device = if way.needs_accelerator || (accelerator && dice.percent(50)) { CUDA } else { Device::Cpu };
-    let dtype = dice.one_of([DType::F32, DType::F32, DType::Bf16, DType::F16]);
+    let dtype = dice.one_of([outline.dtype, outline.dtype, DType::Bf16, DType::F16]);
     let mut layout = Layout { way: way.name.clone(), device, dtype, ..Layout::default() };
     if way.takes == Takes::Map {
         let (share, mut any_resident) = (dice.one_of([30, 60, 90]), false);
@@ -174,7 +175,7 @@ pub fn random(outline: &Outline, accelerator: bool, dice: &mut Dice) -> Option<N
             }
         }));
     } else {
-        let size = size(outline) * dtype.size() as u64 / 4;
+        let size = size(outline) * dtype.size() as u64 / outline.dtype.size() as u64;
         let budgets = [device, Device::Cpu].map(|device| (device, size * (5 + dice.below(90) as u64) / 100));
         layout.budgets = Some(budgets.into());
     }
@@ -208,7 +209,13 @@ pub fn given(outline: &Outline, map: &DeviceMap) -> Vec<Named> {
     let device = map.values().find_map(|target| target.accelerator()).unwrap_or_default();
     let named = |way: &Way| Named {
         name: format!("{} given", way.name),
-        layout: Layout { way: way.name.clone(), device, map: Some(map.clone()), ..Layout::default() },
+        layout: Layout {
+            way: way.name.clone(),
+            device,
+            dtype: outline.dtype,
+            map: Some(map.clone()),
+            ..Layout::default()
+        },
         retie: false,
         core: true,
     };

@@ -38,7 +38,8 @@ def copy(source: str, folder: str) -> None:
     if needed > free:
         raise Unbuildable(
             f"there is no room for a private copy of its weights: that and what is saved from it take "
-            f"{needed / 1e9:.2f} GB, and {parent.parent} has {free / 1e9:.2f} GB free. Set TMPDIR to a larger disk"
+            f"{needed / 1e9:.2f} GB, and {parent.parent} has {free / 1e9:.2f} GB free. "
+            "Set TMPDIR to a larger disk"
         )
     for file in files:
         target = Path(folder, file.relative_to(root))
@@ -53,7 +54,7 @@ def _is_pipeline(root: str | Path) -> bool:
 
 
 def _folders(root: Path) -> list[Path]:
-    """The checkpoint's own, and those of a pipeline's components. A trainer's earlier saves are none of them."""
+    """The checkpoint's own, and those of a pipeline's components, but not a trainer's earlier saves."""
     with suppress(OSError, ValueError, TypeError):
         components = json.loads((root / _PIPELINE).read_bytes())
         return [root, *(each for each in root.iterdir() if each.name in components and each.is_dir())]

@@ -1,5 +1,6 @@
 """Models and edits that a user's function gives."""
 
+import copy
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -14,7 +15,7 @@ from torch import nn
 from offcheck.importing import BadInput
 from offcheck.importing.sources import find_function
 from offcheck.models.recipe import make_inputs
-from offcheck.models.steps import copied, forward, root_of
+from offcheck.models.steps import dtype_of, forward, moved, root_of
 from offcheck.wire import Json
 
 
@@ -71,7 +72,7 @@ def build(source: str) -> tuple[Any, Any]:
 def guess_inputs(source: str, model: Any) -> Json:
     for inputs in _guesses(model):
         with suppress(Exception):
-            forward(copied(model, torch.float32), make_inputs(inputs))
+            forward(copy.deepcopy(model), moved(make_inputs(inputs), "cpu", dtype_of(model)))
             return inputs
     raise BadInput(f"no input was found that {source} takes: return the model and a dict of its inputs")
 

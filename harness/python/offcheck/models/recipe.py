@@ -25,6 +25,30 @@ class Recipe:
     """The keyword arguments of a call, as `make_inputs` reads them."""
     weights: str | None = None
     """At full size, the hub id or folder that it is loaded from. `config` is then empty."""
+    dtype: str = "float32"
+    """The one that the library loads it in unless told otherwise. `auto` leaves that to the weights."""
+
+
+def check_plain(config: Json) -> None:
+    """Refuses a configuration whose model is not the one that its library's class builds from the rest."""
+    if quantization := config.get("quantization_config") or config.get("compression_config"):
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+        raise Unbuildable(
+            f"it is quantized{f' with {method}' * bool(method)}, and offcheck cannot yet test quantized "
+            "checkpoints: without its `quantization_config` it would be another model"
+        )
+    if any(str(name).startswith(("AutoModel", "AutoConfig")) for name in config.get("auto_map") or ()):
+        raise own_code("its `auto_map` names")
+    for part in config.values():
+        if isinstance(part, dict):
+            check_plain(part)
+
+
+def own_code(what: str) -> Unbuildable:
+    return Unbuildable(
+        f"{what} its own code, which offcheck never runs, and without that it would be another model. "
+        "To test it, load it in a function: --model FILE.py:FUNCTION"
+    )
 
 
 def make_inputs(spec: Any) -> Any:

@@ -48,7 +48,7 @@ class Repertoire:
         if name == "surgery" and surgery:
             return Step(functions.function_at(surgery))
         if name == "remove" and (removal := next((each for each in way.steps if each.name == name), None)):
-            return Step(removal.take, steps.unchanged)
+            return replace(removal, plain=steps.unchanged)
         return next((step for step in way.steps if step.name == name), self.own.get(name))
 
 

@@ -16,7 +16,17 @@ from offcheck.models import checkpoints, functions
 from offcheck.models.generated.kinds import SOURCE, Design
 from offcheck.models.generated.layers import WIDTH
 from offcheck.models.recipe import Recipe, Unbuildable, make_inputs
-from offcheck.models.steps import copied, forward, moved, pretrained, root_of, state_of, tensors_in
+from offcheck.models.steps import (
+    copied,
+    dtype_of,
+    forward,
+    loader_of,
+    moved,
+    pretrained,
+    root_of,
+    state_of,
+    tensors_in,
+)
 
 FUNCTION = "function"
 """The `library` of a recipe whose `architecture` is a user's function."""
@@ -90,10 +100,21 @@ class Specimen:
     checkpoint: str | None
     """Where `from_pretrained` finds it, if plain models are to be loaded and not copied."""
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """A checkpoint's first tensor may be one of those that are kept in float32."""
+        is_named = self.recipe.library != FUNCTION and self.recipe.dtype != "auto"
+        dtype: torch.dtype = getattr(torch, self.recipe.dtype) if is_named else dtype_of(self.model)
+        return dtype
+
+    def dtype_of_inputs(self, dtype: torch.dtype) -> torch.dtype:
+        """The inputs that a function gives are for its model as it is. `moved` leaves them so for float32."""
+        return torch.float32 if not self.recipe.inputs and dtype == self.dtype else dtype
+
     def plain(self, dtype: torch.dtype) -> Any:
         if self.checkpoint is None:
             return copied(self.model, dtype)
-        return pretrained(type(self.model), self.checkpoint, dtype)
+        return pretrained(loader_of(self.model), self.checkpoint, dtype)
 
     def write_checkpoint(self) -> None:
         """Makes it anew, whatever has been done to it."""
@@ -134,7 +155,7 @@ def specimen_of(recipe: Recipe, folder: str, loads: bool) -> Specimen:
         checkpoints.guard(recipe.weights)
         checkpoints.copy(recipe.weights, folder)
         try:
-            model = pretrained(class_of(recipe), folder, torch.float32)
+            model = package.load(recipe.architecture, folder, getattr(torch, recipe.dtype, recipe.dtype))
         except OSError as error:
             why = str(error).replace(folder, recipe.weights)
             raise BadInput(f"the weights of {recipe.weights} cannot be read: {why}") from error
@@ -142,6 +163,7 @@ def specimen_of(recipe: Recipe, folder: str, loads: bool) -> Specimen:
         return Specimen(recipe, model, make_inputs(recipe.inputs), folder)
     else:
         model = library(recipe.library).build(recipe.architecture, recipe.config)
+        model = model if recipe.dtype == "float32" else model.to(getattr(torch, recipe.dtype))
     inputs = make_inputs(recipe.inputs) if inputs is None else inputs
     if not loads or not hasattr(model, "save_pretrained"):
         return Specimen(recipe, model, inputs, None)
@@ -153,23 +175,23 @@ def specimen_of(recipe: Recipe, folder: str, loads: bool) -> Specimen:
     return replace(loaded, checkpoint=None)
 
 
-def class_of(recipe: Recipe) -> Any:
-    return getattr(import_module(recipe.library), recipe.architecture)
-
-
 def _comes_back(specimen: Specimen) -> bool:
     """A function may have changed its model in a way that no checkpoint keeps."""
 
     def seen(model: Any) -> list[dict[str, torch.Tensor]]:
         torch.manual_seed(1)
         return [
-            dict(tensors_in(forward(model, moved(specimen.inputs, "cpu", torch.float32)))),
+            dict(
+                tensors_in(
+                    forward(model, moved(specimen.inputs, "cpu", specimen.dtype_of_inputs(specimen.dtype)))
+                )
+            ),
             state_of(model),
         ]
 
     try:
         torch.testing.assert_close(
-            seen(specimen.plain(torch.float32)), seen(copied(specimen.model, torch.float32))
+            seen(specimen.plain(specimen.dtype)), seen(copied(specimen.model, specimen.dtype))
         )
     except Exception:
         return False

@@ -32,15 +32,30 @@ def blocks_of(model: Any) -> list[str]:
     return sorted({name for names in declared for name in names})
 
 
+def loader_of(model: Any) -> Any:
+    """The class whose `from_pretrained` gives it. A type that borrows its class needs an Auto class."""
+    if not hasattr(model, "config_class") or type(model.config) is model.config_class:
+        return type(model)
+    import transformers
+
+    autos = (getattr(transformers, name) for name in dir(transformers) if name.startswith("AutoModel"))
+    fitting = (each for each in autos if each._model_mapping.get(type(model.config), None) is type(model))
+    return next(fitting, type(model))
+
+
 def pretrained(cls: Any, checkpoint: str, dtype: torch.dtype) -> Any:
     # transformers and diffusers name this differently.
-    return cls.from_pretrained(
-        checkpoint, **{"dtype" if hasattr(cls, "config_class") else "torch_dtype": dtype}
-    )
+    is_diffusers = hasattr(cls, "config_name")
+    return cls.from_pretrained(checkpoint, **{"torch_dtype" if is_diffusers else "dtype": dtype})
+
+
+def dtype_of(model: Any) -> torch.dtype:
+    dtypes = (each.dtype for each in root_of(model).parameters())
+    return next((each for each in dtypes if each.is_floating_point and each.itemsize > 1), torch.float32)
 
 
 def copied(model: Any, dtype: torch.dtype) -> Any:
-    return copy.deepcopy(model) if dtype == torch.float32 else copy.deepcopy(model).to(dtype)
+    return copy.deepcopy(model) if dtype == dtype_of(model) else copy.deepcopy(model).to(dtype)
 
 
 def moved(inputs: Any, device: str, dtype: torch.dtype) -> Any:
@@ -95,12 +110,29 @@ def reloaded(model: Any, folder: str) -> dict[str, Tensor]:
     if Path(folder, "adapter_config.json").exists():
         return saved_in(folder)
     torch.manual_seed(2)  # Whatever the checkpoint lacks is drawn at random.
-    return state_of(type(model).from_pretrained(folder))
+    return state_of(loader_of(model).from_pretrained(folder))
 
 
 def save_pretrained(model: Any, folder: str) -> dict[str, Tensor]:
     model.save_pretrained(folder)
     return reloaded(model, folder)
+
+
+def not_restored(model: Any, state: Mapping[str, Tensor]) -> str | None:
+    """The first tensor that the reloaded `state` has not kept. A LoRA is saved without its model."""
+    if hasattr(model, "get_base_model") or getattr(model, "_hf_peft_config_loaded", False):
+        return None
+
+    def is_restored(name: str, value: Tensor) -> bool:
+        found = state[name].to(value.device, value.dtype) if name in state else None
+        return (
+            found is not None
+            and found.shape == value.shape
+            and bool((found == value).logical_or(value != value).all())
+        )
+
+    own = state_of(model).items()
+    return next((name for name, value in own if type(value) is Tensor and not is_restored(name, value)), None)
 
 
 def edited(model: Any, result: Any) -> Any:

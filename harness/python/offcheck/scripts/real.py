@@ -41,6 +41,7 @@ _VARIABLES = (
 )
 SCALES = ".scales"
 """How the engine ends the path of a weight to name its scales."""
+_EVEN = "os.environ['MKL_CBWR'] = 'AUTO'  # or a weight that is mapped from a file is summed in another order"
 _OF_RESULTS = ("same-output", "round-trip.saved", "round-trip.state")
 
 
@@ -83,6 +84,7 @@ class RealScript:
         ]
         main += [*self._judged(offloaded[-1]), "print('The bug does not show.')"]
         first = [OTHER_ERRORS, *[CRASH] * (self._clause == "accepts-valid.no-crash")]
+        first += [_EVEN] * (self._clause == "same-output.values")
         standard, others, copies = self._definitions.needed_by("\n".join([*first, *main]))
         head = "\n\n".join(["\n".join(standard), *first, "\n".join(others)])
         return "\n\n\n".join([head, *copies, "\n".join(main)]) + "\n"
@@ -121,7 +123,8 @@ class RealScript:
             )
         else:
             build = self._name(specimen.library(recipe.library).build)
-            lines.append(f"source = {build}({recipe.architecture!r}, {_literal(recipe.config)})")
+            cast = f".to(torch.{recipe.dtype})" * (recipe.dtype != "float32")
+            lines.append(f"source = {build}({recipe.architecture!r}, {_literal(recipe.config)}){cast}")
         if recipe.inputs or recipe.library != specimen.FUNCTION:
             lines.append(f"inputs = {made}({_literal(recipe.inputs)})")
         if self._specimen.checkpoint and not recipe.weights:
@@ -133,7 +136,9 @@ class RealScript:
         return lines
 
     def _class(self) -> str:
-        return self._name(specimen.class_of(self._recipe)) if self._recipe.weights else "type(source)"
+        model = self._specimen.model
+        is_plain = steps.loader_of(model) is type(model) and not self._recipe.weights
+        return "type(source)" if is_plain else self._name(steps.loader_of(model))
 
     def _built(self, design: Design) -> str:
         def layer(make: Any, attributes: list[str]) -> str:
@@ -160,7 +165,9 @@ class RealScript:
         }
         offered |= {key: key for key in ("device", "dtype", "adapter", "checkpoint")}
         offered |= {"cls": self._class(), "folder": "tempfile.mkdtemp()", "model": self._plain()}
-        offered |= {"fresh": self._plain(), "inputs": f"{self._name(steps.moved)}(inputs, device, dtype)"}
+        dtype = self._placing["dtype"]
+        cast = "dtype" if self._specimen.dtype_of_inputs(dtype) == dtype else "torch.float32"
+        offered |= {"fresh": self._plain(), "inputs": f"{self._name(steps.moved)}(inputs, device, {cast})"}
         given = {} if name else steps.arguments(function, offered | more, skip=len(first))
         return f"{name or self._name(function)}({', '.join([*first, *map('='.join, given.items())])})"
 

@@ -1,4 +1,4 @@
-"""The worker's current folder. It is a private one, so that what a library writes there goes when the run does."""
+"""The worker's current folder is a private one, so what a library writes there goes with the run."""
 
 import os
 import sys

@@ -30,10 +30,12 @@ _ENVIRONMENT = {
     "COMPRESSED_TENSORS_LOG_DISABLED": "true",
     # Otherwise torch 2.15 allocates cuBLAS's workspace in each call, which would count towards a peak.
     "TORCH_CUBLAS_WORKSPACE_CACHE": "1",
+}
+_UNLESS_SET = {
     # transformers fetches kernels as soon as it sees a GPU.
     "USE_HUB_KERNELS": "0",
-    # With threads, the order in which transformers loads tensors would differ from run to run.
-    "HF_DEACTIVATE_ASYNC_LOAD": "1",
+    # Otherwise MKL sums in another order for a weight that is mapped from a file.
+    "MKL_CBWR": "AUTO",
 }
 REAL_MODELS = "OFFCHECK_REAL_MODELS"
 """The engine sets this if there will be a fork for each of many real models."""
@@ -78,7 +80,7 @@ def start(adapter_name: str, hello: Json) -> tuple[Backend, Json]:
 
 
 def import_torch(devices: str) -> None:
-    os.environ.update(_ENVIRONMENT)
+    os.environ.update(_UNLESS_SET | dict(os.environ) | _ENVIRONMENT)
     if devices == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     warnings.simplefilter("ignore")

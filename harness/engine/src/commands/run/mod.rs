@@ -130,8 +130,8 @@ pub fn command(Run { mut search, update_known }: Run) -> Result<Exit> {
     update_known.map_or(Ok(exit), |file| update(&file, &search, report))
 }
 
-/// Known failures steer the cases, so with the updated file the same search meets others. It is run again
-/// until it adds nothing, and the exit status is that of the last.
+/// With the updated file the same search meets other failures, which were steered past or counted with an
+/// earlier one. It is run again until it adds nothing, and the exit status is that of the last.
 fn update(file: &Path, search: &Search, mut report: Report) -> Result<Exit> {
     let out = report.folder.clone();
     say("");
@@ -141,13 +141,7 @@ fn update(file: &Path, search: &Search, mut report: Report) -> Result<Exit> {
         report.stale.iter().for_each(|id| say(format_args!("  removed  {}", text::plain(id))));
         changes.left_out.iter().for_each(|(id, why)| say(format_args!("  LEFT OUT {id}: {why}")));
         let changed = !changes.added.is_empty() || !report.stale.is_empty();
-        // With real models they steer nothing, so another round would meet the same failures.
-        if !changed
-            || !search.model.is_empty()
-            || !changes.left_out.is_empty()
-            || !report.complete
-            || !report.errors.is_empty()
-        {
+        if !changed || !changes.left_out.is_empty() || !report.complete || !report.errors.is_empty() {
             report.stale.clear();
             report.findings.retain(|finding| changes.left_out.iter().any(|(id, _)| *id == finding.cause));
             break;

@@ -199,7 +199,7 @@ fn check_witnesses(worker: &mut Worker, known: Vec<Known>, ledger: &mut Ledger) 
             entry.clauses.iter().any(|clause| worker.capabilities.stance(*clause) == Stance::Claimed);
         let obstacle = worker.capabilities.obstacle(&exact::survey(&witness).unwrap_or_default());
         if let Some(why) = obstacle.or((!claimed).then(|| "the backend claims none of its clauses".into())) {
-            ledger.base.skipped_known.insert(entry.id, why);
+            ledger.base.skipped_known.insert(entry.name(), why);
             continue;
         }
         let mut trial = execute::run(worker, &witness)?;
@@ -223,10 +223,10 @@ fn check_witnesses(worker: &mut Worker, known: Vec<Known>, ledger: &mut Ledger) 
             // What the backend no longer promises has not been fixed.
             None if trial.declined.is_some() || advised => {
                 let why = trial.declined.or(trial.unpromised).unwrap_or("it breaks only an advisory".into());
-                ledger.base.skipped_known.insert(entry.id, why);
+                ledger.base.skipped_known.insert(entry.name(), why);
             }
             otherwise => {
-                ledger.base.stale.push(entry.id);
+                ledger.base.stale.push(entry.name());
                 // A witness that fails in another way has found something new.
                 if let Some(cause) = otherwise.map(Cause::new) {
                     ledger.store(&cause)?;

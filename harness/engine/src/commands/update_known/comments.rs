@@ -8,7 +8,10 @@ use toml_edit::{
 /// The entries to `keep`, as `[[known]]` tables, and the comments that came after the last of them.
 /// The comments of the other entries, and those around an inline list, stay where they were, as a
 /// paragraph of their own.
-pub fn take_entries(document: &mut DocumentMut, keep: impl Fn(&Table) -> bool) -> (ArrayOfTables, String) {
+pub fn take_entries(
+    document: &mut DocumentMut,
+    keep: impl Fn(&mut Table) -> bool,
+) -> (ArrayOfTables, String) {
     let (mut loose, mut last) = (Comments::default(), Comments::default());
     let entries = match document.remove_entry("known") {
         Some((_, Item::ArrayOfTables(entries))) => entries,
@@ -22,7 +25,7 @@ pub fn take_entries(document: &mut DocumentMut, keep: impl Fn(&Table) -> bool) -
     };
     let mut kept = ArrayOfTables::new();
     for mut entry in entries {
-        if keep(&entry) {
+        if keep(&mut entry) {
             let own = entry.decor().prefix().and_then(RawString::as_str).unwrap_or("\n").to_owned();
             entry.decor_mut().set_prefix(std::mem::take(&mut loose).paragraph() + &own);
             kept.push(entry);

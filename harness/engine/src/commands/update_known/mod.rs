@@ -1,6 +1,7 @@
 //! Bringing a user's known-failures file up to date with a run, and keeping what they wrote in it.
 
 mod comments;
+mod forms;
 
 use std::{
     fs,
@@ -44,16 +45,22 @@ pub fn update(file: &Path, report: &Report) -> Result<Changes> {
     let old = origin.as_deref().map_or_else(|| Ok(empty()), read)?;
     let parsed = old.trim_start_matches('\u{feff}').parse::<DocumentMut>();
     let mut document = parsed.map_err(|error| Error::Usage(format!("{}: {error}", file.display())))?;
-    let current = |entry: &Table| !report.stale.iter().any(|id| text_of(entry, "id") == id);
+    let current = |entry: &mut Table| forms::drop_stale(entry, &report.stale);
     let (mut entries, last_comments) = comments::take_entries(&mut document, current);
     if let Some(shipped) = origin.as_deref().filter(|origin| *origin != file) {
         for entry in entries.iter_mut() {
-            let witness = shipped.with_file_name(text_of(entry, "witness"));
-            entry["witness"] = value(copy_witness(&witness, file, text_of(entry, "id"))?);
+            let id = text_of(entry, "id").to_owned();
+            let copy = |form: &mut Table| {
+                let witness = shipped.with_file_name(text_of(form, "witness"));
+                copy_witness(&witness, file, &id).map(|copy| form["witness"] = value(copy))
+            };
+            copy(entry)?;
+            forms::others(entry).try_for_each(copy)?;
         }
     }
     let mut changes = Changes::default();
-    for group in by_cause(&report.findings).filter(|group| !group[0].known) {
+    // A finding with a reason is one that a shipped entry explains, and the file now has that entry.
+    for group in by_cause(&report.findings).filter(|group| !group[0].known && group[0].reason.is_none()) {
         let first = &group[0];
         if let Some(why) = objection(first) {
             changes.left_out.push((first.cause.clone(), why));

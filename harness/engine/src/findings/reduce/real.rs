@@ -5,7 +5,7 @@ mod generated;
 use std::time::Instant;
 
 use offcheck_protocol::{
-    DType, Device, Invariant, Target,
+    Device, Invariant, Target,
     real::{Layout, Model, Outline, Takes, UnitKind},
 };
 
@@ -50,12 +50,12 @@ pub fn reduce(
             })?;
         }
     }
-    reducer.edit(|case| case.layout.dtype = DType::F32)?;
     reducer.edit(|case| case.layout.relative = false)?;
     if reducer.case().model.retie {
         reducer.edit(|case| case.model = Model { retie: false, recipe: None, ..case.model.clone() })?;
     }
     if let Ok(outline) = open::open(reducer.worker, &reducer.case().model)? {
+        reducer.edit(|case| case.layout.dtype = outline.dtype)?;
         reducer.map(&outline)?;
     }
     Ok((reducer.best, Instant::now() < deadline))

@@ -9,7 +9,7 @@ use std::collections::HashMap;
 
 use offcheck_protocol::{
     Clause, Device, Status, Target, Tier,
-    real::{Gap, Seen, Slot, Summary},
+    real::{Seen, Slot, Summary},
 };
 pub use site::{Site, lost_value};
 
@@ -160,12 +160,6 @@ impl<'a> Sides<'a> {
         let elsewhere = |slot: &Slot| !is_resident(slot) || slot.device != Some(self.case.layout.device);
         self.offloaded[0].slots.iter().flatten().any(|slot| slot.parameter && elsewhere(slot))
     }
-}
-
-/// Whether two outputs are as close as two orders of summing would leave them.
-pub fn is_rounding(gap: Gap, dtype: offcheck_protocol::DType) -> bool {
-    let share = if dtype.size() >= 4 { 1e-5 } else { 2e-2 };
-    gap.largest.is_some_and(|largest| largest <= share * gap.scale)
 }
 
 fn outputs(twin: &Seen, seen: &Seen) -> Verdicts {

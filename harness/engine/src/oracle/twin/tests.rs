@@ -1,4 +1,4 @@
-use offcheck_protocol::{DType, real::Layout};
+use offcheck_protocol::real::Layout;
 use rstest::rstest;
 
 use super::*;
@@ -127,10 +127,4 @@ fn a_library_that_leaves_everything_in_place_has_offloaded_nothing() {
     let (case, twin, offloaded) = sides("forward");
     assert!(Sides { case: &case, twin: &twin, offloaded: &offloaded }.offloaded_something());
     assert!(!Sides { case: &case, twin: &twin, offloaded: &twin }.offloaded_something());
-}
-
-#[test]
-fn rounding_is_small_and_finite() {
-    let rounds = |largest| is_rounding(Gap { largest, scale: 1.0 }, DType::F32);
-    assert_eq!([Some(2e-7), Some(1e-3), None].map(rounds), [true, false, false]);
 }

@@ -486,9 +486,10 @@ impl<'a> Session<'a> {
 
     fn failure(&self, mut breaches: Vec<(Clause, Mismatch)>, outcome: Option<&Outcome>) -> Failure {
         // The folder differs from run to run, and means nothing once the case is over.
-        let folder = self.files.folder.display().to_string();
+        let [folder, scratch] =
+            [&self.files.folder, self.worker.scratch()].map(|it| it.display().to_string());
         for text in breaches.iter_mut().filter_map(|(_, mismatch)| mismatch.observed.free_text()) {
-            *text = text.replace(&folder, "<folder>");
+            *text = text.replace(&folder, "<folder>").replace(&scratch, "<folder>");
         }
         let raised = outcome.filter(|outcome| !outcome.fired).and_then(|outcome| match &outcome.status {
             Status::Raised { error, origin, .. } => {

@@ -90,7 +90,6 @@ def _takes_a_map(model: Any) -> bool:
 _GROUP_STEPS = (Step(save_pretrained, unpromised="saving is not documented under group offloading"),)
 
 WAYS: tuple[Way, ...] = (
-    # On the CPU a weight is used unaligned, where it lies in its file, which changes the rounding.
     Way("group-leaf", group_leaf, _GROUP_STEPS, _takes_groups, needs_accelerator=True),
     Way("group-block", group_block, _GROUP_STEPS, _takes_groups, needs_accelerator=True),
     Way(

@@ -1,6 +1,5 @@
 """transformers' `from_pretrained` with a device map, and `save_pretrained`, from release 5.0.0."""
 
-import os
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -18,8 +17,6 @@ from offcheck.adapters.transformers.real import STEPS, WAYS
 from offcheck.adapters.trees import with_main_first
 from offcheck.models.ways import Way
 
-# Threads would allocate in another order each time, and a finding has to repeat.
-os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")
 transformers.logging.disable_progress_bar()
 
 

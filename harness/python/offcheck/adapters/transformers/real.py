@@ -45,7 +45,8 @@ def resize_embeddings(model: Any) -> None:
 
 
 _SAVE = (Step(steps.save_pretrained),)
-_SAVE_WITH_STATE = (Step(save_pretrained, steps.save_pretrained),)
+_OURS = "nothing is documented for saving after `cpu_offload`, so this is the adapter's own way to do it"
+_SAVE_WITH_STATE = (Step(save_pretrained, steps.save_pretrained, unpromised=_OURS),)
 _UNDOCUMENTED = "nothing is documented for this call on an offloaded model"
 
 WAYS = (

@@ -24,6 +24,10 @@ def build(architecture: str, config: dict[str, Any]) -> Any:
     return pipeline
 
 
+def load(architecture: str, folder: str, dtype: torch.dtype) -> Any:
+    return getattr(diffusers, architecture).from_pretrained(folder, torch_dtype=dtype)
+
+
 def build_component(name: str, config: dict[str, Any]) -> Any:
     import transformers
 

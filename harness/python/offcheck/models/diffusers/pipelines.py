@@ -6,10 +6,9 @@ from typing import Any
 
 import diffusers
 
-from offcheck.importing import BadInput
 from offcheck.models.diffusers.shrinking import HEAD, SIDE, WIDTH, defaults, differing, shrink
 from offcheck.models.diffusers.trial import check_size
-from offcheck.models.recipe import Unbuildable
+from offcheck.models.recipe import Unbuildable, own_code
 from offcheck.wire import Json
 
 _VOCABULARY = 128
@@ -50,7 +49,7 @@ def _small_component(name: str, settings: Json, sizes: Json) -> Json:
 
     cls: Any = getattr(diffusers, name, None) or getattr(transformers, name, None)
     if not hasattr(cls, "__mro__"):
-        raise BadInput(f"neither diffusers nor transformers has {name}, and offcheck never runs custom code")
+        raise own_code(f"neither diffusers nor transformers has {name}, so it needs")
     if issubclass(cls, transformers.PreTrainedTokenizerBase):
         return {"model_max_length": SIDE}
     if issubclass(cls, diffusers.SchedulerMixin):

@@ -10,9 +10,8 @@ import diffusers
 
 from offcheck.importing import BadInput
 from offcheck.models.diffusers import starts
+from offcheck.models.recipe import check_plain, own_code
 from offcheck.wire import Json
-
-_NEVER = "offcheck never runs custom or remote code"
 
 
 def types() -> list[str]:
@@ -49,13 +48,16 @@ def read(source: str) -> tuple[str, Json]:
     if "_class_name" not in config:
         raise BadInput(f"{source} is not a model of diffusers: its configuration has no `_class_name`")
     name = config["_class_name"]
+    check_plain(config)
+    if not isinstance(name, str) or "auto_map" in config:
+        raise own_code("its configuration names")
     if is_a(name, diffusers.ModelMixin):
         return name, config
     if is_a(name, diffusers.DiffusionPipeline):
         root = str(Path(source).parent) if Path(source).is_file() else source
         named = {key: value for key, value in config.items() if not key.startswith("_")}
         return name, {key: _component(root, key, value) for key, value in named.items()}
-    raise BadInput(f"diffusers {diffusers.__version__} has no model or pipeline {name}, and {_NEVER}")
+    raise own_code(f"diffusers {diffusers.__version__} has no model or pipeline {name}, so it needs")
 
 
 def _type(asked: str) -> str:
@@ -76,9 +78,9 @@ def _component(root: str, key: str, entry: Any) -> Any:
     if library is None or name is None:
         return None
     # A file of that name in the component's folder is loaded in place of the library.
-    own_code = Path(root, key, f"{library}.py").exists()
-    if own_code or not (library in ("diffusers", "transformers") or hasattr(diffusers.pipelines, library)):
-        raise BadInput(f"the {key} of {root} is {library}.{name}, and {_NEVER}")
+    has_code = Path(root, key, f"{library}.py").exists()
+    if has_code or not (library in ("diffusers", "transformers") or hasattr(diffusers.pipelines, library)):
+        raise own_code(f"its {key} is {library}.{name}, and so")
     if "Tokenizer" in name and library == "transformers":
         return {name: {}}
     if library not in ("diffusers", "transformers") or name.endswith(("Processor", "Fast", "Extractor")):
@@ -89,6 +91,7 @@ def _component(root: str, key: str, entry: Any) -> Any:
     config = _json(root, f"{key}/{file}") or _json(root, file)
     if config is None:
         raise BadInput(f"{root} has no configuration for its {key}")
+    check_plain(config)
     return {name: config}
 
 

@@ -1,7 +1,7 @@
 """The architectures of transformers, shrunk from their configurations."""
 
 from offcheck.models.transformers.inputs import inputs_for
-from offcheck.models.transformers.running import build, can_decode, decode, generate
+from offcheck.models.transformers.running import build, can_decode, decode, generate, load
 from offcheck.models.transformers.search import inputs_at_full_size, recipe
 from offcheck.models.transformers.sources import source_of, types
 
@@ -12,6 +12,7 @@ __all__ = [
     "generate",
     "inputs_at_full_size",
     "inputs_for",
+    "load",
     "recipe",
     "source_of",
     "types",

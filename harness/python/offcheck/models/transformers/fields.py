@@ -12,7 +12,7 @@ import transformers
 
 from offcheck.wire import Json
 
-# These describe a checkpoint, and not its architecture.
+# These describe a checkpoint, and not its architecture. A recipe has the dtype apart.
 IGNORED = {
     *("transformers_version", "architectures", "_name_or_path", "dtype", "torch_dtype", "auto_map"),
     *("quantization_config", "task_specific_params", "id2label", "label2id", "output_attentions"),

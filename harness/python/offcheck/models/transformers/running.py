@@ -21,6 +21,12 @@ def build(architecture: str, config: dict[str, Any]) -> Any:
     return model
 
 
+def load(architecture: str, folder: str, dtype: torch.dtype | str) -> Any:
+    """With the configuration's own class, which shows whether its type borrows the model's class."""
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    return getattr(transformers, architecture).from_pretrained(folder, config=config, dtype=dtype)
+
+
 def can_decode(model: Any) -> bool:
     return bool(model.can_generate())
 

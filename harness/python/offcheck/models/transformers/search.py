@@ -4,6 +4,7 @@ import copy
 import logging
 import re
 import tempfile
+import textwrap
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +17,7 @@ import transformers
 
 from offcheck.importing import BadInput
 from offcheck.models.recipe import Recipe, Unbuildable
+from offcheck.models.steps import copied, dtype_of
 from offcheck.models.transformers import sources
 from offcheck.models.transformers.fields import fields_of, make, parts, shorten
 from offcheck.models.transformers.inputs import Found, find_inputs
@@ -50,7 +52,13 @@ def recipe(source: str, full_size: bool, retie: bool) -> Recipe:
                 with _failing_as(INCOMPLETE):
                     config = sources.default_config(name)
             small = _small(config, name is not None, retie)
-            return _under_its_own_name(small, config.model_type)
+            small = _under_its_own_name(small, config.model_type)
+            return small if name else replace(small, dtype=_dtype_of(config) or "float32")
+
+
+def _dtype_of(config: Any) -> str | None:
+    name = str(config.dtype).removeprefix("torch.")
+    return name if name in ("float16", "bfloat16", "float32", "float64") else None
 
 
 def _under_its_own_name(small: Recipe, model_type: str) -> Recipe:
@@ -152,12 +160,13 @@ def _full_size(source: str, config: Any, retie: bool) -> Recipe:
         cls = next(iter(sources.classes(config)), None)
     if cls is None:
         raise Unbuildable("transformers has no class for it")
-    return Recipe("transformers", cls.__name__, {}, {}, weights=source)
+    return Recipe("transformers", cls.__name__, {}, {}, weights=source, dtype=_dtype_of(config) or "auto")
 
 
 def inputs_at_full_size(model: Any) -> Json:
     with _quiet(), _failing_as(NO_INPUT):
-        return find_inputs(model).inputs
+        # Inputs are guessed in float32.
+        return find_inputs(model if dtype_of(model) == torch.float32 else copied(model, torch.float32)).inputs
 
 
 @contextmanager
@@ -173,7 +182,7 @@ def _failing_as(reason: str) -> Iterator[None]:
             if named:
                 raise Unbuildable(f"needs the package {named[named.lastindex or 0].lower()}") from error
         detail = re.sub(r"(?<![\w/])/[\w./-]+|https?://\S+", "...", sources.first_line(error))
-        raise Unbuildable(f"{reason}: {detail[:120]}") from error
+        raise Unbuildable(f"{reason}: {textwrap.shorten(detail, 160, placeholder=' ...')}") from error
 
 
 @contextmanager

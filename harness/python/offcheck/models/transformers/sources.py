@@ -12,6 +12,7 @@ from huggingface_hub import constants
 from transformers.models.auto import configuration_auto, modeling_auto
 
 from offcheck.importing import BadInput
+from offcheck.models.recipe import check_plain
 from offcheck.models.transformers.released import ARGUMENTS
 
 # The richest first. The last is the model without a head.
@@ -71,16 +72,11 @@ def read_config(source: str) -> Any:
         # That says what is wrong with the JSON, such as a byte order mark.
         cause = error.__context__ if isinstance(error.__context__, ValueError) else error
         raise BadInput(f"{source} {what}: {first_line(cause)}") from error
-    if not isinstance(name, str) or name not in transformers.CONFIG_MAPPING:
-        if "auto_map" in fields:
-            raise BadInput(f"{source} needs remote code, which offcheck never runs")
-        if not isinstance(name, str):
-            raise BadInput(f"the configuration of {source} has no model_type")
+    check_plain(fields)
+    if not isinstance(name, str):
+        raise BadInput(f"the configuration of {source} has no model_type")
+    if name not in transformers.CONFIG_MAPPING:
         check_type(name)
-    if "auto_map" in fields and not all(
-        hasattr(transformers, each) for each in fields.get("architectures") or ()
-    ):
-        raise BadInput(f"{source} needs remote code, which offcheck never runs")
     try:
         return transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
     except ImportError:

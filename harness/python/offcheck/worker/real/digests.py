@@ -51,14 +51,12 @@ class Outputs:
                 self._kept[described["digest"]] = tensor.detach().to_dense().to("cpu", copy=True)
         return [described for described, _ in found]
 
-    def gap(self, first: str, second: str) -> Json:
-        """The largest difference, unless it is not finite, and the largest magnitude in the first."""
+    def gap(self, first: str, second: str) -> float | None:
+        """The largest difference, unless it is not finite."""
         a, b = (self._kept[each].flatten().to(torch.complex128) for each in (first, second))
         alike = (a == b) | (a.isnan() & b.isnan())
         largest = (a - b).abs().masked_fill(alike, 0).max()
-        # Masks hold the lowest finite number, which says nothing of the scale.
-        scale = a.abs().masked_fill(~(a.abs() < 1e4), 0).max()
-        return {"largest": largest.item() if largest.isfinite() else None, "scale": scale.item()}
+        return float(largest) if largest.isfinite() else None
 
 
 @dataclass(frozen=True)

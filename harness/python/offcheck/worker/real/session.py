@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import re
 import tempfile
 from collections.abc import Callable, Collection
 from contextlib import chdir, nullcontext
@@ -18,14 +19,15 @@ from offcheck.models import functions, specimen
 from offcheck.models.generated.kinds import SOURCE, design_of
 from offcheck.models.recipe import Recipe, Unbuildable
 from offcheck.models.repertoire import READS, RUNS, Repertoire, for_generated, takes
-from offcheck.models.steps import arguments, blocks_of, edited, moved, root_of
+from offcheck.models.steps import arguments, blocks_of, edited, loader_of, moved, not_restored, root_of
 from offcheck.models.ways import Way, placing_of
+from offcheck.networks.values import DTYPES
 from offcheck.wire import Broken, Json, printable
 from offcheck.worker import folders
 from offcheck.worker.blame import Blame
 from offcheck.worker.loading import BUILT_IN_PACKAGE
 from offcheck.worker.machine import Machine
-from offcheck.worker.real import digests, warm
+from offcheck.worker.real import arithmetic, digests, warm
 from offcheck.worker.real.outline import names_of, units_of
 from offcheck.worker.real.watch import Watch, raised_at
 
@@ -94,6 +96,8 @@ class Session:
         generated = self._for_generated if model["source"] == SOURCE else None
         if model["source"] == SOURCE and not generated:
             return {"unbuilt": "the adapter does not opt in to generated models"}
+        if not arithmetic.is_even():
+            return {"unbuilt": arithmetic.UNEVEN}
         self._repertoire = generated or self._for_named
         ways = self._repertoire.ways.values()
         loads = any(takes(way, "checkpoint") for way in ways)
@@ -107,7 +111,7 @@ class Session:
             raise
         except Exception as error:
             own = isinstance(error, Unbuildable)
-            return {"unbuilt": printable(str(error) if own else f"it cannot be built: {_named(error)}")}
+            return {"unbuilt": self._tidied(str(error) if own else f"it cannot be built: {_named(error)}")}
         plain = opened.model
         usable = (
             way for way in ways if way.applies(plain) and (opened.checkpoint or not takes(way, "checkpoint"))
@@ -115,6 +119,7 @@ class Session:
         decodes = hasattr(plain, "config_class") and specimen.library("transformers").can_decode(plain)
         outline = {
             "architecture": type(plain).__name__,
+            "dtype": next(name for name, dtype in DTYPES.items() if dtype == opened.dtype),
             "recipe": None if generated else json.dumps(asdict(opened.recipe)),
             "unpromised": list(generated.unpromised.items()) if generated else [],
             "simpler": {it.name: it.simpler for it in generated.kinds.values() if it.simpler}
@@ -178,7 +183,7 @@ class Session:
                 self._model = model.to(placing["device"])
                 return
             blocks = blocks_of(opened.model) if layout.get("preload") else []
-            offered = placing | self._offered() | {"cls": type(opened.model), "blocks": blocks}
+            offered = placing | self._offered() | {"cls": loader_of(opened.model), "blocks": blocks}
             if layout.get("relative") and opened.checkpoint:
                 offered["checkpoint"] = folders.relative(opened.checkpoint)
             offered["model"] = prepared() if takes(self._way, "model") else None
@@ -196,6 +201,8 @@ class Session:
 
         def take() -> Any:
             result = self._take(name, step, self._model)
+            if self._plain and name == "save-pretrained" and (lost := not_restored(self._model, result)):
+                raise Declined(f"even without offloading, its own save does not give `{lost}` back")
             if name in (*RUNS, *READS):
                 return result
             self._model = edited(self._model, result)
@@ -218,7 +225,9 @@ class Session:
         if step is None:
             raise Declined(f"the adapter has no step `{name}` here")
         function, placing = step.plain if self._plain and step.plain else step.take, self._placing
-        inputs = moved(self._specimen.inputs, placing["device"], placing["dtype"])
+        inputs = moved(
+            self._specimen.inputs, placing["device"], self._specimen.dtype_of_inputs(placing["dtype"])
+        )
         offered = {"inputs": inputs, "budgets": placing.get("budgets"), "device": placing["device"]}
         given = {} if name == "surgery" else arguments(function, self._offered() | offered, skip=1)
         if "fresh" in arguments(function, {"fresh": None}, skip=1):
@@ -272,7 +281,15 @@ class Session:
                 }
         if isinstance(error, (BadInput, Broken)):
             raise error
-        return self._blame.status(error)
+        status = self._blame.status(error)
+        return status | {key: self._tidied(status[key]) for key in ("message", "reason") if key in status}
+
+    def _tidied(self, text: str) -> str:
+        """Our folders differ from run to run, and are gone when the text is read."""
+        ours = "|".join(
+            re.escape(each.lstrip("/")) for each in (self._folder, os.environ.get("TMPDIR")) if each
+        )
+        return printable(re.sub(rf"(\.\./)*/?({ours})(/case)?(/tmp\w{{8}})?", "<folder>", text))
 
 
 def _named(error: Exception) -> str:

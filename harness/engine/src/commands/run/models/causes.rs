@@ -72,9 +72,10 @@ impl Causes<'_> {
 
     /// Whether a failure is known, old or new, and the older code that passes its case if any does.
     pub fn classify(&self, failure: &Failure, advisory: bool) -> Result<(Cause, Option<Arc<Baseline>>)> {
-        let Survey { baselines, known, .. } = self.survey;
-        let entry =
-            known.iter().map(|known| &known.entry).find(|entry| !advisory && entry.describes(failure));
+        let Survey { baselines, known, search, .. } = self.survey;
+        let entry = known.iter().find(|known| !advisory && known.covers(failure)).map(|known| &known.entry);
+        // Whoever names a model asks whether it works, and not whether its bugs are news to us.
+        let unexcused = self.named && !search.model.is_empty() && search.known.is_none();
         let older = baselines.chosen.as_ref().or_else(|| baselines.release_of(&entry?.id));
         let answer = older.map(|older| older.ask(failure)).transpose()?;
         let cause = Cause::new(failure.clone());
@@ -85,7 +86,7 @@ impl Causes<'_> {
             }
             _ if advisory => (Cause { advisory, ..cause }, None),
             Some(Answer::FailsAlike) if baselines.chosen.is_some() => (Cause { old: true, ..cause }, None),
-            _ => (Cause { known: entry.cloned(), ..cause }, None),
+            _ => (Cause { known: entry.cloned(), unexcused, ..cause }, None),
         })
     }
 
@@ -103,7 +104,7 @@ impl Causes<'_> {
 
     /// Confirms a failure in a fresh process, and reduces it. None if it does not show again.
     fn investigate(&mut self, cause: Cause, against: Option<&Arc<Baseline>>) -> Result<Option<Cause>> {
-        let excused = cause.known.is_some() || cause.old;
+        let excused = !cause.is_new() && !cause.advisory;
         if excused && !self.named {
             return Ok(Some(cause));
         }
@@ -153,7 +154,8 @@ impl Causes<'_> {
     pub fn check_witnesses(&mut self) -> Result<()> {
         for Known { entry, witness } in self.survey.known {
             let is_ours = witness.real.as_ref().is_some_and(|real| real.model.source == self.source);
-            let is_it = |cause: &Cause| cause.known.as_ref().is_some_and(|known| known.id == entry.id);
+            let is_it =
+                |cause: &Cause| cause.known.as_ref().is_some_and(|known| known.name() == entry.name());
             if !is_ours
                 || !(self.source == GENERATED || self.survey.has_layout(0, usize::MAX))
                 || self.survey.ledger().causes.iter().any(is_it)
@@ -169,9 +171,9 @@ impl Causes<'_> {
                 (unpromised && trial.failure.is_none()).then(|| "it breaks no claimed clause".to_owned());
             let mut ledger = self.survey.ledger();
             match trial.declined.or(unclaimed) {
-                Some(why) => drop(ledger.base.skipped_known.insert(entry.id.clone(), why)),
+                Some(why) => drop(ledger.base.skipped_known.insert(entry.name(), why)),
                 None if trial.failure.is_some_and(|failure| entry.describes(&failure)) => {}
-                None => ledger.base.stale.push(entry.id.clone()),
+                None => ledger.base.stale.push(entry.name()),
             }
         }
         Ok(())

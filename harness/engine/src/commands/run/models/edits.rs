@@ -18,7 +18,7 @@ impl Visit<'_> {
     /// An edit that fails on the twin, or changes nothing there, gets no verdict.
     pub fn check_surgery(&mut self, model: &real::Model, way: &str) -> Result<Stop> {
         let Some(surgery) = self.causes.survey.search.surgery.clone() else { return Ok(None) };
-        let layout = Layout { way: way.to_owned(), ..Layout::default() };
+        let layout = Layout { way: way.to_owned(), dtype: self.dtype, ..Layout::default() };
         let mut sights = Vec::new();
         for steps in [&[FORWARD][..], &[SURGERY, FORWARD]] {
             let steps = steps.iter().map(ToString::to_string).collect();

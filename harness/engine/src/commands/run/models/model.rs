@@ -38,8 +38,13 @@ pub fn examine(
         worker.refresh()?;
     }
     let causes = survey.causes(worker, source, named);
-    let mut visit =
-        Visit { causes, result: Model::default(), impossible: BTreeSet::new(), judged_edit: false };
+    let mut visit = Visit {
+        causes,
+        result: Model::default(),
+        impossible: BTreeSet::new(),
+        judged_edit: false,
+        dtype: DType::F32,
+    };
     let stop = match visit.layouts(is_over) {
         Err(Error::Usage(problem)) if !named => Some(problem),
         Err(Error::Backend(problem)) => {
@@ -75,6 +80,8 @@ pub struct Visit<'a> {
     /// The steps that the twin cannot take, each on a device and in a dtype.
     impossible: BTreeSet<(String, Device, String)>,
     pub judged_edit: bool,
+    /// The model's own.
+    pub dtype: DType,
 }
 
 /// Why a model is left before its last layout.
@@ -89,6 +96,7 @@ impl Visit<'_> {
             Err(stop) => return Ok(Some(stop.to_string())),
         };
         model.recipe.clone_from(&outline.recipe);
+        self.dtype = outline.dtype;
         self.result.architecture = Some(outline.architecture.clone());
         let chosen = layouts_for(&self.causes, &outline)?;
         let Some(first) = chosen.first() else {
@@ -202,7 +210,7 @@ impl Visit<'_> {
         let column = edit.filter(|edit| *edit != SURGERY).map_or(layout.to_owned(), column_of);
         if let Some(why) = &trial.declined {
             let plainest =
-                edit.is_none() && (case.layout.device, case.layout.dtype) == (Device::Cpu, DType::F32);
+                edit.is_none() && (case.layout.device, case.layout.dtype) == (Device::Cpu, self.dtype);
             if trial.stopped || (plainest && trial.twin_failed && !case.model.retie) {
                 return Ok(Some(why.clone()));
             }
@@ -223,7 +231,6 @@ impl Visit<'_> {
             return Ok(None);
         }
         self.causes.survey.ledger().count(&Case::from(case.clone()), &Tags::default(), trial);
-        self.result.untested.extend(trial.caveat.clone().map(|caveat| ("bit for bit".to_owned(), caveat)));
         if let Some(edit) = edit.filter(|edit| trial.idle_edit && *edit != SURGERY) {
             let why = "it changes no tensor of the twin, so it was only seen to do no harm";
             self.result.untested.insert(edit.to_owned(), why.into());

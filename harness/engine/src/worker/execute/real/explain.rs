@@ -2,7 +2,7 @@
 
 use offcheck_protocol::{
     Clause, Status,
-    real::{Ask, Look, Outline, Seen, Spot, Told},
+    real::{Ask, Look, Outline, Seen, Spot, Summary, Told},
 };
 
 use super::{
@@ -10,7 +10,7 @@ use super::{
     open::{self, Fallible},
 };
 use crate::{
-    case::real::{Purpose, RealCase, traits},
+    case::real::{Purpose, RealCase, SURGERY, traits},
     oracle::{
         evidence::{Fact, Mismatch, Topic},
         twin::{self, Sides, Site},
@@ -20,7 +20,6 @@ use crate::{
     worker::execute::{Failure, Raised},
 };
 
-const AFTER_ROUNDING: &str = "rounding in an earlier step may have changed which token or expert is chosen";
 const SPLIT_BLOCK: &str = "the map splits a module of the model's `_no_split_modules`";
 const CHILD_READ: &str = "a module reads a child's tensor, and the adapter does not accept `ancestor-hook`";
 
@@ -77,15 +76,16 @@ impl Run<'_> {
         if breaches.iter().any(|(clause, _)| is_promised(*clause)) {
             breaches.retain(|(clause, _)| is_promised(*clause));
         }
-        let unpromised = breaches.iter().find_map(|(clause, _)| excuse(outline, sides, *clause));
-        breaches.retain(|(clause, _)| excuse(outline, sides, *clause) == unpromised);
-        let unpromised =
-            unpromised.or_else(|| self.unpromised(outline, sides, &breaches, close.now().1.touch.as_ref()));
+        let excused = breaches.iter().find_map(|(clause, _)| excuse(outline, sides, *clause));
+        breaches.retain(|(clause, _)| excuse(outline, sides, *clause) == excused);
+        let lost = twin::lost_value(close).filter(|_| values && self.claims(Clause::StateValues));
+        let is_lost = lost.as_ref().is_some_and(|it| it.observed == Fact::Unedited);
+        let touch = close.now().1.touch.as_ref();
+        let unpromised = excused.or_else(|| unpromised(outline, sides, &breaches, touch, is_lost));
         let advisory = unpromised.is_some() || !breaches.iter().any(|(clause, _)| self.claims(*clause));
         breaches.retain(|(clause, _)| advisory || self.claims(*clause));
         let site = Site::of(&outline.architecture, &breaches[0], sides, close);
         let mut failure = Failure { unpromised, ..self.failure(step, breaches, site) };
-        let lost = twin::lost_value(close).filter(|_| values && self.claims(Clause::StateValues));
         if let Some(lost) = lost {
             failure.breaches.retain(|(clause, _)| *clause != Clause::StateValues);
             failure.breaches.push((Clause::StateValues, lost));
@@ -101,53 +101,51 @@ impl Run<'_> {
         Ok(Ok(()))
     }
 
-    fn unpromised(
-        &self,
-        outline: &Outline,
-        sides: Sides<'_>,
-        breaches: &Breaches,
-        touch: Option<&Spot>,
-    ) -> Option<String> {
-        let covers = |names: &[String], clause| {
-            names.is_empty() || names.iter().any(|it| Clause::named(it).any(|it| it == clause))
+    /// Adds to a mismatch of outputs how large it is.
+    pub(super) fn measure(&mut self, plain: &Seen, seen: &Seen, mismatch: &mut Mismatch) -> Fallible<()> {
+        let digest = |side: &Seen| {
+            let is_it = |it: &&Summary| mismatch.subject == Topic::OutputPart { path: it.name.clone() };
+            side.output.iter().find(is_it)?.digest.clone()
         };
-        let mut marks = sides.offloaded.iter().flat_map(|seen| &seen.unpromised);
-        let mark = marks.find(|mark| breaches.iter().all(|(clause, _)| covers(&mark.clauses, *clause)));
-        let reason = match (mark, touch) {
-            (Some(mark), _) => &mark.reason,
-            _ if sides.case.layout.map.as_ref().is_some_and(|map| layouts::splits_a_block(map, outline)) => {
-                SPLIT_BLOCK
-            }
-            (_, Some(Spot { module, tensor: Some(tensor), .. }))
-                if !outline.preloads && path::split(tensor).0 != module =>
-            {
-                CHILD_READ
-            }
-            (_, None) if self.trial.caveat.is_some() && breaches[0].0 == Clause::OutputValues => {
-                AFTER_ROUNDING
-            }
-            _ => return None,
-        };
-        Some(reason.to_owned())
-    }
-
-    /// Adds to a mismatch of outputs how large it is. Returns whether every difference is rounding.
-    pub(super) fn measure(&mut self, plain: &Seen, seen: &Seen, mismatch: &mut Mismatch) -> Fallible<bool> {
-        for wanted in &plain.output {
-            let found = seen.output.iter().find(|it| it.name == wanted.name && it.digest != wanted.digest);
-            let Some(found) = found else { continue };
-            let Some((twin, offloaded)) = wanted.digest.clone().zip(found.digest.clone()) else {
-                return Ok(Ok(false));
-            };
-            let Told::Gap(gap) = or_stop!(open::ask(self.worker, Ask::Gap { twin, offloaded })) else {
+        if let Some((twin, offloaded)) = digest(plain).zip(digest(seen)) {
+            let Told::Gap(by) = or_stop!(open::ask(self.worker, Ask::Gap { twin, offloaded })) else {
                 return Err(open::owes(self.worker));
             };
-            let part = Topic::OutputPart { path: wanted.name.clone() };
-            *mismatch = part.mismatch(Fact::AsTwin, Fact::Unlike { by: gap.largest });
-            if !twin::is_rounding(gap, self.case.layout.dtype) {
-                return Ok(Ok(false));
-            }
+            mismatch.observed = Fact::Unlike { by };
         }
-        Ok(Ok(true))
+        Ok(Ok(()))
     }
+}
+
+/// Why the library does not promise what broke, if it does not. An edit comes only in a layout that holds
+/// without it, so no flaw of the layout excuses a user's edit, or one that is `lost`.
+fn unpromised(
+    outline: &Outline,
+    sides: Sides<'_>,
+    breaches: &Breaches,
+    touch: Option<&Spot>,
+    lost: bool,
+) -> Option<String> {
+    let (case, edit) = (sides.case, sides.case.last_edit(sides.step()));
+    let is_users = edit.is_some_and(|edit| case.name(edit) == SURGERY);
+    let blames_edit = is_users || (edit.is_some() && lost);
+    let covers = |names: &[String], clause| {
+        names.is_empty() || names.iter().any(|it| Clause::named(it).any(|it| it == clause))
+    };
+    let steps = sides.offloaded.iter().enumerate().skip(usize::from(is_users));
+    let steps = steps.filter(|(step, _)| !(lost && case.purpose(*step) == Purpose::Save));
+    let mut marks = steps.flat_map(|(_, seen)| &seen.unpromised);
+    let mark = marks.find(|mark| breaches.iter().all(|(clause, _)| covers(&mark.clauses, *clause)));
+    let reason = match (mark, touch) {
+        (Some(mark), _) => &mark.reason,
+        _ if blames_edit => return None,
+        _ if case.layout.map.as_ref().is_some_and(|map| layouts::splits_a_block(map, outline)) => SPLIT_BLOCK,
+        (_, Some(Spot { module, tensor: Some(tensor), .. }))
+            if !outline.preloads && path::split(tensor).0 != module =>
+        {
+            CHILD_READ
+        }
+        _ => return None,
+    };
+    Some(reason.to_owned())
 }

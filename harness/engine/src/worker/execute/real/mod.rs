@@ -37,9 +37,6 @@ use crate::{
     worker::Worker,
 };
 
-/// Weights that are mapped from a file lie at other addresses than the twin's, and kernels then sum in
-/// another order.
-const ROUNDING: &str = "outputs differ from the twin's by rounding";
 const NO_PRELOAD: &str = "it holds if the model's `_no_split_modules` are loaded whole";
 
 type Breaches = Vec<(Clause, Mismatch)>;
@@ -154,11 +151,10 @@ impl Run<'_> {
             self.trial.exercised.clone_from(&self.trial.checked);
             let mut breaches: Breaches =
                 verdicts.into_iter().filter_map(|(clause, it)| Some((clause, it?))).collect();
-            if let Some(index) = breaches.iter().position(|(clause, _)| *clause == Clause::OutputValues)
-                && or_stop!(self.measure(sides.now().0, sides.now().1, &mut breaches[index].1))
+            if let Some((_, mismatch)) =
+                breaches.iter_mut().find(|(clause, _)| *clause == Clause::OutputValues)
             {
-                breaches.remove(index);
-                self.trial.caveat = Some(ROUNDING.into());
+                or_stop!(self.measure(sides.now().0, sides.now().1, mismatch));
             }
             if !breaches.is_empty() {
                 return self.explain(&outline, sides, breaches);
