@@ -100,8 +100,14 @@ def test_bad_sources_are_explained(tmp_path):
     [{"_class_name": ["mine", "MyPipeline"]}, {"_class_name": "DDPMPipeline", "unet": ["mine", "MyUNet"]}],
 )
 def test_custom_code_is_refused(tmp_path, index, full_size):
-    with pytest.raises(BadInput, match="never runs custom"):
+    with pytest.raises(Unbuildable, match="its own code"):
         recipe(written(tmp_path, "model_index.json", index), full_size, retie=False)
+
+
+def test_a_quantized_model_is_refused(tmp_path):
+    config = {"_class_name": "FluxTransformer2DModel", "quantization_config": {"quant_method": "torchao"}}
+    with pytest.raises(Unbuildable, match="quantized with torchao"):
+        recipe(written(tmp_path, "config.json", config), full_size=False, retie=False)
 
 
 @pytest.mark.parametrize("name", ["pipeline", "Trainer", "utils", "os"])

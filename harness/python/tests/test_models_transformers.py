@@ -10,6 +10,7 @@ import torch
 from offcheck.importing import BadInput
 from offcheck.models.recipe import Unbuildable, make_inputs
 from offcheck.models.specimen import specimen_of
+from offcheck.models.steps import not_restored, save_pretrained
 
 transformers = pytest.importorskip("transformers")
 
@@ -174,13 +175,48 @@ def test_weights_that_there_is_no_room_to_copy_are_refused(tmp_path, monkeypatch
         ("{}", "no model_type"),
         ('{"model_type": "lama"}', "did you mean llama"),
         ('{"model_type": "llama", "hidden_size": "wide"}', "not valid"),
-        ('{"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}', "needs remote code"),
     ],
 )
 def test_a_bad_config_is_bad_input(tmp_path, text, message):
     (tmp_path / "config.json").write_text(text)
     with pytest.raises(BadInput, match=message):
         small(tmp_path)
+
+
+@pytest.mark.parametrize("full_size", [False, True])
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        ({"model_type": "llama", "quantization_config": {"quant_method": "awq"}}, "quantized with awq"),
+        (
+            {"model_type": "llava", "text_config": {"quantization_config": {"load_in_4bit": True}}},
+            "quantized",
+        ),
+        ({"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}, "its own code"),
+        (
+            {"model_type": "phi3", "auto_map": {"AutoModelForCausalLM": "mine.Phi3ForCausalLM"}},
+            "its own code",
+        ),
+    ],
+)
+def test_a_model_is_not_passed_off_as_its_plain_relative(tmp_path, config, reason, full_size):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(Unbuildable, match=reason):
+        recipe(str(tmp_path), full_size, retie=False)
+
+
+@pytest.mark.parametrize("full_size", [False, True])
+def test_a_model_has_its_own_dtype(tmp_path, full_size):
+    small("type:llama")[0].bfloat16().save_pretrained(tmp_path)
+    opened = specimen_of(recipe(str(tmp_path), full_size, retie=False), f"{tmp_path}/copy", loads=True)
+    assert opened.dtype == opened.model.dtype == torch.bfloat16
+
+
+def test_a_type_that_borrows_its_class_reloads_its_own_save_whole(tmp_path):
+    opened = specimen_of(recipe("type:param2moe", False, False), f"{tmp_path}/first", loads=True)
+    twin, borrowed = opened.plain(torch.float32), type(opened.model).from_pretrained(opened.checkpoint)
+    assert not_restored(twin, save_pretrained(twin, f"{tmp_path}/second")) is None
+    assert not_restored(borrowed, save_pretrained(borrowed, f"{tmp_path}/third")) is not None
 
 
 def test_a_bad_source_is_bad_input(tmp_path):

@@ -1,11 +1,21 @@
 """The transformers adapter's `stored`, on real architectures and simulated devices."""
 
+import os
+
 import pytest
 import torch
 from offcheck import simcuda
+from offcheck.worker import startup
 
 SMALL = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 2}
+
+
+def test_loading_is_left_on_its_threads():
+    simcuda.install(2)
+    import offcheck.adapters.transformers  # noqa: F401
+
+    assert "HF_DEACTIVATE_ASYNC_LOAD" not in {**os.environ, **startup._ENVIRONMENT, **startup._UNLESS_SET}
 
 
 # Mixtral's experts are fused as they load, so they rest in other files than the checkpoint's.

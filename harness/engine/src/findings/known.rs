@@ -200,3 +200,45 @@ impl KnownFile {
         Ok(applicable)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use rstest::rstest;
+
+    use super::*;
+    use crate::{
+        case::Tags,
+        oracle::{evidence::Topic, twin::Site},
+    };
+
+    fn case(source: &str, steps: &str) -> Case {
+        format!("format = 1\n[real]\nlayout.way = 'map'\nsteps = [{steps}]\nmodel.source = '{source}'")
+            .parse()
+            .unwrap()
+    }
+
+    #[rstest]
+    #[case::in_another_architecture("type:a", "type:b", 2, Clause::ValidNoError, true)]
+    #[case::in_another_step("type:a", "type:a", 1, Clause::ValidNoError, false)]
+    #[case::in_loading("type:a", "type:a", 0, Clause::ValidNoError, false)]
+    #[case::of_another_clause("type:a", "type:a", 2, Clause::TripSaved, false)]
+    #[case::in_a_users_model("type:a", "m.py:f", 2, Clause::ValidNoError, false)]
+    #[case::in_the_file_that_it_was_written_for("m.py:g", "./m.py:f", 2, Clause::ValidNoError, true)]
+    #[case::in_another_file("other.py:f", "m.py:f", 2, Clause::ValidNoError, false)]
+    fn an_entry_covers_only_what_it_was_written_for(
+        #[case] witness: &str,
+        #[case] source: &str,
+        #[case] step: usize,
+        #[case] clause: Clause,
+        #[case] covered: bool,
+    ) {
+        let entry = "id = 'a'\nversions = '*'\nreason = ''\nclauses = ['accepts-valid.no-error']\nsite = 'here'\nwitness = ''";
+        let known = Known { entry: toml::from_str(entry).unwrap(), witness: case(witness, "'save'") };
+        let (case, breaches) = (case(source, "'forward', 'save'"), vec![(clause, Topic::Output.missing())]);
+        let failure = Failure {
+            site: Some(Site { key: "here".into(), ..Site::default() }),
+            ..Failure::new(&case, step, exact::build(&case, 0).unwrap(), Tags::default(), breaches)
+        };
+        assert_eq!(known.covers(&failure), covered);
+    }
+}

@@ -34,7 +34,7 @@ const VANDAL: &str = r#"
 /// A folder with a checkpoint, `ckpt`, and other files of the user's.
 fn desk() -> Desk {
     let desk = Desk::new();
-    desk.write_llama("ckpt", "float32");
+    desk.write_llama("ckpt");
     desk.write("notes.txt", "mine");
     desk.write("edits.py", EDITS);
     let offloads = include_str!("toys/offloads.py");

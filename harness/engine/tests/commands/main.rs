@@ -17,3 +17,4 @@ mod races;
 mod support;
 mod update_known;
 mod vacuous;
+mod verdicts;

@@ -33,10 +33,10 @@ impl Desk {
         fs::write(self.path(name), text).unwrap();
     }
 
-    /// The checkpoint of a tiny Llama, whose configuration asks for `dtype`.
-    pub fn write_llama(&self, folder: &str, dtype: &str) {
+    /// The checkpoint of a tiny Llama.
+    pub fn write_llama(&self, folder: &str) {
         let config = json!({
-            "model_type": "llama", "architectures": ["LlamaForCausalLM"], "dtype": dtype, "vocab_size": 32,
+            "model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": 32,
             "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2,
         });
         self.write(&format!("{folder}/config.json"), &config.to_string());

@@ -113,3 +113,19 @@ def swap(model):
 
 def nothing(model):
     pass
+
+
+class SoundBlock(PeeksInBlock):
+    _no_split_modules = ("Sound",)
+
+    def __init__(self):
+        super().__init__()
+        self.block = Sound()
+
+
+def in_block(model):
+    in_slot(model.block)
+
+
+def halved():
+    return Sound().bfloat16()
