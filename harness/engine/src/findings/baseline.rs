@@ -286,7 +286,8 @@ mod tests {
         let subject = Subject::new("accelerate");
         let start = || Worker::start(&subject.launch().unwrap(), subject.devices, subject.limits()).unwrap();
         let mut tested = start();
-        let same = Source { launch: tested.launch.clone(), folders: Vec::new(), tested: Vec::new() };
+        let same =
+            Source { launch: tested.launch.clone(), folders: Vec::new(), tested: Vec::new(), commit: None };
         let baseline = Baseline::new(same, vec![start()], &tested.capabilities);
         let source = source::Source::new(1, tested.capabilities.clone(), None, Vec::new()).unwrap();
         let mut asked = 0;

@@ -1,13 +1,15 @@
 //! Installs a release of a library into the cache, with what it needs and the user's Python lacks.
 
+mod installer;
+
 use std::{
     env, fs,
     hash::{DefaultHasher, Hash, Hasher},
     path::{Path, PathBuf},
-    process::{Command, Output, Stdio},
+    process::{Command, Stdio},
 };
 
-use serde::Deserialize;
+pub use installer::{Installer, pip};
 
 use crate::support::{
     assets,
@@ -53,7 +55,7 @@ pub fn install_release(python: &Path, library: &str, version: &str) -> Result<Pa
         if library == "accelerate" && (16..=20).any(|minor| version.starts_with(&format!("0.{minor}."))) {
             releases.push("setuptools==80.9.0".into());
         }
-        install(python, &releases, folder, &format!("{library} {version}"))
+        Installer::of(python).install(&releases, folder, &format!("{library} {version}"))
     })
 }
 
@@ -71,8 +73,7 @@ pub fn with_dependencies(
         return Ok(vec![own]);
     };
     let trial = &format!("from {package} import {}", if real_models { for_models } else { for_trees });
-    let installed = pip(python, |pip| pip.args(["list", "--format=freeze", "--disable-pip-version-check"]))?;
-    let installed = String::from_utf8_lossy(&installed.stdout);
+    let installed = Installer::of(python).installed()?;
     // Without torch no worker starts, and the worker says so.
     let Some(torch) = installed.lines().find(|line| line.starts_with("torch==")) else {
         return Ok(vec![own]);
@@ -91,16 +92,10 @@ pub fn with_dependencies(
             return Ok(());
         }
         eprintln!("Installing {what} into the cache: {}", missing.join(", "));
-        install(python, &missing, folder, &what)
+        Installer::of(python).install(&missing, folder, &what)
     })?;
     let holds_any = fs::read_dir(&folder).map_err(Error::io("read", &folder))?.next().is_some();
     Ok([own].into_iter().chain(holds_any.then_some(folder)).collect())
-}
-
-/// Runs the user's pip, with the arguments that `arguments` adds.
-pub fn pip(python: &Path, arguments: impl FnOnce(&mut Command) -> &mut Command) -> Result<Output> {
-    let output = arguments(Command::new(python).args(["-m", "pip"]).stdin(Stdio::null())).output();
-    interrupt::check().and(output.map_err(Error::io("run", python)))
 }
 
 /// `installed` has a line `NAME==VERSION` for each package.
@@ -130,7 +125,7 @@ fn succeeds(python: &Path, statement: &str, release: &Path) -> Result<bool> {
     Ok(output.map_err(Error::io("run", python))?.status.success())
 }
 
-/// What pip would add to the environment for `wanted`, besides the library. It may not change `torch`.
+/// What the environment lacks for `wanted`, besides the library. It may not change `torch`.
 fn unsatisfied(
     python: &Path,
     library: &str,
@@ -138,45 +133,10 @@ fn unsatisfied(
     torch: &str,
     what: &str,
 ) -> Result<Vec<String>> {
-    #[derive(Deserialize)]
-    struct Plan {
-        install: Vec<Item>,
-    }
-    #[derive(Deserialize)]
-    struct Item {
-        metadata: Metadata,
-    }
-    #[derive(Deserialize)]
-    struct Metadata {
-        name: String,
-        version: String,
-    }
-    let dry_run = ["install", "--quiet", "--dry-run", "--report", "-", torch];
-    let plan = checked(pip(python, |pip| pip.args(dry_run).args(wanted))?, what)?;
-    let plan: Plan = serde_json::from_slice(&plan)
-        .map_err(|error| Error::Backend(format!("cannot read pip's plan for {what}: {error}")))?;
-    let others = plan.install.into_iter().map(|item| item.metadata);
-    let others = others.filter(|each| !each.name.eq_ignore_ascii_case(library));
-    Ok(others.map(|each| format!("{}=={}", each.name, each.version)).collect())
-}
-
-fn install(python: &Path, releases: &[String], folder: &Path, what: &str) -> Result<()> {
-    let install = ["install", "--quiet", "--no-deps"];
-    checked(pip(python, |pip| pip.args(install).args(releases).arg("--target").arg(folder))?, what).map(drop)
-}
-
-/// What pip printed, if it succeeded.
-fn checked(output: Output, what: &str) -> Result<Vec<u8>> {
-    let said = String::from_utf8_lossy(&output.stderr);
-    let message = format!("cannot install {what}. pip said:\n{}", said.trim());
-    match output.status.success() {
-        true => Ok(output.stdout),
-        // pip lists the releases that there are, so the user asked for one that is not.
-        false if said.contains("(from versions: ") && !said.contains("(from versions: none") => {
-            Err(Error::Usage(message))
-        }
-        false => Err(Error::Backend(message)),
-    }
+    let wanted = Vec::from_iter([torch].into_iter().chain(wanted.iter().map(String::as_str)));
+    let mut plan = Installer::of(python).plan(&wanted, what)?;
+    plan.retain(|line| line.split_once("==").is_none_or(|(name, _)| !name.eq_ignore_ascii_case(library)));
+    Ok(plan)
 }
 
 #[cfg(test)]

@@ -26,7 +26,7 @@ pub fn build_test(base: &str, manifest_folder: &Path, test: &str) -> Result<Path
         Some(reference) => {
             let ours = real(manifest_folder)?;
             let commit = Commit::copy(&ours, reference)?;
-            (commit.place_of(&ours).unwrap_or_default(), commit.id)
+            (commit.place_of(&ours).unwrap_or_default(), commit.key)
         }
         None => real(Path::new(base))
             .map(|folder| (folder.clone(), folder.to_string_lossy().replace('/', "-")))?,

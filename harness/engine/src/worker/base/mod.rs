@@ -11,12 +11,13 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use git::Commit;
 use offcheck_protocol::Devices;
 pub use origin::Origin;
 
 use super::{
-    Launch, pip,
-    release::{install_release, with_dependencies},
+    Launch,
+    release::{Installer, install_release, with_dependencies},
 };
 use crate::support::{
     assets,
@@ -30,6 +31,8 @@ pub struct Source {
     /// The folders that hold its packages, and those of the code under test.
     pub folders: Vec<PathBuf>,
     pub tested: Vec<PathBuf>,
+    /// The commit that `git:REF` stood for.
+    pub commit: Option<String>,
 }
 
 impl Source {
@@ -41,14 +44,15 @@ impl Source {
         origin: &Origin,
     ) -> Result<Self> {
         let tested = origin.code.iter().filter_map(|code| code.parent()).map(Path::to_owned).collect();
-        Ok(Self { launch: launch.redirected(name, adapter, &folders)?, folders, tested })
+        Ok(Self { launch: launch.redirected(name, adapter, &folders)?, folders, tested, commit: None })
     }
 }
 
 /// The backend of `launch`, as it is in `base`.
 pub fn resolve(base: &str, launch: &Launch, devices: Devices) -> Result<Source> {
     if base.starts_with("cmd:") {
-        return Ok(Source { launch: Launch::resolve(base, None)?, folders: Vec::new(), tested: Vec::new() });
+        let launch = Launch::resolve(base, None)?;
+        return Ok(Source { launch, folders: Vec::new(), tested: Vec::new(), commit: None });
     }
     let (Some(python), Some(adapter)) = (&launch.python, launch.adapter()) else {
         let advice = "build the older program, and name it with --baseline cmd:PROGRAM";
@@ -65,9 +69,13 @@ pub fn resolve(base: &str, launch: &Launch, devices: Devices) -> Result<Source> 
         }
     };
     let origin = Origin::of(launch, adapter, devices)?;
-    let folders = match (release, base.strip_prefix("git:")) {
+    let tracked = origin.built_from.as_ref().or(origin.code.first());
+    let commit =
+        tracked.zip(base.strip_prefix("git:")).map(|(code, name)| Commit::copy(code, name)).transpose()?;
+    let folders = match (release, tracked.zip(commit.as_ref())) {
         (Some((library, version)), _) => release_folders(python, &origin, library, version, launch)?,
-        (_, Some(reference)) => folders_at(reference, python, &origin)?,
+        (_, Some((tracked, commit))) => folders_at(commit, tracked, base, python, &origin)?,
+        _ if base.starts_with("git:") => Vec::new(),
         _ => folders_in(Path::new(base), &origin)?,
     };
     // If the baseline lacked it, the code under test would run on both sides, and nothing would be new.
@@ -88,7 +96,10 @@ pub fn resolve(base: &str, launch: &Launch, devices: Devices) -> Result<Source> 
         Some(_) => adapter = older(&adapter).unwrap_or(adapter),
     }
     let launch = if release.is_some() { &launch.without_release()? } else { launch };
-    Source::new(launch, base, &adapter, folders, &origin)
+    Ok(Source {
+        commit: commit.map(|commit| commit.id),
+        ..Source::new(launch, base, &adapter, folders, &origin)?
+    })
 }
 
 /// The folders of a release and of its dependencies. What is not at hand is installed.
@@ -121,29 +132,30 @@ fn folders_in(base: &Path, origin: &Origin) -> Result<Vec<PathBuf>> {
     Ok(folders)
 }
 
-fn folders_at(reference: &str, python: &Path, origin: &Origin) -> Result<Vec<PathBuf>> {
-    let Some(first) = origin.built_from.as_ref().or(origin.code.first()) else { return Ok(Vec::new()) };
-    let commit = git::Commit::copy(first, reference)?;
-    let place = commit.place_of(first).unwrap_or_default();
+/// `tracked` is where the code under test is in the checkout.
+fn folders_at(
+    commit: &Commit,
+    tracked: &Path,
+    base: &str,
+    python: &Path,
+    origin: &Origin,
+) -> Result<Vec<PathBuf>> {
+    let place = commit.place_of(tracked).unwrap_or_default();
     let mut above = place.ancestors().take_while(|folder| folder.starts_with(&commit.tree));
     let unbuilt = origin.code.iter().filter_map(|code| commit.place_of(code.parent()?));
     let Some(project) = above.find(|folder| origin.is_package && is_project(folder)) else {
         return Ok(unbuilt.collect());
     };
     let name = project.strip_prefix(&commit.tree).unwrap_or(project).to_string_lossy().replace('/', "-");
-    let built = assets::cached(&format!("built-{}-{name}", commit.id), |folder| {
-        eprintln!("Building git:{reference} into the cache");
-        let install = ["install", "--quiet", "--no-deps", "--target"];
-        let output = pip(python, |pip| pip.args(install).arg(folder).arg(project))?;
-        let said = String::from_utf8_lossy(&output.stderr);
-        let failed = || Error::Backend(format!("cannot build git:{reference}. pip said:\n{}", said.trim()));
-        output.status.success().then_some(()).ok_or_else(failed)
+    let built = assets::cached(&format!("built-{}-{name}", commit.key), |folder| {
+        eprintln!("Building {base} into the cache");
+        Installer::of(python).install(&[project], folder, base)
     })?;
-    // The code under test may be a part of the project that pip leaves out.
+    // The code under test may be a part of the project that its wheel leaves out.
     Ok([built].into_iter().chain(unbuilt).collect())
 }
 
-/// Whether pip can build it. A `pyproject.toml` may hold no more than the settings of tools.
+/// Whether it can be built. A `pyproject.toml` may hold no more than the settings of tools.
 fn is_project(folder: &Path) -> bool {
     let text = fs::read_to_string(folder.join("pyproject.toml")).unwrap_or_default();
     let table: toml::Table = text.parse().unwrap_or_default();
