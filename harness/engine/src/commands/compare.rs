@@ -14,7 +14,7 @@ use super::{
 use crate::{
     report::{Report, comparison::Comparison, text},
     support::{
-        error::{Exit, Result},
+        error::{Error, Exit, Result},
         interrupt,
     },
     worker::{Launch, subject::seconds},
@@ -86,7 +86,9 @@ impl Compare {
         let path = Path::new(item);
         let looks_like_report = item.ends_with(".json") || (item.contains('/') && !item.ends_with(".py"));
         if path.join("report.json").is_file() || (looks_like_report && !item.starts_with("cmd:")) {
-            Report::read(path).map(Some)
+            let report = Report::read(path)?;
+            let problem = || format!("{item} is of a run that did not start:\n{}", report.errors.join("\n"));
+            if report.started { Ok(Some(report)) } else { Err(Error::Usage(problem())) }
         } else {
             Launch::resolve(item, self.python.as_deref()).map(|_| None)
         }

@@ -1,11 +1,6 @@
 //! The running totals and findings of a run, which all of its jobs share.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    path::Path,
-    sync::Arc,
-    time::Instant,
-};
+use std::{collections::BTreeMap, path::Path, sync::Arc, time::Instant};
 
 use offcheck_protocol::{Clause, Invariant, Operation};
 use strum::VariantArray;
@@ -13,9 +8,7 @@ use strum::VariantArray;
 use crate::{
     case::{Capabilities, Case, Stance, Tag, Tags},
     findings::{Cause, script},
-    report::{
-        Change, FORMAT, Finding, Fixed, Library, OutFolder, Replayed, Report, Status, Tally, findings_of,
-    },
+    report::{Change, Finding, Fixed, Library, OutFolder, Replayed, Report, Status, Tally, findings_of},
     support::error::{Error, Result},
     worker::{
         Subject, Worker,
@@ -79,20 +72,8 @@ impl Ledger {
             self_observed: worker.launch.python.is_none(),
         };
         let base = Report {
-            format: FORMAT,
-            complete: false,
-            offcheck: env!("CARGO_PKG_VERSION").to_owned(),
-            backend: subject.backend.clone(),
+            started: true,
             library,
-            devices: subject.devices,
-            seed: None,
-            shard: None,
-            cases_asked: None,
-            from_digest: None,
-            cases: 0,
-            cases_digest: String::new(),
-            modules: 0,
-            seconds: 0.0,
             invariants: Invariant::VARIANTS
                 .iter()
                 .filter(|invariant| worker.can_judge(**invariant))
@@ -116,24 +97,8 @@ impl Ledger {
                 .map(|feature| (*feature, 0))
                 .collect(),
             options: capabilities.option_tags(true).into_iter().map(|tag| (tag.to_string(), 0)).collect(),
-            faults: BTreeMap::new(),
-            declined: BTreeMap::new(),
-            declined_cases: Some(0),
-            unpromised: BTreeMap::new(),
-            findings: Vec::new(),
-            advisories: Vec::new(),
-            stale: Vec::new(),
-            skipped_known: BTreeMap::new(),
-            baseline: None,
-            unchecked_excuses: Vec::new(),
-            change: None,
-            models: BTreeMap::new(),
-            coverage: None,
-            could_take_on: Vec::new(),
-            errors: Vec::new(),
-            replays: Vec::new(),
             folder: out.path.clone(),
-            checked: BTreeSet::new(),
+            ..Report::unstarted(&subject.backend, subject.devices)
         };
         Self {
             base,

@@ -14,7 +14,7 @@ use crate::{
     case::Case,
     findings::{Cause, triage},
     oracle::exact,
-    report::{OutFolder, Report, text},
+    report::{Attempt, Report, text},
     source::stored,
     support::{
         error::{Error, Exit, Result},
@@ -77,7 +77,13 @@ pub fn replay(options: &Replay) -> Result<Report> {
 }
 
 fn replay_watched(options: &Replay, watcher: &dyn Watcher) -> Result<Report> {
-    let Replay { subject, paths, out, same_process, no_scripts } = options;
+    let Replay { subject, out, .. } = options;
+    Attempt::new(&subject.backend, subject.devices, out.as_deref())
+        .make(|attempt| replay_all(options, watcher, attempt))
+}
+
+fn replay_all(options: &Replay, watcher: &dyn Watcher, attempt: &mut Attempt) -> Result<Report> {
+    let Replay { subject, paths, same_process, no_scripts, .. } = options;
     let cases = stored::read_all(paths)?;
     let mut launch = subject.launch()?;
     let models: Vec<_> =
@@ -85,7 +91,7 @@ fn replay_watched(options: &Replay, watcher: &dyn Watcher) -> Result<Report> {
     if !models.is_empty() && launch.python.is_some() {
         launch = launch.for_real_models(&models)?;
     }
-    let out = OutFolder::create(out.as_deref(), &subject.backend, "replay")?;
+    let out = attempt.folder("replay")?;
     let mut worker = start_worker(subject, &launch)?;
     let mut ledger = Ledger::new(subject, &worker, out);
     watcher.started(&ledger.save()?);

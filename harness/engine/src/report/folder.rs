@@ -47,8 +47,10 @@ impl OutFolder {
         let name = last.replace("==", "-").replace(|c: char| !c.is_ascii_alphanumeric() && c != '.', "-");
         let out = given.map_or_else(|| Self::first_free(&format!("{name}-{suffix}")), Self::open)?;
         let folder = &out.path;
+        let earlier = fs::read(folder.join(REPORT)).unwrap_or_default();
+        let earlier: serde_json::Value = serde_json::from_slice(&earlier).unwrap_or_default();
         if let Some(name) = REPORTS.iter().find(|name| folder.join(name).exists())
-            && !has_our_report(folder)
+            && !earlier["offcheck"].is_string()
         {
             return Err(Error::Usage(format!(
                 "{} is not from a run of offcheck, which would replace it: give --out another folder",
@@ -60,7 +62,10 @@ impl OutFolder {
             // CI systems collect every `.xml`, so the old one must not keep that ending.
             let previous = format!("previous-{name}{}", if name == JUNIT { ".txt" } else { "" });
             let file = folder.join(name);
-            if file.exists() {
+            if file.exists() && earlier["started"] == false {
+                // It holds only an error, and must not push out the last report that has results.
+                fs::remove_file(&file).map_err(Error::io("remove", &file))?;
+            } else if file.exists() {
                 fs::rename(&file, folder.join(previous)).map_err(Error::io("set aside", &file))?;
             }
         }
@@ -113,11 +118,6 @@ impl Drop for OutFolder {
         // Closing is not enough while another thread's child process is starting, with a copy of the file.
         let _ = flock(&self.lock, FlockOperation::Unlock);
     }
-}
-
-fn has_our_report(folder: &Path) -> bool {
-    let text = fs::read(folder.join(REPORT)).unwrap_or_default();
-    serde_json::from_slice::<serde_json::Value>(&text).is_ok_and(|report| report["offcheck"].is_string())
 }
 
 impl Report {

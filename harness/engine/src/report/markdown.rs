@@ -116,7 +116,10 @@ impl Display for Summary<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let report = self.0;
         writeln!(f, "## offcheck on {}: {}\n", code(&text::title(&report.library)), text::verdict(report))?;
-        write!(f, "{}\n{}", facts(report), invariants(report))?;
+        match report.started {
+            true => write!(f, "{}\n{}", facts(report), invariants(report))?,
+            false => writeln!(f, "{}", text::UNSTARTED)?,
+        }
         write!(f, "{}", real_models(report))?;
         if let Some(change) = &report.change {
             writeln!(f, "\n### The change\n\n{}\n", change.headline())?;

@@ -6,23 +6,29 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
-use super::{Finding, Fixed, OutFolder, Report, Status, Tally, by_cause, text};
+use super::{Attempt, Finding, Fixed, Report, Status, Tally, by_cause, text};
 use crate::{
     source::Shard,
     support::error::{Error, Exit, Result},
 };
 
-/// Joins reports and writes the result, with the files that it names. Nothing is written until all
+/// Joins reports and writes the result, with the files that it names. None of that is written until all
 /// has been read and found to belong together.
-pub fn merge(mut reports: Vec<Report>, out: Option<&Path>) -> Result<Report> {
+pub fn merge(mut reports: Vec<Report>, attempt: &mut Attempt) -> Result<Report> {
     reports.sort_by_key(|report| report.shard);
-    let shards = reports.iter().map(|report| shard_of(report, &reports[0])).collect::<Result<Vec<_>>>()?;
-    check_distinct(&reports, out)?;
-    reports.iter().try_for_each(|report| check_same_declaration(report, &reports[0]))?;
-    check_same_known(&reports)?;
-    let mut merged = Report { shard: None, errors: problems(&reports, &shards), ..reports[0].clone() };
-    merged.complete = reports.len() == shards[0].count as usize
+    let first = reports.iter().find(|report| report.started).unwrap_or(&reports[0]);
+    let shards = reports.iter().map(|report| shard_of(report, first)).collect::<Result<Vec<_>>>()?;
+    check_distinct(&reports)?;
+    let errors = problems(&reports, &shards);
+    let complete = reports.len() == shards[0].count as usize
         && reports.iter().all(|report| unfit(report).is_none() && cut_short(report).is_none());
+    let (reports, shards): (Vec<_>, Vec<_>) =
+        reports.into_iter().zip(shards).filter(|(report, _)| report.started).unzip();
+    let Some(first) = reports.first() else { return Err(Error::Backend(errors.join("\n"))) };
+    reports.iter().try_for_each(|report| check_same_declaration(report, first))?;
+    check_same_settings(&reports)?;
+    check_same_known(&reports)?;
+    let mut merged = Report { shard: None, errors, complete, ..first.clone() };
     reports[1..].iter().try_for_each(|report| add_tallies(&mut merged, report))?;
 
     let mut files = BTreeMap::new();
@@ -45,8 +51,7 @@ pub fn merge(mut reports: Vec<Report>, out: Option<&Path>) -> Result<Report> {
         }
     }
 
-    let out =
-        OutFolder::create(out, &merged.backend, &format!("{}-merged", merged.seed.unwrap_or_default()))?;
+    let out = attempt.folder(&format!("{}-merged", merged.seed.unwrap_or_default()))?;
     files.iter().try_for_each(|(file, text)| out.write(file, text))?;
     merged.findings.iter_mut().chain(&mut merged.advisories).for_each(|finding| relocate(finding, &out.path));
     merged.folder.clone_from(&out.path);
@@ -61,28 +66,52 @@ fn refuse(report: &Report, problem: &str) -> Error {
 fn shard_of(report: &Report, first: &Report) -> Result<Shard> {
     let shard = report.shard.filter(|shard| (1..=shard.count).contains(&shard.index));
     let shard = shard.ok_or_else(|| refuse(report, "not the report of a run with --shard"))?;
-    let identity = |report: &Report| {
+    let asked = |report: &Report| {
         [
             ("seed", report.seed.map_or("none".into(), |seed| seed.to_string())),
             ("number of shards", report.shard.map_or(0, |shard| shard.count).to_string()),
             ("--cases", report.cases_asked.map_or("none".into(), |cases| cases.to_string())),
+            ("offcheck", report.offcheck.clone()),
+            ("backend", report.backend.clone()),
+        ]
+    };
+    let once_started = |report: &Report| {
+        [
             ("--model or --from", report.from_digest.clone().unwrap_or("none".into())),
             ("backend", report.library.name.clone()),
             ("version", report.library.version.clone()),
             ("devices", text::hardware(&report.library, report.devices)),
             ("--baseline", report.baseline.as_ref().map_or("none".into(), |it| it.name.clone())),
+            ("baseline version", report.baseline.as_ref().map_or("none".into(), |it| it.version.clone())),
             ("torch", report.library.torch.clone().unwrap_or_default()),
-            ("offcheck", report.offcheck.clone()),
-            ("backend", report.backend.clone()),
         ]
     };
-    match identity(report).into_iter().zip(identity(first)).find(|(ours, theirs)| ours != theirs) {
-        Some(((what, ours), (_, theirs))) => Err(refuse(
-            report,
-            &format!("not of one run with {}: it has {what} {ours}, not {theirs}", first.folder.display()),
-        )),
+    let identity = |of| asked(of).into_iter().chain(once_started(of).into_iter().filter(|_| report.started));
+    match identity(report).zip(identity(first)).find(|(ours, theirs)| ours != theirs) {
+        Some(((what, ours), (_, theirs))) => Err(differs(report, first, what, [&ours, &theirs])),
         None => Ok(shard),
     }
+}
+
+fn differs(report: &Report, other: &Report, what: &str, [ours, theirs]: [&str; 2]) -> Error {
+    refuse(
+        report,
+        &format!("not of one run with {}: it has {what} {ours}, not {theirs}", other.folder.display()),
+    )
+}
+
+/// A report that does not record a setting is taken to agree.
+fn check_same_settings(reports: &[Report]) -> Result<()> {
+    let mut seen = BTreeMap::new();
+    for report in reports {
+        for (what, ours) in &report.settings {
+            let (other, theirs) = *seen.entry(what).or_insert((report, ours));
+            if ours != theirs {
+                return Err(differs(report, other, what, [ours, theirs]));
+            }
+        }
+    }
+    Ok(())
 }
 
 /// What a backend declares decides its cases and what fails them, and may differ from machine to machine.
@@ -113,18 +142,15 @@ fn check_same_declaration(report: &Report, first: &Report) -> Result<()> {
     Ok(())
 }
 
-fn check_distinct(reports: &[Report], out: Option<&Path>) -> Result<()> {
-    if let Some(pair) = reports.windows(2).find(|pair| pair[0].shard == pair[1].shard) {
-        return Err(refuse(&pair[1], &format!("the same shard as {}", pair[0].folder.display())));
-    }
-    let out = out.and_then(|out| out.canonicalize().ok());
-    match reports.iter().find(|report| out.is_some() && report.folder.join(".").canonicalize().ok() == out) {
-        Some(report) => Err(refuse(report, "merging would overwrite it: give --out another folder")),
+fn check_distinct(reports: &[Report]) -> Result<()> {
+    match reports.windows(2).find(|pair| pair[0].shard == pair[1].shard) {
+        Some(pair) => Err(refuse(&pair[1], &format!("the same shard as {}", pair[0].folder.display()))),
         None => Ok(()),
     }
 }
 
-/// Known failures steer the cases, so shards that had different ones did not divide one run.
+/// The known failures whose witnesses failed steer the cases, so shards in which other ones did so did not divide
+/// one run.
 fn check_same_known(reports: &[Report]) -> Result<()> {
     let known = |report: &Report| -> BTreeMap<String, Option<Vec<String>>> {
         let confirmed = report.findings.iter().filter(|finding| finding.known && finding.reason.is_some());
@@ -170,6 +196,7 @@ fn problems(reports: &[Report], shards: &[Shard]) -> Vec<String> {
 /// Why a shard does not stand for its share of the run. The other shards cannot make up for that.
 fn unfit(report: &Report) -> Option<String> {
     match report.exit() {
+        _ if !report.started => Some("did not start".into()),
         _ if !report.complete => Some("is incomplete".into()),
         Exit::Error => Some(format!("has {}", text::verdict(report))),
         // As with `--fail-fast`, what it left out could not change the verdict.

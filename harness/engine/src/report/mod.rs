@@ -1,6 +1,7 @@
 //! What a run found: `report.json`, and the forms in which people read it.
 #![expect(missing_docs, reason = "docs/reports.md describes every field, for files and for code alike")]
 
+mod attempt;
 mod baseline;
 mod change;
 pub(crate) mod comparison;
@@ -26,6 +27,7 @@ use std::{
 use offcheck_protocol::{Clause, Devices, Feature, Invariant, Operation};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use attempt::Attempt;
 pub use baseline::{Baseline, Fixed};
 pub use change::{Change, Unreached};
 pub use coverage::{Coverage, Function};
@@ -53,6 +55,8 @@ const MOST_DECLINED_PERCENT: u64 = 75;
 #[non_exhaustive]
 pub struct Report {
     pub format: u32,
+    #[serde(default = "always")]
+    pub started: bool,
     pub complete: bool,
     pub offcheck: String,
     pub backend: String,
@@ -62,6 +66,8 @@ pub struct Report {
     pub shard: Option<Shard>,
     pub cases_asked: Option<u64>,
     pub from_digest: Option<String>,
+    #[serde(default)]
+    pub settings: BTreeMap<String, String>,
     pub cases: u64,
     pub cases_digest: String,
     pub modules: u64,
@@ -102,8 +108,12 @@ pub struct Report {
     pub(crate) checked: BTreeSet<Clause>,
 }
 
+fn always() -> bool {
+    true
+}
+
 /// What the backend said of itself.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Library {
     pub name: String,
@@ -149,6 +159,52 @@ pub struct Replayed {
 }
 
 impl Report {
+    /// The report of a backend that has yet to say what it is, and so goes by its name without any version.
+    pub(crate) fn unstarted(backend: &str, devices: Devices) -> Self {
+        let name = backend.split("==").next().unwrap_or(backend).to_owned();
+        Self {
+            format: FORMAT,
+            started: false,
+            complete: false,
+            offcheck: env!("CARGO_PKG_VERSION").to_owned(),
+            backend: backend.to_owned(),
+            library: Library { name, ..Library::default() },
+            devices,
+            seed: None,
+            shard: None,
+            cases_asked: None,
+            from_digest: None,
+            settings: BTreeMap::new(),
+            cases: 0,
+            cases_digest: format!("{:016x}", 0),
+            modules: 0,
+            seconds: 0.0,
+            invariants: BTreeMap::new(),
+            clauses: BTreeMap::new(),
+            operations: BTreeMap::new(),
+            features: BTreeMap::new(),
+            options: BTreeMap::new(),
+            faults: BTreeMap::new(),
+            declined: BTreeMap::new(),
+            declined_cases: Some(0),
+            unpromised: BTreeMap::new(),
+            findings: Vec::new(),
+            advisories: Vec::new(),
+            stale: Vec::new(),
+            skipped_known: BTreeMap::new(),
+            baseline: None,
+            unchecked_excuses: Vec::new(),
+            change: None,
+            models: BTreeMap::new(),
+            coverage: None,
+            could_take_on: Vec::new(),
+            errors: Vec::new(),
+            replays: Vec::new(),
+            folder: PathBuf::new(),
+            checked: BTreeSet::new(),
+        }
+    }
+
     /// The findings that no known failure excuses.
     pub fn new_findings(&self) -> impl Iterator<Item = &Finding> {
         self.findings.iter().filter(|finding| !finding.known)
@@ -156,16 +212,12 @@ impl Report {
 
     /// The exit status that this report stands for.
     pub fn exit(&self) -> Exit {
-        // Any worker that answers at all holds these two, so they do not show that anything was tested.
-        let telling = |(clause, tally): (&Clause, &Tally)| {
-            tally.status >= Status::Held && !matches!(clause, Clause::ValidNoCrash | Clause::ValidNoHang)
-        };
         if self.new_findings().next().is_some() || !self.stale.is_empty() {
             Exit::Violated
         } else if self.complete
             && self.errors.is_empty()
             && !self.is_mostly_declined()
-            && self.clauses.iter().any(telling)
+            && self.tested_anything()
         {
             Exit::Clean
         } else {
@@ -173,8 +225,17 @@ impl Report {
         }
     }
 
+    pub(crate) fn tested_anything(&self) -> bool {
+        self.clauses.iter().any(|(clause, tally)| tally.status >= Status::Held && is_telling(*clause))
+    }
+
     pub(crate) fn is_mostly_declined(&self) -> bool {
         let declined = self.declined_cases.unwrap_or(0);
         declined.saturating_mul(100) > self.cases.saturating_mul(MOST_DECLINED_PERCENT)
     }
+}
+
+/// Any worker that answers at all holds two of the clauses, so those do not show that anything was tested.
+pub(crate) fn is_telling(clause: Clause) -> bool {
+    !matches!(clause, Clause::ValidNoCrash | Clause::ValidNoHang)
 }

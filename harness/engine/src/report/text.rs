@@ -18,7 +18,7 @@ pub fn setting(library: &Library, devices: Devices) -> String {
 
 /// Such as "accelerate 1.16.0".
 pub fn title(library: &Library) -> String {
-    plain(&format!("{} {}", library.name, library.version))
+    plain(format!("{} {}", library.name, library.version).trim_end())
 }
 
 /// Such as "2 simulated CUDA devices".
@@ -46,6 +46,7 @@ pub fn caveats(library: &Library) -> Vec<String> {
 
 const UNCHECKED: &str =
     "The excuses of known failures went unchecked, and may hide a regression that --baseline would show. Why";
+pub const UNSTARTED: &str = "The run did not start, so nothing was tested.";
 pub const UNTAKEN: &str = "Not tested, as the backend has not opted in";
 const UNCLEAR: &str = "The baseline does not pass this case either, so the change may only have uncovered it";
 

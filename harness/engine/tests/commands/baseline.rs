@@ -1,12 +1,9 @@
-use std::process::Command;
-
 use rstest::rstest;
 use serde_json::Value;
 
-use crate::support::{Desk, assert_has};
+use crate::support::{Desk, WORKER, assert_has};
 
 const TEMPLATE: &str = include_str!("../../../python/offcheck/templates/adapter.py");
-const WORKER: &str = include_str!("../release_3193c86/worker.py");
 const SEARCH: &str = "--devices cpu --jobs 1 --seed 7 --cases 150 --no-scripts --out out";
 /// It puts its checkout first on the path, as adapters often do.
 const ADAPTER: &str = "
@@ -41,17 +38,11 @@ fn library(kinds: &[&str]) -> String {
     TEMPLATE.replace("nn.Parameter(p.cpu(), ", "nn.Parameter(spoil(module, p.cpu()), ") + &spoil
 }
 
-fn git(desk: &Desk, line: &str) -> String {
-    let mut git = Command::new("git");
-    git.current_dir(desk.path("")).args(["-c", "user.name=test", "-c", "user.email=test@example.org"]);
-    let output = git.args(line.split(' ')).output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8(output.stdout).unwrap()
-}
-
 fn commit(desk: &Desk) {
     desk.write(".gitignore", "out\ncache\n__pycache__\ngenerated.py\n");
-    ["init --quiet", "add .", "commit --quiet --message=old"].iter().for_each(|line| drop(git(desk, line)));
+    ["init --quiet", "add .", "commit --quiet --message=old"]
+        .iter()
+        .for_each(|line| drop(desk.git("", line)));
 }
 
 fn findings(desk: &Desk, known: bool) -> Vec<Value> {
@@ -73,8 +64,9 @@ fn a_regression_beside_an_old_bug_is_new_and_its_function_is_named() {
     desk.write("src/mylib/generated.py", "");
     commit(&desk);
     desk.write("src/mylib/__init__.py", &with_import(&["Embedding", "Conv1d"]));
-    let state =
-        || git(&desk, "status --porcelain") + &git(&desk, "for-each-ref") + &git(&desk, "worktree list");
+    let state = || {
+        desk.git("", "status --porcelain") + &desk.git("", "for-each-ref") + &desk.git("", "worktree list")
+    };
     let before = state();
 
     let said = desk.offcheck(&format!("run adapter.py --baseline git:HEAD {SEARCH}"), 1);
@@ -87,6 +79,7 @@ fn a_regression_beside_an_old_bug_is_new_and_its_function_is_named() {
         assert!(case.contains("conv1d") && !case.contains("embedding"), "{case}");
     }
     assert_eq!(state(), before);
+    assert_eq!(desk.json("out/report.json")["settings"]["baseline commit"], desk.git("", "rev-parse HEAD"));
 }
 
 #[test]
@@ -189,14 +182,11 @@ fn deep_a_baseline_that_cannot_be_had_is_an_error() {
     desk.write("src/mylib/__init__.py", TEMPLATE);
     desk.write("empty/other.py", "");
     commit(&desk);
-    git(&desk, "commit --quiet --allow-empty --message=new");
-    git(&desk, &format!("clone --quiet --depth=1 file://{} shallow", desk.path("").display()));
     for (backend, base, message) in [
         ("adapter.py", "nowhere", "there is no baseline `nowhere`"),
         ("accelerate", "empty", "does not hold `accelerate`"),
         ("adapter.py", ".", "is the code under test"),
         ("adapter.py", "git:no-such-branch", "has no commit `no-such-branch`"),
-        ("shallow/adapter.py", "git:HEAD~1", "git fetch --unshallow"),
         ("accelerate", "git:HEAD", "git does not track"),
     ] {
         let line = format!("run {backend} --baseline {base} {SEARCH}");

@@ -53,6 +53,58 @@ fn only_what_held_passes_in_junit() {
 }
 
 #[test]
+fn a_junit_test_keeps_its_identity_from_version_to_version() {
+    let identities = |version: &str| {
+        let mut report = report(1, 1);
+        (report["library"]["version"], report["library"]["torch"]) = (version.into(), version.into());
+        report["stale"] = json!(["mended"]);
+        let file = format!("/cache/assets-{version}/corpora/live/a.toml");
+        report["replays"] = json!([{ "file": file, "skipped": "no disk", "held": [], "broken": [] }]);
+        let text = render(&report, 1).0.read("out/junit.xml");
+        assert_has(&text, &[&format!("toy {version}")]);
+        let junit = quick_junit::Report::deserialize_from_str(&text).unwrap();
+        assert_eq!(junit.time.unwrap().as_secs_f64(), 1.5);
+        let tests = Vec::from_iter(junit.test_suites.into_iter().flat_map(|suite| suite.test_cases));
+        assert!(tests.iter().all(|test| test.time.is_none()));
+        Vec::from_iter(
+            tests
+                .into_iter()
+                .map(|test| format!("{} {}", test.classname.unwrap().as_str(), test.name.as_str())),
+        )
+    };
+    assert_eq!(identities("1.0"), identities("2.0"));
+    assert_has(
+        &identities("1.0").join("\n"),
+        &["offcheck.toy.sim.ties-hold ties-hold.write", "offcheck.toy.sim.run corpora/live/a.toml"],
+    );
+}
+
+#[test]
+fn each_real_model_is_a_junit_test() {
+    let mut report = report(1, 1);
+    let models =
+        [("bad", "violated"), ("good", "held"), ("odd", "skipped"), ("old", "violated"), ("worse", "held")];
+    for (name, status) in models {
+        report["models"][format!("type:{name}")] =
+            json!({ "status": status, "reason": "a reason", "layouts": {}, "steps": [], "untested": {} });
+    }
+    add_finding(&mut report, "fresh", "same-output.values", false)["models"] =
+        json!(["type:bad", "type:worse"]);
+    add_finding(&mut report, "old", "same-state.names", true)["models"] = json!(["type:bad", "type:old"]);
+    let tests = junit(&render(&report, 1).0).into_iter().filter(|(name, _)| name.starts_with("type:"));
+    assert_eq!(
+        Vec::from_iter(tests.map(|(name, outcome)| format!("{name} {outcome}"))),
+        [
+            "type:bad failed",
+            "type:good passed",
+            "type:odd a reason",
+            "type:old known to fail: old",
+            "type:worse failed"
+        ]
+    );
+}
+
+#[test]
 fn every_format_names_known_failures_devices_observer_and_additions() {
     let mut report = report(1, 1);
     add_finding(&mut report, "old", "same-state.names", true);

@@ -14,5 +14,6 @@ mod new_adapter;
 mod options;
 mod races;
 mod support;
+mod unstarted;
 mod update_known;
 mod vacuous;

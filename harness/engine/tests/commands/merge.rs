@@ -1,6 +1,6 @@
 use serde_json::{Value, json};
 
-use crate::support::{Desk, add_finding, assert_has, report, set_status};
+use crate::support::{Desk, QUICK, WORKER, add_finding, assert_has, report, set_status};
 
 type Change = fn(&mut Value);
 
@@ -112,8 +112,9 @@ fn deep_shards_of_real_runs_merge_only_if_they_claim_the_same_and_ran_to_their_e
 }
 
 #[test]
-fn reports_that_are_not_of_one_run_are_refused_and_nothing_is_written() {
-    let changes: [(Change, &str); 18] = [
+fn reports_that_are_not_of_one_run_are_refused_and_only_that_is_written() {
+    let changes: [(Change, &str); 19] = [
+        (|report| report["settings"] = json!({ "known failures": "none" }), "known failures none, not own 1"),
         (|report| set_status(report, "map-valid.covers", "not-claimed"), "there claims map-valid.covers"),
         (
             |report| report["library"]["advisories"] = json!(["map-valid.ties"]),
@@ -143,6 +144,7 @@ fn reports_that_are_not_of_one_run_are_refused_and_nothing_is_written() {
     let report = |index, count| {
         let mut report = report(index, count);
         report["library"]["advisories"] = json!([]);
+        report["settings"] = json!({ "known failures": "own 1" });
         add_finding(&mut report, "old", "same-state.values", true);
         report
     };
@@ -152,8 +154,53 @@ fn reports_that_are_not_of_one_run_are_refused_and_nothing_is_written() {
         change(&mut two);
         desk.store("two", &two);
         assert_has(&desk.offcheck("merge one two --out all", 2), &[problem]);
-        assert!(!desk.path("all").exists());
+        assert_has(&desk.read("all/summary.md"), &[problem]);
+        assert!(desk.json("all/report.json")["started"] == false && !desk.path("all/findings").exists());
     }
-    assert_has(&desk.offcheck("merge one --out one/.", 2), &["overwrite"]);
+    for shards in ["one", "missing one/report.json"] {
+        assert_has(&desk.offcheck(&format!("merge {shards} --out one/."), 2), &["overwrite"]);
+    }
     assert_eq!(desk.json("one/report.json"), report(1, 2));
+}
+
+#[test]
+fn shards_merge_only_if_their_options_would_give_one_verdict() {
+    let desk = Desk::new();
+    desk.write("worker.py", WORKER);
+    // A known failure of real models that neither shard meets leaves no other trace in their reports.
+    let real =
+        "layout = { way = 'auto', budgets = { cpu = 1 } }\nsteps = []\nmodel = { source = 'type:gpt2' }";
+    desk.write("witness.toml", &format!("format = 1\n[real]\n{real}"));
+    let known = |site: &str| {
+        let entry = "id = 'a'\nversions = '>=1'\nreason = 'old'\nclauses = ['same-state.values']";
+        format!("format = 1\n[[known]]\n{entry}\nsite = '{site}'\nwitness = 'witness.toml'")
+    };
+    [("a.toml", "here"), ("copy.toml", "here"), ("b.toml", "there")]
+        .iter()
+        .for_each(|(file, site)| desk.write(file, &known(site)));
+    desk.offcheck(&format!("run {QUICK} --shard 1/2 --known a.toml --out one"), 0);
+    for (options, status, said) in [
+        ("--known copy.toml --start-timeout 200 --no-scripts", 0, "no new findings"),
+        ("--no-known", 2, "it has known failures none, not own"),
+        ("--known b.toml", 2, "it has known failures own"),
+        ("--known a.toml --step-timeout 60", 2, "it has --step-timeout 60, not 30"),
+        ("--known a.toml --memory-limit 4096", 2, "it has --memory-limit 4096, not 8192"),
+    ] {
+        desk.offcheck(&format!("run {QUICK} --shard 2/2 {options} --out two"), 0);
+        assert_has(&desk.offcheck("merge one two --out all", status), &[said]);
+    }
+}
+
+#[test]
+fn a_shard_that_did_not_start_gives_no_verdict_and_its_error_is_told() {
+    let desk = Desk::new();
+    desk.write("worker.py", "exit('out of luck')");
+    desk.offcheck(&format!("run {QUICK} --shard 1/2 --out one"), 3);
+    desk.write("worker.py", WORKER);
+    desk.offcheck(&format!("run {QUICK} --shard 2/2 --out two"), 0);
+    for (shards, cases) in [("one two", 10), ("one", 0)] {
+        desk.offcheck(&format!("merge {shards} --out all"), 3);
+        assert_has(&desk.read("all/summary.md"), &["shard 1/2 did not start", "out of luck"]);
+        assert_eq!(desk.json("all/report.json")["cases"], cases);
+    }
 }

@@ -13,6 +13,9 @@ use strum::VariantArray;
 pub const ADAPTER: &str = include_str!("adapter.py");
 /// The toy adapter, on the devices and with the number of workers that start soonest.
 pub const TOY: &str = "toy.py --devices cpu --jobs 1 --seed 1 --out out";
+/// A worker without torch, and a short search of it once it is in `worker.py`.
+pub const WORKER: &str = include_str!("../release_3193c86/worker.py");
+pub const QUICK: &str = "'cmd:python3 worker.py' --devices cpu --jobs 1 --seed 1 --cases 20";
 
 pub struct Desk(tempfile::TempDir);
 
@@ -55,6 +58,20 @@ impl Desk {
         let said = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
         assert_eq!(output.status.code(), Some(status), "offcheck {line}\n{said}");
         said
+    }
+
+    /// Runs git in a folder of the desk, and returns what it printed.
+    pub fn git(&self, folder: &str, line: &str) -> String {
+        let mut git = Command::new("git");
+        git.current_dir(self.path(folder)).args([
+            "-c",
+            "user.name=test",
+            "-c",
+            "user.email=test@example.org",
+        ]);
+        let output = git.args(line.split(' ')).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap().trim().to_owned()
     }
 
     /// Stores a report in a folder, with the files that it names.

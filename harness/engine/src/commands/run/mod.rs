@@ -6,6 +6,7 @@ mod campaign;
 mod job;
 mod models;
 pub mod search;
+mod settings;
 mod weigh;
 
 use std::{
@@ -21,7 +22,7 @@ use super::{
     update_known,
 };
 use crate::{
-    report::{Report, text},
+    report::{Attempt, Report, text},
     source::Shard,
     support::error::{Exit, Result},
     worker::{
@@ -101,6 +102,14 @@ impl Search {
         defaults(backend)
     }
 
+    /// Puts an error in the search's folder, with what `merge` needs to tell whose it is.
+    pub(super) fn attempt(&self) -> Attempt {
+        let mut attempt = Attempt::new(&self.subject.backend, self.subject.devices, self.out.as_deref());
+        let report = &mut attempt.unstarted;
+        (report.seed, report.shard, report.cases_asked) = (self.seed, self.shard, self.cases_asked());
+        attempt
+    }
+
     fn cases_asked(&self) -> Option<u64> {
         self.cases.or(self.time.is_none().then_some(search::DEFAULT_CASES)).filter(|_| self.model.is_empty())
     }
@@ -117,7 +126,7 @@ pub struct Run {
 
 pub fn command(Run { mut search, update_known }: Run) -> Result<Exit> {
     if let Some(file) = &update_known {
-        search.known = update_known::existing(file)?;
+        search.known = search.attempt().make(|_| update_known::existing(file))?;
     }
     say(format_args!("seed {}", search.seed.get_or_insert_with(search::random_seed)));
     let shards = search.shard.map_or(1, |shard| u64::from(shard.count));

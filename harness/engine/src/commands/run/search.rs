@@ -15,6 +15,7 @@ use super::{
     campaign::Campaign,
     job::Job,
     models::{self, Plan, Survey},
+    settings,
 };
 use crate::{
     case::{Case, Stance},
@@ -29,7 +30,7 @@ use crate::{
         known::{Known, KnownFile},
     },
     oracle::exact,
-    report::{self, OutFolder, Report},
+    report::{self, Attempt, Report},
     support::error::{Error, Result},
     worker::{Worker, coverage, execute, watch::Watch},
 };
@@ -41,7 +42,8 @@ const MOST_DEFAULT_JOBS: usize = 8;
 /// Searches a backend for failures, and writes the report and each finding's case.
 ///
 /// An interruption or an error during the search gives a report that is not `complete`. Only what
-/// keeps the search from starting, or the report from being written, is an `Err`.
+/// keeps the search from starting, or the report from being written, is an `Err`. The report then has
+/// that error too, if there is a folder for it.
 pub fn run(search: &Search) -> Result<Report> {
     run_watched(search, &Extras::default(), &())
 }
@@ -52,6 +54,15 @@ pub fn random_seed() -> u64 {
 }
 
 pub fn run_watched(search: &Search, extras: &Extras<'_>, watcher: &dyn Watcher) -> Result<Report> {
+    search.attempt().make(|attempt| run_in(attempt, search, extras, watcher))
+}
+
+fn run_in(
+    attempt: &mut Attempt,
+    search: &Search,
+    extras: &Extras<'_>,
+    watcher: &dyn Watcher,
+) -> Result<Report> {
     let seed = search.seed.unwrap_or_else(random_seed);
     // Everything that the user gave is read before anything slow starts.
     let tree = search.from.as_deref().map(Case::read).transpose()?;
@@ -65,7 +76,7 @@ pub fn run_watched(search: &Search, extras: &Extras<'_>, watcher: &dyn Watcher) 
     let launch = search.subject.launch()?;
     let launch = if of_models { launch.for_real_models(&search.model)? } else { launch };
     let shard = search.shard.map_or(String::new(), |shard| format!("-shard-{}", shard.index));
-    let out = OutFolder::create(search.out.as_deref(), &search.subject.backend, &format!("{seed}{shard}"))?;
+    let out = attempt.folder(&format!("{seed}{shard}"))?;
     let cores = thread::available_parallelism().map_or(1, usize::from);
     let jobs = search.jobs.map_or(cores.min(MOST_DEFAULT_JOBS), usize::from);
     let jobs = if of_models { jobs.min(models::most_jobs(&search.model)) } else { jobs };
@@ -103,9 +114,11 @@ pub fn run_watched(search: &Search, extras: &Extras<'_>, watcher: &dyn Watcher) 
     if of_models {
         ledger.base.from_digest = plan.as_ref().map(|plan| plan.digest(search));
     }
+    let known = read_known(search, &workers[0])?;
+    ledger.base.settings = settings::of(search, &known, chosen.as_deref(), plan.as_ref());
     watcher.started(&ledger.save()?);
-    let known = read_known(search, &workers[0])?.into_iter();
-    let (in_models, in_trees): (Vec<_>, Vec<_>) = known.partition(|known| known.entry.site.is_some());
+    let (in_models, in_trees): (Vec<_>, Vec<_>) =
+        known.into_iter().partition(|known| known.entry.site.is_some());
     if !of_models {
         check_witnesses(&mut workers[0], in_trees, &mut ledger)?;
     }

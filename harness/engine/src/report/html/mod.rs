@@ -37,6 +37,7 @@ pub fn render(report: &Report) -> String {
         tally => models::tally(&report.models),
         change => report.change.as_ref().map(|it| it.headline()),
         coverage => report.coverage.as_ref().map(|it| context! { headline => it.headline(), gaps => Serde(it.gaps()) }),
+        unstarted => text::UNSTARTED,
         untaken => text::UNTAKEN,
         stale_advice => text::STALE,
         invariants => report.invariants.keys().map(|each| invariant(report, *each)).collect::<Vec<_>>(),
