@@ -13,6 +13,7 @@ mod models;
 mod new_adapter;
 mod options;
 mod races;
+mod recipes;
 mod support;
 mod unstarted;
 mod update_known;
