@@ -71,7 +71,7 @@ fn a_library_is_green_with_its_known_failures_but_never_clean(
     let (exit, report) = finish(&folder, &mut run(&folder, &[library, cases]));
     assert_eq!(exit, Some(0), "{report}");
     let file = fs::read_to_string(format!("{CHECKOUT}/known/{library}.toml")).unwrap();
-    let entries = file.matches("[[known]]").count() - file.matches("\nsite = ").count();
+    let entries = file.split("[[known]]").filter(|entry| entry.contains("\nneeds = ")).count();
     let witnessed: std::collections::BTreeSet<_> =
         report.findings.iter().filter(|it| it.site.is_none()).map(|finding| &finding.cause).collect();
     assert_eq!(witnessed.len(), entries, "every witness ran, and failed as its entry says");

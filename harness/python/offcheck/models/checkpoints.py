@@ -1,9 +1,11 @@
 """Private copies of a user's checkpoint. The code under test is broken, so it never gets the original."""
 
+import fnmatch
 import json
 import os
 import shutil
 import tempfile
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -69,24 +71,33 @@ def _needed_in(folder: Path) -> list[Path]:
 
 def _downloaded(hub_id: str) -> Path:
     """The hub's cache gets only what `from_pretrained` would put there."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download, list_repo_files, try_to_load_from_cache
 
-    def fetch(*patterns: str) -> Path:
-        try:
-            return Path(snapshot_download(hub_id, allow_patterns=list(patterns)))
-        except Exception as error:
-            raise BadInput(f"the weights of {hub_id} cannot be fetched: {error}") from error
+    try:
+        names = list_repo_files(hub_id)
+    except Exception as error:
+        for file in (_PIPELINE, "config.json"):
+            if isinstance(cached := try_to_load_from_cache(hub_id, file), str):
+                return Path(cached).parent
+        raise BadInput(f"the weights of {hub_id} cannot be fetched: {error}") from error
 
-    root = fetch("config.json", "generation_config.json", _PIPELINE)
-    below = "*/" if _is_pipeline(root) else ""
-    if below:
-        fetch(*(below + each for each in _TEXTS))
-    for suffix in (".safetensors", ".bin"):
-        endings = (suffix, f"{suffix}.index.json", f"-*-of-*{suffix}")
-        fetch(*(below + stem + ending for stem in _STEMS for ending in endings))
-        if any(root.glob(f"{below}*{suffix}")):
-            break
-    return root
+    def matching(patterns: Iterable[str]) -> list[str]:
+        return [name for pattern in patterns for name in fnmatch.filter(names, pattern)]
+
+    below = "*/" if _PIPELINE in names else ""
+    safe, pickled = (
+        matching(
+            below + stem + end for stem in _STEMS for end in (kind, f"{kind}.index.json", f"-*-of-*{kind}")
+        )
+        for kind in (".safetensors", ".bin")
+    )
+    texts = (
+        [_PIPELINE, *(below + each for each in _TEXTS)]
+        if below
+        else ["config.json", "generation_config.json"]
+    )
+    files = [hf_hub_download(hub_id, name) for name in (*matching(texts), *(safe or pickled))]
+    return Path(files[0]).parent
 
 
 def _add_tokenizer(hub_id: str, folder: str) -> None:

@@ -115,7 +115,8 @@ class RealScript:
             original = repr(recipe.weights)
             if not Path(recipe.weights).is_dir():
                 lines.append("import huggingface_hub")
-                original = f"huggingface_hub.snapshot_download({original}, local_files_only=True)"
+                top = "model_index.json" if "model_index.json" in self._files else "config.json"
+                original = f"os.path.dirname(huggingface_hub.hf_hub_download({original}, {top!r}))"
             lines.append("# The library gets a copy, as it may write to it.")
             lines.append(f"others = lambda _, names: set(names).difference({_literal(self._files)})")
             lines.append(
