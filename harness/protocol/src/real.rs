@@ -5,18 +5,17 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{DType, Device, DeviceMap, Line, Status, Tier};
+use crate::{
+    DType, Device, DeviceMap, Fault, FaultPoints, Line, Operation, Status, Tier, adapter::Chosen, race::Order,
+};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Ask {
     /// For the adapter's own steps.
     Offer {},
-    /// Go on in a process that has served no case, and has imported what generated models need. Unless
-    /// `start` is set, only if there is one to fork.
-    Warm {
-        start: bool,
-    },
+    /// Import what generated models need. From then on `refresh` keeps that, and is answered as this is.
+    Warm {},
     /// Check what the user gave, and list the library's architectures if `every_type` is set.
     Read {
         sources: Vec<String>,
@@ -36,12 +35,14 @@ pub enum Ask {
     /// Start a case with a new copy of the open model: the twin if `plain` is set, and else the offloaded one.
     Place {
         layout: Layout,
+        options: Chosen,
         plain: bool,
         look: Look,
     },
     Step {
         name: String,
         surgery: Option<String>,
+        fault: Option<Fault>,
         look: Look,
     },
     /// Compare two outputs of the open model, given their digests.
@@ -63,8 +64,7 @@ pub enum Told {
         /// Whether the adapter opts in to generated models.
         generated: bool,
     },
-    /// The kinds, unless there was no process to fork.
-    Warm(Option<Vec<Kind>>),
+    Warm(Vec<Kind>),
     Read {
         types: Vec<String>,
         map: Option<DeviceMap>,
@@ -224,6 +224,8 @@ pub struct Way {
     pub promised: bool,
     /// Whether it loads from a checkpoint.
     pub loads: bool,
+    /// The adapter's operations that it and its steps call, whose options a case may set.
+    pub operations: Vec<Operation>,
     /// What a layout may choose from.
     pub before: Vec<String>,
     pub options: Vec<String>,
@@ -250,6 +252,12 @@ pub struct Seen {
     pub slots: Option<Vec<Slot>>,
     /// The bytes on all accelerators.
     pub live: Option<u64>,
+    /// The most by which the step has raised them.
+    pub rise: Option<u64>,
+    /// Where a fault could have struck, and whether one did.
+    pub points: FaultPoints,
+    pub fired: bool,
+    pub order: Order,
     /// The map that a planner made.
     pub map: Option<DeviceMap>,
     pub raised_at: Option<Spot>,

@@ -115,7 +115,9 @@ impl Capabilities {
 
     pub(crate) fn allows(&self, tag: impl Into<Tag>) -> bool {
         let tag = tag.into();
-        self.allowed.contains(&tag) || (self.any_option && matches!(tag, Tag::Option(_)))
+        matches!(tag, Tag::Trait(_))
+            || self.allowed.contains(&tag)
+            || (self.any_option && matches!(tag, Tag::Option(_)))
     }
 
     /// The first of these tags that cases may not have.
@@ -138,7 +140,7 @@ impl Capabilities {
             }
             Tag::Operation(operation) => format!("the backend does not offer `{operation}`"),
             Tag::Feature(feature) => format!("the backend does not accept `{feature}`"),
-            option @ Tag::Option(_) => {
+            option => {
                 let declared = self.option_tags(false).into_iter().map(String::from);
                 format!("the backend does not declare `{option}`{}", suggest(&option.to_string(), declared))
             }

@@ -2,6 +2,7 @@
 #![expect(missing_docs, reason = "docs/cases.md describes every field, for files and for code alike")]
 
 pub(crate) mod capabilities;
+mod cut;
 pub(crate) mod real;
 mod step;
 mod tags;

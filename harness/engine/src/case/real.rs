@@ -2,13 +2,16 @@
 
 pub mod traits;
 
+use std::sync::Arc;
+
 use offcheck_protocol::{
     Device, DeviceMap, Target,
-    real::{Layout, Model},
+    adapter::Chosen,
+    real::{Layout, Model, Outline},
 };
 use serde::{Deserialize, Serialize};
 
-use super::Case;
+use super::{Case, FaultKind, Tag, Tags, is_default};
 use crate::support::path;
 
 pub const FORWARD: &str = "forward";
@@ -23,7 +26,35 @@ pub struct RealCase {
     pub surgery: Option<String>,
     #[serde(default)]
     pub steps: Vec<String>,
+    /// Those of the adapter, for every step.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub options: Chosen,
+    /// What goes wrong in the last step, and at which of its points.
+    pub fault: Option<FaultKind>,
+    pub at: Option<u64>,
     pub model: Model,
+    #[serde(skip)]
+    pub context: Context,
+}
+
+/// What is known about a case from making it or running it. No file holds it.
+#[derive(Clone, Debug, Default)]
+pub struct Context {
+    /// The model that the layout was made for.
+    pub outline: Option<Arc<Outline>>,
+    /// The layout's name in the report.
+    pub column: Option<String>,
+    /// The map that a planner has made.
+    pub planned: Option<DeviceMap>,
+    /// The tensor that its failure is about.
+    pub culprit: Option<String>,
+}
+
+/// It never makes a case another case.
+impl PartialEq for Context {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
 }
 
 /// What a step does, which decides how it is judged.
@@ -65,6 +96,28 @@ impl RealCase {
         (1..=step).rev().find(|step| self.purpose(*step) == Purpose::Edit)
     }
 
+    /// Without what follows a step.
+    pub fn up_to(&self, step: usize) -> Self {
+        match step < self.steps.len() {
+            true => Self { steps: self.steps[..step].to_vec(), fault: None, at: None, ..self.clone() },
+            false => self.clone(),
+        }
+    }
+
+    pub fn tags(&self) -> Tags {
+        let mut tags = Tags::default();
+        self.fault.into_iter().for_each(|fault| tags.add(fault.feature()));
+        self.options.iter().flat_map(|(name, value)| Tag::of_option(name, value)).for_each(|it| tags.add(it));
+        self.implied_traits().iter().for_each(|word| tags.add(Tag::of_trait(word)));
+        tags
+    }
+
+    /// The file or module of a model that a user's function gives.
+    pub fn own_code(&self) -> Option<&str> {
+        let (place, _) = self.model.source.rsplit_once(':').filter(|(place, _)| *place != "type")?;
+        Some(place.trim_start_matches("./"))
+    }
+
     /// Whether what a map sends here is offloaded, and not resident.
     pub fn offloads(&self, target: Target) -> bool {
         target == Target::Disk || (target == Target::CPU && self.layout.device != Device::Cpu)
@@ -76,11 +129,20 @@ impl RealCase {
         if let Some(model) = toml::Value::try_from(&self.model).ok().filter(|_| self.is_generated()) {
             layout = format!("{layout} on {model}");
         }
+        if let Some(options) = toml::Value::try_from(&self.options).ok().filter(|_| !self.options.is_empty())
+        {
+            layout = format!("{layout} with {options}");
+        }
         let shown = |step: &String| match &self.surgery {
             Some(function) if step == SURGERY => format!("{step} {function}"),
             _ => step.clone(),
         };
-        [layout].into_iter().chain(self.steps.iter().map(shown)).collect()
+        let mut listed = Vec::from_iter([layout].into_iter().chain(self.steps.iter().map(shown)));
+        if let Some(fault) = self.fault {
+            let at = self.at.map_or(String::new(), |at| format!(" at {at}"));
+            listed[self.steps.len()] += &format!(", with the fault {fault}{at}");
+        }
+        listed
     }
 
     /// What is wrong with a case as it was written.
@@ -90,6 +152,10 @@ impl RealCase {
             Some("a layout has at most one of `map`, `budgets` and `to`")
         } else if self.surgery.is_none() && self.steps.iter().any(|step| step == SURGERY) {
             Some("the step `surgery` needs its function: add surgery = \"FILE.py:FUNCTION\"")
+        } else if !matches!(self.fault, None | Some(FaultKind::Forward | FaultKind::OutOfMemory)) {
+            Some("a real model's `fault` is \"forward\" or \"out-of-memory\"")
+        } else if self.fault.map_or(self.at.is_some(), |_| self.purpose(self.steps.len()) != Purpose::Run) {
+            Some("`at` needs a `fault`, and that needs a last step which runs the model")
         } else if !self.is_generated()
             && (self.model.blocks > 0 || traits::kinds(&self.model).next().is_some())
         {

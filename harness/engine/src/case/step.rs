@@ -3,8 +3,8 @@
 use std::{any::Any, collections::BTreeMap};
 
 use offcheck_protocol::{
-    DType, Device, DeviceMap, Feature, Kind, NodeStyle, Operation, Tier, WrapperStyle, adapter::Chosen,
-    with_operations,
+    DType, Device, DeviceMap, Fault, FaultPoints, Feature, Kind, NodeStyle, Operation, Tier, WrapperStyle,
+    adapter::Chosen, with_operations,
 };
 use serde::{Deserialize, Serialize};
 
@@ -153,6 +153,20 @@ pub enum FaultKind {
 }
 
 impl FaultKind {
+    /// What a worker is told, unless the engine injects it on the disk.
+    pub(crate) fn in_worker(self, at: u64) -> Option<Fault> {
+        match self {
+            Self::OutOfMemory => Some(Fault::OutOfMemory(at)),
+            Self::Forward => Some(Fault::Forward(at)),
+            _ => None,
+        }
+    }
+
+    /// Its share of the points that a worker counts.
+    pub(crate) fn points(self, counted: &FaultPoints) -> Option<u64> {
+        self.in_worker(0).map(|_| if self == Self::Forward { counted.forwards } else { counted.allocations })
+    }
+
     pub(crate) fn feature(self) -> Feature {
         match self {
             Self::OutOfMemory => Feature::OutOfMemory,

@@ -23,19 +23,31 @@ pub enum Tag {
     Operation(Operation),
     /// `name`, or `name=value`.
     Option(Spelling),
+    /// A word that describes a generated model's case.
+    Trait(Spelling),
 }
 
 /// Text that is kept once for the whole process, so that a tag can be copied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Spelling(&'static str);
 
-impl Tag {
-    fn option(text: &str) -> Self {
+impl Spelling {
+    fn of(text: &str) -> Self {
         static KEPT: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
         let mut kept = KEPT.lock().unwrap_or_else(PoisonError::into_inner);
         let text = kept.get(text).copied().unwrap_or_else(|| text.to_owned().leak());
         kept.insert(text);
-        Self::Option(Spelling(text))
+        Self(text)
+    }
+}
+
+impl Tag {
+    fn option(text: &str) -> Self {
+        Self::Option(Spelling::of(text))
+    }
+
+    pub fn of_trait(word: &str) -> Self {
+        Self::Trait(Spelling::of(word))
     }
 
     /// A bug may need an option at all, or one value of it. A switch that is on has only its name.
@@ -56,11 +68,13 @@ impl Tag {
             Self::Feature(feature) => !feature.is_usual(),
             Self::Operation(operation) => !operation.is(Property::Usual),
             Self::Option(_) => true,
+            Self::Trait(_) => false,
         }
     }
 
-    pub fn is_placement(self) -> bool {
-        matches!(self, Self::Feature(feature) if feature.is_placement())
+    /// Whether it may be what sets a small case apart, if nothing unusual does.
+    pub fn is_setting(self) -> bool {
+        matches!(self, Self::Trait(_)) || matches!(self, Self::Feature(feature) if feature.is_placement())
     }
 
     /// Every feature and operation. Options are whatever an adapter declares.
@@ -88,6 +102,7 @@ impl fmt::Display for Tag {
             Self::Feature(feature) => feature.fmt(f),
             Self::Operation(operation) => operation.fmt(f),
             Self::Option(Spelling(text)) => write!(f, "{OPTION}{text}"),
+            Self::Trait(Spelling(word)) => word.fmt(f),
         }
     }
 }

@@ -7,7 +7,7 @@ use strum::VariantArray;
 
 use crate::{
     case::{Capabilities, Case, Stance, Tag, Tags},
-    findings::{Cause, script},
+    findings::{Cause, known::Entry, script},
     report::{Change, Finding, Fixed, Library, OutFolder, Replayed, Report, Status, Tally, findings_of},
     support::error::{Error, Result},
     worker::{
@@ -33,8 +33,8 @@ pub struct Ledger {
     pub drafts: Vec<Cause>,
     /// One example for each symptom that the baseline has too.
     old: BTreeMap<String, Cause>,
-    /// One example for each advisory clause, and for each reason why a claimed one was not promised.
-    advisories: BTreeMap<(Clause, Option<String>), Cause>,
+    /// One example for each advisory clause, each reason why a claimed one was not promised, and each place.
+    advisories: BTreeMap<(Clause, Option<String>, Option<String>), Cause>,
     pub out: OutFolder,
     pub started: Instant,
     pub stopped: Option<Instant>,
@@ -126,6 +126,15 @@ impl Ledger {
         base.modules += case.modules.iter().filter(|spec| !spec.path.is_empty()).count() as u64 + 1;
         // A sum does not depend on the order in which jobs or shards finish.
         self.digest = self.digest.wrapping_add(case.fingerprint());
+        *base.declined_cases.get_or_insert(0) += u64::from(trial.declined.is_some());
+        note_reason(&mut base.declined, &trial.declined);
+        note_reason(&mut base.unpromised, &trial.unpromised);
+        self.credit(tags, trial);
+    }
+
+    /// Counts what a case has put to the test.
+    pub fn credit(&mut self, tags: &Tags, trial: &Trial) {
+        let base = &mut self.base;
         if trial.failure.is_none() && trial.unpromised.is_none() || trial.moved == Some(true) {
             self.moved = self.moved.max(trial.moved);
         }
@@ -143,25 +152,12 @@ impl Ledger {
             .iter()
             .for_each(|(operation, count)| *base.operations.entry(*operation).or_default() += count);
         trial.faults.iter().for_each(|(kind, count)| *base.faults.entry(*kind).or_default() += count);
-        if let Some(reason) = &trial.unpromised
-            && (base.unpromised.len() < MOST_REASONS || base.unpromised.contains_key(reason))
-        {
-            *base.unpromised.entry(reason.clone()).or_default() += 1;
-        }
         for tag in tags.iter() {
             match tag {
                 Tag::Feature(feature) => *base.features.entry(feature).or_default() += 1,
                 Tag::Option(_) => *base.options.entry(tag.to_string()).or_default() += 1,
-                Tag::Operation(_) => {}
+                Tag::Operation(_) | Tag::Trait(_) => {}
             }
-        }
-        *base.declined_cases.get_or_insert(0) += u64::from(trial.declined.is_some());
-        if let Some(reason) = trial
-            .declined
-            .as_ref()
-            .filter(|reason| base.declined.len() < MOST_REASONS || base.declined.contains_key(*reason))
-        {
-            *base.declined.entry(reason.clone()).or_default() += 1;
         }
     }
 
@@ -191,31 +187,17 @@ impl Ledger {
 
     /// Keeps the smallest example of each advisory clause. They fail no run, so none is reduced.
     pub fn note_advisory(&mut self, advisory: &Failure) -> Result<()> {
-        let reason = advisory.unpromised.clone();
         // What else an unpromised step breaks only follows from the first.
         let telling = if advisory.unpromised.is_some() { 1 } else { usize::MAX };
-        for (clause, mismatch) in advisory.breaches.iter().take(telling) {
-            let key = (*clause, reason.clone());
-            let old = self.advisories.remove(&key);
-            if old.is_none() && reason.is_some() && self.advisories.len() >= 2 * MOST_REASONS {
-                continue;
+        for breach in advisory.breaches.iter().take(telling) {
+            let key = (breach.0, advisory.unpromised.clone(), advisory.place().map(str::to_owned));
+            let earlier = self.advisories.remove(&key);
+            if earlier.is_some() || key.1.is_none() || self.advisories.len() < 4 * MOST_REASONS {
+                let failure = || Failure { breaches: vec![breach.clone()], ..advisory.clone() };
+                let example =
+                    self.smaller(earlier, advisory, || Cause { advisory: true, ..Cause::new(failure()) })?;
+                self.advisories.insert(key, example);
             }
-            let count = old.as_ref().map_or(0, |old| old.count) + 1;
-            let example = match old {
-                Some(old) if size(&old.failure) <= size(advisory) => old,
-                _ => {
-                    let example = Cause {
-                        advisory: true,
-                        ..Cause::new(Failure {
-                            breaches: vec![(*clause, mismatch.clone())],
-                            ..advisory.clone()
-                        })
-                    };
-                    self.store(&example)?;
-                    example
-                }
-            };
-            self.advisories.insert(key, Cause { count, ..example });
         }
         Ok(())
     }
@@ -224,12 +206,41 @@ impl Ledger {
     pub fn note_old(&mut self, failure: &Failure) -> Result<()> {
         let cause = Cause { old: true, ..Cause::new(failure.clone()) };
         let earlier = self.old.remove(&cause.id());
-        let count = earlier.as_ref().map_or(0, |earlier| earlier.count) + 1;
-        let example = match earlier.filter(|earlier| size(&earlier.failure) <= size(failure)) {
-            Some(earlier) => earlier,
-            None => self.store(&cause).map(|()| cause)?,
-        };
-        self.old.insert(example.id(), Cause { count, ..example });
+        let example = self.smaller(earlier, failure, || cause)?;
+        self.old.insert(example.id(), example);
+        Ok(())
+    }
+
+    /// The smaller of an earlier example and a failure's own, with the count of both.
+    fn smaller(
+        &self,
+        earlier: Option<Cause>,
+        failure: &Failure,
+        own: impl FnOnce() -> Cause,
+    ) -> Result<Cause> {
+        match earlier {
+            Some(mut earlier) if size(&earlier.failure) <= size(failure) => {
+                earlier.meet(failure);
+                Ok(earlier)
+            }
+            _ => {
+                let mut own = own();
+                earlier.iter().for_each(|earlier| own.join(earlier));
+                self.store(&own).map(|()| own)
+            }
+        }
+    }
+
+    /// Lists a known failure among the causes, with a failure of its kind as the example.
+    pub fn admit(&mut self, entry: &Entry, failure: &Failure) -> Result<()> {
+        if self.causes.iter().flat_map(|cause| &cause.known).all(|known| known.name() != entry.name()) {
+            let (needs, known) = (entry.needs.clone(), Some(entry.clone()));
+            let (models, layouts) = Default::default();
+            let example = Cause::new(failure.clone());
+            let cause = Cause { needs, known, count: 0, reduced: true, models, layouts, ..example };
+            self.store(&cause)?;
+            self.causes.push(cause);
+        }
         Ok(())
     }
 
@@ -279,35 +290,28 @@ impl Ledger {
             ..self.base.clone()
         };
         let mut joined = self.causes.clone();
-        for (index, face) in self.causes.iter().enumerate() {
+        // A real model's known failure is admitted before it is known to explain anything.
+        let is_idle = |cause: &Cause| cause.count == 0 && cause.failure.site.is_some();
+        for (index, face) in self.causes.iter().enumerate().filter(|(_, it)| !is_idle(it)) {
             // The forms of a known failure are one cause.
-            let is_form =
-                |it: &Cause| it.known.is_some() && (it.id(), it.is_new()) == (face.id(), face.is_new());
-            let first_form = face.known.as_ref().and_then(|_| self.causes[..index].iter().position(is_form));
+            let is_form = |it: &Cause| !is_idle(it) && (it.id(), it.is_new()) == (face.id(), face.is_new());
+            let first_form = face.entry().and_then(|_| self.causes[..index].iter().position(is_form));
             joined[index].face_of = face.face_of.or(first_form);
             if let Some(head) = joined[index].face_of.map(|head| &mut joined[head]) {
-                head.count += face.count;
-                head.models.extend(face.models.iter().cloned());
-                head.layouts.extend(face.layouts.iter().cloned());
+                head.join(face);
                 head.alike.push(Cause { alike: Vec::new(), ..face.clone() });
                 head.alike.extend(face.alike.iter().cloned());
             }
         }
-        joined.retain(|cause| cause.face_of.is_none());
-        // An advisory of a real model is reduced as a finding is, and so is kept with those.
-        let advised = joined.extract_if(.., |cause| cause.advisory);
-        report.advisories = advised.flat_map(|cause| self.findings(&cause).into_iter().take(1)).collect();
+        joined.retain(|cause| cause.face_of.is_none() && !is_idle(cause));
         let mut causes: Vec<_> = joined.iter().chain(&self.drafts).chain(self.old.values()).collect();
         causes.sort_by_key(|cause| {
             let rare = cause.known.as_ref().is_some_and(|entry| entry.real_models != Some(true));
             (!cause.is_new(), rare || cause.old, cause.failure.breaches[0].0, cause.id())
         });
         report.findings = causes.into_iter().flat_map(|cause| self.findings(cause)).collect();
-        for ((clause, _), cause) in &self.advisories {
-            report
-                .advisories
-                .extend(self.findings(cause).into_iter().filter(|finding| finding.clause == *clause));
-        }
+        report.advisories = self.advisories.values().flat_map(|cause| self.findings(cause)).collect();
+        crate::report::models::mark_broken(&mut report.models, &report.findings);
         for finding in &report.findings {
             for tally in
                 [report.clauses.get_mut(&finding.clause), report.invariants.get_mut(&finding.invariant)]
@@ -321,11 +325,9 @@ impl Ledger {
     }
 
     /// Gives each new finding its plain script. This comes last, so that it takes no time from the search.
-    /// Those of real models' `advisories` are optional, as they would slow down a run that has found nothing new.
-    pub fn add_scripts(&mut self, worker: &Worker, advisories: bool) -> Result<()> {
+    pub fn add_scripts(&mut self, worker: &Worker) -> Result<()> {
         self.save()?;
-        let is_new =
-            |cause: &Cause| (cause.is_new() || (cause.advisory && advisories)) && cause.face_of.is_none();
+        let is_new = |cause: &Cause| cause.is_new() && cause.face_of.is_none();
         let new: Vec<_> = (0..self.causes.len()).filter(|index| is_new(&self.causes[*index])).collect();
         let causes: Vec<_> = new.iter().map(|index| &self.causes[*index]).collect();
         for (index, script) in new.iter().zip(script::write_and_check(worker, &causes)?) {
@@ -363,12 +365,15 @@ impl Ledger {
 /// A real model lists no modules, but is larger than any tree.
 fn size(failure: &Failure) -> (bool, usize, usize, usize) {
     let unusual = failure.tags.iter().filter(|tag| tag.is_unusual()).count();
-    (
-        failure.case.real.is_some(),
-        unusual,
-        failure.step,
-        failure.case.modules.len() + failure.case.tensors.len(),
-    )
+    (failure.net.is_none(), unusual, failure.step, failure.case.modules.len() + failure.case.tensors.len())
+}
+
+fn note_reason(reasons: &mut BTreeMap<String, u64>, reason: &Option<String>) {
+    if let Some(reason) =
+        reason.as_ref().filter(|it| reasons.len() < MOST_REASONS || reasons.contains_key(*it))
+    {
+        *reasons.entry(reason.clone()).or_default() += 1;
+    }
 }
 
 fn exercise(tally: Option<&mut Tally>) {

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     case::Case,
     findings::{Cause, reduce::module_count, triage},
-    oracle::exact,
+    oracle::tags_of,
     report::text::count,
     support::error::{Error, Exit, Result},
     worker::{Subject, execute},
@@ -36,7 +36,7 @@ pub fn command(Reduce { subject, case: file, out }: &Reduce) -> Result<Exit> {
         ))
     };
     let mut worker = start_worker(subject, &subject.launch()?)?;
-    if let Some(reason) = worker.capabilities.obstacle(&exact::survey(&case).unwrap_or_default()) {
+    if let Some(reason) = worker.capabilities.obstacle(&tags_of(&case)) {
         return Err(Error::Backend(format!("the case cannot run: {reason}")));
     }
     let failure = execute::run(&mut worker, &case)?.failure.ok_or_else(passes)?;

@@ -13,7 +13,7 @@ use super::{
 use crate::{
     case::Case,
     findings::{Cause, triage},
-    oracle::exact,
+    oracle::tags_of,
     report::{Attempt, Report, text},
     source::stored,
     support::{
@@ -86,8 +86,7 @@ fn replay_all(options: &Replay, watcher: &dyn Watcher, attempt: &mut Attempt) ->
     let Replay { subject, paths, same_process, no_scripts, .. } = options;
     let cases = stored::read_all(paths)?;
     let mut launch = subject.launch()?;
-    let models: Vec<_> =
-        cases.iter().filter_map(|(_, case)| Some(case.real.as_ref()?.model.source.clone())).collect();
+    let models: Vec<_> = cases.iter().filter_map(|(_, case)| Some(case.origin()?.0.clone())).collect();
     if !models.is_empty() && launch.python.is_some() {
         launch = launch.for_real_models(&models)?;
     }
@@ -106,7 +105,7 @@ fn replay_all(options: &Replay, watcher: &dyn Watcher, attempt: &mut Attempt) ->
         }
         Ok(())
     });
-    let ending = ending.and_then(|()| if *no_scripts { Ok(()) } else { ledger.add_scripts(&worker, false) });
+    let ending = ending.and_then(|()| if *no_scripts { Ok(()) } else { ledger.add_scripts(&worker) });
     ledger.finish(ending)
 }
 
@@ -118,7 +117,7 @@ fn replay_one(
     ledger: &mut Ledger,
     watcher: &dyn Watcher,
 ) -> Result<()> {
-    let tags = exact::survey(case).unwrap_or_default();
+    let tags = tags_of(case);
     if let Some(reason) = worker.capabilities.obstacle(&tags) {
         ledger.note_skipped(file, reason);
         return Ok(());

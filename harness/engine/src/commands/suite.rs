@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     case::Stance,
-    oracle::exact,
+    oracle::tags_of,
     report::{Report, is_telling},
     source::stored,
     support::error::{Error, Exit},
@@ -151,7 +151,7 @@ impl Test {
         let subject = self.adjusted()?.subject;
         let mut worker = start_worker(&subject, &subject.launch()?)?;
         for (_, case) in stored::corpus()? {
-            if worker.capabilities.obstacle(&exact::survey(&case).unwrap_or_default()).is_none() {
+            if worker.capabilities.obstacle(&tags_of(&case)).is_none() {
                 let trial = execute::run(&mut worker, &case)?;
                 let counts = |clause: &_| {
                     is_telling(*clause) && worker.capabilities.stance(*clause) == Stance::Claimed

@@ -10,7 +10,10 @@ use offcheck_protocol::{Clause, Feature};
 use super::{reduce, triage};
 use crate::{
     case::{Capabilities, Case, Tags},
-    oracle::{evidence::Mismatch, exact},
+    oracle::{
+        evidence::{Fact, Mismatch},
+        tags_of,
+    },
     source,
     support::error::{Error, Result},
     worker::{
@@ -122,11 +125,12 @@ impl Baseline {
     }
 
     /// An error if the code under test declined a case that the baseline takes to its end.
-    pub fn check_decline(&self, case: &Case, ours: &Trial) -> Result<()> {
-        let Some(reason) = &ours.declined else { return Ok(()) };
-        let taken = self.offers(&exact::survey(case).unwrap_or_default())
+    pub fn check_decline(&self, case: &Case, reason: &str) -> Result<()> {
+        let taken = self.offers(&tags_of(case))
             && execute::run(&mut *self.worker()?, case).is_ok_and(|theirs| theirs.is_clean());
-        let lost = || format!("a case that the baseline {} passes is now declined: {reason}", self.name);
+        let lost = || {
+            format!("a regression: a case that the baseline {} passes is now declined: {reason}", self.name)
+        };
         if taken { Err(Error::Backend(lost())) } else { Ok(()) }
     }
 
@@ -137,7 +141,7 @@ impl Baseline {
     /// The answers for several breaches of one trial. Mostly one run shows them all to be old.
     pub fn ask_all(&self, failures: &[&Failure]) -> Result<Vec<Answer>> {
         let last = failures.iter().max_by_key(|failure| failure.step).filter(|_| failures.len() > 1);
-        let last = last.filter(|last| self.offers(&exact::survey(&last.case).unwrap_or_default()));
+        let last = last.filter(|last| self.offers(&tags_of(&last.case)));
         let theirs = match last.map(|last| execute::run(&mut *self.worker()?, &shortened(last))) {
             None | Some(Err(Error::Backend(_))) => None,
             Some(trial) => Some(trial?),
@@ -154,7 +158,7 @@ impl Baseline {
     }
 
     fn ask_on(&self, worker: &mut Worker, failure: &Failure) -> Result<Answer> {
-        if !self.offers(&exact::survey(&failure.case).unwrap_or_default()) {
+        if !self.offers(&tags_of(&failure.case)) {
             return Ok(Answer::Differs);
         }
         let mut answer = |case: &Case| match execute::run(worker, case) {
@@ -163,8 +167,7 @@ impl Baseline {
             Err(error) => Err(error),
         };
         let pinned = shortened(failure);
-        let mut free = pinned.clone();
-        free.steps.iter_mut().for_each(|step| step.at = None);
+        let free = pinned.clone().unpinned();
         let first = answer(&pinned)?;
         if first == Answer::FailsAlike || free == pinned {
             return Ok(first);
@@ -197,13 +200,13 @@ impl Baseline {
     /// alike. Curing one bug lets cases run on into another, and that must not look like a regression.
     pub fn settle(&self, tested: &mut Worker, failure: Failure) -> Result<(Answer, Failure)> {
         let (capabilities, mut settled) = (tested.capabilities.clone(), None);
-        let ending = reduce::reduce(&triage::up_to_failure(&failure), &capabilities, |case| {
+        let ending = reduce::reduce_along(&triage::up_to_failure(&failure), &capabilities, |case| {
             let again = triage::attempt(tested, case)?;
             let Some(again) = again.filter(|again| again.resembles(&failure, failure.breaches[0].0)) else {
-                return Ok(false);
+                return Ok(None);
             };
             match self.ask(&again)? {
-                Answer::Differs => Ok(true),
+                Answer::Differs => Ok(Some(again.case)),
                 answer => {
                     settled = Some((answer, again));
                     Err(None)
@@ -219,21 +222,35 @@ impl Baseline {
 
 /// The step after the failure stays, as it decides how closely the one that failed is looked at.
 fn shortened(failure: &Failure) -> Case {
-    let mut case = failure.case.clone();
-    case.steps.truncate(failure.step + 2);
-    case
+    failure.case.up_to(failure.step + 1)
 }
 
-/// The raising function and the observed values play no part: a rename changes the one, and
-/// uninitialised memory the other.
-fn compare(ours: &Failure, theirs: &Trial) -> Answer {
-    let error = |failure: &Failure| failure.raised.as_ref().map(|raised| raised.error.clone());
-    let alike = |other: &Failure| {
-        let has = |(clause, mismatch): &(Clause, Mismatch)| {
-            other.breaches.iter().any(|(its, evidence)| its == clause && evidence.subject == mismatch.subject)
-        };
-        other.step == ours.step && error(other) == error(ours) && ours.breaches.iter().all(has)
+/// Whether two versions of a library fail in the same way. Observed values play no part, since uninitialised
+/// memory changes them. A rename may change where a failure lies, or what it is about, but not both.
+fn fails_alike(ours: &Failure, theirs: &Failure) -> bool {
+    let error = |it: &Failure| it.raised.as_ref().map(|raised| raised.error.clone());
+    let place = |it: &Failure| it.place().map(str::to_owned).or(it.raised.clone().and_then(|it| it.origin));
+    let function = |it: &Failure| Some(it.site.as_ref()?.line.as_ref()?.function.clone());
+    let message = |it: &Failure| match &it.breaches[0].1.observed {
+        Fact::Error(thrown) => thrown.as_ref().map(|it| it.message.clone()),
+        _ => function(it),
     };
+    let has = |with_subject: bool| {
+        ours.breaches.iter().all(|(clause, mismatch)| {
+            let is_it = |(its, evidence): &(_, Mismatch)| {
+                its == clause && (!with_subject || evidence.subject == mismatch.subject)
+            };
+            theirs.breaches.iter().any(is_it)
+        })
+    };
+    let same_place = place(ours) == place(theirs);
+    (ours.step, error(ours)) == (theirs.step, error(theirs))
+        && ((has(true) && (same_place || message(ours) == message(theirs)))
+            || (has(false) && same_place && ours.site.is_some()))
+}
+
+fn compare(ours: &Failure, theirs: &Trial) -> Answer {
+    let alike = |other: &Failure| fails_alike(ours, other);
     let so_far = |other: &&Failure| other.step <= ours.step;
     // A trial keeps only the first advisory of each clause.
     let in_the_way = |other: &&Failure| other.clauses().any(|each| ours.breaks(each));
@@ -274,7 +291,7 @@ mod tests {
         let case = UNPROBED.parse().unwrap();
         let breach = |step, clause| {
             let breaches = vec![(clause, Topic::Output.missing())];
-            Failure::new(&case, step, exact::build(&case, 0).unwrap(), Tags::default(), breaches)
+            Failure::new(&case, step, Tags::default(), breaches)
         };
         let mut theirs = Trial::default();
         (theirs.advisories, theirs.cut_at) = (vec![breach(0, advised)], cut_at);

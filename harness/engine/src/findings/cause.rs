@@ -5,12 +5,12 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use offcheck_protocol::{Clause, Line};
+use offcheck_protocol::Line;
 use serde::{Deserialize, Serialize};
 
 use super::known::Entry;
 use crate::{
-    case::{Case, Tag},
+    case::{Case, Tag, real::traits},
     support::dice::Dice,
     worker::execute::Failure,
 };
@@ -55,8 +55,8 @@ pub struct Cause {
     /// What a case must have to fail for this reason.
     pub needs: Vec<Tag>,
     pub known: Option<Entry>,
-    /// Whether `known` only says what the bug is, and does not excuse it.
-    pub unexcused: bool,
+    /// An entry that says what the bug is, and does not excuse it.
+    pub explained_by: Option<Entry>,
     pub advisory: bool,
     /// Whether the baseline fails in the same way.
     pub old: bool,
@@ -96,12 +96,12 @@ impl Cause {
     pub fn new(failure: Failure) -> Self {
         let needs = possible_needs(&failure).into_iter().find(|needs| !needs.is_empty()).unwrap_or_default();
         Self {
-            models: failure.case.real.iter().map(|real| real.model.source.clone()).collect(),
-            layouts: BTreeSet::new(),
+            models: failure.case.origin().map(|(model, _)| model.clone()).into_iter().collect(),
+            layouts: failure.case.origin().and_then(|(_, layout)| layout.cloned()).into_iter().collect(),
             failure,
             needs,
             known: None,
-            unexcused: false,
+            explained_by: None,
             advisory: false,
             old: false,
             passes_on: None,
@@ -122,27 +122,53 @@ impl Cause {
         }
     }
 
+    /// Counts one more failure with it.
+    pub fn meet(&mut self, failure: &Failure) {
+        self.count += 1;
+        if let Some((model, layout)) = failure.case.origin() {
+            self.models.insert(model.clone());
+            self.layouts.extend(layout.cloned());
+        }
+    }
+
+    /// Counts the failures of another with it.
+    pub fn join(&mut self, other: &Self) {
+        self.count += other.count;
+        self.models.extend(other.models.iter().cloned());
+        self.layouts.extend(other.layouts.iter().cloned());
+    }
+
+    pub fn entry(&self) -> Option<&Entry> {
+        self.known.as_ref().or(self.explained_by.as_ref())
+    }
+
+    /// Its place, and the traits that it needs, as reports and known failures spell them.
+    pub fn site(&self) -> Option<String> {
+        let traits = self.needs.iter().filter(|need| matches!(need, Tag::Trait(_))).map(ToString::to_string);
+        let own = || Some(traits::key(self.failure.place()?, &traits.collect()));
+        self.entry().map_or_else(own, |entry| entry.site.clone())
+    }
+
     /// Whether it fails the run.
     pub fn is_new(&self) -> bool {
-        (self.known.is_none() || self.unexcused) && !self.old && !self.advisory
+        self.known.is_none() && !self.old && !self.advisory
     }
 
     pub fn id(&self) -> String {
-        match &self.known {
+        match self.entry() {
             Some(entry) => entry.id.clone(),
             // Not named after its clause, since one cause can raise in one layout and be silent in another.
             None if self.failure.site.is_some() => {
-                let kind = if self.old {
-                    "baseline"
-                } else if self.advisory {
-                    "advisory"
-                } else {
-                    "model"
-                };
-                format!(
-                    "{kind}-{:08x}",
-                    Dice::new(0).with(self.failure.key().unwrap_or_default()).roll() >> 32
-                )
+                let kind = [(self.old, "baseline"), (self.advisory, "advisory")].into_iter().find(|it| it.0);
+                let needs = self.needs.iter().filter(|_| !self.old).map(ToString::to_string);
+                let about = self.failure.place().into_iter().chain(self.failure.unpromised.as_deref());
+                let clause = self.advisory.then(|| self.failure.breaches[0].0.to_string());
+                let dice = about
+                    .map(str::to_owned)
+                    .chain(needs)
+                    .chain(clause)
+                    .fold(Dice::new(0), |dice, it| dice.with(&it));
+                format!("{}-{:08x}", kind.map_or("model", |it| it.1), { dice }.roll() >> 32)
             }
             None if self.old => {
                 let error = self.failure.raised.iter().map(|raised| format!("-{}", raised.error));
@@ -159,7 +185,7 @@ impl Cause {
 
     /// A new finding is named by its contents, so that no run overwrites that of another.
     pub fn file(&self) -> PathBuf {
-        let name = self.known.as_ref().map_or_else(|| self.id(), Entry::name).replace(", ", " ");
+        let name = self.entry().map_or_else(|| self.id(), Entry::name).replace(", ", " ");
         let name = name.replace(|c: char| !c.is_ascii_alphanumeric() && c != '.', "-");
         let folder = match self.is_new() {
             true => "findings",
@@ -182,14 +208,7 @@ impl Cause {
     pub fn describes(&self, failure: &Failure) -> bool {
         match &self.known {
             Some(entry) => entry.describes(failure),
-            None if !self.failure.races_as(failure) => false,
-            None => {
-                // One error breaks either of these, depending on who made the map.
-                let raises = |it: &Failure| it.breaks(Clause::ValidNoError) || it.breaks(Clause::MapRuns);
-                failure.raised == self.failure.raised
-                    && (self.failure.breaks(failure.breaches[0].0)
-                        || (raises(failure) && raises(&self.failure)))
-            }
+            None => self.failure.symptom().may_explain(&failure.symptom()),
         }
     }
 
@@ -208,7 +227,8 @@ impl Cause {
         let common: Vec<_> = self.needs.iter().copied().filter(|need| other.needs.contains(need)).collect();
         let absorbed = self.known.is_none() && same_error && common.iter().copied().any(is_unusual_feature);
         if absorbed {
-            (self.needs, self.count) = (common, self.count + other.count);
+            self.needs = common;
+            self.join(other);
             self.alike.push(other.clone());
         }
         absorbed
@@ -221,7 +241,7 @@ pub fn possible_needs(failure: &Failure) -> [Vec<Tag>; 2] {
     let tags = &failure.tags;
     let distinctive = tags.iter().any(is_unusual_feature);
     [
-        tags.iter().filter(|tag| tag.is_unusual() || (!distinctive && tag.is_placement())).collect(),
+        tags.iter().filter(|tag| tag.is_unusual() || (!distinctive && tag.is_setting())).collect(),
         tags.iter().filter(|tag| matches!(tag, Tag::Operation(_))).collect(),
     ]
 }

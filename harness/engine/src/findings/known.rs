@@ -9,8 +9,11 @@ use offcheck_protocol::{Clause, Declaration, Feature};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    case::{Case, Tag, real::RealCase},
-    oracle::exact,
+    case::{
+        Case, Tag,
+        real::{Purpose, RealCase, traits},
+    },
+    oracle::tags_of,
     support::{
         assets,
         error::{Error, Result},
@@ -58,6 +61,17 @@ pub struct Entry {
     /// Which of the bug's forms this is. The entry's own is 0, and those of `also` count from 1.
     #[serde(skip)]
     form: usize,
+    /// What its site and its witness say about the failures of real models that it covers.
+    #[serde(skip)]
+    scope: Scope,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Scope {
+    place: Option<String>,
+    /// None stands for any.
+    steps: Option<Vec<Purpose>>,
+    own_code: Option<String>,
 }
 
 /// The keys of an entry that say how its bug shows.
@@ -108,33 +122,44 @@ impl Entry {
 
     /// Whether a failure looks like this bug. That alone never excuses it.
     pub fn describes(&self, failure: &Failure) -> bool {
+        let Scope { steps, own_code, .. } = &self.scope;
+        let in_scope = |case: &RealCase| {
+            case.own_code() == own_code.as_deref()
+                && steps.as_ref().is_none_or(|steps| steps.contains(&case.purpose(failure.step)))
+        };
+        self.has_symptom_of(failure) && failure.case.real.as_ref().is_none_or(in_scope)
+    }
+
+    pub fn has_symptom_of(&self, failure: &Failure) -> bool {
         // Using a placeholder raises whatever the operation happens to raise.
         let any_error = self.site.is_some() && self.errors.is_empty();
-        self.site.as_deref() == failure.key()
+        self.scope.place.as_deref() == failure.place()
             && failure.raised.as_ref().is_none_or(|raised| any_error || self.errors.contains(&raised.error))
             && failure.clauses().all(|clause| self.clauses.contains(&clause))
     }
 }
 
 impl Known {
-    /// Whether a real model's failure is this bug: it looks so, in a step such as the witness takes, and
-    /// in the same people's code.
-    pub fn covers(&self, failure: &Failure) -> bool {
-        let Some((witness, case)) = self.witness.real.as_ref().zip(failure.case.real.as_ref()) else {
-            return false;
-        };
-        let steps = witness.steps.len().min(1)..=witness.steps.len();
-        // A generated model's site names its steps.
-        let same_step = witness.is_generated()
-            || steps.into_iter().any(|it| witness.purpose(it) == case.purpose(failure.step));
-        self.entry.describes(failure) && same_step && own_code(witness) == own_code(case)
+    /// A generated model's site ends in the traits that it needs, among which are its steps.
+    fn new(mut entry: Entry, witness: Case) -> Self {
+        if let Some((site, case)) = entry.site.clone().zip(witness.real.as_ref()) {
+            let (place, mut needs) =
+                if case.is_generated() { traits::parts(&site) } else { (&*site, [].into()) };
+            // An error's function says which code ran, whichever call led there.
+            needs.retain(|need| *need != case.layout.way || !entry.clauses.contains(&Clause::ValidNoError));
+            entry.needs.extend(needs.iter().map(|need| Tag::of_trait(need)));
+            let steps = (case.steps.len().min(1)..=case.steps.len()).map(|step| case.purpose(step));
+            let steps = (!case.is_generated()).then(|| steps.collect());
+            entry.scope =
+                Scope { place: Some(place.into()), steps, own_code: case.own_code().map(Into::into) };
+        }
+        Self { entry, witness }
     }
-}
 
-/// The file or module of a model that a user's function gives.
-fn own_code(case: &RealCase) -> Option<&str> {
-    let (place, _) = case.model.source.rsplit_once(':').filter(|(place, _)| *place != "type")?;
-    Some(place.trim_start_matches("./"))
+    /// Whether a failure looks like this bug, and its case has what that needs.
+    pub fn covers(&self, failure: &Failure) -> bool {
+        self.entry.describes(failure) && failure.tags.has_all(&self.entry.needs)
+    }
 }
 
 impl KnownFile {
@@ -180,7 +205,7 @@ impl KnownFile {
                 Error::Usage(format!("{}: the entry `{}`: {problem}", path.display(), entry.name()))
             };
             let witness = Case::read(&path.parent().unwrap_or(Path::new("")).join(&entry.witness))?;
-            let tags = exact::survey(&witness).unwrap_or_default();
+            let tags = tags_of(&witness);
             if self.known[..index].iter().any(|other| other.id == entry.id) {
                 return Err(wrong("another entry has this id"));
             } else if entry.site.is_some() != witness.real.is_some() {
@@ -194,7 +219,7 @@ impl KnownFile {
                 return Err(wrong(&format!("its witness has no `{missing}`, only: {}", present.join(", "))));
             }
             if version::in_range(version, &entry.versions).map_err(|problem| wrong(&problem))? {
-                applicable.push(Known { entry, witness });
+                applicable.push(Known::new(entry, witness));
             }
         }
         Ok(applicable)
@@ -233,11 +258,11 @@ mod tests {
         #[case] covered: bool,
     ) {
         let entry = "id = 'a'\nversions = '*'\nreason = ''\nclauses = ['accepts-valid.no-error']\nsite = 'here'\nwitness = ''";
-        let known = Known { entry: toml::from_str(entry).unwrap(), witness: case(witness, "'save'") };
+        let known = Known::new(toml::from_str(entry).unwrap(), case(witness, "'save'"));
         let (case, breaches) = (case(source, "'forward', 'save'"), vec![(clause, Topic::Output.missing())]);
         let failure = Failure {
             site: Some(Site { key: "here".into(), ..Site::default() }),
-            ..Failure::new(&case, step, exact::build(&case, 0).unwrap(), Tags::default(), breaches)
+            ..Failure::new(&case, step, Tags::default(), breaches)
         };
         assert_eq!(known.covers(&failure), covered);
     }

@@ -20,14 +20,15 @@ const MOST_NEIGHBOURS: usize = 40;
 /// Gives a cause its `suspects` and its `signature`, if the worker can trace.
 pub fn locate(worker: &mut Worker, cause: &mut Cause) -> Result<()> {
     let failure = &cause.failure;
-    if failure.breaks(Clause::ValidNoHang) || failure.breaks(Clause::ValidNoCrash) {
+    let neighbours = reduce::neighbours(&failure.case, &worker.capabilities);
+    if neighbours.is_empty() || failure.breaks(Clause::ValidNoHang) || failure.breaks(Clause::ValidNoCrash) {
         return Ok(());
     }
     // The first run in a process also fills the library's caches, which no later one does.
     execute::lines(worker, &failure.case)?;
     let Some((_, failing)) = execute::traced(worker, &failure.case)? else { return Ok(()) };
     let mut differences = Vec::new();
-    for case in reduce::neighbours(&failure.case, &worker.capabilities).into_iter().take(MOST_NEIGHBOURS) {
+    for case in neighbours.into_iter().take(MOST_NEIGHBOURS) {
         let Some((trial, lines)) = execute::traced(worker, &case)? else { continue };
         if trial.failure.is_none() && trial.declined.is_none() {
             let passing: HashSet<_> = lines.iter().collect();

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     case::{Case, Tag},
-    oracle::exact,
+    oracle::tags_of,
     support::error::{Error, Result},
     worker::{
         Worker,
@@ -76,10 +76,10 @@ pub fn at_its_source(worker: &mut Worker, failure: Failure) -> Result<Failure> {
 fn fails_without(worker: &mut Worker, failure: &Failure, needs: &[Tag]) -> Result<Option<Failure>> {
     let case = up_to_failure(failure);
     // What only a planned map brought cannot be taken out, and no edit of the case would.
-    let given = exact::survey(&case).unwrap_or_default();
+    let given = tags_of(&case);
     for need in needs.iter().filter(|need| given.has(**need)) {
         let Some(variant) =
-            reduce::without(&case, *need, &worker.capabilities).filter(|variant| !variant.steps.is_empty())
+            reduce::without(&case, *need, &worker.capabilities).filter(|variant| variant.step_count() > 0)
         else {
             continue;
         };
@@ -94,10 +94,7 @@ fn fails_without(worker: &mut Worker, failure: &Failure, needs: &[Tag]) -> Resul
 
 /// Without the steps that never ran, and with its fault free to move to another point.
 pub fn up_to_failure(failure: &Failure) -> Case {
-    let mut case = failure.case.clone();
-    case.steps.truncate(failure.step + 1);
-    case.steps.iter_mut().for_each(|step| step.at = None);
-    case
+    failure.case.up_to(failure.step).unpinned()
 }
 
 /// An adapter that trips over a case of our making has not failed it.
@@ -174,10 +171,6 @@ pub fn shrink(worker: &mut Worker, mut cause: Cause, kept: Clause) -> Result<Cau
         return Ok(cause);
     }
     let started = Instant::now();
-    if cause.failure.site.is_some() {
-        let (failure, reduced) = reduce::real::reduce(worker, cause.failure, &|_| Ok(true))?;
-        return Ok(Cause { failure, reduced, reduce_seconds: started.elapsed().as_secs_f64(), ..cause });
-    }
     // Sharing a process is much faster, and right unless the library keeps state between cases.
     for isolated in [false, true] {
         let (failure, finished) = smallest(worker, &cause.failure, isolated, started + reduce::TIME)?;
@@ -212,10 +205,10 @@ pub fn second_look(worker: &mut Worker, failure: &Failure, causes: &[&Cause]) ->
 
 /// Whether a case passes once a feature is taken out, though it then still has all that the cause needs.
 fn needs_more(worker: &mut Worker, failure: &Failure, cause: &Cause) -> Result<bool> {
-    let is_enough = |case: &Case| exact::survey(case).is_ok_and(|tags| tags.has_all(&cause.needs));
+    let is_enough = |case: &Case| tags_of(case).has_all(&cause.needs);
     for extra in cause.extra_features(failure) {
         let variant = reduce::without(&failure.case, extra, &worker.capabilities).filter(is_enough);
-        if let Some(variant) = variant.filter(|it| it.steps.len() == failure.case.steps.len())
+        if let Some(variant) = variant.filter(|it| it.step_count() == failure.case.step_count())
             && attempt(worker, &variant)?.is_none()
         {
             return Ok(true);
@@ -260,11 +253,11 @@ fn smallest(
             worker.refresh()?;
         }
         let again = attempt(worker, case)?.filter(|again| again.resembles(original, original.breaches[0].0));
-        Ok(again.map(|again| best = again).is_some())
+        Ok(again.map(|again| best = again).map(|()| best.case.clone()))
     };
     let shortened = up_to_failure(original);
-    let start = if fails(&shortened).unwrap_or(false) { &shortened } else { &original.case };
-    match reduce::reduce(start, &capabilities, fails) {
+    let start = if matches!(fails(&shortened), Ok(Some(_))) { &shortened } else { &original.case };
+    match reduce::reduce_along(start, &capabilities, fails) {
         Ok(_) => Ok((best, true)),
         Err(None) => Ok((best, false)),
         Err(Some(error)) => Err(error),

@@ -4,3 +4,10 @@ pub mod evidence;
 pub mod exact;
 pub mod invariants;
 pub mod twin;
+
+use crate::case::{Case, Tags};
+
+/// What a valid case contains.
+pub fn tags_of(case: &Case) -> Tags {
+    case.real.as_ref().map_or_else(|| exact::survey(case).unwrap_or_default(), |real| real.tags())
+}

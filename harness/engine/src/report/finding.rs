@@ -13,9 +13,13 @@ use super::{
     wording::words,
 };
 use crate::{
+    case::real::traits,
     findings::{Cause, ChangedLine, Shows, reduce::module_count},
     oracle::{evidence::Mismatch, twin::Site},
-    worker::{Subject, execute::Failure},
+    worker::{
+        Subject,
+        execute::{Failure, Raised, Symptom},
+    },
 };
 
 /// A longer list is no help in finding the line at fault.
@@ -79,12 +83,12 @@ pub fn findings_of(cause: &Cause, subject: &Subject, out: &Path) -> Vec<Finding>
             known: !cause.is_new() && !cause.advisory,
             case: cause.file(),
             cause: cause.id(),
-            reason: cause.known.as_ref().map(|entry| entry.reason.clone()).or(cause
+            reason: cause.entry().map(|entry| entry.reason.clone()).or(cause
                 .failure
                 .unpromised
                 .clone()
                 .filter(|_| cause.advisory)),
-            real_models: cause.known.as_ref().and_then(|entry| entry.real_models),
+            real_models: cause.entry().and_then(|entry| entry.real_models),
             count: cause.count,
             subject: what,
             expected,
@@ -97,14 +101,11 @@ pub fn findings_of(cause: &Cause, subject: &Subject, out: &Path) -> Vec<Finding>
             suspects: cause.suspects.iter().take(MOST_SUSPECTS).cloned().collect(),
             models: cause.models.iter().cloned().collect(),
             layouts: cause.layouts.iter().cloned().collect(),
-            site: site.clone(),
-            steps: match &case.real {
-                Some(real) => real.listed(),
-                None => case.steps.iter().map(ToString::to_string).collect(),
-            },
+            site: site.clone().zip(cause.site()).map(|(site, key)| Site { key, ..site }),
+            steps: case.listed(),
             step: step + 1,
             modules: module_count(case),
-            tree: if site.is_some() { Vec::new() } else { draw(net) },
+            tree: net.as_ref().map(draw).unwrap_or_default(),
             needs: cause.needs.iter().map(ToString::to_string).collect(),
             reduced: cause.reduced,
             reduce_seconds: cause.reduce_seconds,
@@ -143,6 +144,20 @@ fn replay_command(cause: &Cause, subject: &Subject, out: &Path) -> String {
         false => shlex::try_quote(word).map_or_else(|_| word.clone(), Into::into),
     };
     words.iter().map(quote).collect::<Vec<_>>().join(" ")
+}
+
+/// That of the findings of one cause.
+pub fn symptom_of(group: &[Finding]) -> Symptom<'_> {
+    let Finding { error, origin, site, models, .. } = &group[0];
+    let raised = error.clone().map(|error| Raised { error, origin: origin.clone() });
+    let place = site.as_ref().map(|site| site.key.as_str());
+    let place = place.map(|key| if *models == [traits::GENERATED] { traits::parts(key).0 } else { key });
+    Symptom::new(
+        group.iter().map(|it| it.clause).collect(),
+        raised,
+        place,
+        group.iter().flat_map(|it| &it.evidence),
+    )
 }
 
 /// Findings by cause, each group with its most telling clause first.

@@ -6,7 +6,7 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
-use super::{Attempt, Finding, Fixed, Report, Status, Tally, by_cause, text};
+use super::{Attempt, Finding, Fixed, Report, Status, Tally, by_cause, finding::symptom_of, text};
 use crate::{
     source::Shard,
     support::error::{Error, Exit, Result},
@@ -257,10 +257,8 @@ fn add_tallies(sum: &mut Report, report: &Report) -> Result<()> {
 /// and all that it needs.
 fn explains(earlier: &[Finding], later: &[Finding]) -> bool {
     let (old, new) = (&earlier[0], &later[0]);
-    let alike = old.site.is_none()
-        && new.site.is_none()
-        && (&old.error, &old.origin) == (&new.error, &new.origin)
-        && earlier.iter().any(|finding| finding.clause == new.clause)
+    let alike = symptom_of(earlier).may_explain(&symptom_of(later))
+        && old.reason == new.reason
         && old.passes_on == new.passes_on
         && old.needs.iter().all(|need| new.needs.contains(need));
     old.known == new.known && (old.cause == new.cause || (!old.known && alike))
@@ -301,9 +299,10 @@ fn join_causes(
             .iter()
             .chain(&group[0].alike)
             .try_for_each(|finding| read_files(report, finding, files))?;
-        let same = reports.iter().flat_map(list).filter(|other| other.cause == group[0].cause);
+        let others = reports.iter().flat_map(|report| by_cause(list(report)));
+        let same = Vec::from_iter(others.filter(|other| explains(group, other)).map(|other| &other[0]));
         let union = |of: fn(&Finding) -> &Vec<String>| {
-            Vec::from_iter(same.clone().flat_map(of).cloned().collect::<BTreeSet<_>>())
+            Vec::from_iter(same.iter().copied().flat_map(of).cloned().collect::<BTreeSet<_>>())
         };
         let (models, layouts) = (union(|it| &it.models), union(|it| &it.layouts));
         joined.extend(group.iter().map(|it| Finding {

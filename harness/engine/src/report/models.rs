@@ -117,6 +117,19 @@ impl Model {
     }
 }
 
+/// Marks the models that a finding lists, and the kinds of generated model that it needs.
+pub fn mark_broken(models: &mut BTreeMap<String, Model>, findings: &[Finding]) {
+    for finding in findings.iter().flat_map(|finding| [finding].into_iter().chain(&finding.alike)) {
+        let kinds = finding.needs.iter().filter(|_| finding.site.is_some()).map(|need| Model::of_kind(need));
+        for name in finding.models.iter().filter(|name| *name != GENERATED).cloned().chain(kinds) {
+            if let Some(model) = models.get_mut(&name).filter(|it| it.status != ModelStatus::Violated) {
+                (model.status, model.reason) =
+                    (ModelStatus::Violated, finding.site.as_ref().map(|it| it.key.clone()));
+            }
+        }
+    }
+}
+
 /// The header and a row for each model that has layouts. `all` keeps the rows that a terminal has no room for.
 pub fn table(models: &BTreeMap<String, Model>, all: bool) -> Vec<Vec<String>> {
     let mut layouts: Vec<_> = models.values().flat_map(|model| model.layouts.keys()).collect();

@@ -3,7 +3,10 @@
 
 pub mod generated;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use offcheck_protocol::{
     DType, Device, DeviceMap, Target, Tier,
@@ -11,7 +14,7 @@ use offcheck_protocol::{
 };
 
 use crate::{
-    case::real::target_of,
+    case::real::{RealCase, target_of},
     support::{dice::Dice, path, suggest::suggest},
 };
 
@@ -113,7 +116,7 @@ fn between_tensors(units: &[Unit]) -> impl Iterator<Item = u64> {
     })
 }
 
-fn size(outline: &Outline) -> u64 {
+pub fn size(outline: &Outline) -> u64 {
     outline.units.iter().map(|unit| unit.bytes).sum()
 }
 
@@ -182,6 +185,52 @@ pub fn random(outline: &Outline, accelerator: bool, dice: &mut Dice) -> Option<N
     Some(Named { name: "random".into(), layout, retie: false, core: false })
 }
 
+/// The case for the model as this worker has built it, which a reducer may have changed, or other code named
+/// otherwise.
+pub fn fitted(case: &RealCase, outline: &Arc<Outline>) -> RealCase {
+    let mut case = case.clone();
+    case.model.recipe.clone_from(&outline.recipe);
+    match case.context.outline.replace(outline.clone()).filter(|old| !Arc::ptr_eq(old, outline)) {
+        Some(old) if case.is_generated() && old.modules != outline.modules => {
+            generated::refit(&mut case.layout, outline)
+        }
+        Some(old) if old.modules.len() == outline.modules.len() => {
+            let module =
+                |key: &str| old.modules.iter().position(|it| it == key).map(|at| &outline.modules[at]);
+            let renamed = |key: &String| {
+                let (owner, name) = path::split(key);
+                module(key).cloned().or_else(|| Some(path::join(module(owner)?, name))).unwrap_or(key.clone())
+            };
+            case.layout.map =
+                case.layout.map.map(|map| map.iter().map(|(key, to)| (renamed(key), *to)).collect());
+        }
+        _ => {}
+    }
+    case
+}
+
+/// Why a model cannot be had in a layout, on a machine with so many accelerators.
+pub fn obstacle(layout: &Layout, outline: &Outline, accelerators: u8) -> Option<String> {
+    let Some(way) = outline.ways.iter().find(|way| way.name == layout.way) else {
+        return Some(format!("the backend has no way `{}` for this model", layout.way));
+    };
+    if let Some(problem) = layout.map.as_ref().and_then(|map| misfit(map, outline)) {
+        return Some(format!("the map does not fit the model: {problem}"));
+    }
+    if let Some(option) = layout.options.iter().find(|option| !way.options.contains(option)) {
+        return Some(format!("the way `{}` has no option `{option}`", way.name));
+    }
+    let mapped = layout.map.iter().flat_map(|map| map.values()).filter_map(|target| target.accelerator());
+    let absent = |device: &Device| matches!(device, Device::Cuda(index) if *index >= accelerators);
+    match way.takes {
+        Takes::Map if layout.map.is_none() => Some(format!("the way `{}` needs a `map`", way.name)),
+        Takes::Budgets if layout.budgets.is_none() => Some(format!("the way `{}` needs `budgets`", way.name)),
+        _ => mapped.chain([layout.device]).find(absent).map(|device| {
+            format!("it needs {}, which is not there: try --devices sim", Target::Device(device))
+        }),
+    }
+}
+
 /// Why no library would take a map that somebody wrote.
 pub fn misfit(map: &DeviceMap, outline: &Outline) -> Option<String> {
     let names = || outline.modules.iter().chain(outline.tensors.keys());
@@ -247,6 +296,7 @@ mod tests {
             preloads: false,
             promised: true,
             loads: false,
+            operations: Vec::new(),
             before: Vec::new(),
             options: Vec::new(),
         };

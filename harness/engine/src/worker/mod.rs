@@ -21,6 +21,7 @@ use std::{
 use offcheck_protocol::{
     Declaration, Devices, Invariant, PROTOCOL, Reply, Request,
     adapter::{Ask, Told},
+    real::Kind,
 };
 
 pub use disk_fault::{DiskFaults, Tally};
@@ -56,6 +57,8 @@ pub struct Worker {
     pub disk_faults: DiskFaults,
     pub lens: Option<execute::Lens>,
     pub open: Option<execute::real::open::Open>,
+    /// The kinds of generated models, while its process has imported what they need.
+    pub warm: Option<Arc<[Kind]>>,
     pub coverage: Option<coverage::Log>,
     pub watch: Option<Arc<watch::Watch>>,
     /// Declared before `scratch`, so that it has ended by the time that is removed.
@@ -81,6 +84,7 @@ impl Worker {
             disk_faults: DiskFaults::new(scratch.path(), &scratch.path().join("case-"))?,
             lens: None,
             open: None,
+            warm: None,
             watch: None,
             coverage: launch
                 .coverage
@@ -114,7 +118,7 @@ impl Worker {
         let program = PathBuf::from(command.get_program());
         self.process =
             Some(Process::spawn(command, self.limits.memory).map_err(Error::io("start", &program))?);
-        (self.used, self.open) = (false, None);
+        (self.used, self.open, self.warm) = (false, None, None);
         match self
             .exchange(&Request::Hello { protocol: PROTOCOL, devices: self.devices }, self.limits.start)?
         {
@@ -201,7 +205,10 @@ impl Worker {
     pub fn refresh(&mut self) -> Result<()> {
         if self.used && self.process.is_some() {
             let forked = self.declaration.forks
-                && matches!(self.exchange(&Request::Refresh {}, self.limits.step)?, Ok(Reply::Ready {}));
+                && matches!(
+                    self.exchange(&Request::Refresh {}, self.limits.step)?,
+                    Ok(Reply::Ready {} | Reply::Real(_))
+                );
             self.process.take_if(|_| !forked);
         }
         (self.used, self.open) = (false, None);
@@ -226,7 +233,10 @@ impl Worker {
             };
             match serde_json::from_slice(&reply) {
                 Ok(Reply::Error { message }) => return Err(self.broken(&message)),
-                Ok(Reply::Died { how }) => return Ok(Err(Breakdown::Crashed(how))),
+                Ok(Reply::Died { how }) => {
+                    self.warm = None;
+                    return Ok(Err(Breakdown::Crashed(how)));
+                }
                 Ok(reply) => return Ok(Ok(reply)),
                 Err(error) if is_meant_as_reply(&reply) => {
                     return Err(self.broken(&format!(

@@ -13,7 +13,7 @@ use tempfile::NamedTempFile;
 
 use super::{
     Worker,
-    execute::{self, Ran, Trial},
+    execute::{self, Decline, Ran, Trial},
 };
 use crate::{
     case::Case,
@@ -63,7 +63,7 @@ pub fn run(worker: &mut Worker, case: &Case) -> Result<Trial> {
         && worker.is_running()
         && let Ok(Reply::Adapter(Told::Watched(ran))) = worker.ask(&Request::Adapter(Ask::Watched {}))?
     {
-        if trial.declined.is_none() {
+        if trial.declined.is_none() || trial.declined_by == Decline::Idle {
             watch.ran.lock().unwrap_or_else(PoisonError::into_inner).extend(&ran);
         }
         trial.ran = ran;

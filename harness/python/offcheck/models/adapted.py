@@ -90,3 +90,10 @@ def ways_from_methods(operations: Collection[str]) -> Iterator[Way]:
     for name, (place, needs) in ways.items():
         if needs.issubset(operations):
             yield Way(name, place, offered, applies=lambda model: isinstance(model, nn.Module))
+
+
+def operations_of(way: Way) -> list[str]:
+    """The adapter's operations that a way and its steps call."""
+    placing = {dispatch_by_hand: ["dispatch"], plan_and_dispatch: ["plan", "dispatch"], offload: ["offload"]}
+    steps = [step.name for step in way.steps if step.take in (read_state, save, remove)]
+    return next((names for place, names in placing.items() if place is way.place), []) + steps

@@ -22,7 +22,17 @@ from offcheck.scripts.brief import Unscriptable
 from offcheck.scripts.syntax import used_names
 from offcheck.worker.loading import USER_MODULE
 
-_STANDARD = ("collections", "contextlib", "faulthandler", "os", "shutil", "sys", "tempfile", "traceback")
+_STANDARD = (
+    "collections",
+    "contextlib",
+    "faulthandler",
+    "os",
+    "random",
+    "shutil",
+    "sys",
+    "tempfile",
+    "traceback",
+)
 GIVEN = {**vars(helpers), **{name: import_module(name) for name in _STANDARD}}
 """What a script may name without defining it."""
 

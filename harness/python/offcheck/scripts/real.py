@@ -4,6 +4,7 @@ import json
 import pprint
 import tempfile
 from collections.abc import Callable
+from importlib import import_module
 from itertools import starmap
 from pathlib import Path
 from typing import Any
@@ -59,6 +60,8 @@ class RealScript:
         self._definitions = Definitions(adapter, _VARIABLES)
 
     def text(self) -> str:
+        if self._case.get("fault") or self._clause.startswith(("no-race", "bounded-memory.peak")):
+            raise Unscriptable(f"there is no check of a real model for {self._clause}")
         with_checkpoint = any(takes(way, "checkpoint") for way in self._repertoire.ways.values())
         with tempfile.TemporaryDirectory() as folder:
             if self._design:
@@ -132,6 +135,8 @@ class RealScript:
             lines += ["checkpoint = tempfile.mkdtemp()", "source.save_pretrained(checkpoint)"]
         if self._specimen.checkpoint and "surgery" not in self._case["steps"]:
             lines.append("os.chdir(tempfile.mkdtemp())  # for what the library leaves in the current folder")
+        if options := self._case.get("options"):
+            lines.append(f"vars(adapter)['_offcheck_chosen'] = {options!r}")
         if self._case["layout"].get("relative"):
             lines.append("checkpoint = os.path.relpath(checkpoint)")
         return lines
@@ -198,6 +203,9 @@ class RealScript:
         surgery = self._users(self._case["surgery"]) if name == "surgery" else None
         call = self._call(function, [side], surgery)
         seed = [] if self._design else ["torch.manual_seed(1)"]
+        seed += ["random.seed(1)", f"{self._name(import_module('numpy'))}.random.seed(1)"] * (
+            name == "surgery"
+        )
         if name in (*RUNS, *READS):
             return [*seed, f"{'expected' if side == 'twin' else 'observed'} = {call}"]
         return [*seed, f"{side} = {self._name(steps.edited)}({side}, {call})"]

@@ -25,6 +25,7 @@ from offcheck.worker.lines import Tracer
 from offcheck.worker.look import snapshot
 from offcheck.worker.machine import Counters, Machine, Simulated
 from offcheck.worker.races import Tracker
+from offcheck.worker.real import warm
 from offcheck.worker.real.session import Session
 
 _FEW_OBJECTS = 1000
@@ -47,10 +48,10 @@ class Backend:
         self._looked: list[Json] | None = None
         self._traffic: dict[str, int] = {}
         tracks = isinstance(machine, Simulated) and any(name.startswith("no-race") for name in listed)
-        self._races = Tracker(adapter, self._case) if tracks else None
+        self._races = Tracker(adapter) if tracks else None
         self.tracer = Tracer(adapter)
         self._watch = ChangeWatch()
-        self._real = Session(adapter, machine, operations)
+        self._real = Session(adapter, machine, operations, self._races)
 
     def about_adapter(self, request: Json) -> Json:
         """Returns the whole reply."""
@@ -74,12 +75,17 @@ class Backend:
         with self._watch.tracing():
             return self._real.answer(request)
 
+    def refresh(self) -> None:
+        """Returns unless a process that has imported more can serve the next fork."""
+        if warm.is_fork():
+            warm.hand_over()
+
     def begin(self, reuse: str) -> None:
         self._clear()
         self._looked = None
         self._machine.begin(reuse)
         if self._races:
-            self._races.begin()
+            self._races.begin(lambda: {number: model.root for number, model in self._case.models.items()})
 
     def end(self) -> Json | None:
         self._machine.reset_peaks()

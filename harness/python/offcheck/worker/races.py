@@ -2,7 +2,7 @@
 
 import linecache
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import takewhile
 from pathlib import Path
@@ -13,7 +13,6 @@ from offcheck import simcuda
 from offcheck.adapter import Adapter
 from offcheck.networks.trace import TRACE
 from offcheck.wire import Json, printable
-from offcheck.worker.case import Case
 from offcheck.worker.loading import USER_MODULE, packages_of
 
 _OURS = Path(simcuda.__file__).parents[1]
@@ -25,8 +24,8 @@ _Memory = tuple[int, int]
 
 
 class Tracker:
-    def __init__(self, adapter: Adapter, case: Case) -> None:
-        self._case = case
+    def __init__(self, adapter: Adapter) -> None:
+        self._roots: Callable[[], Mapping[int, nn.Module]] = dict
         folders = (getattr(sys.modules.get(name), "__path__", ()) for name in packages_of(adapter))
         self._packages = [Path(folder) for each in folders for folder in each]
         own = getattr(sys.modules.get(USER_MODULE), "__file__", None)
@@ -36,7 +35,9 @@ class Tracker:
         """What the layers have used in this case: the `id` of the module, and the path from there."""
         self._races: list[Json] = []
 
-    def begin(self) -> None:
+    def begin(self, roots: Callable[[], Mapping[int, nn.Module]]) -> None:
+        """`roots` gives the models of the case, by their numbers."""
+        self._roots = roots
         if self._observing is None:
             simcuda.track_races()
             self._observing = ExitStack()
@@ -58,12 +59,14 @@ class Tracker:
 
     def wrap(self, reply: Json) -> Json:
         """Adds what was tracked to the reply to an action, if anything could have raced."""
+        order = self.order()
+        return {"adapter": {"overlapped": {"order": order, "reply": reply}}} if any(order.values()) else reply
+
+    def order(self) -> Json:
+        """What was tracked since this was last called."""
         self._collect()
         races, self._races = self._races, []
-        overlaps = simcuda._take_overlaps()
-        if not races and not any(overlaps.values()):
-            return reply
-        return {"adapter": {"overlapped": {"order": {**overlaps, "races": races}, "reply": reply}}}
+        return {**simcuda._take_overlaps(), "races": races}
 
     def _note(self, module: nn.Module, name: str, tensor: Tensor) -> None:
         """A loaded weight is usually freed by the end of the forward, so it is named while it is in use."""
@@ -94,8 +97,8 @@ class Tracker:
     def _name(self, race: simcuda.Race) -> tuple[int, str] | None:
         modules: dict[int, tuple[int, str]] = {}
         users: dict[_Memory, tuple[int, str]] = {}
-        for number, model in self._case.models.items():
-            for path, module in model.root.named_modules():
+        for number, root in self._roots().items():
+            for path, module in root.named_modules():
                 modules[id(module)] = number, f"{path}." if path else ""
                 for slots in (module._buffers, module._parameters):
                     # A library's own kind of dict may load what is read from it.

@@ -86,6 +86,7 @@ def _answer(wire: Wire, backend: Backend) -> int:
             if request is None:
                 return HUNG_UP
             if request[0] == "refresh":
+                backend.refresh()
                 return REFRESH
             reply = _reply(backend, *request)
         except Exception as error:

@@ -38,22 +38,14 @@ impl RealCase {
         kinds(&self.model).chain(named).chain(placing).map(str::to_owned).chain(before).collect()
     }
 
-    /// The case without one of the traits that are `unwanted`, if it can do without any. The least goes.
-    pub fn without(&self, unwanted: impl Fn(&str) -> bool) -> Option<Self> {
-        let mut case = self.clone();
-        let before = |step: &String| unwanted(&format!("{BEFORE}{step}"));
-        if let Some(word) = kinds(&self.model).find(|word| word.starts_with('+') && unwanted(word)) {
-            replace(&mut case.model, word, "");
-        } else if let Some(index) = self.layout.options.iter().position(|option| unwanted(option)) {
-            case.layout.options.remove(index);
-        } else if let Some(word) = layer_words(&self.model).find(|word| unwanted(word)) {
-            replace(&mut case.model, word, PLAIN);
-        } else if let Some(index) = self.layout.before.iter().position(before) {
-            case.layout.before.remove(index);
-        } else {
-            case.steps.remove(self.steps.iter().position(|step| step != FORWARD && unwanted(step))?);
-        }
-        Some(case)
+    /// Its traits, and the simpler kinds that those are forms of. Only a generated model has any.
+    pub(super) fn implied_traits(&self) -> Traits {
+        let simpler = |word: &String| {
+            let (prefix, kind) = word.strip_prefix(BEFORE).map_or(("", word.as_str()), |kind| (BEFORE, kind));
+            Some(format!("{prefix}{}", self.context.outline.as_ref()?.simpler.get(kind)?))
+        };
+        let own = self.traits(usize::MAX).into_iter().filter(|_| self.is_generated());
+        own.flat_map(|word| std::iter::successors(Some(word), simpler)).collect()
     }
 }
 
@@ -79,7 +71,8 @@ pub fn replace(model: &mut Model, old: &str, new: &str) {
 
 /// The key of a site. Once its case is reduced, the traits are those that the bug needs.
 pub fn key(symptom: &str, traits: &Traits) -> String {
-    format!("{symptom}{WITH}{}", Vec::from_iter(traits.iter().map(String::as_str)).join(" "))
+    let with = if traits.is_empty() { "" } else { WITH };
+    format!("{symptom}{with}{}", Vec::from_iter(traits.iter().map(String::as_str)).join(" "))
 }
 
 /// The symptom and the traits in a key.
@@ -119,14 +112,6 @@ mod tests {
         let key = key("an error, with commas", &case().traits(2));
         assert_eq!(key, "an error, with commas, with +note before-run disk offload save tie");
         assert_eq!(parts(&key), ("an error, with commas", case().traits(2)));
-    }
-
-    #[test]
-    fn traits_go_one_at_a_time_until_only_the_layout_is_left() {
-        let cases = std::iter::successors(Some(case()), |case| case.without(|_| true));
-        let traits: Vec<_> = cases.map(|case| case.traits(3)).collect();
-        let gone = traits.windows(2).flat_map(|pair| pair[0].difference(&pair[1]));
-        assert_eq!(Vec::from_iter(gone), ["+note", "tie", "before-run", "save", "remove"]);
     }
 
     #[test]

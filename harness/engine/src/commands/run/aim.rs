@@ -22,6 +22,8 @@ struct State {
     sample: Vec<Ran>,
     /// How many cases of the sample ran each statement.
     counts: BTreeMap<usize, usize>,
+    /// Whether the source has ended, though the sample may be short.
+    closed: bool,
     /// The sum of the sample's weights, once it is complete.
     weights: usize,
     /// Cases that have run part of a changed function: by index, whether each is in the sample, and what it ran.
@@ -50,9 +52,13 @@ impl Aim {
         state.waiting.extend((!ran.is_empty()).then_some((index, (sampled, ran))));
     }
 
+    pub fn close(&self) {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).closed = true;
+    }
+
     pub fn next(&self) -> Option<Lead> {
         let mut state = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        while state.sample.len() == SAMPLE {
+        while state.sample.len() == SAMPLE || state.closed {
             let (index, (sampled, ran)) = state.waiting.pop_first()?;
             let (weight, rarest) = state.rarity(&ran, sampled);
             // So that there is about one variation for each case of the search.
@@ -69,7 +75,7 @@ impl State {
     /// A case's weight, and its rarest statements. What half of all cases run needs no help.
     fn rarity(&self, ran: &Ran, sampled: bool) -> (usize, Ran) {
         let others = |at: &usize| self.counts.get(at).map_or(0, |count| count - usize::from(sampled));
-        match ran.iter().map(others).min().filter(|least| *least < SAMPLE / 2) {
+        match ran.iter().map(others).min().filter(|least| 2 * least < self.sample.len()) {
             Some(least) => {
                 (WHOLE / (least + 1), ran.iter().copied().filter(|at| others(at) == least).collect())
             }

@@ -75,11 +75,6 @@ impl Baselines {
         Ok((baselines, notes))
     }
 
-    /// The release of a known failure, if that is not the code under test.
-    pub fn release_of(&self, id: &str) -> Option<&Arc<Baseline>> {
-        self.releases.get(id)
-    }
-
     /// The one older code that the code under test is a change of, if there is one.
     pub fn sole(&self, causes: &[Cause]) -> Option<Arc<Baseline>> {
         let first = self.releases.values().next();

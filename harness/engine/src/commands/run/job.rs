@@ -3,23 +3,24 @@
 use std::{
     path::PathBuf,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Instant,
 };
 
-use super::baselines::Baselines;
+use super::{Search, baselines::Baselines};
 use crate::{
     case::{Case, Tags},
     commands::{console::Watcher, ledger::Ledger},
     findings::{
         Cause, Shows,
         baseline::Baseline,
+        known::Known,
         neighbour,
         triage::{self, Explanation},
     },
-    oracle::exact,
     support::error::{Error, Result},
     worker::{
         Worker,
-        execute::{Failure, Trial},
+        execute::{Failure, Ran, Trial},
         watch,
     },
 };
@@ -36,90 +37,150 @@ const CHECK_EVERY: u64 = 8;
 /// A case with no more modules is quick to reduce.
 const SMALL_MODULES: usize = 6;
 
+/// What the jobs of a search share.
+pub struct Shared<'a> {
+    pub search: &'a Search,
+    pub ledger: Mutex<Ledger>,
+    pub watcher: &'a dyn Watcher,
+    pub baselines: Baselines,
+    /// The code from before the change, if there is one.
+    pub older: Option<Arc<Baseline>>,
+    /// The known failures whose witnesses are not run first, as each would need a model built.
+    pub untried: Vec<Known>,
+}
+
+/// Which tallies a case is in.
+#[derive(Clone, Copy)]
+pub enum Tally<'a> {
+    Case(&'a Tags),
+    /// All but that of the cases, which is of those that the user asked for.
+    Extra(&'a Tags),
+    Variation,
+}
+
 pub struct Job<'a> {
     pub worker: Worker,
-    ledger: &'a Mutex<Ledger>,
-    watcher: &'a dyn Watcher,
-    /// What has run in the worker's process.
+    shared: &'a Shared<'a>,
+    /// What has run in the worker's process, with the case at hand last.
     pub(super) history: Vec<Case>,
-    pub(super) baselines: &'a Baselines,
     /// Whether known failures may excuse the failure at hand.
     pub(super) excuses: bool,
     /// For a case that is aimed at a change, the code from before it.
     pub(super) aimed_from: Option<Arc<Baseline>>,
+    /// What the cases of its turn have run of the change.
+    pub(super) ran: Ran,
+    pub(super) deadline: Option<Instant>,
+    /// Whether the last failure was a hang or a crash that did not come again.
+    pub(super) was_fluke: bool,
+}
+
+impl<'a> std::ops::Deref for Job<'a> {
+    type Target = Shared<'a>;
+
+    fn deref(&self) -> &Shared<'a> {
+        self.shared
+    }
 }
 
 impl<'a> Job<'a> {
-    pub fn new(
-        worker: Worker,
-        ledger: &'a Mutex<Ledger>,
-        watcher: &'a dyn Watcher,
-        baselines: &'a Baselines,
-    ) -> Self {
-        Self { worker, ledger, watcher, history: Vec::new(), baselines, excuses: true, aimed_from: None }
+    pub fn new(worker: Worker, shared: &'a Shared<'a>) -> Self {
+        let (history, ran) = Default::default();
+        Self {
+            worker,
+            shared,
+            history,
+            excuses: true,
+            aimed_from: None,
+            ran,
+            deadline: None,
+            was_fluke: false,
+        }
+    }
+
+    pub fn shared(&self) -> &'a Shared<'a> {
+        self.shared
     }
 
     pub fn ledger(&self) -> MutexGuard<'a, Ledger> {
-        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
+        self.shared.ledger.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Runs a case and deals with what comes of it. An error of the backend is recorded, and only
-    /// ends the run once there have been too many. A variation, which has no tags, is in no tally.
-    pub fn examine(&mut self, case: &Case, tags: Option<&Tags>) -> Result<Option<Trial>> {
-        match self.judge(case, tags) {
-            Err(Error::Backend(message)) => {
-                self.history.clear();
-                let mut ledger = self.ledger();
-                let file = PathBuf::from(format!("errors/{}.toml", ledger.base.errors.len() + 1));
-                ledger.out.write(&file, &case.to_string())?;
-                let entry = format!("{message}\nThe case is {}", ledger.out.path.join(file).display());
-                ledger.base.errors.push(entry);
-                let enough = || Error::Backend(format!("stopped after {MOST_ERRORS} errors"));
-                if ledger.base.errors.len() < MOST_ERRORS { Ok(None) } else { Err(enough()) }
-            }
-            result => result.map(Some),
+    /// Whether its source's time is up, or `--fail-fast` has its finding.
+    pub fn is_over(&self) -> bool {
+        let has_new = |ledger: &Ledger| ledger.causes.iter().chain(&ledger.drafts).any(Cause::is_new);
+        self.deadline.is_some_and(|it| Instant::now() >= it)
+            || (self.search.fail_fast && has_new(&self.ledger()))
+    }
+
+    /// Runs a case and deals with what comes of it.
+    pub fn examine(&mut self, case: &Case, tally: Tally<'_>) -> Result<Option<Trial>> {
+        let ending = self.run(case).and_then(|trial| self.judge(case, &trial, tally).map(|()| trial));
+        self.outlive(ending, Some(case))
+    }
+
+    /// An error of the backend is recorded, and only ends the run once there have been too many.
+    pub fn outlive<T>(&mut self, ending: Result<T>, case: Option<&Case>) -> Result<Option<T>> {
+        let Err(Error::Backend(mut message)) = ending else { return ending.map(Some) };
+        self.history.clear();
+        let mut ledger = self.ledger();
+        if let Some(case) = case {
+            let file = PathBuf::from(format!("errors/{}.toml", ledger.base.errors.len() + 1));
+            ledger.out.write(&file, &case.to_string())?;
+            message += &format!("\nThe case is {}", ledger.out.path.join(file).display());
         }
+        ledger.base.errors.push(message);
+        let enough = || Error::Backend(format!("stopped after {MOST_ERRORS} errors"));
+        if ledger.base.errors.len() < MOST_ERRORS { Ok(None) } else { Err(enough()) }
     }
 
-    /// Runs a stored case as part of a search, where known failures do excuse it.
-    pub fn examine_stored(&mut self, (file, case): &(PathBuf, Case)) -> Result<()> {
-        let tags = exact::survey(case).unwrap_or_default();
-        if let Some(reason) = self.worker.capabilities.obstacle(&tags) {
-            self.ledger().note_skipped(file, reason);
-        } else if let Some(trial) =
-            self.examine(&Case { about: Default::default(), ..case.clone() }, Some(&tags))?
-        {
-            self.ledger().note_replayed(file, &trial);
-        }
-        Ok(())
+    /// Goes on in a process that has served no case, where that is cheap.
+    pub fn start_afresh(&mut self) -> Result<()> {
+        self.history.clear();
+        if self.worker.declaration.forks { self.worker.refresh() } else { Ok(()) }
     }
 
-    fn judge(&mut self, case: &Case, tags: Option<&Tags>) -> Result<Trial> {
+    pub fn run(&mut self, case: &Case) -> Result<Trial> {
         if self.history.len() >= BATCH {
-            if self.worker.declaration.forks {
-                self.worker.refresh()?;
-            }
-            self.history.clear();
+            self.start_afresh()?;
         }
+        self.history.push(case.clone());
         let trial = watch::run(&mut self.worker, case)?;
-        if let Some(tags) = tags {
-            let mut ledger = self.ledger();
-            ledger.count(case, tags, &trial);
+        self.ran.extend(&trial.ran);
+        Ok(trial)
+    }
+
+    /// Counts the case that has just run, and weighs what it broke.
+    pub fn judge(&mut self, case: &Case, trial: &Trial, tally: Tally<'_>) -> Result<()> {
+        let mut ledger = self.ledger();
+        match tally {
+            Tally::Case(tags) => ledger.count(case, tags, trial),
+            Tally::Extra(tags) => ledger.credit(tags, trial),
+            Tally::Variation => ledger.variations += 1,
+        }
+        if !matches!(tally, Tally::Variation) {
             self.watcher.counted(&ledger.base);
             trial.advisories.iter().try_for_each(|advisory| ledger.note_advisory(advisory))?;
-        } else {
-            self.ledger().variations += 1;
         }
-        self.weigh(case, &trial)?;
-        self.history.push(case.clone());
-        Ok(trial)
+        drop(ledger);
+        self.was_fluke = false;
+        self.weigh(case, trial)
+    }
+
+    /// Lists the untried known failures that may explain a failure.
+    pub(super) fn admit(&self, failure: &Failure) -> Result<()> {
+        let mut fitting = self.untried.iter().filter(|known| known.covers(failure));
+        fitting.try_for_each(|known| self.ledger().admit(&known.entry, failure))
     }
 
     pub(super) fn investigate(&mut self, failure: Failure, against: Option<&Baseline>) -> Result<()> {
         let failure = triage::at_its_source(&mut self.worker, failure)?;
         let Some(failure) = self.unexplained(failure)? else { return Ok(()) };
         let history = std::mem::take(&mut self.history);
-        let Some(mut cause) = triage::confirm(&mut self.worker, failure, &history)? else { return Ok(()) };
+        let earlier = &history[..history.len().saturating_sub(1)];
+        let Some(mut cause) = triage::confirm(&mut self.worker, failure, earlier)? else {
+            self.was_fluke = true;
+            return Ok(());
+        };
         let draft = {
             let mut ledger = self.ledger();
             cause.found_after = (ledger.base.cases, ledger.started.elapsed().as_secs_f64());
@@ -133,6 +194,10 @@ impl<'a> Job<'a> {
         if let Some((cause, baseline)) = reduced.as_mut().zip(against) {
             self.trace(baseline, cause)?;
         }
+        if let Some(cause) = reduced.as_mut().filter(|cause| cause.passes_on.is_none()) {
+            cause.explained_by =
+                self.untried.iter().find(|it| it.covers(&cause.failure)).map(|it| it.entry.clone());
+        }
         let mut kin = Vec::new();
         if let Some(cause) = reduced.as_mut().filter(|cause| cause.reduced) {
             neighbour::locate(&mut self.worker, cause)?;
@@ -141,9 +206,13 @@ impl<'a> Job<'a> {
         self.worker.refresh()?;
         let mut ledger = self.ledger();
         ledger.drafts.retain(|other| other.file() != draft);
-        if let Some(cause) =
-            reduced.filter(|it| !ledger.causes.iter().any(|other| other.has_file(&it.file())))
+        let file = reduced.as_ref().map(Cause::file).unwrap_or_default();
+        // Another job may have got there first.
+        if let Some((same, cause)) =
+            ledger.causes.iter_mut().find(|it| it.has_file(&file)).zip(reduced.as_ref())
         {
+            same.join(cause);
+        } else if let Some(cause) = reduced {
             ledger.store(&cause)?;
             if !ledger.causes.iter_mut().any(|other| other.absorb(&cause)) {
                 if kin.is_empty() {
@@ -168,7 +237,7 @@ impl<'a> Job<'a> {
         {
             let same_lines = !cause.signature.is_empty()
                 && cause.signature == other.signature
-                && cause.failure.races_as(&other.failure);
+                && cause.failure.symptom().race == other.failure.symptom().race;
             let alone = std::slice::from_ref(cause);
             if same_lines
                 || matches!(
@@ -200,6 +269,7 @@ impl<'a> Job<'a> {
 
     /// Counts a failure with its cause, or returns it, perhaps without what old causes need.
     fn unexplained(&mut self, failure: Failure) -> Result<Option<Failure>> {
+        self.admit(&failure)?;
         let (indices, causes): (Vec<_>, Vec<_>) = self
             .ledger()
             .causes
@@ -225,7 +295,7 @@ impl<'a> Job<'a> {
                 None => return Ok(Some(*failure)),
             },
         };
-        self.ledger().causes[indices[index]].count += 1;
+        self.ledger().causes[indices[index]].meet(&failure);
         self.look_again(&failure, indices[index], &causes)?;
         Ok(None)
     }

@@ -7,7 +7,9 @@ mod job;
 mod models;
 pub mod search;
 mod settings;
+mod trees;
 mod weigh;
+mod witnesses;
 
 use std::{
     path::{Path, PathBuf},

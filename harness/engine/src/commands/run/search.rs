@@ -8,31 +8,27 @@ use std::{
     time::Instant,
 };
 
-pub use super::campaign::Extras;
+pub use super::trees::Extras;
 use super::{
     Search,
     baselines::{self, Baselines},
-    campaign::Campaign,
-    job::Job,
-    models::{self, Plan, Survey},
+    campaign::{self, Source},
+    job::{Job, Shared},
+    models::{self, Generated, Models, Plan},
     settings,
+    trees::Trees,
+    witnesses,
 };
 use crate::{
-    case::{Case, Stance},
-    commands::{
-        console::Watcher,
-        ledger::Ledger,
-        start::{side_by_side, start_workers},
-    },
+    case::Case,
+    commands::{console::Watcher, ledger::Ledger, start::start_workers},
     findings::{
-        Cause,
         baseline::Baseline,
         known::{Known, KnownFile},
     },
-    oracle::exact,
     report::{self, Attempt, Report},
     support::error::{Error, Result},
-    worker::{Worker, coverage, execute, watch::Watch},
+    worker::{Worker, coverage, watch::Watch},
 };
 
 pub const DEFAULT_CASES: u64 = 2000;
@@ -110,23 +106,22 @@ fn run_in(
         Ok::<_, Error>(watch)
     };
     ledger.watch = watch_change(chosen.as_ref(), &mut workers)?;
-    let plan = Plan::new(search, &mut workers[0])?;
+    let plan = Plan::new(search, seed, &mut workers[0], chosen.as_deref())?;
     if of_models {
         ledger.base.from_digest = plan.as_ref().map(|plan| plan.digest(search));
     }
     let known = read_known(search, &workers[0])?;
     ledger.base.settings = settings::of(search, &known, chosen.as_deref(), plan.as_ref());
     watcher.started(&ledger.save()?);
-    let (in_models, in_trees): (Vec<_>, Vec<_>) =
-        known.into_iter().partition(|known| known.entry.site.is_some());
+    let (mut untried, in_trees): (Vec<_>, Vec<_>) = known.into_iter().partition(|it| it.entry.site.is_some());
+    untried.retain(|known| plan.as_ref().is_some_and(|plan| plan.concerns(known)));
     if !of_models {
-        check_witnesses(&mut workers[0], in_trees, &mut ledger)?;
+        witnesses::check_all(&mut workers[0], &in_trees, &mut ledger)?;
     }
     let baselines = match chosen {
         Some(chosen) => Baselines::chosen(chosen),
         None => {
-            let can_show = |known: &&Known| plan.as_ref().is_some_and(|plan| plan.concerns(known));
-            let in_models = in_models.iter().filter(can_show).map(|known| &known.entry);
+            let in_models = untried.iter().map(|known| &known.entry);
             let entries: Vec<_> =
                 ledger.causes.iter().filter_map(|it| it.known.as_ref()).chain(in_models).collect();
             let (baselines, notes) = Baselines::for_known(search, &workers[0], &entries)?;
@@ -139,43 +134,31 @@ fn run_in(
     if baselines.chosen.is_none() {
         ledger.watch = watch_change(older.as_ref(), &mut workers)?;
     }
+    let generated =
+        plan.as_ref().and_then(|plan| Some(Generated::new(seed, plan.generated?, extras.enough.is_some())));
+    let mut trees = (!of_models)
+        .then(|| Trees::new(search, extras, (seed, tree), &workers[0], &mut ledger))
+        .transpose()?;
     // Trees leave generated models their time. A search that ends when it has seen enough needs no reserve.
-    let share = plan.as_ref().and_then(|plan| plan.generated);
-    let reserve = share.and_then(|share| share.time).filter(|_| extras.enough.is_none()).unwrap_or_default();
-    let of_trees = &Search { time: search.time.map(|time| time - reserve), ..search.clone() };
-    let campaign = match of_models {
-        true => None,
-        false => Some(Campaign::new(
-            of_trees,
-            extras,
-            (seed, tree),
-            &workers[0],
-            &mut ledger,
-            (&baselines, older),
-        )?),
-    };
+    if let Some((trees, generated)) =
+        trees.as_mut().zip(generated.as_ref()).filter(|_| extras.enough.is_none())
+    {
+        trees.time = trees.time.map(|time| time - generated.time().unwrap_or_default());
+    }
+    let models = plan.as_ref().map(|plan| Models { search, plan });
+    let sources: [Option<&dyn Source>; 4] = [
+        Some(extras),
+        trees.as_ref().map(|it| it as _),
+        models.as_ref().map(|it| it as _),
+        generated.as_ref().map(|it| it as _),
+    ];
 
     ledger.started = Instant::now();
-    let ledger = Mutex::new(ledger);
-    let mut workers = Ok(workers);
-    if let Some(campaign) = campaign {
-        let work = |worker| {
-            let mut job = Job::new(worker, &ledger, watcher, &baselines);
-            campaign.work(&mut job).map(|()| job.worker)
-        };
-        workers = workers.and_then(|workers| side_by_side(workers, work));
-    }
-    if let Some(plan) = &plan {
-        let survey =
-            Survey { search, seed, plan, ledger: &ledger, watcher, baselines: &baselines, known: &in_models };
-        workers = workers.and_then(|workers| survey.run(workers));
-        if let Some(share) = share {
-            let cases = ledger.lock().unwrap_or_else(PoisonError::into_inner).base.cases;
-            let share = if extras.enough.is_some() { share.after(cases) } else { share };
-            workers = workers.and_then(|workers| survey.generate(workers, share));
-        }
-    }
-    let mut ledger = ledger.into_inner().unwrap_or_else(PoisonError::into_inner);
+    let shared = Shared { search, ledger: Mutex::new(ledger), watcher, baselines, older, untried };
+    let mut workers = sources.into_iter().flatten().try_fold(workers, |workers, source| {
+        campaign::run(source, search.shard, workers, |worker| Job::new(worker, &shared))
+    });
+    let mut ledger = shared.ledger.into_inner().unwrap_or_else(PoisonError::into_inner);
     ledger.stopped = Some(Instant::now());
     if let Some(reached) = &tested.coverage {
         workers = workers.and_then(|mut workers| {
@@ -186,7 +169,7 @@ fn run_in(
     let ending = match workers {
         // A source is only read when its turn comes.
         Err(Error::Usage(problem)) if of_models => return ledger.save().and(Err(Error::Usage(problem))),
-        Ok(workers) if !search.no_scripts => ledger.add_scripts(&workers[0], search.no_known),
+        Ok(workers) if !search.no_scripts => ledger.add_scripts(&workers[0]),
         workers => workers.map(drop),
     };
     ledger.finish(ending)
@@ -202,51 +185,4 @@ fn read_known(search: &Search, worker: &Worker) -> Result<Vec<Known>> {
     file.map_or(Ok(Vec::new()), |file| {
         KnownFile::read(&file)?.for_version(&file, &worker.declaration.version)
     })
-}
-
-/// Admits each entry whose witness still fails as it says, and marks the others stale. One whose
-/// witness needs what this backend or machine lacks is neither.
-fn check_witnesses(worker: &mut Worker, known: Vec<Known>, ledger: &mut Ledger) -> Result<()> {
-    for Known { entry, witness } in known {
-        let claimed =
-            entry.clauses.iter().any(|clause| worker.capabilities.stance(*clause) == Stance::Claimed);
-        let obstacle = worker.capabilities.obstacle(&exact::survey(&witness).unwrap_or_default());
-        if let Some(why) = obstacle.or((!claimed).then(|| "the backend claims none of its clauses".into())) {
-            ledger.base.skipped_known.insert(entry.name(), why);
-            continue;
-        }
-        let mut trial = execute::run(worker, &witness)?;
-        if !trial.failure.as_ref().is_some_and(|failure| entry.describes(failure)) {
-            worker.refresh()?;
-            trial = execute::run(worker, &witness)?;
-        }
-        let advised = entry.clauses.iter().any(|clause| trial.advises(*clause));
-        match trial.failure {
-            Some(failure) if entry.describes(&failure) && failure.tags.has_all(&entry.needs) => {
-                let cause = Cause {
-                    needs: entry.needs.clone(),
-                    known: Some(entry),
-                    count: 0,
-                    reduced: true,
-                    ..Cause::new(failure)
-                };
-                ledger.store(&cause)?;
-                ledger.causes.push(cause);
-            }
-            // What the backend no longer promises has not been fixed.
-            None if trial.declined.is_some() || advised => {
-                let why = trial.declined.or(trial.unpromised).unwrap_or("it breaks only an advisory".into());
-                ledger.base.skipped_known.insert(entry.name(), why);
-            }
-            otherwise => {
-                ledger.base.stale.push(entry.name());
-                // A witness that fails in another way has found something new.
-                if let Some(cause) = otherwise.map(Cause::new) {
-                    ledger.store(&cause)?;
-                    ledger.causes.push(cause);
-                }
-            }
-        }
-    }
-    if worker.declaration.forks { worker.refresh() } else { Ok(()) }
 }

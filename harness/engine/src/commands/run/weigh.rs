@@ -13,13 +13,10 @@ use crate::{
         changed::changed_lines,
         triage,
     },
-    oracle::exact,
+    oracle::tags_of,
     report::Fixed,
     support::error::{Error, Result},
-    worker::{
-        execute::{self, Failure, Lens, Trial},
-        watch,
-    },
+    worker::execute::{self, Failure, Lens, Trial},
 };
 
 /// The advisory clause whose breach is taken for the failure, if any is.
@@ -38,7 +35,7 @@ impl Job<'_> {
                 _ => self.check_excuse(failure),
             };
         };
-        baseline.check_decline(case, trial)?;
+        trial.declined.iter().try_for_each(|reason| baseline.check_decline(case, reason))?;
         // What the library does not promise is still a regression if it used to hold.
         let advisories = trial.advisories.iter().map(|advisory| (advisory, Some(advisory.breaches[0].0)));
         let (failures, clauses): (Vec<_>, Vec<_>) =
@@ -84,6 +81,7 @@ impl Job<'_> {
 
     /// A known failure is a claim about its release, and excuses no case that the release passes.
     fn check_excuse(&mut self, failure: Failure) -> Result<()> {
+        self.admit(&failure)?;
         let releases = self.baselines.releases_for(&failure, &self.ledger().causes);
         let mut regression = !releases.is_empty() && all_pass(&releases, &failure)?;
         for release in &releases {
@@ -94,9 +92,9 @@ impl Job<'_> {
             let release = self.baselines.sole(&self.ledger().causes);
             return self.investigate(failure, release.as_deref());
         }
-        self.excuses = false;
+        let excuses = std::mem::replace(&mut self.excuses, false);
         let ending = self.pursue(&releases, failure, None);
-        self.excuses = true;
+        self.excuses = excuses;
         ending
     }
 
@@ -128,27 +126,23 @@ impl Job<'_> {
 
     /// Runs a stored case, which the search does not count, to see whether the change broke or fixed it.
     pub(super) fn survey(&mut self, case: &Case, file: &Path) -> Result<()> {
-        if self.worker.capabilities.objection(&exact::survey(case).unwrap_or_default()).is_some() {
+        if self.worker.capabilities.objection(&tags_of(case)).is_some() {
             return Ok(());
         }
         let bare = Case { about: Default::default(), ..case.clone() };
-        let trial = match watch::run(&mut self.worker, &bare) {
-            Err(Error::Backend(_)) => return Ok(()),
-            trial => trial?,
-        };
-        match self.weigh(&bare, &trial) {
+        let ending = self.run(&bare).and_then(|trial| self.weigh(&bare, &trial).map(|()| trial));
+        self.ran.clear();
+        match ending {
             // The generated cases will meet it too, and count it.
-            Err(Error::Backend(_)) => return Ok(()),
-            weighed => weighed?,
+            Err(Error::Backend(_)) => Ok(()),
+            trial => self.look_for_fix(case, &trial?, Some(file)),
         }
-        self.history.push(bare);
-        self.look_for_fix(case, &trial, Some(file))
     }
 
     /// Notes a case that has just passed, if it fails on the baseline every time.
     pub(super) fn look_for_fix(&mut self, case: &Case, trial: &Trial, file: Option<&Path>) -> Result<()> {
         let passed = trial.failure.is_none() && trial.declined.is_none();
-        let runs_it = |baseline: &Arc<Baseline>| baseline.offers(&exact::survey(case).unwrap_or_default());
+        let runs_it = |baseline: &Arc<Baseline>| baseline.offers(&tags_of(case));
         let Some(baseline) = self.baselines.chosen.clone().filter(|it| passed && runs_it(it)) else {
             return Ok(());
         };

@@ -12,6 +12,7 @@ use offcheck_protocol::Declaration;
 use toml_edit::{Array, DocumentMut, Item, Table, value};
 
 use crate::{
+    case::real::traits,
     findings::known::KnownFile,
     report::{Finding, Report, Shows, by_cause, text::plain},
     support::{
@@ -116,10 +117,12 @@ fn entry(id: &str, group: &[Finding], version: &str, witness: &str) -> Table {
     if let Some(error) = &group[0].error {
         entry["errors"] = value(Array::from_iter([error]));
     }
-    match &group[0].site {
-        Some(site) => entry["site"] = value(&site.key),
-        None => entry["needs"] = value(group[0].needs.iter().collect::<Array>()),
-    }
+    // A site has the traits among the needs.
+    let site = group[0].site.as_ref().map(|site| site.key.as_str());
+    let traits = traits::parts(site.unwrap_or_default()).1;
+    let needs = Array::from_iter(group[0].needs.iter().filter(|need| !traits.contains(*need)));
+    entry.extend((!needs.is_empty()).then(|| ("needs", value(needs))));
+    entry.extend(site.map(|site| ("site", value(site))));
     entry["witness"] = value(witness);
     entry
 }

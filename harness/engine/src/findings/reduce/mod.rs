@@ -1,14 +1,14 @@
 //! Making a failing case as small as it can be while it fails in the same way.
 
 mod devices;
-pub mod real;
+mod real;
 mod steps;
 mod tree;
 
 use std::{collections::HashSet, path::Path, time::Duration};
 
 use crate::{
-    case::{Capabilities, Case, Tag, Tags},
+    case::{Capabilities, Case, Tag, Tags, real::RealCase},
     oracle::exact::{self, World},
 };
 
@@ -20,10 +20,21 @@ type Edit = Box<dyn Fn(&mut Case)>;
 
 type Pass = fn(&Case) -> Vec<Edit>;
 
-/// The families that keep every module.
-const GENTLE: [Pass; 4] = [steps::simplify, tree::drop_tensors, tree::simplify, tree::rename];
-/// The families of edits, the most drastic first.
-const PASSES: [Pass; 7] = [
+/// What can be done to one kind of case.
+struct Edits {
+    /// The families of edits, the most drastic first.
+    passes: &'static [Pass],
+    /// Those that may take a need out, and of them those that keep the most.
+    removals: &'static [Pass],
+    gentle: &'static [Pass],
+    /// Those that give a case's neighbours, and other ways to offload it.
+    nearby: &'static [Pass],
+    otherwise: &'static [Pass],
+    /// Makes an edited case valid, if it can be. Returns its tags, and its sizes in order of importance.
+    measure: fn(&mut Case) -> Option<(Tags, [usize; 6])>,
+}
+
+const TREE_PASSES: &[Pass] = &[
     steps::drop_steps,
     tree::drop_modules,
     tree::drop_tensors,
@@ -32,49 +43,79 @@ const PASSES: [Pass; 7] = [
     tree::simplify,
     tree::rename,
 ];
+const TREE: Edits = Edits {
+    passes: TREE_PASSES,
+    removals: TREE_PASSES,
+    gentle: &[steps::simplify, tree::drop_tensors, tree::simplify, tree::rename],
+    nearby: &[
+        steps::simplify,
+        tree::drop_tensors,
+        tree::simplify,
+        tree::rename,
+        steps::drop_steps,
+        tree::drop_modules,
+        tree::hoist,
+    ],
+    otherwise: &[steps::offload_otherwise],
+    measure: measure_tree,
+};
+
+impl Edits {
+    fn of(case: &Case) -> &'static Self {
+        match &case.real {
+            Some(real) if real.is_generated() => &real::GENERATED,
+            Some(_) => &real::NAMED,
+            None => &TREE,
+        }
+    }
+}
+
+/// Drops the steps that have lost their meaning, and gives up if the tree has. The sizes are of its steps,
+/// unusual features, modules, tensors, all features and tight budgets.
+fn measure_tree(case: &mut Case) -> Option<(Tags, [usize; 6])> {
+    let steps = std::mem::take(&mut case.steps);
+    let mut world = World::new(case, Path::new("")).ok()?;
+    let (mut tags, mut kept) = (world.initial_tags(), Vec::new());
+    let (modules, tensors) = (world.nets[0].modules().len(), world.nets[0].names().len());
+    for step in steps {
+        if let Ok((next, plan)) = world.after(&step) {
+            world = next;
+            tags.extend(&plan.tags);
+            kept.push(step);
+        }
+    }
+    case.steps = kept;
+    let unusual = tags.iter().filter(|tag| tag.is_unusual()).count();
+    let size = [case.steps.len(), unusual, modules, tensors, tags.total(), steps::tight_budgets(case)];
+    Some((tags, size))
+}
 
 /// A valid case, and what the reducer knows of it.
 struct Candidate {
     case: Case,
     tags: Tags,
     text: String,
-    /// Steps, unusual features, modules, tensors, all features, tight budgets and letters, in order of
-    /// importance.
-    size: [usize; 7],
+    size: [usize; 6],
 }
 
 impl Candidate {
-    /// Drops the steps that have lost their meaning, and gives up if the tree has.
     fn new(mut case: Case, capabilities: &Capabilities) -> Option<Self> {
-        let steps = std::mem::take(&mut case.steps);
-        let mut world = World::new(&case, Path::new("")).ok()?;
-        let (mut tags, mut kept) = (world.initial_tags(), Vec::new());
-        let (modules, tensors) = (world.nets[0].modules().len(), world.nets[0].names().len());
-        for step in steps {
-            if let Ok((next, plan)) = world.after(&step) {
-                world = next;
-                tags.extend(&plan.tags);
-                kept.push(step);
-            }
-        }
-        case.steps = kept;
-        let text = case.to_string();
-        let unusual = tags.iter().filter(|tag| tag.is_unusual()).count();
-        let size = [
-            case.steps.len(),
-            unusual,
-            modules,
-            tensors,
-            tags.total(),
-            steps::tight_budgets(&case),
-            text.len(),
-        ];
-        capabilities.objection(&tags).is_none().then_some(Self { case, tags, text, size })
+        let (tags, size) = (Edits::of(&case).measure)(&mut case)?;
+        capabilities.objection(&tags).is_none().then(|| Self { text: case.to_string(), case, tags, size })
+    }
+
+    fn rank(&self) -> impl Ord + use<> {
+        (self.size, self.text.len())
+    }
+
+    /// What each edit of these families makes of it.
+    fn edits<'a>(&'a self, passes: &'a [Pass], capabilities: &'a Capabilities) -> impl Iterator<Item = Self> {
+        passes.iter().flat_map(|pass| pass(&self.case)).filter_map(|edit| self.edited(&edit, capabilities))
     }
 
     /// Smaller, and with nothing unusual that the other lacks, which is how one bug turns into another.
     fn improves_on(&self, other: &Self) -> bool {
-        self.size < other.size && self.is_as_usual_as(other)
+        self.rank() < other.rank() && self.is_as_usual_as(other)
     }
 
     fn is_as_usual_as(&self, other: &Self) -> bool {
@@ -96,24 +137,38 @@ pub fn reduce<E>(
     capabilities: &Capabilities,
     mut fails: impl FnMut(&Case) -> Result<bool, E>,
 ) -> Result<Case, E> {
+    reduce_along(case, capabilities, |case| Ok(fails(case)?.then(|| case.clone())))
+}
+
+/// As [`reduce`], where `fails` returns the case as it ran. A real model's layout is fitted to it only then.
+pub(crate) fn reduce_along<E>(
+    case: &Case,
+    capabilities: &Capabilities,
+    mut fails: impl FnMut(&Case) -> Result<Option<Case>, E>,
+) -> Result<Case, E> {
     let Some(mut best) = Candidate::new(case.clone(), capabilities) else { return Ok(case.clone()) };
     let mut tried = HashSet::new();
     loop {
-        let before = best.size;
-        for pass in PASSES {
+        let before = best.rank();
+        for pass in Edits::of(case).passes {
             // After a success the list is made again, and the search goes on from where it was.
             let (mut edits, mut index) = (pass(&best.case), 0);
             while let Some(edit) = edits.get(index) {
                 let smaller = best
                     .edited(edit, capabilities)
                     .filter(|next| next.improves_on(&best) && tried.insert(next.text.clone()));
-                match smaller {
-                    Some(next) if fails(&next.case)? => (edits, best) = (pass(&next.case), next),
-                    _ => index += 1,
+                let ran = smaller.as_ref().map(|next| fails(&next.case)).transpose()?.flatten();
+                match smaller.zip(ran) {
+                    Some((next, ran)) => {
+                        let real = ran.real.map(|real| RealCase { at: None, ..real });
+                        best = Candidate { case: Case { real, ..next.case }, ..next };
+                        edits = pass(&best.case);
+                    }
+                    None => index += 1,
                 }
             }
         }
-        if best.size == before {
+        if best.rank() == before {
             return Ok(best.case);
         }
     }
@@ -129,14 +184,11 @@ pub(crate) fn without(case: &Case, unwanted: Tag, capabilities: &Capabilities) -
         let kept = |next: &Candidate| {
             (plain(next), next.size[0], next.tags.iter().count(), next.size[2], next.size[3])
         };
-        let best_of = |pass: &Pass| {
-            let edited =
-                pass(&current.case).into_iter().filter_map(|edit| current.edited(&edit, capabilities));
-            edited.filter(lessens).max_by_key(kept)
-        };
+        let best_of = |pass: &Pass| current.edits(&[*pass], capabilities).filter(lessens).max_by_key(kept);
+        let Edits { gentle, removals, .. } = Edits::of(case);
         let whole =
-            GENTLE.iter().filter_map(best_of).find(|next| plain(next) && next.size[0] == current.size[0]);
-        current = whole.or_else(|| PASSES.iter().filter_map(best_of).max_by_key(kept))?;
+            gentle.iter().filter_map(best_of).find(|next| plain(next) && next.size[0] == current.size[0]);
+        current = whole.or_else(|| removals.iter().filter_map(best_of).max_by_key(kept))?;
     }
     Some(current.case)
 }
@@ -144,9 +196,7 @@ pub(crate) fn without(case: &Case, unwanted: Tag, capabilities: &Capabilities) -
 /// The cases that one edit makes of this one, those of the gentlest edits first.
 pub(crate) fn neighbours(case: &Case, capabilities: &Capabilities) -> Vec<Case> {
     let Some(case) = Candidate::new(case.clone(), capabilities) else { return Vec::new() };
-    let edits = GENTLE.into_iter().chain(PASSES).flat_map(|pass| pass(&case.case));
-    let mut seen = HashSet::new();
-    let edited = edits.filter_map(|edit| case.edited(&edit, capabilities));
+    let (edited, mut seen) = (case.edits(Edits::of(&case.case).nearby, capabilities), HashSet::new());
     let mut edited: Vec<_> = edited.filter(|next| seen.insert(next.text.clone())).collect();
     edited.sort_by_key(|next| case.size[0] - next.size[0]);
     edited.into_iter().map(|next| next.case).collect()
@@ -155,9 +205,7 @@ pub(crate) fn neighbours(case: &Case, capabilities: &Capabilities) -> Vec<Case> 
 /// The same case, offloaded in each other way that brings nothing unusual in.
 pub(crate) fn offloaded_otherwise(case: &Case, capabilities: &Capabilities) -> Vec<Case> {
     let Some(case) = Candidate::new(case.clone(), capabilities) else { return Vec::new() };
-    let edited =
-        steps::offload_otherwise(&case.case).into_iter().filter_map(|edit| case.edited(&edit, capabilities));
-    edited
+    case.edits(Edits::of(&case.case).otherwise, capabilities)
         .filter(|next| next.size[0] == case.size[0] && next.is_as_usual_as(&case))
         .map(|next| next.case)
         .collect()

@@ -8,7 +8,7 @@ use offcheck_protocol::{Clause, Operation};
 use super::try_scripts;
 use crate::{
     case::{Case, Op},
-    oracle::{evidence::Topic, exact},
+    oracle::evidence::Topic,
     source::Source,
     worker::{
         Launch, Subject, Worker,
@@ -52,13 +52,7 @@ fn scripts_of_passing_cases_exit_with_0(backend: &str) {
     let mut worker = Worker::start(&launch, subject.devices, subject.limits()).unwrap();
     let accuse = |case: &Case| {
         let breach = (Clause::OutputValues, Topic::Output.missing());
-        Failure::new(
-            case,
-            case.steps.len() - 1,
-            exact::build(case, 0).unwrap(),
-            Default::default(),
-            vec![breach],
-        )
+        Failure::new(case, case.steps.len() - 1, Default::default(), vec![breach])
     };
     let (mut missed, mut numbers) = (worker.declaration.operations.clone(), 0..MOST_CASES);
     // A second model is built only for a backend that takes two.

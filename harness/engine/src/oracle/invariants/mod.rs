@@ -34,6 +34,7 @@ use offcheck_protocol::{
 pub use atomic_commit::judge_reopened;
 pub use bounded_memory::judge_end;
 pub use cost::Cost;
+pub use no_race::judge_order;
 pub use recovers::clause_for as recovery_clause;
 pub use state_diff::StateDiff;
 

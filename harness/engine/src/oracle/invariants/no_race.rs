@@ -9,7 +9,10 @@ use super::{StepRecord, Verdicts};
 use crate::oracle::evidence::{Fact, Mismatch, Name, Topic};
 
 pub fn judge(record: &StepRecord<'_>, verdicts: &mut Verdicts) {
-    let Order { side_stream, non_blocking, races } = &record.now.order;
+    judge_order(&record.now.order, verdicts);
+}
+
+pub fn judge_order(Order { side_stream, non_blocking, races }: &Order, verdicts: &mut Verdicts) {
     // Later races often follow from the first, and a failure has one cause.
     if let Some(race) = races.first() {
         verdicts.check(clause_of(race), Some(mismatch(race)));

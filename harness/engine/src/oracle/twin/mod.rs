@@ -1,6 +1,7 @@
 //! The oracle for a real model: its twin, which has the same weights, is never offloaded, and takes the
 //! same steps. All is compared bit for bit.
 
+mod placement;
 mod site;
 #[cfg(test)]
 mod tests;
@@ -8,16 +9,16 @@ mod tests;
 use std::collections::HashMap;
 
 use offcheck_protocol::{
-    Clause, Device, Status, Target, Tier,
+    Clause, Device, Status,
     real::{Seen, Slot, Summary},
 };
 pub use site::{Site, lost_value};
 
 use super::{
-    evidence::{Fact, Mismatch, Name, Topic, When},
-    exact::Rest,
+    evidence::{Fact, Mismatch, Name, Topic},
+    invariants,
 };
-use crate::case::real::{Purpose, RealCase, target_of};
+use crate::case::real::{Purpose, RealCase};
 
 /// Ends the path of a weight, to name the scales that lie beside it.
 const SCALES: &str = ".scales";
@@ -66,6 +67,10 @@ impl<'a> Sides<'a> {
         if let Some((plain, slots)) = twin.slots.as_ref().zip(seen.slots.as_ref()) {
             verdicts.extend(self.slots(plain, slots));
         }
+        verdicts.extend(self.peak());
+        let mut races = invariants::Verdicts::default();
+        invariants::judge_order(&seen.order, &mut races);
+        verdicts.extend(races.clauses);
         verdicts
     }
 
@@ -82,15 +87,18 @@ impl<'a> Sides<'a> {
             vec![(Clause::StateNames, names(wanted, known, tensor_at)), (Clause::StateMetadata, metadata)];
         let removed = (1..=step).any(|step| self.case.purpose(step) == Purpose::Remove);
         let edited = self.case.last_edit(step).is_some();
-        let mut tied = pairs().filter(|(twin, _)| twin.parameter && twin.tie != twin.tensor.name).peekable();
-        // Whether an edit keeps a tie shows in what is computed and saved after it.
-        if tied.peek().is_some() && !edited {
-            let untied = tied.find_map(|(twin, slot)| {
+        let together = pairs().filter(|(twin, _)| twin.parameter && twin.tie != twin.tensor.name).filter_map(
+            |(twin, slot)| {
                 let first = found.get(twin.tie.as_str())?;
-                let together = is_resident(slot) && is_resident(first) && slot.device == first.device;
-                let storage = Fact::Storage(Some(Name { model: 0, path: twin.tie.clone() }));
-                (together && slot.tie != first.tie)
-                    .then(|| tensor(slot).mismatch(storage, Fact::Storage(None)))
+                (is_resident(slot) && is_resident(first) && slot.device == first.device)
+                    .then_some((slot, first))
+            },
+        );
+        let together = Vec::from_iter(together);
+        if !together.is_empty() {
+            let untied = together.iter().find(|(slot, first)| slot.tie != first.tie).map(|(slot, first)| {
+                let storage = Fact::Storage(Some(Name { model: 0, path: first.tensor.name.clone() }));
+                tensor(slot).mismatch(storage, Fact::Storage(None))
             });
             verdicts.push((if removed { Clause::RemovalTies } else { Clause::TiesStorage }, untied));
         }
@@ -100,65 +108,16 @@ impl<'a> Sides<'a> {
                 moved.or_else(|| values(tensor(slot), &twin.tensor, &slot.tensor))
             });
             verdicts.push((Clause::RemovalPlain, left.or(scaled)));
-        } else if !edited {
-            verdicts.extend(self.placement(plain, slots));
-            verdicts.extend(
-                resident().any(|(twin, _)| twin.scales.is_some()).then_some((Clause::StateValues, scaled)),
-            );
-        } else if slots.iter().any(|slot| slot.tensor.digest.is_some()) {
-            let mut readable = pairs().filter(|(_, slot)| slot.tensor.digest.is_some());
-            verdicts.push((
-                Clause::StateValues,
-                readable.find_map(|(twin, slot)| values(tensor(slot), &twin.tensor, &slot.tensor)),
-            ));
+            return verdicts;
+        }
+        verdicts.extend(self.placement(plain, slots));
+        let readable = Vec::from_iter(pairs().filter(|(_, slot)| edited && slot.tensor.digest.is_some()));
+        let wrong = readable.iter().find_map(|(twin, slot)| values(tensor(slot), &twin.tensor, &slot.tensor));
+        let wrong = self.valueless(slots).or(wrong).or(scaled);
+        if wrong.is_some() || !readable.is_empty() || resident().any(|(twin, _)| twin.scales.is_some()) {
+            verdicts.push((Clause::StateValues, wrong));
         }
         verdicts
-    }
-
-    /// Only for a model that no step has edited, since an edit may put its tensors where it likes.
-    fn placement(&self, plain: &[Slot], slots: &[Slot]) -> Verdicts {
-        // A key that names a tensor brings no hook, so where the names of its tie rest is not promised.
-        let is_key = |slot: &&Slot| {
-            self.case.layout.map.as_ref().is_some_and(|map| map.contains_key(&slot.tensor.name))
-        };
-        let keyed: Vec<_> = plain.iter().filter(is_key).map(|slot| &slot.tie).collect();
-        let is_loose = |name: &str| plain.iter().any(|it| it.tensor.name == name && keyed.contains(&&it.tie));
-        let parameters = || slots.iter().filter(|slot| slot.parameter && !is_loose(&slot.tensor.name));
-        let loaded = parameters().find(|slot| slot.stored && slot.device.is_some());
-        let loaded = loaded.map(|slot| tensor(slot).mismatch(Fact::Slot(None), Fact::Slot(slot.device)));
-        let mut verdicts = vec![(Clause::MetaParameters, loaded)];
-        if let Some(map) = &self.case.layout.map {
-            let misplaced = parameters().find_map(|slot| {
-                let target = target_of(map, &slot.tensor.name)?;
-                let rest = match target {
-                    Target::Device(device) if !self.case.offloads(target) => Rest::Resident(device),
-                    Target::Device(_) => Rest::Offloaded(Tier::Cpu),
-                    Target::Disk => Rest::Offloaded(Tier::Disk),
-                };
-                let observed = match (rest, is_resident(slot)) {
-                    (_, true) => Fact::Rest(slot.device.map(Rest::Resident)),
-                    (Rest::Resident(_), false) => Fact::Slot(None),
-                    _ => return None,
-                };
-                tensor(slot).differs(Fact::Rest(Some(rest)), observed)
-            });
-            verdicts.push((Clause::PlacementParameters, misplaced));
-        }
-        let growth = |side: &[Seen]| Some(side[self.step()].live?.saturating_sub(side[0].live?));
-        if let Some((allowed, grown)) =
-            growth(self.twin).zip(growth(self.offloaded)).filter(|_| self.step() > 0)
-        {
-            let memory = Topic::Memory { device: self.case.layout.device, when: When::Live };
-            let start = self.offloaded[0].live.unwrap_or(0);
-            verdicts.push((Clause::MemoryLeak, memory.exceeds(start + allowed, start + grown)));
-        }
-        verdicts
-    }
-
-    /// Whether placing was seen to offload anything.
-    pub fn offloaded_something(&self) -> bool {
-        let elsewhere = |slot: &Slot| !is_resident(slot) || slot.device != Some(self.case.layout.device);
-        self.offloaded[0].slots.iter().flatten().any(|slot| slot.parameter && elsewhere(slot))
     }
 }
 

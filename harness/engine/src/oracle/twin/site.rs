@@ -1,11 +1,11 @@
 //! Where in a real model a failure lies, and what tells its cause from others.
 
-use offcheck_protocol::{Clause, Line, Status, Tier, real::Spot};
+use offcheck_protocol::{Clause, Invariant, Line, Status, Tier, real::Spot};
 use serde::{Deserialize, Serialize};
 
 use super::{SCALES, Sides, by_name, tensor, values};
 use crate::{
-    case::real::{Purpose, SURGERY, traits},
+    case::real::{Purpose, SURGERY},
     oracle::evidence::{Fact, Mismatch, Topic},
     support::path,
 };
@@ -34,7 +34,7 @@ impl Site {
     ) -> Self {
         let (case, step, (_, seen)) = (sides.case, sides.step(), sides.now());
         let touch = close.offloaded.iter().find_map(|seen| seen.touch.as_ref());
-        let touch = touch.filter(|_| case.purpose(step) == Purpose::Run);
+        let touch = touch.filter(|_| case.purpose(step) == Purpose::Run && !is_enough(breach.0));
         let differing = first_difference(close);
         let spot = touch.or(seen.raised_at.as_ref()).or(differing);
         let lost = lost_value(close).map(|mismatch| mismatch.subject);
@@ -42,6 +42,7 @@ impl Site {
         let tensor = named.or_else(|| spot?.tensor.clone());
         let symptom = match (&seen.status, differing) {
             _ if breach.0 == Clause::TripUntouched => "it writes to the checkpoint".to_owned(),
+            _ if is_enough(breach.0) => breach.0.to_string(),
             (Status::Raised { error, origin, .. }, _) => {
                 let line = seen
                     .raised_at
@@ -50,6 +51,7 @@ impl Site {
                 let line = line.map_or(String::new(), |spot| format!(", at `{}`", spot.line.text));
                 format!("{error} in {}{line}", origin.as_deref().unwrap_or(case.name(step)))
             }
+            _ if case.last_edit(step).is_some() && !is_of_values(breach.0) => breach.0.to_string(),
             _ if case.last_edit(step).is_some() => "other values than the twin's".to_owned(),
             _ if case.purpose(step) == Purpose::Remove => breach.0.to_string(),
             (_, None) if is_cast(&breach.1) => format!("{} of a tensor that is cast", breach.0),
@@ -71,7 +73,7 @@ impl Site {
         let has_own_key =
             |spot: &Spot| map.zip(spot.tensor.as_ref()).is_some_and(|(map, it)| map.contains_key(it));
         let key = match (case.last_edit(step).map(|edit| case.name(edit)), touch) {
-            _ if case.is_generated() => traits::key(&nameless(breach, sides), &case.traits(step)),
+            _ if case.is_generated() => nameless(breach, sides),
             (Some(SURGERY), _) => format!("{}: {symptom}", case.surgery.as_deref().unwrap_or(SURGERY)),
             (Some(edit), _) => format!("{edit}: {symptom}"),
             (None, Some(spot)) if has_own_key(spot) => {
@@ -102,6 +104,15 @@ impl Site {
             line: spot.map(|spot| spot.line.clone()),
         }
     }
+}
+
+/// Whether what broke is the library's own doing, in whatever model and line it shows.
+fn is_enough(clause: Clause) -> bool {
+    matches!(clause.invariant(), Invariant::NoRace | Invariant::Recovers) || clause == Clause::MemoryPeak
+}
+
+fn is_of_values(clause: Clause) -> bool {
+    matches!(clause.invariant(), Invariant::SameOutput | Invariant::SameState | Invariant::RoundTrip)
 }
 
 /// What went wrong in a generated model, whose names and lines say nothing of the cause.

@@ -1,4 +1,4 @@
-use offcheck_protocol::real::Layout;
+use offcheck_protocol::{Target, real::Layout};
 use rstest::rstest;
 
 use super::*;

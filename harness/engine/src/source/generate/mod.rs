@@ -63,7 +63,7 @@ impl<'a> Swarm<'a> {
         let index = match tag {
             Tag::Feature(feature) => feature as u64,
             Tag::Operation(operation) => 1000 + operation as u64,
-            Tag::Option(_) => return false,
+            Tag::Option(_) | Tag::Trait(_) => return false,
         };
         self.capabilities.allows(tag) && Dice::new(self.seed ^ Dice::new(index).roll()).percent(self.breadth)
     }

@@ -1,5 +1,7 @@
 //! Generated models, and their cases. docs/generated-models.md describes them.
 
+use std::sync::Arc;
+
 use offcheck_protocol::{
     Device, Target, Tier,
     real::{Kind, Layout, Model, Outline, Role, Takes, Way},
@@ -8,7 +10,7 @@ use offcheck_protocol::{
 use super::{CUDA, map_of};
 use crate::{
     case::real::{
-        FORWARD, Purpose, REMOVE, RealCase, target_of,
+        Context, FORWARD, Purpose, REMOVE, RealCase, target_of,
         traits::{self, GENERATED, PLAIN},
     },
     support::{dice::Dice, path},
@@ -74,7 +76,7 @@ impl Designer<'_> {
         model
     }
 
-    pub fn cases(&self, number: u64, model: &Model, outline: &Outline) -> Vec<RealCase> {
+    pub fn cases(&self, number: u64, model: &Model, outline: &Arc<Outline>) -> Vec<RealCase> {
         let (dice, compiler) = (&mut self.dice("cases", number), self.compiler(number));
         let needs_cpu = |name| self.kinds.iter().any(|kind| kind.name == name && kind.cpu_only);
         let accelerators = if traits::kinds(model).any(needs_cpu) { 0 } else { self.accelerators };
@@ -100,7 +102,12 @@ impl Designer<'_> {
             if dice.percent(15) {
                 layout.before.push(RUN.into());
             }
-            Some(RealCase { layout, steps, model: model.clone(), surgery: None })
+            let context = Context {
+                outline: Some(outline.clone()),
+                column: Some(way.name.clone()),
+                ..Context::default()
+            };
+            Some(RealCase { layout, steps, model: model.clone(), context, ..RealCase::default() })
         };
         (0..count).filter_map(case).collect()
     }
@@ -199,8 +206,14 @@ pub fn simplest(outline: &Outline, like: &Layout) -> Vec<Layout> {
     all
 }
 
-/// Makes a map fit a model that has changed. Each part stays where it was.
+/// Makes a layout fit a model that has changed. Each part stays where it was. If the model has lost its way
+/// of offloading, it gets the most similar one.
 pub fn refit(layout: &mut Layout, outline: &Outline) {
+    if outline.ways.iter().all(|way| way.name != layout.way) {
+        let likeness =
+            |it: &Layout| (layout.way.starts_with(&it.way), it.device == layout.device, it.to == layout.to);
+        *layout = simplest(outline, layout).into_iter().rev().max_by_key(likeness).unwrap_or(layout.clone());
+    }
     let Some(old) = layout.map.take() else { return };
     let below = |unit: &str| old.iter().find(|(key, _)| path::within(key, unit)).map(|(_, target)| *target);
     let target =

@@ -4,24 +4,18 @@ use std::{io, path::Path};
 
 use rustix::{fs::statvfs, io::Errno};
 
-use super::Trial;
-use crate::{
-    oracle::exact::Net,
-    support::error::{Error, Result},
-};
+use super::{Failure, Trial};
+use crate::support::error::{Error, Result};
 
 /// Room for what a library writes besides tensors, and for so many files.
 const SPARE: (u64, u64) = (1 << 20, 100);
-/// A case may have a checkpoint, a store, a saved model and a draft of one, each in a wider dtype.
-const COPIES: u64 = 8;
 
-/// Fails if a case broke something while `folder`, which still has its files, is short of room.
-pub fn check_room(folder: &Path, trial: &Trial) -> Result<()> {
-    let Some(failure) = trial.failure.iter().chain(&trial.advisories).next() else { return Ok(()) };
+/// Fails if a case broke something while `folder`, which still has its files, lacks the room that is `needed`.
+pub fn check_room(folder: &Path, trial: &Trial, needed: impl Fn(&Failure) -> u64) -> Result<()> {
+    let Some(failure) = trial.broken() else { return Ok(()) };
     let disk = statvfs(folder).map_err(|errno| Error::io("measure", folder)(errno.into()))?;
     // A file system without a limit gives a total of 0.
-    let no_bytes =
-        disk.f_blocks > 0 && disk.f_bavail * disk.f_frsize < COPIES * bytes(&failure.net) + SPARE.0;
+    let no_bytes = disk.f_blocks > 0 && disk.f_bavail * disk.f_frsize < needed(failure) + SPARE.0;
     let no_files = disk.f_files > 0 && disk.f_favail < SPARE.1;
     // A quota shows only in the error, and no fault of ours raises that one.
     let over_quota = failure.breaches.iter().any(|(_, mismatch)| {
@@ -34,8 +28,4 @@ pub fn check_room(folder: &Path, trial: &Trial) -> Result<()> {
     };
     let action = format!("run cases in {} (free some space there, or set TMPDIR)", folder.display());
     Err(Error::Io { action, source: io::Error::from(source) })
-}
-
-fn bytes(net: &Net) -> u64 {
-    net.names().iter().map(|named| net.cells[named.cell].bytes()).sum()
 }

@@ -3,21 +3,21 @@
 use std::{collections::BTreeMap, rc::Rc};
 
 use offcheck_protocol::{
-    Action, Answer, Clause, Fault, Feature, Operation, Outcome, Reply, Request, Status, Value,
+    Action, Answer, Clause, Feature, Operation, Outcome, Reply, Request, Status, Value,
     adapter::{Ask, Told},
     race::Order,
 };
 use strum::VariantArray;
 
 use super::{
-    Failure, Raised, Trial,
+    Decline, Failure, Raised, Trial,
     contact::{self, Contact},
     cost,
     files::{self, Files},
     scratch,
 };
 use crate::{
-    case::{Case, FaultKind, Stance, Step, Tags},
+    case::{Case, FaultKind, Step, Tags},
     oracle::{
         evidence::{Breakdown, Fact, Mismatch, Topic},
         exact::{Expectation, Net, StepPlan, World, map_features, placement_features},
@@ -26,6 +26,9 @@ use crate::{
     support::error::Error,
     worker::{Tally, Worker},
 };
+
+/// The most points of one step that are failed in turn. Beyond it they are sampled evenly.
+const SWEPT_POINTS: u64 = 64;
 
 /// Why a case went no further.
 enum Stop {
@@ -59,14 +62,16 @@ pub fn run(worker: &mut Worker, case: &Case) -> Result<Trial, Error> {
         contact: Contact::None,
         nominal: Contact::None,
         used_device: false,
-        unpromised: BTreeMap::new(),
     };
     match session.play() {
         Ok(()) | Err(Stop::Judged) => {}
         Err(Stop::Error(error)) => return Err(error),
         Err(Stop::Broke(breakdown)) => session.judge_breakdown(breakdown)?,
     }
-    scratch::check_room(folder.parent().unwrap_or(&folder), &session.trial)?;
+    let size = |net: &Net| net.names().iter().map(|named| net.cells[named.cell].bytes()).sum::<u64>();
+    // A case may have a checkpoint, a store, a saved model and a draft of one, each in a wider dtype.
+    let needed = |failure: &Failure| 8 * failure.net.as_ref().map_or(0, size);
+    scratch::check_room(folder.parent().unwrap_or(&folder), &session.trial, needed)?;
     Ok(session.trial)
 }
 
@@ -84,8 +89,6 @@ struct Session<'a> {
     /// The same, with a fault taken for a change, and a step that had nothing to change for a move.
     nominal: Contact,
     used_device: bool,
-    /// The clauses that the backend has stopped promising in this case, each with its reason.
-    unpromised: BTreeMap<Clause, String>,
 }
 
 impl<'a> Session<'a> {
@@ -110,13 +113,7 @@ impl<'a> Session<'a> {
     }
 
     fn judge_breakdown(&mut self, stop: Breakdown) -> Result<(), Error> {
-        let clause =
-            if matches!(stop, Breakdown::Hung(_)) { Clause::ValidNoHang } else { Clause::ValidNoCrash };
-        if self.worker.capabilities.stance(clause) == Stance::NotClaimed {
-            return Err(self.worker.broken(&format!("step {} failed: {stop}", self.index + 1)));
-        }
-        let mut verdicts = Verdicts::default();
-        verdicts.check(clause, Some(Topic::Worker.mismatch(Fact::Present(true), Fact::Breakdown(stop))));
+        let verdicts = super::breakdown(self.worker, self.index, stop)?;
         let _ = self.record(verdicts, None);
         Ok(())
     }
@@ -144,30 +141,9 @@ impl<'a> Session<'a> {
         Err(self.worker.broken(&format!("it cannot set up the model of a case: {problem}")).into())
     }
 
-    fn caveat(&mut self, what: &str) {
-        self.trial.caveat.get_or_insert_with(|| format!("step {} {what}", self.index + 1));
-    }
-
     fn decline(&mut self, reason: String) -> Stop {
-        (self.trial.declined, self.trial.cut_at) = (Some(reason), Some(self.index));
+        self.trial.decline(self.index, Decline::Adapter, reason);
         Stop::Judged
-    }
-
-    /// Makes advisories of these clauses for the rest of the case.
-    fn release(&mut self, reason: &str, clauses: &[Clause]) {
-        self.caveat(&format!("is not promised: {reason}"));
-        self.trial.unpromised.get_or_insert_with(|| reason.to_owned());
-        for clause in clauses.iter().filter(|it| self.worker.capabilities.stance(**it) == Stance::Claimed) {
-            self.unpromised.entry(*clause).or_insert_with(|| reason.to_owned());
-        }
-    }
-
-    fn stance(&self, clause: Clause) -> Stance {
-        if self.unpromised.contains_key(&clause) {
-            Stance::Advisory
-        } else {
-            self.worker.capabilities.stance(clause)
-        }
     }
 
     fn build(&mut self, model: usize, action: Action) -> Flow<()> {
@@ -185,7 +161,10 @@ impl<'a> Session<'a> {
             .ok()
             .filter(|(_, plan)| self.worker.capabilities.objection(&plan.tags).is_none());
         let Some((next, mut plan)) = planned else {
-            self.caveat("was left out, as an earlier answer of the backend took its meaning away");
+            self.trial.note_caveat(
+                self.index,
+                "was left out, as an earlier answer of the backend took its meaning away",
+            );
             self.world = self.world.unmoved();
             return Ok(());
         };
@@ -309,11 +288,7 @@ impl<'a> Session<'a> {
     /// Sends the action with its fault, unless this is the retry after that fault.
     fn act(&mut self, step: &Step, plan: &StepPlan, next: &World<'a>, retry: bool) -> Flow<(Outcome, Order)> {
         let kind = step.fault.filter(|_| !retry);
-        let fault = match (kind, step.at) {
-            (Some(FaultKind::OutOfMemory), Some(at)) => Some(Fault::OutOfMemory(at)),
-            (Some(FaultKind::Forward), Some(at)) => Some(Fault::Forward(at)),
-            _ => None,
-        };
+        let fault = kind.zip(step.at).and_then(|(kind, at)| kind.in_worker(at));
         if !step.options.is_empty() {
             self.set_up(&Request::Adapter(Ask::Choose(step.options.clone())))?;
         }
@@ -337,24 +312,17 @@ impl<'a> Session<'a> {
             }
             Ok(Reply::Acted(outcome)) => outcome,
             Ok(Reply::Unpromised { reason, clauses, outcome }) => {
-                self.release(&reason, if clauses.is_empty() { Clause::VARIANTS } else { &clauses });
+                let clauses = if clauses.is_empty() { Clause::VARIANTS } else { &clauses };
+                self.trial.release(&self.worker.capabilities, self.index, &reason, clauses);
                 outcome
             }
             Ok(_) => return Err(self.unexpected("acted")),
             Err(stop) => return Err(stop),
         };
         outcome.fired = tally.fired || (outcome.fired && fault.is_some());
-        match kind {
-            Some(kind) if outcome.fired => *self.trial.faults.entry(kind).or_default() += 1,
-            Some(FaultKind::OutOfMemory) if step.at.is_none() => {
-                self.trial.points.push((self.index, outcome.points.allocations))
-            }
-            Some(FaultKind::Forward) if step.at.is_none() => {
-                self.trial.points.push((self.index, outcome.points.forwards))
-            }
-            Some(_) if step.at.is_none() => self.trial.points.push((self.index, tally.points)),
-            Some(_) => self.caveat("has fewer points than its `at`, so its fault did not fire"),
-            None => {}
+        if let Some(kind) = kind {
+            let points = kind.points(&outcome.points).unwrap_or(tally.points);
+            self.trial.note_fault(self.index, (kind, step.at), outcome.fired, points, SWEPT_POINTS);
         }
         Ok((outcome, order))
     }
@@ -427,53 +395,19 @@ impl<'a> Session<'a> {
         })
     }
 
-    /// Sorts verdicts by what the backend says of each clause, and stops the case if they end it.
-    fn record(&mut self, mut verdicts: Verdicts, outcome: Option<&Outcome>) -> Flow<()> {
-        verdicts.set_races_aside(|clause| self.stance(clause) == Stance::Claimed);
-        let derailed = verdicts.excuse(|clause| self.stance(clause) == Stance::Claimed);
-        if derailed {
-            self.caveat("broke a clause that the backend does not claim, which ended the case");
-        }
-        let (mut claimed, mut advised) = (Vec::new(), Vec::new());
+    /// Stops the case if the verdicts end it.
+    fn record(&mut self, verdicts: Verdicts, outcome: Option<&Outcome>) -> Flow<()> {
         let step = self.case.steps.get(self.index).map(|step| step.op.operation());
-        for (clause, mismatch) in verdicts.clauses {
-            let (promised, broken) = (!self.unpromised.contains_key(&clause), mismatch.is_some());
-            let telling = self.contact.earns(clause, step) && !verdicts.trivial.contains(&clause);
-            self.trial.exercised.extend((promised && (broken || telling)).then_some(clause));
-            let checked = promised && (broken || self.nominal.earns(clause, step));
-            self.trial.checked.extend(checked.then_some(clause));
-            match self.stance(clause) {
-                Stance::Claimed => claimed.extend(mismatch.map(|mismatch| (clause, mismatch))),
-                Stance::Advisory => advised.extend(mismatch.map(|mismatch| (clause, mismatch))),
-                Stance::NotClaimed => {}
-            }
+        let mut trial = std::mem::take(&mut self.trial);
+        let credit = |clause| (self.contact.earns(clause, step), self.nominal.earns(clause, step));
+        let failure = |breaches| self.failure(breaches, outcome);
+        let ends = trial.record(&self.worker.capabilities, self.index, verdicts, credit, failure);
+        // With an outcome to go by, what the library printed is only noise.
+        if let Some(failure) = trial.failure.as_mut().filter(|_| outcome.is_none()) {
+            failure.stderr = self.worker.take_stderr();
         }
-        let derailed = self.advise(advised, outcome) || derailed;
-        self.trial.cut_at = derailed.then_some(self.index);
-        if !claimed.is_empty() {
-            // With an outcome to go by, what the library printed is only noise.
-            let stderr = if outcome.is_none() { self.worker.take_stderr() } else { String::new() };
-            self.trial.failure = Some(Failure { stderr, ..self.failure(claimed, outcome) });
-        }
-        if derailed || self.trial.failure.is_some() { Err(Stop::Judged) } else { Ok(()) }
-    }
-
-    /// Notes the advisories that the case had not broken yet. Returns whether an unpromised step went
-    /// wrong, after which nothing is known about the state.
-    fn advise(&mut self, breaches: Vec<(Clause, Mismatch)>, outcome: Option<&Outcome>) -> bool {
-        let (unpromised, standing): (Vec<_>, Vec<_>) = breaches
-            .into_iter()
-            .filter(|(clause, _)| !self.trial.advises(*clause))
-            .partition(|(clause, _)| self.unpromised.contains_key(clause));
-        let went_wrong = !unpromised.is_empty();
-        if went_wrong {
-            let mut failure = self.failure(unpromised, outcome);
-            failure.unpromised = self.unpromised.get(&failure.breaches[0].0).cloned();
-            self.trial.advise(failure);
-        } else if !standing.is_empty() {
-            self.trial.advise(self.failure(standing, outcome));
-        }
-        went_wrong
+        self.trial = trial;
+        if ends { Err(Stop::Judged) } else { Ok(()) }
     }
 
     /// The model of the current step, as it would be had the step gone well.
@@ -491,12 +425,8 @@ impl<'a> Session<'a> {
         for text in breaches.iter_mut().filter_map(|(_, mismatch)| mismatch.observed.free_text()) {
             *text = text.replace(&folder, "<folder>").replace(&scratch, "<folder>");
         }
-        let raised = outcome.filter(|outcome| !outcome.fired).and_then(|outcome| match &outcome.status {
-            Status::Raised { error, origin, .. } => {
-                Some(Raised { error: error.clone(), origin: origin.clone() })
-            }
-            _ => None,
-        });
-        Failure { raised, ..Failure::new(self.case, self.index, self.goal(), self.tags.clone(), breaches) }
+        let raised = outcome.filter(|outcome| !outcome.fired).and_then(|outcome| Raised::by(&outcome.status));
+        let failure = Failure::new(self.case, self.index, self.tags.clone(), breaches);
+        Failure { raised, net: Some(self.goal()), ..failure }
     }
 }

@@ -44,7 +44,7 @@ def compare(adapter: Adapter, older_folders: Sequence[str]) -> Json:
     edits |= {"not_followed": 0, "unread_files": 0}
     room = MOST_BYTES
     for name, path, old in differing:
-        new = path.read_bytes()
+        new = path.read_bytes() if path.is_file() else b""
         room -= len(new)
         found = between(old, new) if room >= 0 else None
         if found is None:
@@ -56,13 +56,18 @@ def compare(adapter: Adapter, older_folders: Sequence[str]) -> Json:
 
 
 def _differing(adapter: Adapter, older_folders: list[Path]) -> Iterator[tuple[str, Path, bytes]]:
-    for name, path in library_files(adapter):
+    files = dict(library_files(adapter))
+    tops = {name.partition("/")[0]: path.parents[name.count("/")] for name, path in files.items()}
+    for top, root in tops.items():
         # What the baseline lacks altogether, it imports from where the code under test does.
-        folder = next((each for each in older_folders if (each / name.partition("/")[0]).exists()), None)
-        if folder and folder / name != path:
-            old = (folder / name).read_bytes() if (folder / name).is_file() else b""
-            if old.splitlines() != path.read_bytes().splitlines():
-                yield name, path, old
+        folder = next((each for each in older_folders if (each / top).exists()), root)
+        if folder == root:
+            continue
+        older = {str(file.relative_to(folder)) for file in (folder / top).rglob("*.py")}
+        for name in sorted(older.union(each for each in files if each.partition("/")[0] == top)):
+            old, new = (file.read_bytes() if file.is_file() else b"" for file in (folder / name, root / name))
+            if old.splitlines() != new.splitlines():
+                yield name, root / name, old
 
 
 def between(old_source: bytes, new_source: bytes) -> tuple[list[Json], int] | None:

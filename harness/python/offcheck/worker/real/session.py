@@ -5,8 +5,8 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Callable, Collection
-from contextlib import chdir, nullcontext
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, chdir, contextmanager, nullcontext
 from dataclasses import asdict
 from typing import Any
 
@@ -16,25 +16,33 @@ from offcheck.adapter import Adapter
 from offcheck.contract import UNPROMISED, Declined, Step
 from offcheck.importing import BadInput, maps
 from offcheck.models import functions, specimen
+from offcheck.models.adapted import operations_of
 from offcheck.models.generated.kinds import SOURCE, design_of
 from offcheck.models.recipe import Recipe, Unbuildable
 from offcheck.models.repertoire import READS, RUNS, Repertoire, for_generated, takes
 from offcheck.models.steps import arguments, blocks_of, edited, loader_of, moved, not_restored, root_of
 from offcheck.models.ways import Way, placing_of
+from offcheck.networks.trace import TRACE
 from offcheck.networks.values import DTYPES
 from offcheck.wire import Broken, Json, printable
-from offcheck.worker import folders
+from offcheck.worker import choices, folders
 from offcheck.worker.blame import Blame
 from offcheck.worker.loading import BUILT_IN_PACKAGE
 from offcheck.worker.machine import Machine
-from offcheck.worker.real import arithmetic, digests, warm
+from offcheck.worker.races import Tracker
+from offcheck.worker.real import arithmetic, conditions, digests, warm
 from offcheck.worker.real.outline import names_of, units_of
 from offcheck.worker.real.watch import Watch, raised_at
 
+_NEVER = 2**64 - 1
+"""The point of a fault in a step whose points are only to be counted."""
+
 
 class Session:
-    def __init__(self, adapter: Adapter, machine: Machine, operations: Collection[str]) -> None:
-        self._adapter, self._machine = adapter, machine
+    def __init__(
+        self, adapter: Adapter, machine: Machine, operations: Collection[str], races: Tracker | None
+    ) -> None:
+        self._adapter, self._machine, self._races = adapter, machine, races
         self._blame = Blame(adapter, machine.own_errors)
         self._repertoire = self._for_named = Repertoire(adapter, operations)
         self._for_generated = for_generated(adapter, operations)
@@ -64,12 +72,8 @@ class Session:
         offloads, generated = getattr(self._adapter, "_offloads", True), self._can_generate()
         return {"offer": {"steps": steps, "sample": sample, "offloads": offloads, "generated": generated}}
 
-    def _warm(self, start: bool) -> Json:
-        if warm.is_fork():
-            warm.hand_over()
-        if not start or self._for_generated is None:
-            return {"warm": None}
-        kinds = warm.try_kinds(self._for_generated)
+    def _warm(self) -> Json:
+        kinds = warm.try_kinds(self._for_generated) if self._for_generated else []
         if self._machine.forks:
             warm.serve_from_forks()
         return {"warm": kinds}
@@ -154,16 +158,18 @@ class Session:
         self._specimen.write_checkpoint()
         return {"restored": {}}
 
-    def _place(self, layout: Json, plain: bool, look: Json) -> Json:
+    def _place(self, layout: Json, options: Json, plain: bool, look: Json) -> Json:
         self._model, self._in_users_edit = None, False
         self._private = tempfile.mkdtemp(dir=f"{self._folder}/case")
         self._adapter.reset()
         self._machine.begin("never")
+        if self._races:
+            self._races.begin(lambda: {0: root_of(self._model)} if self._model else {})
         gc.collect()
         if self._machine.forks and self._repertoire is self._for_generated:
             # What libraries import late would make each collection cost more than a case.
             gc.freeze()
-        self._way, self._plain = self._repertoire.ways[layout["way"]], plain
+        self._way, self._plain, self._options = self._repertoire.ways[layout["way"]], plain, options
         self._placing = placing = placing_of(layout)
         self._repertoire.compiled = self._edited = False
         opened = self._specimen
@@ -194,7 +200,7 @@ class Session:
         planned = getattr(self._model, "hf_device_map", None) if "budgets" in placing else None
         return {"seen": seen | {"map": planned and {key: str(to) for key, to in planned.items()}}}
 
-    def _step(self, name: str, surgery: str | None, look: Json) -> Json:
+    def _step(self, name: str, surgery: str | None, fault: Json | None, look: Json) -> Json:
         with chdir(folders.USERS):
             step = self._repertoire.step(name, self._way, surgery)
         self._edited |= name not in (*RUNS, *READS, "remove")
@@ -209,7 +215,7 @@ class Session:
             return None
 
         with chdir(self._current_folder(name, step)):
-            return {"seen": self._observe(take, look, name, step.unpromised if step else None)}
+            return {"seen": self._observe(take, look, name, step.unpromised if step else None, fault)}
 
     def _current_folder(self, name: str, step: Step | None) -> str:
         """The user's for their own code. A model may keep a relative path, so a folder in use is not left."""
@@ -233,9 +239,8 @@ class Session:
         if "fresh" in arguments(function, {"fresh": None}, skip=1):
             given["fresh"] = self._specimen.plain(placing["dtype"])
         # Seeding every device takes longer than a generated model's step, which draws nothing.
-        if self._repertoire is not self._for_generated:
-            torch.manual_seed(1)
-        return function(model, **given)
+        with nullcontext() if self._repertoire is self._for_generated else conditions.seeded():
+            return function(model, **given)
 
     def _gap(self, twin: str, offloaded: str) -> Json:
         return {"gap": self._outputs.gap(twin, offloaded)}
@@ -244,12 +249,19 @@ class Session:
         folder = tempfile.mkdtemp(dir=f"{self._folder}/case")
         return {"adapter": self._adapter, "folder": folder, "checkpoint": self._specimen.checkpoint}
 
-    def _observe(self, action: Callable[[], Any], look: Json, name: str, unpromised: str | None) -> Json:
+    def _observe(
+        self,
+        action: Callable[[], Any],
+        look: Json,
+        name: str,
+        unpromised: str | None,
+        fault: Json | None = None,
+    ) -> Json:
         UNPROMISED.clear()
         watch = Watch(root_of(self._model)) if look["closely"] and name in RUNS else None
         seen: Json = {"status": {"is": "done"}}
         try:
-            with watch.watching() if watch else nullcontext():
+            with self._measuring(seen, fault), watch.watching() if watch else nullcontext():
                 result = action()
             seen |= {"class": type(result).__name__, "output": self._outputs.describe(result, name in RUNS)}
             del result
@@ -258,19 +270,54 @@ class Session:
             seen["raised_at"] = None if self._model is None else raised_at(error, root_of(self._model))
         marks = [(unpromised, ())] if unpromised else UNPROMISED
         seen["unpromised"] = [{"reason": printable(str(why)), "clauses": list(names)} for why, names in marks]
+        if self._races and not self._plain:
+            seen["order"] = self._races.order()
         if watch:
             seen |= {"touch": watch.touch, "calls": watch.calls}
-        if look["slots"] and seen["status"]["is"] == "done":
+        if look["slots"] and (seen["status"]["is"] == "done" or seen["fired"]):
             store = (
                 None if self._plain else digests.Store(self._adapter, None if self._edited else self._blame)
             )
             inside = self._repertoire is self._for_generated
             seen["slots"] = digests.slots(self._model, store, look["values"], inside)
-            # The compiler's caches hold tensors too.
-            if self._placing["device"] != "cpu" and not self._repertoire.compiled:
+            if self._counts_memory():
                 gc.collect()
-                seen["live"] = sum(live for live, _ in self._machine.counters()[: self._machine.accelerators])
+                seen["live"] = self._bytes()[0]
         return seen
+
+    @contextmanager
+    def _measuring(self, seen: Json, fault: Json | None) -> Iterator[None]:
+        """Around the library's work, which has the case's options and fault."""
+        machine, (kind, at) = self._machine, (fault["kind"], fault["at"]) if fault else (None, 0)
+        machine.reset_peaks()
+        TRACE.start(at if kind == "forward" else None)
+        (before, _), allocations = self._bytes(), machine.allocations()
+        with ExitStack() as around:
+            around.enter_context(choices.choosing(self._adapter, self._options))
+            if self._races and not self._plain:
+                around.enter_context(self._races.tracking())
+            if kind == "forward":
+                around.enter_context(conditions.failing_layers())
+            elif kind and at < _NEVER:
+                machine.fail_allocation(at)
+            try:
+                yield
+            finally:
+                seen["fired"] = machine.disarm() or TRACE.fired
+                seen["points"] = {
+                    "allocations": machine.allocations() - allocations,
+                    "forwards": len(TRACE.calls),
+                }
+                seen["rise"] = max(self._bytes()[1] - before, 0) if self._counts_memory() else None
+
+    def _counts_memory(self) -> bool:
+        """The compiler's caches hold tensors too."""
+        return self._placing["device"] != "cpu" and not self._repertoire.compiled
+
+    def _bytes(self) -> tuple[int, int]:
+        """What is live on all accelerators, and their peaks."""
+        counters = self._machine.counters()[: self._machine.accelerators]
+        return sum(live for live, _ in counters), sum(peak for _, peak in counters)
 
     def _status(self, error: Exception) -> Json:
         for each in (error, error.__cause__, error.__context__):
@@ -306,6 +353,7 @@ def _described(way: Way, has_blocks: bool) -> Json:
         "preloads": has_blocks and takes(way, "blocks"),
         "promised": way.unpromised is None,
         "loads": takes(way, "checkpoint"),
+        "operations": operations_of(way),
         "before": [step.name for step in way.before],
         "options": list(way.options),
     }

@@ -70,5 +70,5 @@ def is_fork() -> bool:
 
 
 def hand_over() -> NoReturn:
-    """The next fork answers the request that this one was given."""
+    """The next fork answers, as it would the request that made the parent warm."""
     os._exit(_HAND_OVER)

@@ -1,44 +1,40 @@
-//! Real models on several workers, each in its layouts: those of `--model`, and generated ones.
+//! The sources of real models: those of `--model`, each in its layouts, and generated ones.
 
-mod causes;
 mod choice;
 mod edits;
 mod generated;
 mod model;
 
-use std::{
-    collections::BTreeSet,
-    sync::{
-        Mutex, PoisonError,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-    time::Instant,
-};
+use std::{collections::BTreeSet, time::Duration};
 
-use causes::Causes;
+pub use generated::Generated;
 use generated::Share;
 use offcheck_protocol::{
     DeviceMap,
     real::{Ask, OwnStep, Told},
 };
 
-use super::{Search, baselines::Baselines};
+use super::{
+    Search,
+    campaign::{Source, Variations},
+    job::Job,
+};
 use crate::{
-    commands::{console::Watcher, ledger::Ledger, start::side_by_side},
-    findings::known::Known,
+    findings::{baseline::Baseline, known::Known},
     report::{Model, ModelStatus, Outcome},
     support::{
         dice::Dice,
         error::{Error, Result},
-        interrupt,
     },
     worker::{Worker, execute::real::open},
 };
 
+const TOO_LATE: &str = "the run ended before its turn";
 const EVERY_TYPE: &str = "type:all";
 
 /// What the user asked for, checked by a worker.
 pub struct Plan {
+    seed: u64,
     /// Each source, and whether the user named it.
     sources: Vec<(String, bool)>,
     map: Option<DeviceMap>,
@@ -65,7 +61,12 @@ fn tidy(source: &str) -> String {
 
 impl Plan {
     /// None if there is no real model to test.
-    pub fn new(search: &Search, worker: &mut Worker) -> Result<Option<Self>> {
+    pub fn new(
+        search: &Search,
+        seed: u64,
+        worker: &mut Worker,
+        baseline: Option<&Baseline>,
+    ) -> Result<Option<Self>> {
         if worker.launch.python.is_none() {
             return Ok(None);
         }
@@ -79,7 +80,8 @@ impl Plan {
             // A built-in adapter's steps are for its library's own models.
             let is_users = worker.launch.adapter().is_some_and(|adapter| adapter.ends_with(".py"));
             if own_steps.is_empty() || !is_users {
-                let plan = Self { sources: Vec::new(), map: None, own_steps, only_edits: false, generated };
+                let plan =
+                    Self { seed, sources: Vec::new(), map: None, own_steps, only_edits: false, generated };
                 return Ok(generated.map(|_| plan));
             }
             named.push(sample);
@@ -97,14 +99,22 @@ impl Plan {
             map: search.map.clone(),
             surgery: search.surgery.clone(),
         };
-        let Told::Read { types, map } = ask(worker, request)? else { return Err(open::owes(worker)) };
+        let Told::Read { mut types, map } = ask(worker, request.clone())? else {
+            return Err(open::owes(worker));
+        };
+        // A type that has gone is a regression too.
+        if let Some(Ok(Told::Read { types: older, .. })) =
+            baseline.filter(|_| every_type).map(|baseline| ask(&mut *baseline.worker()?, request))
+        {
+            types.extend(older);
+        }
         let named = named.into_iter().filter(|source| source != EVERY_TYPE).map(|source| (source, true));
         let mut sources: Vec<_> =
             named.chain(types.iter().map(|name| (format!("type:{name}"), false))).collect();
         let mut seen = BTreeSet::new();
         sources.retain(|(source, _)| seen.insert(source.clone()));
         let only_edits = !offloads || search.surgery.is_some() || search.model.is_empty();
-        Ok(Some(Self { sources, map, own_steps, only_edits, generated }))
+        Ok(Some(Self { seed, sources, map, own_steps, only_edits, generated }))
     }
 
     /// Whether a known failure of real models can be met.
@@ -127,92 +137,78 @@ fn ask(worker: &mut Worker, request: Ask) -> Result<Told> {
     open::ask(worker, request)?.map_err(|stop| worker.broken(&format!("it cannot read the options: {stop}")))
 }
 
-/// What the jobs of a run share.
-pub struct Survey<'a> {
+/// A turn is one model, with all of its layouts.
+pub struct Models<'a> {
     pub search: &'a Search,
-    pub seed: u64,
     pub plan: &'a Plan,
-    pub ledger: &'a Mutex<Ledger>,
-    pub watcher: &'a dyn Watcher,
-    pub baselines: &'a Baselines,
-    pub known: &'a [Known],
 }
 
-impl Survey<'_> {
-    pub fn run(&self, workers: Vec<Worker>) -> Result<Vec<Worker>> {
-        let (started, next) = (Instant::now(), AtomicUsize::new(0));
-        let mine: Vec<_> =
-            self.plan.sources.iter().enumerate().filter(|(index, _)| self.has_model(*index)).collect();
-        let work = |mut worker: Worker| {
-            while let Some((_, (source, named))) = mine.get(next.fetch_add(1, Relaxed)) {
-                interrupt::check()?;
-                let done = self.ledger().base.models.len();
-                self.watcher.modelled(done, mine.len(), source);
-                let is_over = || {
-                    let has_new = || self.ledger().causes.iter().any(|cause| cause.is_new());
-                    self.search.time.is_some_and(|time| started.elapsed() >= time)
-                        || (self.search.fail_fast && has_new())
-                };
-                let model = match is_over() {
-                    true => Model::skipped("the run ended before its turn".into()),
-                    false => model::examine(self, &mut worker, source, *named, &is_over)?,
-                };
-                let mut ledger = self.ledger();
-                if let Some(reason) =
-                    model.reason.as_ref().filter(|_| *named && model.status == ModelStatus::Skipped)
-                {
-                    ledger.base.errors.push(format!("{source} got no verdict: {reason}"));
-                }
-                // With no model named, the sample is all that there is to test the adapter's own steps.
-                for step in self
-                    .plan
-                    .own_steps
-                    .iter()
-                    .filter(|_| self.search.model.is_empty() && self.search.shard.is_none())
-                {
-                    if model
-                        .layouts
-                        .get(&model::column_of(&step.name))
-                        .is_none_or(|it| *it == Outcome::Unjudged)
-                    {
-                        let why =
-                            model.untested.get(&step.name).map_or("no layout got as far", String::as_str);
-                        ledger.base.errors.push(format!(
-                            "the step `{}` got no verdict, so try it with --model: {why}",
-                            step.name
-                        ));
-                    }
-                }
-                ledger.base.models.insert(source.clone(), model);
-            }
-            Ok(worker)
-        };
-        side_by_side(workers, |worker| work(worker).inspect_err(|_| next.store(mine.len(), Relaxed)))
-    }
-
-    fn ledger(&self) -> std::sync::MutexGuard<'_, Ledger> {
-        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Shards divide the models, or if there are too few of those, the layouts of each.
-    fn divides_layouts(&self) -> bool {
-        self.search.shard.is_some_and(|shard| self.plan.sources.len() < shard.count as usize)
-    }
-
+impl Models<'_> {
+    /// The indices that fall to this shard.
     fn has(&self, index: usize) -> bool {
         self.search.shard.is_none_or(|shard| index % shard.count as usize + 1 == shard.index as usize)
     }
 
-    fn has_model(&self, index: usize) -> bool {
-        self.divides_layouts() || self.has(index)
+    fn mine(&self) -> impl Iterator<Item = &(String, bool)> {
+        let all = self.plan.sources.iter().enumerate();
+        all.filter(|(index, _)| !self.is_shared_out() || self.has(*index)).map(|(_, source)| source)
     }
 
-    /// A shard that would have none of a model's layouts repeats the first, as it must have a verdict.
-    fn has_layout(&self, index: usize, all: usize) -> bool {
-        !self.divides_layouts() || self.has(index) || (index == 0 && !(0..all).any(|other| self.has(other)))
+    fn report(&self, job: &Job<'_>, (source, named): &(String, bool), model: Model) {
+        let base = &mut job.ledger().base;
+        if let Some(reason) = model.reason.as_ref().filter(|_| *named && model.status == ModelStatus::Skipped)
+        {
+            base.errors.push(format!("{source} got no verdict: {reason}"));
+        }
+        // With no model named, the sample is all that there is to test the adapter's own steps.
+        let is_sample = self.search.model.is_empty() && self.search.shard.is_none();
+        for OwnStep { name, .. } in self.plan.own_steps.iter().filter(|_| is_sample) {
+            if model.layouts.get(&model::column_of(name)).is_none_or(|it| *it == Outcome::Unjudged) {
+                let why = model.untested.get(name).map_or("no layout got as far", String::as_str);
+                base.errors.push(format!("the step `{name}` got no verdict, so try it with --model: {why}"));
+            }
+        }
+        base.models.insert(source.clone(), model);
     }
 
-    fn causes<'w>(&'w self, worker: &'w mut Worker, source: &'w str, named: bool) -> Causes<'w> {
-        Causes { survey: self, worker, source, named }
+    /// Whoever names a model asks whether it works, and not whether its bugs are news to us.
+    fn set_excuses(&self, job: &mut Job<'_>, named: bool) {
+        job.excuses = !named || self.search.model.is_empty() || self.search.known.is_some();
+    }
+}
+
+impl Source for Models<'_> {
+    fn take(&self, job: &mut Job<'_>, number: u64) -> Result<bool> {
+        let Some(source) = self.plan.sources.get(number as usize) else { return Ok(false) };
+        let done = job.ledger().base.models.len();
+        job.watcher.modelled(done, self.mine().count(), &source.0);
+        self.set_excuses(job, source.1);
+        let model = model::examine(self, job, &source.0, source.1)?;
+        self.report(job, source, model);
+        Ok(true)
+    }
+
+    fn vary(&self, job: &mut Job<'_>, number: u64) -> Result<Variations<'_>> {
+        let (source, named) = &self.plan.sources[number as usize];
+        self.set_excuses(job, *named);
+        choice::variations(self, &mut job.worker, source)
+    }
+
+    fn time(&self) -> Option<Duration> {
+        self.search.time
+    }
+
+    /// If there are fewer models than shards, those divide the layouts of each.
+    fn is_shared_out(&self) -> bool {
+        self.search.shard.is_none_or(|shard| self.plan.sources.len() >= shard.count as usize)
+    }
+
+    fn finish(&self, job: &mut Job<'_>) -> Result<()> {
+        for source in self.mine() {
+            if !job.ledger().base.models.contains_key(&source.0) {
+                self.report(job, source, Model::skipped(TOO_LATE.into()));
+            }
+        }
+        Ok(())
     }
 }

@@ -2,107 +2,179 @@
 
 use offcheck_protocol::{
     Clause, Status,
-    real::{Ask, Look, Outline, Seen, Spot, Summary, Told},
+    real::{Ask, Look, Seen, Spot, Summary, Told},
 };
 
 use super::{
-    Breaches, Run,
+    Run,
     open::{self, Fallible},
 };
 use crate::{
-    case::real::{Purpose, RealCase, SURGERY, traits},
+    case::{
+        Stance, Tag,
+        real::{Purpose, RealCase, SURGERY, traits},
+    },
     oracle::{
-        evidence::{Fact, Mismatch, Topic},
-        twin::{self, Sides, Site},
+        evidence::{Breakdown, Fact, Mismatch, Topic},
+        invariants,
+        twin::{self, Sides, Site, Verdicts},
     },
     source::layouts,
-    support::path,
-    worker::execute::{Failure, Raised},
+    support::{error::Result, path},
+    worker::execute::{Decline, Failure, Raised, breakdown, trial::Breaches},
 };
 
 const SPLIT_BLOCK: &str = "the map splits a module of the model's `_no_split_modules`";
 const CHILD_READ: &str = "a module reads a child's tensor, and the adapter does not accept `ancestor-hook`";
 
-/// Why the adapter does not promise a clause for this generated model, if one of its conditions says so.
-fn excuse(outline: &Outline, sides: Sides<'_>, clause: Clause) -> Option<String> {
-    let mut has = sides.case.traits(sides.step());
-    has.insert(clause.to_string());
-    if let Status::Raised { error, .. } = &sides.now().1.status {
-        has.insert(error.clone());
-    }
-    outline
-        .unpromised
-        .iter()
-        .find(|(_, condition)| traits::meets(condition, &has))
-        .map(|(why, _)| why.clone())
-}
-
 impl Run<'_> {
-    /// Makes sure that the twin agrees with itself, and then runs both sides again to see where they part.
-    pub(super) fn explain(
-        &mut self,
-        outline: &Outline,
-        sides: Sides<'_>,
-        mut breaches: Breaches,
-    ) -> Fallible<()> {
+    /// Returns whether the verdicts end the case. If any is a breach, it first makes sure that the twin agrees
+    /// with itself, and runs both sides again to see where they part.
+    pub(super) fn record(&mut self, sides: Sides<'_>, mut verdicts: Verdicts) -> Fallible<bool> {
         let (step, (plain, seen)) = (sides.step(), sides.now());
-        let case = RealCase { steps: sides.case.steps[..step].to_vec(), ..sides.case.clone() };
-        let raised = seen.status != Status::Done;
-        if !raised {
-            let again = or_stop!(open::walk(self.worker, &case, true, |_| Look::default()));
-            if again.last().is_none_or(|again| again.output != plain.output) {
-                self.trial.twin_failed = true;
-                let name = case.name(step);
-                return self.decline(
-                    step,
-                    format!("the twin differs from itself in {name}, so it cannot be judged exactly"),
-                );
+        let (case, raised) = (sides.case.up_to(step), seen.status != Status::Done);
+        let matters = |clause| self.trial.stance(&self.worker.capabilities, clause) != Stance::NotClaimed;
+        let is_news = |(clause, it): &(Clause, Option<Mismatch>)| {
+            it.is_some() && matters(*clause) && !self.trial.advises(*clause)
+        };
+        // A fault's verdicts owe nothing to the twin, and a second look would not meet the fault.
+        let looks = verdicts.iter().any(is_news) && !seen.fired && case.at.is_none();
+        // The place of a generated model's failure comes from reducing it, which runs this many times.
+        let values = looks && !case.is_generated() && (!raised || case.last_edit(step).is_some());
+        let look = |each: usize| Look { slots: values, values, closely: each == step };
+        let (mut twin, mut offloaded) = (Vec::new(), Vec::new());
+        if looks && !raised {
+            let edits = case.last_edit(step).is_some();
+            let again = |each| Look { slots: edits && each == step, values: true, closely: false };
+            let again = or_stop!(open::walk(self.worker, &case, true, again));
+            if again.last().is_none_or(|it| it.output != plain.output || (edits && it.slots != plain.slots)) {
+                self.trial.decline(step, Decline::Unsteady, unsteady(case.name(step)));
+                return Ok(Ok(true));
             }
         }
-        // The site of a generated model comes from reducing it, which runs this many times.
-        let values = !case.is_generated() && (!raised || case.last_edit(step).is_some());
-        let look = |each: usize| Look { slots: values, values, closely: each == step };
-        let (mut twin, mut offloaded) = (sides.twin.to_vec(), sides.offloaded.to_vec());
         if values {
             twin = or_stop!(open::walk(self.worker, &case, true, look));
         }
-        if values || (case.purpose(step) == Purpose::Run && !case.is_generated()) {
+        if values || (looks && case.purpose(step) == Purpose::Run && !case.is_generated()) {
             offloaded = or_stop!(open::walk(self.worker, &case, false, look));
         }
-        offloaded.truncate(twin.len());
-        let close = Sides { case: &case, twin: &twin, offloaded: &offloaded };
-        // What a condition excuses must not stand for what it does not.
-        let is_promised = |clause: Clause| self.claims(clause) && excuse(outline, sides, clause).is_none();
-        if breaches.iter().any(|(clause, _)| is_promised(*clause)) {
-            breaches.retain(|(clause, _)| is_promised(*clause));
+        let twin = if twin.is_empty() { sides.twin } else { &twin };
+        let offloaded = if offloaded.is_empty() { sides.offloaded } else { &offloaded };
+        let close = Sides { case: &case, twin, offloaded: &offloaded[..offloaded.len().min(twin.len())] };
+        for (_, mismatch) in verdicts.iter_mut().filter(|(clause, _)| *clause == Clause::OutputValues) {
+            if let Some(mismatch) = mismatch {
+                or_stop!(self.measure(plain, seen, mismatch));
+            }
         }
-        let excused = breaches.iter().find_map(|(clause, _)| excuse(outline, sides, *clause));
-        breaches.retain(|(clause, _)| excuse(outline, sides, *clause) == excused);
-        let lost = twin::lost_value(close).filter(|_| values && self.claims(Clause::StateValues));
-        let is_lost = lost.as_ref().is_some_and(|it| it.observed == Fact::Unedited);
-        let touch = close.now().1.touch.as_ref();
-        let unpromised = excused.or_else(|| unpromised(outline, sides, &breaches, touch, is_lost));
-        let advisory = unpromised.is_some() || !breaches.iter().any(|(clause, _)| self.claims(*clause));
-        breaches.retain(|(clause, _)| advisory || self.claims(*clause));
-        let site = Site::of(&outline.architecture, &breaches[0], sides, close);
-        let mut failure = Failure { unpromised, ..self.failure(step, breaches, site) };
-        if let Some(lost) = lost {
-            failure.breaches.retain(|(clause, _)| *clause != Clause::StateValues);
-            failure.breaches.push((Clause::StateValues, lost));
+        let lost = twin::lost_value(close).filter(|_| values);
+        if looks {
+            self.release_unpromised(close, sides, &verdicts, lost.as_ref());
         }
-        if let Status::Raised { error, origin, .. } = &seen.status {
-            failure.raised = Some(Raised { error: error.clone(), origin: origin.clone() });
+        let mut sorted = invariants::Verdicts::default();
+        let alive = [Clause::ValidNoCrash, Clause::ValidNoHang].map(|clause| (clause, None));
+        verdicts.iter().cloned().chain(alive).for_each(|(clause, it)| sorted.check(clause, it));
+        let mut trial = std::mem::take(&mut self.trial);
+        let failure = |mut breaches: Breaches| {
+            // The first in the order of judging, which is that of cause and effect.
+            let first =
+                verdicts.iter().find_map(|(clause, _)| breaches.iter().find(|(its, _)| its == clause));
+            let site = Site::of(&self.outline.architecture, first.unwrap_or(&breaches[0]), sides, close);
+            if let Some(lost) = lost
+                .clone()
+                .filter(|_| self.worker.capabilities.stance(Clause::StateValues) == Stance::Claimed)
+            {
+                breaches.retain(|(clause, _)| *clause != Clause::StateValues);
+                breaches.push((Clause::StateValues, lost));
+            }
+            let mut case = sides.case.clone();
+            (case.context.planned, case.context.culprit) =
+                (sides.offloaded[0].map.clone(), site.tensor.clone());
+            self.failure(case, step, breaches, site, Raised::by(&seen.status).filter(|_| !seen.fired))
+        };
+        let ends = trial.record(&self.worker.capabilities, step, sorted, |_| (true, true), failure);
+        self.trial = trial;
+        // The second look has replaced the model that the next step would need.
+        if looks && !ends && step < sides.case.steps.len() {
+            or_stop!(open::walk(self.worker, &case, false, |_| Look::default()));
         }
-        if advisory {
-            (self.trial.cut_at, self.trial.advisories) = (Some(step), vec![failure]);
-        } else {
-            self.trial.failure = Some(failure);
+        Ok(Ok(ends))
+    }
+
+    pub(super) fn broke_down(&mut self, case: &RealCase, step: usize, how: Breakdown) -> Result<()> {
+        let what = if matches!(how, Breakdown::Hung(_)) { "a hang" } else { "a crash" };
+        let (verdicts, stderr) = (breakdown(self.worker, step, how)?, self.worker.take_stderr());
+        let architecture = self.outline.architecture.clone();
+        let key = match case.is_generated() {
+            true => what.to_owned(),
+            false => format!("{what} in {} of {architecture}", case.name(step)),
+        };
+        let site = Site { key, architecture, ..Site::default() };
+        let mut trial = std::mem::take(&mut self.trial);
+        let failure = |breaches| Failure {
+            stderr: stderr.clone(),
+            ..self.failure(case.clone(), step, breaches, site.clone(), None)
+        };
+        trial.record(&self.worker.capabilities, step, verdicts, |_| (true, true), failure);
+        self.trial = trial;
+        Ok(())
+    }
+
+    fn failure(
+        &self,
+        case: RealCase,
+        step: usize,
+        breaches: Breaches,
+        site: Site,
+        raised: Option<Raised>,
+    ) -> Failure {
+        let mut tags = case.up_to(step).tags();
+        // An error's function says which code ran, whichever call led there.
+        if raised.is_some() {
+            tags.remove(Tag::of_trait(&case.layout.way));
         }
-        Ok(Ok(()))
+        Failure { site: Some(site), raised, ..Failure::new(&self.whole(case), step, tags, breaches) }
+    }
+
+    /// What the library does not promise shows in how a step has gone wrong.
+    fn release_unpromised(
+        &mut self,
+        close: Sides<'_>,
+        sides: Sides<'_>,
+        verdicts: &Verdicts,
+        lost: Option<&Mismatch>,
+    ) {
+        let (case, step, backend) = (close.case, sides.step(), &self.worker.capabilities);
+        let broken =
+            Vec::from_iter(verdicts.iter().filter(|(_, it)| it.is_some()).map(|(clause, _)| *clause));
+        let mut has = case.traits(step);
+        has.extend(Raised::by(&sides.now().1.status).map(|raised| raised.error));
+        for clause in &broken {
+            let has = &has | &[clause.to_string()].into();
+            if let Some((why, _)) = self.outline.unpromised.iter().find(|(_, it)| traits::meets(it, &has)) {
+                self.trial.release(backend, step, why, &[*clause]);
+            }
+        }
+        // An edit comes only in a layout that holds without it.
+        let is_lost = lost.is_some_and(|it| it.observed == Fact::Unedited);
+        let is_users = case.last_edit(step).is_some_and(|edit| case.name(edit) == SURGERY);
+        let reads_child = |Spot { module, tensor, .. }: &Spot| {
+            !self.outline.preloads && tensor.as_ref().is_some_and(|it| path::split(it).0 != module)
+        };
+        if is_users && is_lost {
+            self.trial.released.clear();
+        }
+        if is_users || (is_lost && case.last_edit(step).is_some()) {
+            return;
+        }
+        if case.layout.map.as_ref().is_some_and(|map| layouts::splits_a_block(map, &self.outline)) {
+            self.trial.release(backend, step, SPLIT_BLOCK, &broken);
+        } else if close.now().1.touch.as_ref().is_some_and(reads_child) {
+            self.trial.release(backend, step, CHILD_READ, &broken);
+        }
     }
 
     /// Adds to a mismatch of outputs how large it is.
-    pub(super) fn measure(&mut self, plain: &Seen, seen: &Seen, mismatch: &mut Mismatch) -> Fallible<()> {
+    fn measure(&mut self, plain: &Seen, seen: &Seen, mismatch: &mut Mismatch) -> Fallible<()> {
         let digest = |side: &Seen| {
             let is_it = |it: &&Summary| mismatch.subject == Topic::OutputPart { path: it.name.clone() };
             side.output.iter().find(is_it)?.digest.clone()
@@ -117,35 +189,6 @@ impl Run<'_> {
     }
 }
 
-/// Why the library does not promise what broke, if it does not. An edit comes only in a layout that holds
-/// without it, so no flaw of the layout excuses a user's edit, or one that is `lost`.
-fn unpromised(
-    outline: &Outline,
-    sides: Sides<'_>,
-    breaches: &Breaches,
-    touch: Option<&Spot>,
-    lost: bool,
-) -> Option<String> {
-    let (case, edit) = (sides.case, sides.case.last_edit(sides.step()));
-    let is_users = edit.is_some_and(|edit| case.name(edit) == SURGERY);
-    let blames_edit = is_users || (edit.is_some() && lost);
-    let covers = |names: &[String], clause| {
-        names.is_empty() || names.iter().any(|it| Clause::named(it).any(|it| it == clause))
-    };
-    let steps = sides.offloaded.iter().enumerate().skip(usize::from(is_users));
-    let steps = steps.filter(|(step, _)| !(lost && case.purpose(*step) == Purpose::Save));
-    let mut marks = steps.flat_map(|(_, seen)| &seen.unpromised);
-    let mark = marks.find(|mark| breaches.iter().all(|(clause, _)| covers(&mark.clauses, *clause)));
-    let reason = match (mark, touch) {
-        (Some(mark), _) => &mark.reason,
-        _ if blames_edit => return None,
-        _ if case.layout.map.as_ref().is_some_and(|map| layouts::splits_a_block(map, outline)) => SPLIT_BLOCK,
-        (_, Some(Spot { module, tensor: Some(tensor), .. }))
-            if !outline.preloads && path::split(tensor).0 != module =>
-        {
-            CHILD_READ
-        }
-        _ => return None,
-    };
-    Some(reason.to_owned())
+pub fn unsteady(step: &str) -> String {
+    format!("the twin differs from itself in {step}, so it cannot be judged exactly")
 }

@@ -1,9 +1,15 @@
 //! The real model that a worker has open, and the requests that take it through a case.
 
-use std::{collections::BTreeSet, fs, path::Path, sync::Arc, time::SystemTime};
+use std::{
+    collections::BTreeSet,
+    fs,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::SystemTime,
+};
 
 use offcheck_protocol::{
-    Reply, Request, Status,
+    Fault, Reply, Request, Status,
     real::{Ask, Kind, Look, Model, Outline, Seen, Told},
 };
 
@@ -21,12 +27,8 @@ pub type Fallible<T> = Result<std::result::Result<T, Stop>>;
 pub enum Stop {
     #[error("{0}")]
     Unbuilt(String),
-    /// The fork died, and the worker lives.
-    #[error("{0}")]
-    Died(Breakdown),
-    /// We stopped the worker, at one of its limits.
-    #[error("{0}: see --step-timeout and --memory-limit")]
-    Limit(Breakdown),
+    #[error("{0}{hint}", hint = if matches!(.0, Breakdown::Hung(_)) { ": see --step-timeout" } else { "" })]
+    Broke(Breakdown),
 }
 
 pub struct Open {
@@ -63,7 +65,7 @@ pub fn ask(worker: &mut Worker, request: Ask) -> Fallible<Told> {
         Ok(_) => Err(owes(worker)),
         Err(breakdown) => {
             worker.open = None;
-            Ok(Err(if worker.is_running() { Stop::Died(breakdown) } else { Stop::Limit(breakdown) }))
+            Ok(Err(Stop::Broke(breakdown)))
         }
     }
 }
@@ -73,26 +75,25 @@ pub fn owes(worker: &mut Worker) -> Error {
 }
 
 /// Has the worker import what generated models need, in a process that has served no case.
-pub fn warm(worker: &mut Worker) -> Result<Vec<Kind>> {
-    if worker.declaration.forks {
-        worker.refresh()?;
+pub fn warm(worker: &mut Worker) -> Result<Arc<[Kind]>> {
+    if worker.warm.is_none() {
+        if worker.declaration.forks {
+            worker.refresh()?;
+        }
+        worker.warm = match worker.with_time_to_start(|worker| ask(worker, Ask::Warm {}))? {
+            Ok(Told::Warm(kinds)) => Some(kinds.into()),
+            Ok(_) => return Err(owes(worker)),
+            Err(stop) => {
+                return Err(worker.broken(&format!("it cannot import what generated models need: {stop}")));
+            }
+        };
     }
-    match worker.with_time_to_start(|worker| ask(worker, Ask::Warm { start: true }))? {
-        Ok(Told::Warm(Some(kinds))) => Ok(kinds),
-        Ok(_) => Err(owes(worker)),
-        Err(stop) => Err(worker.broken(&format!("it cannot import what generated models need: {stop}"))),
-    }
+    Ok(worker.warm.clone().unwrap_or_default())
 }
 
-/// As [`Worker::refresh`], but keeps what [`warm`] has imported.
-pub fn fresh(worker: &mut Worker) -> Result<()> {
-    worker.open = None;
-    if !worker.declaration.forks
-        || matches!(ask(worker, Ask::Warm { start: false })?, Ok(Told::Warm(Some(_))))
-    {
-        return Ok(());
-    }
-    warm(worker).map(drop)
+/// The worker's own folder may be in memory, where real weights would not fit.
+pub fn parent_folder(worker: &Worker, model: &Model) -> PathBuf {
+    if model.full_size { std::env::temp_dir() } else { worker.scratch().to_owned() }
 }
 
 /// Builds a model, unless the worker has it open.
@@ -105,8 +106,7 @@ pub fn open(worker: &mut Worker, model: &Model) -> Fallible<Arc<Outline>> {
         return Ok(Ok(open.outline.clone()));
     }
     worker.open = None;
-    // The worker's own folder may be in memory, where real weights would not fit.
-    let folder = if model.full_size { Scratch::large() } else { Scratch::below(worker.scratch()) }?;
+    let folder = Scratch::below(&parent_folder(worker, model))?;
     let build = |worker: &mut Worker| {
         ask(worker, Ask::Open { model: model.clone(), folder: folder.path().to_owned() })
     };
@@ -125,15 +125,22 @@ pub fn open(worker: &mut Worker, model: &Model) -> Fallible<Arc<Outline>> {
 }
 
 /// Takes one step of a case on the open model. Step 0 places it.
-pub fn take(worker: &mut Worker, case: &RealCase, step: usize, plain: bool, look: Look) -> Fallible<Seen> {
+pub fn take(
+    worker: &mut Worker,
+    case: &RealCase,
+    step: usize,
+    plain: bool,
+    fault: Option<Fault>,
+    look: Look,
+) -> Fallible<Seen> {
     let request = if step == 0 {
         or_stop!(restore(worker));
         let files = opened(worker).folder.path().join("case");
         let _ = fs::remove_dir_all(&files);
         fs::create_dir_all(&files).map_err(Error::io("create", &files))?;
-        Ask::Place { layout: case.layout.clone(), plain, look }
+        Ask::Place { layout: case.layout.clone(), options: case.options.clone(), plain, look }
     } else {
-        Ask::Step { name: case.name(step).to_owned(), surgery: case.surgery.clone(), look }
+        Ask::Step { name: case.name(step).to_owned(), surgery: case.surgery.clone(), fault, look }
     };
     match ask(worker, request)? {
         Ok(Told::Seen(seen)) => Ok(Ok(Seen { written: opened(worker).written(), ..*seen })),
@@ -161,7 +168,7 @@ pub fn walk(
 ) -> Fallible<Vec<Seen>> {
     let mut seen: Vec<Seen> = Vec::new();
     while seen.len() <= case.steps.len() && seen.last().is_none_or(|last| last.status == Status::Done) {
-        match take(worker, case, seen.len(), plain, look(seen.len()))? {
+        match take(worker, case, seen.len(), plain, None, look(seen.len()))? {
             Ok(next) => seen.push(next),
             Err(stop) => return Ok(Err(stop)),
         }

@@ -1,0 +1,134 @@
+//! The sources of trees: the corpus, and the numbered cases of a seed.
+
+use std::{
+    path::PathBuf,
+    sync::{Mutex, PoisonError},
+    time::Duration,
+};
+
+use super::{
+    Search,
+    campaign::{Source, Variations},
+    job::{Job, Tally},
+};
+use crate::{
+    case::Case,
+    commands::ledger::Ledger,
+    oracle::tags_of,
+    report::Report,
+    source::{self, stored, untaken},
+    support::error::Result,
+    worker::Worker,
+};
+
+/// So many of the cases that pass are run on a baseline too, to see what the change has fixed.
+const CASES_FOR_FIXES: u64 = 60;
+
+/// What a search for a certificate has besides its options.
+#[derive(Default)]
+pub struct Extras<'a> {
+    /// Stored cases to run first, and to treat like generated ones.
+    pub corpus: Vec<(PathBuf, Case)>,
+    /// Ends the search early once it says that the tallies are enough.
+    pub enough: Option<&'a (dyn Fn(&Report) -> bool + Sync)>,
+}
+
+impl Source for Extras<'_> {
+    fn take(&self, job: &mut Job<'_>, number: u64) -> Result<bool> {
+        let Some((file, case)) = self.corpus.get(number as usize) else { return Ok(false) };
+        let bare = Case { about: Default::default(), ..case.clone() };
+        if let Some(reason) = job.worker.capabilities.obstacle(&tags_of(case)) {
+            job.ledger().note_skipped(file, reason);
+        } else if let Some(trial) = job.examine(&bare, Tally::Case(&tags_of(case)))? {
+            job.ledger().note_replayed(file, &trial);
+        }
+        Ok(true)
+    }
+
+    fn is_shared_out(&self) -> bool {
+        false
+    }
+}
+
+pub struct Trees<'a> {
+    numbered: source::Source,
+    most: Option<u64>,
+    pub time: Option<Duration>,
+    extras: &'a Extras<'a>,
+    /// The stored cases that have yet to run on both the baseline and the code under test.
+    surveyed: Mutex<Vec<(PathBuf, Case)>>,
+}
+
+impl<'a> Trees<'a> {
+    pub fn new(
+        search: &Search,
+        extras: &'a Extras<'a>,
+        (seed, tree): (u64, Option<Case>),
+        worker: &Worker,
+        ledger: &mut Ledger,
+    ) -> Result<Self> {
+        let steering =
+            ledger.causes.iter().filter(|it| it.known.is_some()).map(|it| it.needs.clone()).collect();
+        // What a built-in adapter leaves out, it leaves out on purpose.
+        if worker.launch.adapter().is_none_or(|name| name.ends_with(".py"))
+            && worker.launch.name != "reference"
+        {
+            ledger.base.could_take_on = untaken(&worker.capabilities);
+        }
+        let surveyed = if search.baseline.is_some() { stored::corpus()? } else { Vec::new() };
+        let (first, step) = search.shard.map_or((0, 1), |shard| (shard.index - 1, shard.count));
+        Ok(Self {
+            numbered: source::Source::new(seed, worker.capabilities.clone(), tree, steering)?,
+            most: if extras.enough.is_some() { search.cases } else { search.cases_asked() },
+            time: search.time,
+            extras,
+            surveyed: Mutex::new(surveyed.into_iter().skip(first as usize).step_by(step as usize).collect()),
+        })
+    }
+
+    /// Returns whether there was a stored case left to run, and time for it.
+    fn survey_one(&self, job: &mut Job<'_>) -> Result<bool> {
+        let stored = self.surveyed.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        stored
+            .filter(|_| !job.is_over())
+            .map_or(Ok(false), |(file, case)| job.survey(&case, &file).map(|()| true))
+    }
+}
+
+impl Source for Trees<'_> {
+    fn take(&self, job: &mut Job<'_>, number: u64) -> Result<bool> {
+        let has_enough = self.extras.enough.is_some_and(|enough| enough(&job.ledger().base));
+        if has_enough || self.most.is_some_and(|most| number >= most) {
+            while self.survey_one(job)? {}
+            return Ok(false);
+        }
+        // One for each generated case, so that a short `--time` is not spent on these alone.
+        self.survey_one(job)?;
+        // Where there is a change, every second case is steered away from nothing.
+        job.aimed_from = job.older.clone().filter(|_| number % 2 == 1);
+        let (case, tags) = match job.aimed_from {
+            Some(_) => self.numbered.unsteered(&self.numbered.choices(number).0),
+            None => self.numbered.case(number),
+        };
+        if let Some(trial) = job.examine(&case, Tally::Case(&tags))?.filter(|_| number < CASES_FOR_FIXES) {
+            job.look_for_fix(&case, &trial, None)?;
+        }
+        Ok(true)
+    }
+
+    fn vary(&self, _job: &mut Job<'_>, number: u64) -> Result<Variations<'_>> {
+        let (mut parent, mut dice) = self.numbered.choices(number);
+        let mut last = parent.clone();
+        Ok(Box::new(move |promising| {
+            if promising {
+                parent = last.clone();
+            }
+            last = parent.varied(&mut dice);
+            Some(self.numbered.unsteered(&last).0)
+        }))
+    }
+
+    fn time(&self) -> Option<Duration> {
+        self.time
+    }
+}
