@@ -7,6 +7,7 @@ import torch
 from offcheck import simcuda
 from offcheck.simcuda import SimulatorError
 from torch import nn
+from torch.cuda import Event as ImportedEarly
 from torch.nn import functional
 
 DEVICE = "cuda:1"
@@ -109,6 +110,22 @@ def test_streams_have_handles_and_come_in_rotation():
     assert len({*handles, *(each.cuda_stream for each in others)}) == 35
 
 
+def test_a_stream_knows_its_priority():
+    least, greatest = torch.cuda.Stream.priority_range()
+    assert (least, greatest, torch.cuda.default_stream().priority) == (0, -3, 0)
+    for asked, given in [(1, 0), (0, 0), (-1, -1), (-3, -3), (-9, -3)] * 33:
+        with torch.cuda.stream(torch.cuda.Stream(1, priority=asked)):
+            assert torch.cuda.current_stream(1).priority == given
+
+
+def test_streams_and_events_are_the_same_under_each_of_their_names():
+    assert isinstance(torch.cuda.current_stream(), torch.cuda.streams.Stream)
+    event = ImportedEarly(blocking=True, external=True)
+    assert isinstance(event, torch.cuda.streams.Event) and event.cuda_event == 0
+    event.record(stream=torch.cuda.streams.Stream())
+    assert event.cuda_event != 0 and event.query()
+
+
 def test_foreach_needs_only_each_pair_on_one_device():
     values = [torch.ones(2, device=device) for device in ("cuda:0", "cuda:1", "cpu")]
     torch._foreach_add_(values, [each.clone() for each in values])
@@ -182,6 +199,7 @@ GAPS = {
     "runtime": lambda: torch.cuda.cudart().cudaProfilerStart(),
     "sensor": lambda: torch.cuda.utilization(),
     "graph": lambda: torch.cuda.CUDAGraph(),
+    "data parallel": lambda: nn.DataParallel(nn.Linear(2, 2, device="cuda:0"))(torch.ones(2, 2)),
     "offset": lambda: torch.Generator(DEVICE).set_offset(4),
 }
 

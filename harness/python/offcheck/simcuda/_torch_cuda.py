@@ -11,13 +11,16 @@ from typing import Any
 
 import torch
 
-from offcheck.simcuda import _gaps
+from offcheck.simcuda import _gaps, _streams
 from offcheck.simcuda._library import unavailable
 
 # Private, so its stubs are incomplete and change between releases.
 _C: Any = torch._C
 
 _CUDA_DEVICE_TYPE = 1  # c10::DeviceType::CUDA
+
+# No GPU that torch supports has less. transformers takes 1.2 GiB off the total, and allocates up to the rest.
+_LEAST_TOTAL = 2 << 30
 
 _INVALID_VALUE, _ALREADY_REGISTERED, _NOT_REGISTERED = 1, 712, 713  # of cudaError_t
 _ERRORS = {
@@ -33,6 +36,7 @@ def attach(library: ctypes.CDLL, count: int, capacity: int) -> None:
     try:
         _gaps.report_as_our_own()
         _replace_bindings(count)
+        _streams.replace()
         _answer_for_cudnn()
         _replace_module_state(library, count, capacity)
         _allow_device_storages()
@@ -47,42 +51,6 @@ def recount(count: int) -> None:
     """Tell `torch.cuda` that the native library now has so many devices."""
     _C._cuda_getDeviceCount = lambda: count
     vars(torch.cuda).update(_cached_device_count=count, default_generators=(torch.default_generator,) * count)
-
-
-class Stream(torch.Stream):
-    """`torch.cuda.Stream`, on torch's device-neutral stream."""
-
-    def __new__(cls, device: Any = None, priority: int = 0, **ids: int) -> Any:
-        base: Any = super()
-        if ids:
-            return base.__new__(cls, **ids)
-        index = torch.cuda._utils._get_device_index(device, optional=True)
-        return base.__new__(cls, torch.device("cuda", index), priority=priority)
-
-    @property
-    def cuda_stream(self) -> int:
-        return self.stream_id
-
-    # The inherited versions of these two refuse subclasses of torch.Event.
-    def record_event(self, event: Any = None) -> Any:
-        event = Event() if event is None else event
-        event.record(self)
-        return event
-
-    def wait_event(self, event: Any) -> None:
-        event.wait(self)
-
-
-class Event(torch.Event):
-    """`torch.cuda.Event`, on torch's device-neutral event."""
-
-    def __new__(cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> Any:
-        base: Any = super()
-        return base.__new__(cls, "cuda", enable_timing=enable_timing)
-
-    def elapsed_time(self, other: Any) -> float:
-        """Simulated devices keep no clock. The inherited version refuses subclasses."""
-        return 0.0
 
 
 def _nothing_to_do(*_arguments: object) -> None:
@@ -125,6 +93,8 @@ def _replace_bindings(count: int) -> None:
         setattr(_C, f"_cuda_{name}", binding)
     # This module took its own reference on import.
     vars(torch.cuda.graphs)["_cuda_isCurrentStreamCapturing"] = _C._cuda_isCurrentStreamCapturing
+    # torch then adds and copies without NCCL.
+    vars(torch.cuda.nccl)["is_available"] = lambda tensors: False
     # Attention always runs as it does on the CPU.
     for kind in ("flash", "mem_efficient", "cudnn"):
         setattr(_C, f"_can_use_{kind}_attention", lambda *_arguments: False)
@@ -150,8 +120,13 @@ def _runtime(library: ctypes.CDLL) -> SimpleNamespace:
     def unregister(start: int) -> object:
         return error(0 if library.offcheck_simcuda_unregister_host(start) else _NOT_REGISTERED)
 
+    def memory_info(index: int) -> tuple[int, int]:
+        """A small device looks like a real one that other programs have nearly filled."""
+        free, capacity = _C._accelerator_getMemoryInfo(index)
+        return free, max(capacity, _LEAST_TOTAL)
+
     return _gaps.runtime(
-        cudaMemGetInfo=_C._accelerator_getMemoryInfo,
+        cudaMemGetInfo=memory_info,
         cudaHostRegister=register,
         cudaHostUnregister=unregister,
         cudaGetErrorString=lambda code: _ERRORS.get(int(code), "unrecognized error code"),
@@ -196,8 +171,6 @@ def _replace_module_state(library: ctypes.CDLL, count: int, capacity: int) -> No
         _get_device_properties=properties,
         _cudart=_runtime(library),
         default_generators=tuple(map(torch.ops.offcheck_simcuda.default_generator, range(count))),
-        Stream=Stream,
-        Event=Event,
     )
 
 
@@ -235,7 +208,7 @@ def _self_test(count: int, capacity: int) -> None:
             "torch.cuda.device": tensor.device.index == last,
             "torch.cuda.current_stream": torch.cuda.current_stream().device == tensor.device,
             "torch.cuda.memory_allocated": torch.cuda.memory_allocated() > 0,
-            "torch.cuda.mem_get_info": torch.cuda.mem_get_info()[1] == capacity,
+            "torch.cuda.mem_get_info": torch.cuda.mem_get_info()[0] < capacity,
             "Tensor.tolist": (tensor + tensor).tolist() == [2, 2, 2],
         }
     if wrong := [name for name, holds in checks.items() if not holds]:
