@@ -185,6 +185,25 @@ class TestInstall:
         """
         assert script_output(script) == ["299 True", "True"]
 
+    def test_transformers_offloads_what_a_small_device_cannot_hold(self, tmp_path: Path) -> None:
+        script = f"""
+            import torch
+            from offcheck import simcuda
+            simcuda.install(1, capacity=130_000)
+            from transformers import LlamaConfig, LlamaForCausalLM
+
+            sizes = dict(hidden_size=32, intermediate_size=64, num_attention_heads=2, vocab_size=64)
+            plain = LlamaForCausalLM(LlamaConfig(num_hidden_layers=6, **sizes))
+            tokens = torch.tensor([[1, 2]])
+            plain.save_pretrained({str(tmp_path)!r})
+            print(torch.cuda.mem_get_info(), torch.accelerator.get_memory_info())
+            model = LlamaForCausalLM.from_pretrained({str(tmp_path)!r}, device_map="auto")
+            print(sorted(set(map(str, model.hf_device_map.values()))))
+            with torch.no_grad():
+                print(torch.allclose(model(tokens.cuda()).logits.cpu(), plain(tokens).logits, atol=1e-6))
+        """
+        assert script_output(script) == [f"(130000, {2 << 30}) (130000, 130000)", "['0', 'cpu']", "True"]
+
 
 class TestPytestPlugin:
     @staticmethod
@@ -204,6 +223,11 @@ class TestPytestPlugin:
         result = self.run(tmp_path, "--sim-cuda", "3")
         assert result.returncode == 0, result.stdout + result.stderr
         assert "3 simulated CUDA device(s)" in result.stdout
+
+    @pytest.mark.parametrize("flags", [(), ("-p", "offcheck.simcuda.pytest_plugin")])
+    def test_the_environment_has_the_plugin(self, tmp_path: Path, flags: tuple[str, ...]) -> None:
+        result = python("-m", "pytest", *flags, "--sim-races", cwd=tmp_path)
+        assert "add `--sim-cuda 2`" in result.stderr
 
     def test_without_the_flag_torch_is_not_imported(self, tmp_path: Path) -> None:
         (tmp_path / "test_plain.py").write_text("import sys\ndef test(): assert 'torch' not in sys.modules\n")
