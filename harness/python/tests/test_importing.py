@@ -13,11 +13,44 @@ from torch import nn
         " {'a': 'cuda:0', 'b.c': 'DISK',\n '': 'cpu'}\n",
         "OrderedDict([('a', '0'), ('b.c', 'disk'), ('', 'cpu')])",
         "OrderedDict({'a': device(type='cuda', index=0), 'b.c': 'disk', '': torch.device('cpu')})",
+        'device_map = {\r\n  "a": 0,  # first\r\n  "b.c": "disk",\r\n  "": "cpu",\r\n}\r\n',
+        'device_map={"a": 0, "b.c": "disk", "": "cpu"},',
+        '// mine\n{"a": 0, /* it\'s\n big */ "b.c": "disk", "": "cpu"} // the rest',
+        '```python\n{"a": 0, "b.c": "disk", "": "cpu", "a": "cuda"}\n```',
+        '{"device_map": {"a": 0, "b.c": "disk", "": "cpu"}}',
+        "{\u201ca\u201d:\u00a00, \u2018b.c\u2019: 'disk', '': 'cpu'}",
+        "---\na: cuda:0  # it's first\n\nb.c: disk\n'': \"cpu\"\n",
+        "device_map:\n  a: 0\n  b.c: disk\n  '': cpu",
+        'a = 0\n"b.c" = "disk"\n"" = "cpu"',
     ],
 )
 def test_a_map_reads_the_same_however_it_is_written(text, tmp_path):
-    (tmp_path / "map").write_text(text, encoding="utf-8-sig")
-    assert maps.read(text) == maps.read(str(tmp_path / "map")) == {"a": "cuda:0", "b.c": "disk", "": "cpu"}
+    assert maps.read(text) == {"a": "cuda:0", "b.c": "disk", "": "cpu"}
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be"):
+        (tmp_path / "map").write_bytes(text.encode(encoding))
+        assert maps.read(str(tmp_path / "map")) == maps.read(text)
+
+
+@pytest.mark.parametrize(
+    ("content", "problem"),
+    [
+        (b"", " has no entries"),
+        (b"{'a': 0} # caf\xe9", " is not text in UTF-8"),
+        (b"/* two\nlines */ {'a': 0,\n'b': 'gpu'}", ", line 3: it sends `b` to `gpu`"),
+        (b"{'a': 0,\n'a': 'cpu'}", ", line 2: it sends `a` to both 0 and cpu"),
+        (b"\n{'a': 0,\n'b': 1", ", line 2: '{' was never closed"),
+        (b"{a.b: 0}", ", line 1: the name `a.b` needs quotes"),
+        (b"{'a': 0}\n{'a': 1}", ", line 2: something follows the map"),
+        (b"{'a': {'b': 0}}", ", line 1: `a` holds another map"),
+        (b"a: 0\nb:\n  c: 0", ", line 2: `b` has no device"),
+        (b"a: 0\nb disk", ", line 2: `b disk` is not an entry"),
+    ],
+)
+def test_what_is_wrong_with_a_file_is_named(content, problem, tmp_path):
+    (tmp_path / "map").write_bytes(content)
+    with pytest.raises(BadInput) as caught:
+        maps.read(str(tmp_path / "map"))
+    assert str(caught.value).startswith(f"--map {tmp_path / 'map'}{problem}")
 
 
 @pytest.mark.parametrize(
@@ -86,9 +119,10 @@ def test_a_wrong_source_says_what_is_wrong(source, problem, monkeypatch):
         sources.build(source)
 
 
-def test_a_folder_needs_only_its_configuration(tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_folder_needs_only_its_configuration(tmp_path, encoding):
     config = '{"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "n_layer": 1, "dtype": "bfloat16"}'
-    (tmp_path / "config.json").write_text(config)
+    (tmp_path / "config.json").write_text(config, encoding=encoding)
     model = sources.build(str(tmp_path))
     case = tree.describe(model)
     assert all(parameter.is_meta for parameter in model.parameters())

@@ -1,59 +1,50 @@
 """Device maps as people paste them into bug reports."""
 
-import ast
 import os
 import re
 from collections.abc import Collection
 from difflib import get_close_matches
 from pathlib import Path
 
-from offcheck.importing import BadInput, note
+from offcheck.importing import BadInput, notation, note, read_text
 
 ACCELERATORS = 2
 """As many as are simulated."""
 
 
 def read(text: str) -> dict[str, str]:
-    """Reads JSON or a Python repr, given directly or in a file. Nothing in it is evaluated."""
-    try:
-        # Unlike Path.is_file, this does not raise on text that is too long for a name.
-        source = Path(text).read_text(encoding="utf-8-sig") if os.path.isfile(text) else text
-        entries = dict(_entries(ast.parse(source.strip(), mode="eval").body))
-    except (OSError, SyntaxError, ValueError, RecursionError) as error:
+    """Reads a map that is given directly or in a file. Nothing in it is evaluated."""
+    # Unlike Path.is_file, this does not raise on text that is too long for a name.
+    is_file = os.path.isfile(text)
+    if not is_file and not re.search(r"[{\[(=]|:\s", text):
         example = "{'encoder': 0, 'decoder': 'disk'}"
-        raise BadInput(f"--map is neither a readable file nor a map such as {example}") from error
+        raise BadInput(f"--map `{text}` is neither a file nor a map such as {example}")
+    place = f"--map {text}" if is_file else "--map"
+    entries: dict[str, str | int] = {}
+    try:
+        for line, key, written in notation.entries(read_text(Path(text)) if is_file else text):
+            target = _target(written)
+            if target is None:
+                advice = "write 0, 'cuda:0', 'cpu' or 'disk'"
+                raise notation.Unreadable(line, f"it sends `{key}` to `{written}`: {advice}")
+            if entries.setdefault(key, target) != target:
+                raise notation.Unreadable(
+                    line, f"it sends `{key}` to both {entries[key]} and {target}: keep one"
+                )
+    except notation.Unreadable as error:
+        raise BadInput(f"{place}, {error}") from None
+    except BadInput as error:
+        raise BadInput(f"--map {error}") from None
     if not entries:
-        raise BadInput("--map has no entries")
+        raise BadInput(f"{place} has no entries")
     return _fit(entries)
 
 
-def _entries(node: ast.expr | None) -> list[tuple[str, str | int]]:
-    match node:
-        case ast.Dict(keys=keys, values=values):
-            return [_entry(key, value) for key, value in zip(keys, values, strict=True)]
-        # OrderedDict({...}), or before Python 3.12, OrderedDict([(key, value), ...]).
-        case ast.Call(args=[inner]):
-            return _entries(inner)
-        case ast.List(elts=pairs):
-            return [entry for pair in pairs for entry in _entries(pair)]
-        case ast.Tuple(elts=[key, value]):
-            return [_entry(key, value)]
-    raise ValueError
-
-
-def _entry(key: ast.expr | None, value: ast.expr) -> tuple[str, str | int]:
-    if not (isinstance(key, ast.Constant) and isinstance(key.value, str)):
-        raise ValueError
-    # device(type='cuda', index=0) is how a torch.device prints.
-    parts = (
-        [*value.args, *(word.value for word in value.keywords)] if isinstance(value, ast.Call) else [value]
-    )
-    target = ":".join(str(ast.literal_eval(part)) for part in parts).strip().lower()
-    if target in ("cpu", "disk"):
-        return key.value, target
+def _target(written: str) -> str | int | None:
+    target = written.strip().lower()
     if accelerator := re.fullmatch(r"cuda|(?:cuda:)?([0-9]+)", target):
-        return key.value, int(accelerator[1] or 0)
-    raise BadInput(f"--map sends `{key.value}` to `{target}`: write 0, 'cuda:0', 'cpu' or 'disk'")
+        return int(accelerator[1] or 0)
+    return target if target in ("cpu", "disk") else None
 
 
 def _fit(entries: dict[str, str | int]) -> dict[str, str]:

@@ -1,18 +1,21 @@
 """Building a model on the meta device, from a Hugging Face configuration or from a function."""
 
+import json
 import re
 import runpy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 from torch import nn
 
-from offcheck.importing import BadInput, Missing, note
+from offcheck.importing import BadInput, Missing, note, read_text
 
 
 def build(source: str) -> nn.Module:
@@ -57,12 +60,30 @@ def _call(function: Callable[[], object]) -> object:
         return function()
 
 
+@contextmanager
+def in_utf8(source: str) -> Iterator[str]:
+    """For a local configuration, a copy in the one encoding that transformers reads. A hub id stays."""
+    file = Path(source, "config.json") if Path(source).is_dir() else Path(source)
+    if not file.is_file():
+        yield source
+        return
+    text = read_text(file)
+    try:
+        json.loads(text)
+    except ValueError as error:
+        raise BadInput(f"{file} is not JSON: {error}") from error
+    with TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(text, encoding="utf-8")
+        yield folder
+
+
 def _from_config(source: str) -> object:
     if find_spec("transformers") is None:
         raise Missing(f"{sys.executable} has no transformers: install it, or choose another with --python")
     import transformers
 
-    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    with in_utf8(source) as readable:
+        config = transformers.AutoConfig.from_pretrained(readable, trust_remote_code=False)
     architecture = next(iter(config.architectures or ()), "AutoModel")
     if not hasattr(transformers, architecture):
         note(f"transformers has no {architecture}, so this is the base model, without a head")
