@@ -11,6 +11,7 @@ use offcheck_protocol::BRIEF;
 
 use super::{
     coverage::Reached,
+    range,
     release::{install_release, with_dependencies},
 };
 use crate::support::{
@@ -72,6 +73,9 @@ impl Launch {
             None => (built_in(name)?, Vec::new()),
             Some((library, version)) => {
                 let (library, version) = (built_in(library)?, version.trim());
+                let mut reader = Command::new(&python);
+                reader.envs(python_environment(None)?);
+                range::check_named(reader, &library, &library, version)?;
                 let own = install_release(&python, &library, version)?;
                 (library.clone(), with_dependencies(&python, &library, version, own, real_models)?)
             }

@@ -6,6 +6,7 @@ mod disk_fault;
 pub mod execute;
 mod launch;
 mod process;
+mod range;
 mod release;
 pub mod subject;
 pub mod watch;
@@ -68,6 +69,7 @@ pub struct Worker {
 
 impl Worker {
     pub fn start(launch: &Launch, devices: Devices, limits: Limits) -> Result<Self> {
+        launch.adapter().map_or(Ok(()), |adapter| range::check_found(launch.bare_command(), adapter))?;
         let scratch = scratch_folder()?;
         let temporary = scratch.path().join("tmp");
         fs::create_dir(&temporary).map_err(Error::io("create", &temporary))?;

@@ -27,16 +27,17 @@ const TRIALS: [(&str, &str, &str); 3] = [
 
 /// What releases need beyond what their metadata requires: the library, its versions, a package that it
 /// imports if that is installed, and the requirement that then holds.
-const UNSTATED: [(&str, &str, &str, &str); 5] = [
+const UNSTATED: [(&str, &str, &str, &str); 4] = [
     ("peft", "<0.18", "transformers", "transformers<5"),
     ("diffusers", "<0.37", "transformers", "transformers<5"),
     // Its models cannot be imported beside a torchao that has dropped the old tensor classes.
     ("diffusers", "<0.37", "torchao", "torchao<0.15"),
     // Both have to accept the same huggingface_hub.
     ("diffusers", "*", "transformers", "transformers"),
-    // The extra that bounds it has had two names.
-    ("transformers", ">=5", "kernels", "transformers[kernels,hub-kernels]==VERSION"),
 ];
+
+/// The list of packages that `offcheck/worker/hiding.py` hides from a release, in a folder of that release.
+const HIDDEN: &str = "offcheck-hidden.txt";
 
 /// Installs one release into the cache, without its dependencies.
 pub fn install_release(python: &Path, library: &str, version: &str) -> Result<PathBuf> {
@@ -57,7 +58,8 @@ pub fn install_release(python: &Path, library: &str, version: &str) -> Result<Pa
     })
 }
 
-/// The folders to import a release from: its own, and then one with its dependencies if it needs any.
+/// The folders to import a release from: its own, and then one with its dependencies and the list of what to hide
+/// from it, if it needs either.
 pub fn with_dependencies(
     python: &Path,
     library: &str,
@@ -65,12 +67,7 @@ pub fn with_dependencies(
     own: PathBuf,
     real_models: bool,
 ) -> Result<Vec<PathBuf>> {
-    let Some((package, for_trees, for_models)) =
-        TRIALS.iter().find(|(name, ..)| name.eq_ignore_ascii_case(library))
-    else {
-        return Ok(vec![own]);
-    };
-    let trial = &format!("from {package} import {}", if real_models { for_models } else { for_trees });
+    let (trial, may_get_more) = &trial(library, real_models);
     let installed = pip(python, |pip| pip.args(["list", "--format=freeze", "--disable-pip-version-check"]))?;
     let installed = String::from_utf8_lossy(&installed.stdout);
     // Without torch no worker starts, and the worker says so.
@@ -82,17 +79,26 @@ pub fn with_dependencies(
     let mut digest = DefaultHasher::new();
     (python, &installed, &own, trial, &wanted).hash(&mut digest);
     let folder = assets::cached(&format!("{library}-{version}-needs-{:016x}", digest.finish()), |folder| {
-        if succeeds(python, trial, &own)? {
+        if run(python, &["-c", trial], &[&own])?.status.success() {
             return Ok(());
         }
         let what = format!("the dependencies of {library} {version}");
-        let missing = unsatisfied(python, library, &wanted, torch, &what)?;
-        if missing.is_empty() {
-            return Ok(());
+        let missing =
+            if *may_get_more { unsatisfied(python, library, &wanted, torch, &what)? } else { vec![] };
+        if !missing.is_empty() {
+            eprintln!("Installing {what} into the cache: {}", missing.join(", "));
+            install(python, &missing, folder, &what)?;
         }
-        eprintln!("Installing {what} into the cache: {}", missing.join(", "));
-        install(python, &missing, folder, &what)
+        let hidden = run(python, &["-m", "offcheck.worker.hiding", library, trial], &[&own, folder])?.stdout;
+        let file = folder.join(HIDDEN);
+        if hidden.is_empty() { Ok(()) } else { fs::write(&file, hidden).map_err(Error::io("write", &file)) }
     })?;
+    if let Ok(hidden) = fs::read_to_string(folder.join(HIDDEN)) {
+        say_once(format!(
+            "{library} {version} does not import beside your {}, so it is tested without",
+            hidden.lines().collect::<Vec<_>>().join(" and ")
+        ));
+    }
     let holds_any = fs::read_dir(&folder).map_err(Error::io("read", &folder))?.next().is_some();
     Ok([own].into_iter().chain(holds_any.then_some(folder)).collect())
 }
@@ -109,25 +115,51 @@ fn requirements(library: &str, version: &str, installed: &str) -> Vec<String> {
     for (name, range, imported, requirement) in UNSTATED {
         let is_installed = installed.lines().any(|line| line.split("==").next() == Some(imported));
         if name.eq_ignore_ascii_case(library) && in_range(version, range) == Ok(true) && is_installed {
-            wanted.push(requirement.replace("VERSION", version));
+            wanted.push(requirement.to_owned());
         }
     }
     wanted
 }
 
-fn succeeds(python: &Path, statement: &str, release: &Path) -> Result<bool> {
-    let mut command = Command::new(python);
+/// The Python that works if a release can start, and whether the library may get dependencies.
+fn trial(library: &str, real_models: bool) -> (String, bool) {
+    let library = library.to_lowercase().replace('_', "-");
+    let is_built_in = assets::built_in_libraries().contains(&library);
+    let mut code = format!(
+        "import {}{}",
+        if is_built_in { "offcheck.adapters." } else { "" },
+        library.replace('-', "_")
+    );
+    let listed = TRIALS.iter().find(|(name, ..)| *name == library);
+    if let Some((_, for_trees, for_models)) = listed {
+        code += &format!("; from {library} import {}", if real_models { for_models } else { for_trees });
+    }
+    (code, listed.is_some())
+}
+
+/// Runs Python with our package and the folders of a release on its path.
+fn run(python: &Path, arguments: &[&str], release: &[&Path]) -> Result<Output> {
     let inherited = env::var_os("PYTHONPATH").unwrap_or_default();
-    let search_path = env::join_paths(
-        [release.to_owned()]
-            .into_iter()
-            .chain(env::split_paths(&inherited).filter(|path| path != Path::new(""))),
-    )
-    .map_err(|error| Error::Usage(format!("cannot build PYTHONPATH: {error}")))?;
-    command.args(["-P", "-c", statement]).env("PYTHONPATH", search_path);
-    let output = command.stdin(Stdio::null()).output();
-    interrupt::check()?;
-    Ok(output.map_err(Error::io("run", python))?.status.success())
+    let inherited = env::split_paths(&inherited).filter(|path| path != Path::new(""));
+    let release = release.iter().map(PathBuf::from);
+    let search_path =
+        env::join_paths([assets::path("harness/python")?].into_iter().chain(release).chain(inherited))
+            .map_err(|error| Error::Usage(format!("cannot build PYTHONPATH: {error}")))?;
+    let mut command = Command::new(python);
+    let output =
+        command.arg("-P").args(arguments).env("PYTHONPATH", search_path).stdin(Stdio::null()).output();
+    interrupt::check().and(output.map_err(Error::io("run", python)))
+}
+
+/// A run can ask for the same release several times.
+fn say_once(note: String) {
+    static SAID: std::sync::Mutex<Vec<String>> = std::sync::Mutex::new(Vec::new());
+    if let Ok(mut said) = SAID.lock()
+        && !said.contains(&note)
+    {
+        eprintln!("{note}");
+        said.push(note);
+    }
 }
 
 /// What pip would add to the environment for `wanted`, besides the library. It may not change `torch`.
@@ -185,13 +217,10 @@ mod tests {
 
     #[test]
     fn an_unstated_requirement_holds_for_its_releases_and_only_beside_its_package() {
-        let installed = "kernels==0.20.0\ntransformers==5.27.1\n";
+        let installed = "torchao==0.17.0\ntransformers==5.27.1\n";
         assert_eq!(requirements("peft", "0.17.1", installed), ["peft==0.17.1", "transformers<5"]);
         assert_eq!(requirements("peft", "0.18.0", installed), ["peft==0.18.0"]);
-        assert_eq!(
-            requirements("transformers", "5.0.0", installed)[1],
-            "transformers[kernels,hub-kernels]==5.0.0"
-        );
-        assert_eq!(requirements("transformers", "5.0.0", "kernels-data==1\n"), ["transformers==5.0.0"]);
+        assert_eq!(requirements("diffusers", "0.36.0", "torchao==0.17.0\n")[1], "torchao<0.15");
+        assert_eq!(requirements("diffusers", "0.36.0", "torchao-data==1\n"), ["diffusers==0.36.0"]);
     }
 }

@@ -2,16 +2,17 @@ use std::{fs, os::unix::fs::PermissionsExt};
 
 use crate::support::{Desk, assert_has};
 
-/// A Python whose pip has four releases, and whose worker is the toy: 0.9 is good, 0.10 does not
+/// A Python whose pip has five releases, and whose worker is the toy: 0.9 is too old, 0.39 is good, 0.40 does not
 /// start, and the others are bad.
 const PYTHON: &str = r#"#!/bin/sh
 case "$*" in
-  *"pip index"*) echo "Available versions: 0.12, 0.11, 0.10, 0.9"; exit ;;
+  *"pip index"*) echo "Available versions: 0.42, 0.41, 0.40, 0.39, 0.9"; exit ;;
   *"pip install"* | *"pip list"*) exit ;;
+  *worker.ranges*) exec "${OFFCHECK_PYTHON:-python3}" "$@" ;;
 esac
 case "$PYTHONPATH" in
-  *diffusers-0.9*) ;;
-  *diffusers-0.10*) echo "no such module" >&2; exit 1 ;;
+  *diffusers-0.39*) ;;
+  *diffusers-0.40*) echo "no such module" >&2; exit 1 ;;
   *) export TOY_BUG=1 ;;
 esac
 exec "${OFFCHECK_PYTHON:-python3}" -m offcheck.worker toy.py
@@ -30,22 +31,22 @@ fn desk(about: &str) -> Desk {
 
 #[test]
 fn the_release_that_broke_a_case_is_found_past_an_untestable_one() {
-    let said = desk("clause = 'accepts-valid.no-error'").offcheck(&format!("{BISECT} --to 0.11"), 0);
-    let found = "Broken in 0.11, or in the untestable 0.10. The last good release is 0.9.";
-    assert_has(&said, &[found, "Still broken in 0.11"]);
+    let said = desk("clause = 'accepts-valid.no-error'").offcheck(&format!("{BISECT} --to 0.41"), 0);
+    let found = "Broken in 0.41, or in the untestable 0.40. The last good release is 0.39.";
+    assert_has(&said, &["cannot drive diffusers 0.9:", found, "Still broken in 0.41"]);
 }
 
 #[test]
 fn a_failure_of_another_clause_is_neither_good_nor_bad() {
     let said =
-        desk("clause = 'single-device-collapse.inferred'").offcheck(&format!("{BISECT} --releases 0.12"), 3);
+        desk("clause = 'single-device-collapse.inferred'").offcheck(&format!("{BISECT} --releases 0.42"), 3);
     assert_has(&said, &["fails in another way", "no release could be tested"]);
 }
 
 #[test]
 fn a_backend_or_range_without_releases_is_refused() {
     let desk = desk("");
-    assert_has(&desk.offcheck(&format!("{BISECT} --from 0.11 --to 0.10"), 2), &["no release"]);
+    assert_has(&desk.offcheck(&format!("{BISECT} --from 0.41 --to 0.40"), 2), &["no release"]);
     for backend in ["reference", "toy.py", "cmd:true", "accelerate==1.0.0"] {
         assert_has(
             &desk.offcheck(&format!("bisect {backend} case.toml"), 2),

@@ -13,6 +13,7 @@ mod models;
 mod new_adapter;
 mod options;
 mod races;
+mod releases;
 mod support;
 mod update_known;
 mod vacuous;

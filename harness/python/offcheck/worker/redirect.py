@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.metadata import Distribution, DistributionFinder, MetadataPathFinder
 
+from offcheck.worker.hiding import hide_listed
+
 _FOLDERS = "OFFCHECK_IMPORT_FROM"
 
 
@@ -28,3 +30,4 @@ class _Finder:
 def redirect_imports() -> None:
     if folders := os.environ.get(_FOLDERS):
         sys.meta_path.insert(0, _Finder(folders.split(os.pathsep)))
+        hide_listed(folders.split(os.pathsep))

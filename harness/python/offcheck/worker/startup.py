@@ -13,6 +13,7 @@ from offcheck.wire import PROTOCOL, Broken, Json
 from offcheck.worker.coverage import log
 from offcheck.worker.coverage.scope import Scope
 from offcheck.worker.declaration import declare
+from offcheck.worker.hiding import hide_listed
 from offcheck.worker.loading import load_adapter
 from offcheck.worker.redirect import redirect_imports
 
@@ -77,6 +78,7 @@ def start(adapter_name: str, hello: Json) -> tuple[Backend, Json]:
 
 def import_torch(devices: str) -> None:
     os.environ.update(_ENVIRONMENT)
+    hide_listed(sys.path)
     if devices == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     warnings.simplefilter("ignore")

@@ -63,6 +63,7 @@ pub fn run_watched(search: &Search, extras: &Extras<'_>, watcher: &dyn Watcher) 
     }
     let of_models = !search.model.is_empty();
     let launch = search.subject.launch()?;
+    search.baseline.iter().try_for_each(|name| crate::worker::base::check(name, &launch))?;
     let launch = if of_models { launch.for_real_models(&search.model)? } else { launch };
     let shard = search.shard.map_or(String::new(), |shard| format!("-shard-{}", shard.index));
     let out = OutFolder::create(search.out.as_deref(), &search.subject.backend, &format!("{seed}{shard}"))?;

@@ -54,16 +54,7 @@ pub fn resolve(base: &str, launch: &Launch, devices: Devices) -> Result<Source> 
         let advice = "build the older program, and name it with --baseline cmd:PROGRAM";
         return Err(Error::Usage(format!("offcheck cannot build {} from source: {advice}", launch.name)));
     };
-    let release = match base.split_once("==") {
-        _ if base.starts_with("git:") || Path::new(base).exists() => None,
-        Some((library, version)) => Some((library.trim(), version.trim())),
-        None if is_plain(base) && !adapter.ends_with(".py") => Some((adapter, base)),
-        None => {
-            let forms =
-                "a release such as NAME==1.2.3, a folder that holds the package, git:REF or cmd:PROGRAM";
-            return Err(Error::Usage(format!("there is no baseline `{base}`. A baseline is {forms}.")));
-        }
-    };
+    let release = release_in(base, adapter)?;
     let origin = Origin::of(launch, adapter, devices)?;
     let folders = match (release, base.strip_prefix("git:")) {
         (Some((library, version)), _) => release_folders(python, &origin, library, version, launch)?,
@@ -89,6 +80,27 @@ pub fn resolve(base: &str, launch: &Launch, devices: Devices) -> Result<Source> 
     }
     let launch = if release.is_some() { &launch.without_release()? } else { launch };
     Source::new(launch, base, &adapter, folders, &origin)
+}
+
+/// Refuses, before anything is fetched or started, a release that the adapter cannot drive.
+pub fn check(base: &str, launch: &Launch) -> Result<()> {
+    let Some(adapter) = launch.adapter().filter(|_| !base.starts_with("cmd:")) else { return Ok(()) };
+    let Some((library, version)) = release_in(base, adapter)? else { return Ok(()) };
+    super::range::check_named(launch.bare_command(), adapter, library, version)
+}
+
+/// The library and the version, if `base` names a release.
+fn release_in<'a>(base: &'a str, adapter: &'a str) -> Result<Option<(&'a str, &'a str)>> {
+    match base.split_once("==") {
+        _ if base.starts_with("git:") || Path::new(base).exists() => Ok(None),
+        Some((library, version)) => Ok(Some((library.trim(), version.trim()))),
+        None if is_plain(base) && !adapter.ends_with(".py") => Ok(Some((adapter, base))),
+        None => {
+            let forms =
+                "a release such as NAME==1.2.3, a folder that holds the package, git:REF or cmd:PROGRAM";
+            Err(Error::Usage(format!("there is no baseline `{base}`. A baseline is {forms}.")))
+        }
+    }
 }
 
 /// The folders of a release and of its dependencies. What is not at hand is installed.

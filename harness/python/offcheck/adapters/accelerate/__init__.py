@@ -1,4 +1,4 @@
-"""accelerate's big-model inference, from release 0.9.0."""
+"""accelerate's big-model inference."""
 
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
@@ -40,6 +40,9 @@ from offcheck.adapters.trees import (
 from offcheck.networks.containers import unpack
 from offcheck.networks.modules import program_of
 from offcheck.promises import usual
+
+# Earlier ones have no offloading.
+SUPPORTED_RELEASES = {"accelerate": ">=0.8.0"}
 
 _PRELOADS = takes(big_modeling.dispatch_model, "preload_module_classes")
 # Releases without `force_hooks` do not promise to leave a model on one device unhooked.

@@ -1,4 +1,4 @@
-"""Layerwise offload in cache-dit, from release 1.5.1."""
+"""Layerwise offload in cache-dit."""
 
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -27,6 +27,9 @@ from offcheck.adapters.trees import (
     own_tensors,
     owner,
 )
+
+# Earlier ones have no layerwise offload.
+SUPPORTED_RELEASES = {"cache-dit": ">=1.3.10"}
 
 _CALLS = "_offcheck_calls"
 _PEAK = "bounded-memory.peak"

@@ -1,7 +1,10 @@
-"""compressed-tensors, from release 0.10.1. It has had two offloading APIs, and the release decides."""
+"""compressed-tensors has had two offloading APIs, and the release decides."""
 
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
+
+# Earlier ones have no call that offloads a model.
+SUPPORTED_RELEASES = {"compressed-tensors": ">=0.10.0"}
 
 if TYPE_CHECKING or find_spec("compressed_tensors.offload"):
     from offcheck.adapters.compressed_tensors.caches import CAN_LOAD, CompressedTensors

@@ -1,4 +1,4 @@
-"""Group offloading in diffusers, from release 0.34.0."""
+"""Group offloading in diffusers."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
@@ -51,6 +51,9 @@ except NameError:
     _HAS_MODELS = False
 else:
     _HAS_MODELS = True
+
+# Earlier ones cannot offload a group to disk, and keep their groups in another way.
+SUPPORTED_RELEASES = {"diffusers": ">=0.34.0"}
 
 # With a stream, these learn the order of the groups in the first forward.
 _PREFETCH_HOOK_NAMES = ("layer_execution_tracker", "lazy_prefetch_group_offloading")

@@ -15,6 +15,9 @@ from offcheck.adapters.transformers import Transformers
 from offcheck.adapters.transformers.pretrained import tied_names
 from offcheck.adapters.trees import target_of, ties
 
+# Earlier ones do not know `target_modules="all-linear"`.
+SUPPORTED_RELEASES = {"peft": ">=0.8.0"}
+
 
 class Peft(Transformers):
     """peft offloads nothing itself, and a tree's exact oracle knows no adapter.

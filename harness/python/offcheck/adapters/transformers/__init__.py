@@ -1,4 +1,4 @@
-"""transformers' `from_pretrained` with a device map, and `save_pretrained`, from release 5.0.0."""
+"""transformers' `from_pretrained` with a device map, and `save_pretrained`."""
 
 import os
 from collections.abc import Collection
@@ -13,10 +13,18 @@ from transformers.integrations import accelerate as integration
 
 from offcheck import Adapter, Declined, DeviceMap, Layout, Step, Stored, Target
 from offcheck.adapters.accelerate_store import stored_by_hook
-from offcheck.adapters.transformers.pretrained import as_pretrained, from_pretrained, tied_names
+from offcheck.adapters.transformers.pretrained import (
+    DECLARES_TIES,
+    as_pretrained,
+    from_pretrained,
+    tied_names,
+)
 from offcheck.adapters.transformers.real import STEPS, WAYS
 from offcheck.adapters.trees import with_main_first
 from offcheck.models.ways import Way
+
+# Earlier ones take no `dtype`.
+SUPPORTED_RELEASES = {"transformers": ">=4.56.0"}
 
 # Threads would allocate in another order each time, and a finding has to repeat.
 os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")
@@ -80,6 +88,7 @@ class Transformers(Adapter):
         layout: Layout,
     ) -> nn.Module:
         _decline_reserved_names(model)
+        self._note_own_ties(model)
         if _has_a_tie_with_nan(model, checkpoint.parent):
             self.unpromised("names that a checkpoint has twice are tied only if equal, which NaN never is")
         device_map = with_main_first(device_map, main)
@@ -89,10 +98,15 @@ class Transformers(Adapter):
 
     def save(self, model: nn.Module, folder: Path, shard_bytes: int | None) -> None:
         _decline_reserved_names(model)
+        self._note_own_ties(model)
         if not any(parameter.is_floating_point() for parameter in model.parameters()):
             self.unpromised("a model is saved with the dtype of its first floating-point parameter")
         options = {} if shard_bytes is None else {"max_shard_size": shard_bytes}
         as_pretrained(model).save_pretrained(folder, **options)
+
+    def _note_own_ties(self, model: nn.Module) -> None:
+        if not DECLARES_TIES and tied_names(model):
+            self.unpromised("before release 5, only a tie of the embeddings is documented")
 
     if hasattr(integration, "infer_auto_device_map"):
 

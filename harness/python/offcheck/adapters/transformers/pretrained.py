@@ -7,8 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
+
+from offcheck.adapters.trees import owner
+
+# Before release 5 the library tied only embeddings, and a model bound any other tie itself.
+DECLARES_TIES = not transformers.__version__.startswith("4.")
 
 # The first load builds a large table, which every fork would build again. What fails here fails there too.
 with suppress(Exception):
@@ -27,6 +33,12 @@ def pretrained_class(root: type) -> Any:
             self.__dict__.update(vars(module))
             self._tied_weights_keys = {f"^{re.escape(a)}$": f"{re.escape(b)}$" for a, b in ties.items()}
             self.all_tied_weights_keys = ties
+
+        if not DECLARES_TIES:
+
+            def _tie_weights(self) -> None:
+                for later, first in getattr(self, "all_tied_weights_keys", {}).items():
+                    setattr(*owner(self, later), self.get_parameter(first))
 
         def get_input_embeddings(self) -> nn.Module:
             return nn.Identity()  # It takes no tokens.
