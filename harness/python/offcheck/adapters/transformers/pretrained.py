@@ -63,7 +63,9 @@ def as_pretrained(model: nn.Module) -> Any:
     """The model, or a `PreTrainedModel` that has its very children and tensors."""
     if isinstance(model, PreTrainedModel):
         return model
-    return pretrained_class(type(model))(PretrainedConfig(tie_word_embeddings=True), model, tied_names(model))
+    return pretrained_class(type(model))(
+        PretrainedConfig(tie_word_embeddings=DECLARES_TIES), model, tied_names(model)
+    )
 
 
 def from_pretrained(skeleton: nn.Module, folder: Path, dtype: torch.dtype | None, **options: Any) -> Any:
@@ -87,7 +89,7 @@ def from_pretrained(skeleton: nn.Module, folder: Path, dtype: torch.dtype | None
             )
     # A saved configuration records the model's dtype.
     floats = (each.dtype for each in skeleton.parameters() if each.is_floating_point() and each.itemsize > 1)
-    config = PretrainedConfig(tie_word_embeddings=True, dtype=next(floats, torch.float32))
+    config = PretrainedConfig(tie_word_embeddings=DECLARES_TIES, dtype=next(floats, torch.float32))
     return pretrained_class(type(skeleton)).from_pretrained(
         str(folder), skeleton, ties, config=config, dtype=dtype or "auto", **options
     )
