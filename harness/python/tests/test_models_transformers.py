@@ -170,7 +170,7 @@ def test_weights_that_there_is_no_room_to_copy_are_refused(tmp_path, monkeypatch
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("{", "cannot be read"),
+        ("{", "is not JSON"),
         ("[]", "cannot be read"),
         ("{}", "no model_type"),
         ('{"model_type": "lama"}', "did you mean llama"),

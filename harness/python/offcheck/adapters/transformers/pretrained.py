@@ -7,8 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
+
+from offcheck.adapters.trees import owner
+
+# Before release 5 the library tied only embeddings, and a model bound any other tie itself.
+DECLARES_TIES = not transformers.__version__.startswith("4.")
 
 # The first load builds a large table, which every fork would build again. What fails here fails there too.
 with suppress(Exception):
@@ -27,6 +33,12 @@ def pretrained_class(root: type) -> Any:
             self.__dict__.update(vars(module))
             self._tied_weights_keys = {f"^{re.escape(a)}$": f"{re.escape(b)}$" for a, b in ties.items()}
             self.all_tied_weights_keys = ties
+
+        if not DECLARES_TIES:
+
+            def _tie_weights(self) -> None:
+                for later, first in getattr(self, "all_tied_weights_keys", {}).items():
+                    setattr(*owner(self, later), self.get_parameter(first))
 
         def get_input_embeddings(self) -> nn.Module:
             return nn.Identity()  # It takes no tokens.
@@ -51,7 +63,9 @@ def as_pretrained(model: nn.Module) -> Any:
     """The model, or a `PreTrainedModel` that has its very children and tensors."""
     if isinstance(model, PreTrainedModel):
         return model
-    return pretrained_class(type(model))(PretrainedConfig(tie_word_embeddings=True), model, tied_names(model))
+    return pretrained_class(type(model))(
+        PretrainedConfig(tie_word_embeddings=DECLARES_TIES), model, tied_names(model)
+    )
 
 
 def from_pretrained(skeleton: nn.Module, folder: Path, dtype: torch.dtype | None, **options: Any) -> Any:
@@ -75,7 +89,7 @@ def from_pretrained(skeleton: nn.Module, folder: Path, dtype: torch.dtype | None
             )
     # A saved configuration records the model's dtype.
     floats = (each.dtype for each in skeleton.parameters() if each.is_floating_point() and each.itemsize > 1)
-    config = PretrainedConfig(tie_word_embeddings=True, dtype=next(floats, torch.float32))
+    config = PretrainedConfig(tie_word_embeddings=DECLARES_TIES, dtype=next(floats, torch.float32))
     return pretrained_class(type(skeleton)).from_pretrained(
         str(folder), skeleton, ties, config=config, dtype=dtype or "auto", **options
     )

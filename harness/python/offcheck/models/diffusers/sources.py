@@ -125,7 +125,7 @@ def _json(root: str, file: str) -> Json | None:
 
 def _parse(file: Path) -> Json:
     try:
-        config = json.loads(file.read_text())
+        config = json.loads(file.read_bytes())
     except (OSError, ValueError) as error:
         raise BadInput(f"cannot read {file}: {error}") from error
     if not isinstance(config, dict):

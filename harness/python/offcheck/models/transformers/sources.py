@@ -12,6 +12,7 @@ from huggingface_hub import constants
 from transformers.models.auto import configuration_auto, modeling_auto
 
 from offcheck.importing import BadInput
+from offcheck.importing.sources import in_utf8
 from offcheck.models.recipe import check_plain
 from offcheck.models.transformers.released import ARGUMENTS
 
@@ -64,21 +65,24 @@ def read_config(source: str) -> Any:
         raise BadInput(f"{source} has no config.json")
     if not path.exists() and (source.startswith(("/", ".", "~")) or source.endswith((".json", "/"))):
         raise BadInput(f"there is no file or folder {source}")
+    with in_utf8(source) as readable:
+        return _read_config(source, readable)
+
+
+def _read_config(source: str, readable: str) -> Any:
     try:
-        fields, _ = transformers.PretrainedConfig.get_config_dict(source)
+        fields, _ = transformers.PretrainedConfig.get_config_dict(readable)
         name = fields.get("model_type")
     except Exception as error:
-        what = "cannot be read" if path.exists() else "is not a folder, and the hub does not give it"
-        # That says what is wrong with the JSON, such as a byte order mark.
-        cause = error.__context__ if isinstance(error.__context__, ValueError) else error
-        raise BadInput(f"{source} {what}: {first_line(cause)}") from error
+        what = "cannot be read" if Path(source).exists() else "is not a folder, and the hub does not give it"
+        raise BadInput(f"{source} {what}: {first_line(error)}") from error
     check_plain(fields)
     if not isinstance(name, str):
         raise BadInput(f"the configuration of {source} has no model_type")
     if name not in transformers.CONFIG_MAPPING:
         check_type(name)
     try:
-        return transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+        return transformers.AutoConfig.from_pretrained(readable, trust_remote_code=False)
     except ImportError:
         raise
     except Exception as error:
