@@ -15,6 +15,7 @@ mod new_adapter;
 mod options;
 mod races;
 mod recipes;
+mod releases;
 mod support;
 mod unstarted;
 mod update_known;
