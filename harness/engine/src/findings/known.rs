@@ -122,12 +122,23 @@ impl Entry {
 
     /// Whether a failure looks like this bug. That alone never excuses it.
     pub fn describes(&self, failure: &Failure) -> bool {
-        let Scope { steps, own_code, .. } = &self.scope;
-        let in_scope = |case: &RealCase| {
-            case.own_code() == own_code.as_deref()
-                && steps.as_ref().is_none_or(|steps| steps.contains(&case.purpose(failure.step)))
-        };
-        self.has_symptom_of(failure) && failure.case.real.as_ref().is_none_or(in_scope)
+        let own_code = failure.case.real.as_ref().and_then(RealCase::own_code);
+        self.fits_step_of(failure) && own_code == self.scope.own_code.as_deref()
+    }
+
+    /// Whether this says what a failure is. It can for a user's own model too, if that fails in a library's code.
+    pub fn explains(&self, failure: &Failure) -> bool {
+        let line = failure.site.as_ref().and_then(|site| site.line.as_ref());
+        let in_library =
+            line.is_none_or(|it| ["transformers/", "diffusers/"].iter().any(|top| it.file.starts_with(top)));
+        failure.tags.has_all(&self.needs)
+            && (self.describes(failure) || (in_library && self.fits_step_of(failure)))
+    }
+
+    fn fits_step_of(&self, failure: &Failure) -> bool {
+        let steps = self.scope.steps.as_ref().zip(failure.case.real.as_ref());
+        self.has_symptom_of(failure)
+            && steps.is_none_or(|(steps, case)| steps.contains(&case.purpose(failure.step)))
     }
 
     pub fn has_symptom_of(&self, failure: &Failure) -> bool {

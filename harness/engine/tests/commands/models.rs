@@ -246,7 +246,7 @@ fn each_kind_catches_a_mutant_that_a_plain_model_does_not() {
 #[test]
 fn a_default_search_has_generated_models_if_the_adapter_opts_in() {
     let desk = desk();
-    let opted = "    generated_models = {'it is a toy': 'offload'}\n    rejects =";
+    let opted = "    generated_models = {'it is a toy': 'torchao-*|bnb-*|wrapper-subclass'}\n    rejects =";
     desk.write("offloads.py", &OFFLOADS.replace("    rejects =", opted));
     let (said, report) = run(&desk, "offloads.py --devices cpu --jobs 1 --cases 200 --no-scripts", 0);
     assert_eq!(report["cases"], 200);

@@ -194,9 +194,9 @@ impl<'a> Job<'a> {
         if let Some((cause, baseline)) = reduced.as_mut().zip(against) {
             self.trace(baseline, cause)?;
         }
-        if let Some(cause) = reduced.as_mut().filter(|cause| cause.passes_on.is_none()) {
-            cause.explained_by =
-                self.untried.iter().find(|it| it.covers(&cause.failure)).map(|it| it.entry.clone());
+        if let Some(cause) = reduced.as_mut().filter(|cause| !self.excuses && cause.passes_on.is_none()) {
+            let mut entries = self.untried.iter().map(|known| &known.entry);
+            cause.explained_by = entries.find(|entry| entry.explains(&cause.failure)).cloned();
         }
         let mut kin = Vec::new();
         if let Some(cause) = reduced.as_mut().filter(|cause| cause.reduced) {

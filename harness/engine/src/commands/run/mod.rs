@@ -7,6 +7,8 @@ mod job;
 mod models;
 pub mod search;
 mod settings;
+#[cfg(test)]
+mod tests;
 mod trees;
 mod weigh;
 mod witnesses;
@@ -151,7 +153,9 @@ fn update(file: &Path, search: &Search, mut report: Report) -> Result<Exit> {
         changes.added.iter().for_each(|id| say(format_args!("  added    {id}")));
         report.stale.iter().for_each(|id| say(format_args!("  removed  {}", text::plain(id))));
         changes.left_out.iter().for_each(|(id, why)| say(format_args!("  LEFT OUT {id}: {why}")));
-        let changed = !changes.added.is_empty() || !report.stale.is_empty();
+        // A shipped entry that explains a finding need not excuse it.
+        let explained = report.new_findings().any(|finding| finding.reason.is_some());
+        let changed = explained || !changes.added.is_empty() || !report.stale.is_empty();
         if !changed || !changes.left_out.is_empty() || !report.complete || !report.errors.is_empty() {
             report.stale.clear();
             report.findings.retain(|finding| changes.left_out.iter().any(|(id, _)| *id == finding.cause));

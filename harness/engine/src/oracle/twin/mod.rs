@@ -12,7 +12,7 @@ use offcheck_protocol::{
     Clause, Device, Status,
     real::{Seen, Slot, Summary},
 };
-pub use site::{Site, lost_value};
+pub use site::{Site, is_of_values, lost_value};
 
 use super::{
     evidence::{Fact, Mismatch, Name, Topic},
@@ -67,7 +67,9 @@ impl<'a> Sides<'a> {
         if let Some((plain, slots)) = twin.slots.as_ref().zip(seen.slots.as_ref()) {
             verdicts.extend(self.slots(plain, slots));
         }
-        verdicts.extend(self.peak());
+        // A leak raises the peak too.
+        let leaks = verdicts.iter().any(|(clause, it)| *clause == Clause::MemoryLeak && it.is_some());
+        verdicts.extend(self.peak().filter(|_| !leaks));
         let mut races = invariants::Verdicts::default();
         invariants::judge_order(&seen.order, &mut races);
         verdicts.extend(races.clauses);

@@ -111,8 +111,16 @@ fn is_enough(clause: Clause) -> bool {
     matches!(clause.invariant(), Invariant::NoRace | Invariant::Recovers) || clause == Clause::MemoryPeak
 }
 
-fn is_of_values(clause: Clause) -> bool {
-    matches!(clause.invariant(), Invariant::SameOutput | Invariant::SameState | Invariant::RoundTrip)
+/// Whether it is about what the model holds or computes, and not about where that rests.
+pub fn is_of_values(clause: Clause) -> bool {
+    matches!(
+        clause.invariant(),
+        Invariant::AcceptsValid
+            | Invariant::CleanRemoval
+            | Invariant::SameOutput
+            | Invariant::SameState
+            | Invariant::RoundTrip
+    )
 }
 
 /// What went wrong in a generated model, whose names and lines say nothing of the cause.

@@ -115,11 +115,25 @@ fn a_checkpoint_needs_one_name_of_a_tie() {
 }
 
 #[test]
-fn an_edit_may_keep_its_tensors_where_it_likes() {
-    assert_eq!(
-        broken("surgery", |it| (slot(it, 2).device, slot(it, 2).stored) = (Some(Device::Cpu), false)),
-        []
-    );
+fn after_an_edit_only_a_tensor_that_it_has_touched_may_have_a_new_place() {
+    let load = |it: &mut Seen| (slot(it, 2).device, slot(it, 2).stored) = (Some(Device::Cpu), false);
+    assert_eq!(broken("surgery", load), [Clause::MetaParameters, Clause::PlacementParameters]);
+    assert_eq!(broken("surgery", |it| slot(it, 1).tie = "a2".into()), [Clause::TiesStorage]);
+    let (case, mut twin, mut offloaded) = sides("surgery");
+    load(&mut offloaded[1]);
+    [&mut twin[1], &mut offloaded[1]]
+        .into_iter()
+        .for_each(|it| slot(it, 2).tensor.digest = Some("edited".into()));
+    let verdicts = Sides { case: &case, twin: &twin, offloaded: &offloaded }.judge();
+    assert!(verdicts.iter().all(|(_, mismatch)| mismatch.is_none()), "{verdicts:?}");
+}
+
+#[test]
+fn a_tie_that_is_not_resident_is_not_put_to_the_test() {
+    let (case, twin, mut offloaded) = sides("forward");
+    slot(&mut offloaded[1], 1).device = None;
+    let verdicts = Sides { case: &case, twin: &twin, offloaded: &offloaded }.judge();
+    assert!(verdicts.iter().all(|(clause, _)| *clause != Clause::TiesStorage));
 }
 
 #[test]

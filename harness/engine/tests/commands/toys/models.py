@@ -1,8 +1,10 @@
 """Small models with the habits of real ones, and edits of them."""
 
 import os
+import random
 import time
 
+import numpy
 import torch
 from torch import nn
 
@@ -129,3 +131,38 @@ def in_block(model):
 
 def halved():
     return Sound().bfloat16()
+
+
+def is_offloaded(model):
+    return model.first.weight.is_meta
+
+
+def loads_for_good(model):
+    for handle in vars(model.last).pop("handles", []):
+        handle.remove()
+    model.last._parameters.update(vars(model.last).pop("kept", {}))
+    model.last.to("cuda")
+
+
+def adds_a_placeholder(model):
+    model.first.scale = nn.Parameter(torch.ones(1, device=model.first.weight.device))
+
+
+def leaks(model):
+    model.kept_outputs = []
+    if is_offloaded(model):
+        model.first.register_forward_hook(lambda _, __, output: model.kept_outputs.append(output))
+
+
+def hoards(model):
+    if is_offloaded(model):
+        assert [value.to("cuda") for layer in model.children() for value in layer.kept.values()]
+
+
+def draws(model):
+    scale = random.random() + numpy.random.rand() + torch.rand(1).item()
+    model.register_forward_hook(lambda _, __, output: output * scale)
+
+
+def wavers_in_edit(model):
+    model.register_buffer("noise", torch.tensor([*os.urandom(4)]))

@@ -66,7 +66,8 @@ impl Run<'_> {
                 or_stop!(self.measure(plain, seen, mismatch));
             }
         }
-        let lost = twin::lost_value(close).filter(|_| values);
+        let of_values = verdicts.iter().any(|(clause, it)| it.is_some() && twin::is_of_values(*clause));
+        let lost = twin::lost_value(close).filter(|_| values && of_values);
         if looks {
             self.release_unpromised(close, sides, &verdicts, lost.as_ref());
         }

@@ -115,8 +115,7 @@ impl Run<'_> {
         // A save shows the values as users get them. Without one, the adapter's word on its store must do.
         let unsaved = edit.is_some() && (0..=last).all(|step| case.purpose(step) != Purpose::Save);
         let look = |step: usize| Look {
-            slots: step + usize::from(case.fault.is_some()) >= last
-                || matches!(case.purpose(step), Purpose::Place | Purpose::Remove | Purpose::Edit),
+            slots: true,
             values: is_removal(step) || (unsaved && step == last),
             closely: false,
         };
