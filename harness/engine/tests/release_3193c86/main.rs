@@ -1,6 +1,9 @@
-//! A user of the release at commit 3193c86. What they wrote and stored must keep working, so no file
-//! in this folder is ever edited. That release wrote what is in `stored`, but for its `cases`; the path
-//! of its checkout was then cut from the certified report.
+//! A user of the release at commit 3193c86. What they wrote and stored must keep working, so a program here
+//! is edited only for a break in the changelog, and `stored` never is. That release wrote what is in
+//! `stored`, but for its `cases`; the path of its checkout was then cut from the certified report.
+
+#[path = "../release_ace8bcd/mod.rs"]
+mod release_ace8bcd;
 
 use std::{
     convert::Infallible,
