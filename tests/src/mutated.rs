@@ -71,7 +71,9 @@ impl Backend for Mutated {
     fn hello(&mut self, devices: Devices) -> Result<Declaration, BackendError> {
         let mut declaration = self.reference.hello(devices)?;
         declaration.accepts.retain(|feature| !self.withheld.contains(feature));
-        Ok(Declaration { name: self.name.clone(), ..declaration })
+        declaration.rejects.extend(self.withheld.iter().filter(|feature| !feature.is_opt_in()));
+        declaration.name.clone_from(&self.name);
+        Ok(declaration)
     }
 
     fn begin(&mut self, reuse: AddressReuse) -> Result<(), BackendError> {

@@ -38,6 +38,3 @@ pub use report::Report;
 pub use source::{Shard, generate};
 pub use support::error::{Error, Exit};
 pub use worker::Subject;
-
-/// Another name for [`Capabilities`].
-pub type Scope = Capabilities;

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::Path};
 
-use crate::{Action, AddressReuse, Declaration, Devices, Fault, Memory, Outcome, Snapshot, Value};
+use crate::{Action, AddressReuse, Chosen, Declaration, Devices, Fault, Memory, Outcome, Snapshot, Value};
 
 /// A fault of the backend's own code or of the machine. It ends the run, and is never a finding.
 /// What the library under test gets wrong belongs in an [`Outcome`].
@@ -23,6 +23,12 @@ pub trait Backend {
 
     /// Starts a case, dropping whatever is left of an earlier one.
     fn begin(&mut self, reuse: AddressReuse) -> Result<(), BackendError>;
+
+    /// Sets the options of the action that follows. Comes before each action, if the backend declares
+    /// [`options`](Declaration::options).
+    fn choose(&mut self, _options: &Chosen) -> Result<(), BackendError> {
+        Err("a backend that declares options must implement `choose`".into())
+    }
 
     /// Does one action to the model of this number. A panic counts as a crash of the library.
     fn act(&mut self, model: usize, action: &Action, fault: Option<Fault>) -> Result<Outcome, BackendError>;

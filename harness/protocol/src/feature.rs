@@ -65,8 +65,7 @@ impl Feature {
     }
 }
 
-// Add a feature at the end, since the order decides which cases a seed gives. A heading may be repeated
-// for it. Then run `ci/generate`.
+// After a change, run `ci/generate`.
 features! {
     "Trees" {
         Deep: "A module four or more levels below the root."
@@ -90,6 +89,14 @@ features! {
         NestedWrapper: "A wrapper inside another."
         Graph [OptIn]: "A traced graph, which calls plain functions between its modules."
         StartOnDevice: "The model is built on an accelerator, or its user moves a part of it to one."
+        WorkOnCompiled [Usual, Avoidable]:
+            "A compiled wrapper in the tree as built, or at a step other than `forward`, `wrap`, `unwrap` or `copy`."
+        EmptyParameterList [Usual, Avoidable]: "A `ParameterList` without parameters."
+        KeywordOnlyNode [OptIn]: "A graph whose functions get all their tensors as keyword arguments."
+        MethodNode [OptIn]: "A graph that joins tensors with a method, and not with a function."
+        GraphTwice [OptIn]: "A model with a graph is placed a second time, so the graph is aligned twice."
+        Tower [OptIn, Usual, Avoidable]:
+            "Four or more blocks of one named class in a list or `Sequential` directly below the root. A backend that accepts this gets many cases made for prefetching."
     }
     "Names" {
         NumericName: "A name that is a number, outside a list."
@@ -130,6 +137,7 @@ features! {
         MetaTie [Usual]: "A tie in the skeleton that a checkpoint is loaded into."
         SplitTie [OptIn]: "A tie whose names are sent to different places."
         TiedWrite [OptIn]: "An update or commit through one name of a tie."
+        ViewTie [OptIn]: "Two tensor objects on one storage, such as a weight and its transpose."
     }
     "Forwards" {
         ReorderedCalls: "Children called in another order than they were declared in."
@@ -143,6 +151,9 @@ features! {
         DefaultdictIo: "Input and output in a `defaultdict`."
         Residual: "A block that adds each child's input to its output."
         ChildRead: "A block uses a descendant's tensor, which is resident or loaded by an ancestor's hook."
+        ForwardWhileConverted [Usual, Avoidable]: "A forward between a `convert` and the one that converts back."
+        ChangedCalls [OptIn]: "A block calls other children than it did before, or calls them in another order."
+        LateTensor [OptIn]: "A block uses a tensor of its own again after calling a child."
     }
     "Hook layouts" {
         LeafHook [Usual]: "A module offloaded by a hook of its own."
@@ -157,6 +168,9 @@ features! {
         EditUnderAncestor [OptIn]: "A change of structure below a hook that loads a whole subtree."
         TieAfterRemoval [OptIn]: "Any step but a forward on a model with ties, after a `remove`."
         Redispatch [OptIn]: "Dispatching or offloading a model that is already hooked."
+        OffloadedTop [Usual]: "An `offload` of a module that has tensors of its own, or loads its whole subtree."
+        PartElsewhere: "An `offload` of a part that runs on another device than the rest of the model."
+        TopOfLists [Usual]: "An `offload` of a module that has no tensors of its own, and only lists or `Sequential`s as children."
     }
     "Placement and device maps" {
         Accelerator [Placement]: "Something rests or runs on an accelerator."
@@ -178,6 +192,14 @@ features! {
         IncompleteMap [OptIn]: "A map that leaves out a parameter or persistent buffer, and must be refused."
         UnknownKey [OptIn]: "A map with a name that the model lacks, which must be refused."
         AbsentDevice [OptIn]: "A map with an accelerator that the machine lacks, which must be refused."
+        DiskReadBack [Usual, Avoidable]: "A `read-state`, `save` or `remove` while something is offloaded to disk."
+        TightBudget [Usual, Avoidable]:
+            "A `plan` whose first budget is too small for some module that has tensors or a no-split class, with all below it."
+        LaterMain [OptIn]: "A map whose main device is not its lowest accelerator."
+        ManyDevices [OptIn]: "The third or fourth accelerator is used. A backend that accepts this gets four simulated devices."
+        DeviceGap: "A map that leaves out an accelerator between two others, or budgets that leave out one below another."
+        AbsentKey: "A valid map with a key that names a child or tensor registered as `None`."
+        Scattered [OptIn]: "A plain model whose user has moved parts of it to other devices."
     }
     "Checkpoints" {
         SingleFile [Usual]: "A checkpoint in one file."
@@ -203,48 +225,6 @@ features! {
         ForwardFault [OptIn]: "An error from a module's forward."
         WriteFault [OptIn]: "A full disk or a short write."
         Kill [OptIn]: "The process is killed during a write, and its store is reopened."
-    }
-    "Trees" {
-        WorkOnCompiled [Usual, Avoidable]:
-            "A compiled wrapper in the tree as built, or at a step other than `forward`, `wrap`, `unwrap` or `copy`."
-    }
-    "Forwards" {
-        ForwardWhileConverted [Usual, Avoidable]: "A forward between a `convert` and the one that converts back."
-    }
-    "Hook layouts" {
-        OffloadedTop [Usual]: "An `offload` of a module that has tensors of its own, or loads its whole subtree."
-    }
-    "Placement and device maps" {
-        DiskReadBack [Usual, Avoidable]: "A `read-state`, `save` or `remove` while something is offloaded to disk."
-        TightBudget [Usual, Avoidable]:
-            "A `plan` whose first budget is too small for some module that has tensors or a no-split class, with all below it."
-        LaterMain [OptIn]: "A map whose main device is not its lowest accelerator."
-        ManyDevices [OptIn]: "The third or fourth accelerator is used. A backend that accepts this gets four simulated devices."
-        DeviceGap [OptIn]:
-            "A map that leaves out an accelerator between two others, or budgets that leave out one below another."
-        AbsentKey [OptIn]: "A valid map with a key that names a child or tensor registered as `None`."
-        Scattered [OptIn]: "A plain model whose user has moved parts of it to other devices."
-    }
-    "Hook layouts" {
-        PartElsewhere [OptIn]: "An `offload` of a part that runs on another device than the rest of the model."
-    }
-    "Ties" {
-        ViewTie [OptIn]: "Two tensor objects on one storage, such as a weight and its transpose."
-    }
-    "Trees" {
-        EmptyParameterList [OptIn, Usual, Avoidable]: "A `ParameterList` without parameters."
-        KeywordOnlyNode [OptIn]: "A graph whose functions get all their tensors as keyword arguments."
-        MethodNode [OptIn]: "A graph that joins tensors with a method, and not with a function."
-        GraphTwice [OptIn]: "A model with a graph is placed a second time, so the graph is aligned twice."
-        Tower [OptIn, Usual, Avoidable]:
-            "Four or more blocks of one named class in a list or `Sequential` directly below the root. A backend that accepts this gets many cases made for prefetching."
-    }
-    "Forwards" {
-        ChangedCalls [OptIn]: "A block calls other children than it did before, or calls them in another order."
-        LateTensor [OptIn]: "A block uses a tensor of its own again after calling a child."
-    }
-    "Hook layouts" {
-        TopOfLists [Usual]: "An `offload` of a module that has no tensors of its own, and only lists or `Sequential`s as children."
     }
 }
 

@@ -19,6 +19,7 @@ mod device;
 mod feature;
 mod message;
 mod observation;
+mod options;
 #[doc(hidden)]
 pub mod race;
 #[doc(hidden)]
@@ -37,8 +38,9 @@ pub use feature::Feature;
 pub use message::{AddressReuse, BRIEF, Declaration, Line, PROTOCOL, Reply, Request};
 pub use observation::{
     Answer, Call, FaultPoints, FunctionCall, Memory, Outcome, Refusal, Rest, Seen, Snapshot, Status, Trace,
-    Usage,
+    Unpromised, Usage,
 };
+pub use options::{Chosen, Offered, Setting};
 pub use serve::serve;
 pub use tree::{Child, Container, Join, Kind, MODULUS, Module, Program, Role, Slot, Tensor, Tree, WIDTH};
 pub use value::{Bytes, DType, Value};

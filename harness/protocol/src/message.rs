@@ -5,7 +5,9 @@ use std::{collections::BTreeMap, path::PathBuf};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Action, Clause, Devices, Fault, Feature, Memory, Operation, Outcome, Snapshot, Value};
+use crate::{
+    Action, Chosen, Clause, Devices, Fault, Feature, Memory, Offered, Operation, Outcome, Snapshot, Value,
+};
 
 /// The version of the protocol that this crate speaks.
 pub const PROTOCOL: u32 = 1;
@@ -39,6 +41,9 @@ pub enum Request {
         action: Action,
         /// A fault to inject.
         fault: Option<Fault>,
+        /// What the step has chosen of the worker's `options`. Absent if nothing.
+        #[serde(default, skip_serializing_if = "Chosen::is_empty")]
+        options: Chosen,
     },
     /// Describe every model, and keep no reference to anything in it. Answered by `looked`.
     Look {
@@ -102,8 +107,7 @@ pub enum Reply {
         /// What is wrong, and what to do about it.
         message: String,
     },
-    /// As `acted`, for an action that the library does not promise to get right. From this action to the
-    /// end of the case, what breaks is only an advisory.
+    /// The same as `acted`, with one more entry in the outcome's `unpromised`.
     Unpromised {
         /// Why.
         reason: String,
@@ -154,6 +158,7 @@ pub enum AddressReuse {
 
 /// What a backend is, offers and promises. Cases stay within it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
 pub struct Declaration {
     /// The version of the protocol that the worker speaks.
     pub protocol: u32,
@@ -182,6 +187,9 @@ pub struct Declaration {
     /// What it does not promise, but should be told about. These override `claims`.
     #[serde(default)]
     pub advisories: Vec<String>,
+    /// The options of its operations, for cases to choose among.
+    #[serde(default)]
+    pub options: Vec<Offered>,
     /// Whether the worker serves from a fork, and so answers `refresh` and survives a crash.
     #[serde(default)]
     pub forks: bool,

@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Container, DType, Device, DeviceMap, Role, Value};
+use crate::{Clause, Container, DType, Device, DeviceMap, Role, Value, race::Order};
 
 /// What came of an action.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
 pub struct Outcome {
     /// How it ended.
     pub status: Status,
@@ -25,6 +26,29 @@ pub struct Outcome {
     /// Whether the fault that came with the action fired.
     #[serde(default)]
     pub fired: bool,
+    /// What the library does not promise to get right, from this action to the end of the case.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unpromised: Vec<Unpromised>,
+    /// A habit that the library has left: why that is no finding, and what it would have raised as one.
+    #[doc(hidden)]
+    #[schemars(skip)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unusual: Option<(String, Status)>,
+    /// Only for an action whose work could have raced.
+    #[doc(hidden)]
+    #[schemars(skip)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub order: Option<Order>,
+}
+
+/// Clauses whose breaches are only advisories.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Unpromised {
+    /// Why.
+    pub reason: String,
+    /// The clauses that are not promised. If there are none, no clause is.
+    #[serde(default)]
+    pub clauses: Vec<Clause>,
 }
 
 /// How an action ended.
@@ -165,6 +189,7 @@ pub struct FaultPoints {
 
 /// One model, between actions.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
 pub struct Snapshot {
     /// Every name of every tensor, including each path to a shared module.
     pub tensors: BTreeMap<String, Seen>,
@@ -174,7 +199,8 @@ pub struct Snapshot {
 }
 
 /// One name of a tensor.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
 pub struct Seen {
     /// How it is registered.
     pub role: Role,
@@ -199,10 +225,11 @@ pub struct Seen {
 }
 
 /// Where a logical value is kept.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Rest {
     /// In the slot itself.
+    #[default]
     Resident,
     /// In a store in host memory.
     Cpu,

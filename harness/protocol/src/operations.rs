@@ -13,7 +13,7 @@
 /// `method` names the method of the exact oracle that predicts the step, and that of a Python adapter.
 /// The group is its heading in the docs. The answer, the properties and both blocks may be left out.
 ///
-/// Add an entry at the end, since the order decides which cases a seed gives. Then run `ci/generate`.
+/// After a change, run `ci/generate`.
 #[doc(hidden)]
 #[macro_export]
 macro_rules! with_operations {

@@ -32,19 +32,25 @@ struct Wire {
     output: File,
     line: Vec<u8>,
     brief: bool,
+    has_options: bool,
     /// The last `looked` of the case.
     looked: Option<Reply>,
 }
 
 impl Wire {
+    fn new(input: File, output: File) -> Self {
+        let (input, brief) = (BufReader::with_capacity(1 << 16, input), std::env::var_os(BRIEF).is_some());
+        Self { input, output, line: Vec::new(), brief, has_options: false, looked: None }
+    }
+
     fn open() -> io::Result<Self> {
-        let input = BufReader::with_capacity(1 << 16, io::stdin().as_fd().try_clone_to_owned()?.into());
+        let input = io::stdin().as_fd().try_clone_to_owned()?.into();
         let output = io::stdout().as_fd().try_clone_to_owned()?.into();
         // SAFETY: both descriptors are open, and the wire has its own copy of the one replaced.
         if unsafe { libc::dup2(libc::STDERR_FILENO, libc::STDOUT_FILENO) } < 0 {
             return Err(io::Error::last_os_error());
         }
-        Ok(Self { input, output, line: Vec::new(), brief: std::env::var_os(BRIEF).is_some(), looked: None })
+        Ok(Self::new(input, output))
     }
 
     fn receive(&mut self) -> io::Result<Option<Request>> {
@@ -76,6 +82,7 @@ impl Wire {
             Some(_) => Err("the first request must be hello".into()),
         };
         let forks = declaration.as_ref().is_ok_and(|declaration| declaration.forks);
+        self.has_options = declaration.as_ref().is_ok_and(|declaration| !declaration.options.is_empty());
         self.send(
             declaration
                 .map(|declaration| Reply::Hello(crate::Declaration { protocol: PROTOCOL, ..declaration })),
@@ -118,7 +125,10 @@ impl Wire {
                 Request::Adapter(_) => Err("a Rust backend is no Python adapter".into()),
                 Request::Real(_) => Err("a Rust backend takes no real models".into()),
                 Request::Begin { reuse } => backend.begin(reuse).map(|()| Reply::Ready {}),
-                Request::Act { model, action, fault } => backend.act(model, &action, fault).map(Reply::Acted),
+                Request::Act { model, action, fault, options } => {
+                    let chosen = if self.has_options { backend.choose(&options) } else { Ok(()) };
+                    chosen.and_then(|()| backend.act(model, &action, fault)).map(Reply::Acted)
+                }
                 Request::Look { values } => backend.look(values).map(Reply::Looked),
                 Request::End {} => backend.end().map(|memory| Reply::Ended { memory }),
                 Request::Reopen { folder } => Ok(Reply::Reopened(backend.reopen(&folder))),
@@ -126,5 +136,68 @@ impl Wire {
             self.send(reply)?;
         }
         Ok(HUNG_UP)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::OwnedFd;
+
+    use super::*;
+    use crate::{
+        Action, AddressReuse, Chosen, Declaration, Devices, Fault, Memory, Offered, Operation, Outcome,
+        Setting, Snapshot, Unpromised,
+    };
+
+    /// Promises nothing under any option.
+    struct Tuned(Chosen);
+
+    impl Backend for Tuned {
+        fn hello(&mut self, _: Devices) -> Result<Declaration, BackendError> {
+            let options = vec![Offered::new(Operation::Remove, "fast", vec![Setting::Flag(true)])];
+            Ok(Declaration { options, ..Declaration::default() })
+        }
+
+        fn begin(&mut self, _: AddressReuse) -> Result<(), BackendError> {
+            Ok(())
+        }
+
+        fn choose(&mut self, options: &Chosen) -> Result<(), BackendError> {
+            self.0.clone_from(options);
+            Ok(())
+        }
+
+        fn act(&mut self, _: usize, _: &Action, _: Option<Fault>) -> Result<Outcome, BackendError> {
+            let unpromised = self.0.keys().map(|name| Unpromised { reason: name.clone(), clauses: vec![] });
+            Ok(Outcome { unpromised: unpromised.collect(), ..Outcome::default() })
+        }
+
+        fn look(&mut self, _: bool) -> Result<Vec<Snapshot>, BackendError> {
+            Ok(Vec::new())
+        }
+
+        fn end(&mut self) -> Result<Option<Memory>, BackendError> {
+            Ok(None)
+        }
+    }
+
+    #[test]
+    fn a_backend_gets_the_options_of_each_action_and_no_earlier_ones() {
+        let requests = r#"{"hello":{"protocol":1,"devices":"cpu"}}
+            {"act":{"model":0,"action":{"op":"remove"},"options":{"fast":true}}}
+            {"act":{"model":0,"action":{"op":"remove"}}}"#;
+        let ((input, mut asking), (replies, output)) = (io::pipe().unwrap(), io::pipe().unwrap());
+        asking.write_all(requests.as_bytes()).unwrap();
+        drop(asking);
+        let mut wire = Wire::new(OwnedFd::from(input).into(), OwnedFd::from(output).into());
+        wire.greet(&mut Tuned(Chosen::new())).unwrap();
+        drop(wire);
+        let replies = serde_json::Deserializer::from_reader(replies).into_iter().map(Result::unwrap);
+        let [Reply::Hello(hello), Reply::Acted(first), Reply::Acted(second)] = &Vec::from_iter(replies)[..]
+        else {
+            panic!("the replies do not fit the requests")
+        };
+        assert_eq!([&hello.options[0].name, &first.unpromised[0].reason], ["fast", "fast"]);
+        assert_eq!(second.unpromised, []);
     }
 }

@@ -17,11 +17,15 @@ from offcheck.contract import (
     UserHook,
 )
 from offcheck.options import Options
+from offcheck.promises import promised, refuses, usual
+from offcheck.ways import Generated, Kind, Way
 
 __all__ = [
     "Adapter",
     "Declined",
     "DeviceMap",
+    "Generated",
+    "Kind",
     "Layout",
     "Options",
     "Refusal",
@@ -31,4 +35,8 @@ __all__ = [
     "Target",
     "Tier",
     "UserHook",
+    "Way",
+    "promised",
+    "refuses",
+    "usual",
 ]

@@ -10,6 +10,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from offcheck.contract import UNPROMISED, DeviceMap, Layout, Refusal, Step, Stored, Target, Tier, UserHook
+from offcheck.ways import Way
 
 if TYPE_CHECKING:
     import torch
@@ -60,7 +61,11 @@ class Adapter:
     """Whether `copy.deepcopy` of an offloaded model is meant to work."""
     generated_models: object = False
     """Whether searches also try small models with quantized layers, tensor subclasses, views and compiled
-    code: `True`, or a dict of what is not promised. See docs/generated-models.md."""
+    code: `True`, a dict of what is not promised, or a `Generated`. See docs/generated-models.md."""
+    ways: Collection[Way] = ()
+    """The library's calls that offload a real model. By default, `dispatch`, `plan` and `offload` do that."""
+    offloads: bool = True
+    """False if its `ways` are another library's work, so that only edits of a real model are judged."""
     own_steps: Collection[Step] = ()
     """The library's operations that no method here stands for. A plain twin judges them."""
 
@@ -77,8 +82,8 @@ class Adapter:
     def before_forward(self, model: Module) -> None:
         """Runs before each forward, which it can decline or mark as `unpromised`."""
 
-    def _after_forward(self, model: Module, given: Tensor, returned: object) -> None:
-        """For the built-in adapters' `promises`."""
+    def after_forward(self, model: Module, given: Tensor, returned: object) -> None:
+        """Runs after each forward of a tree, to check the library's own promises about the result."""
 
     def unpromised(self, reason: str, *clauses: str) -> None:
         """Call this in a step that the library does not promise: what breaks is then an advisory.

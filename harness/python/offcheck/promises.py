@@ -1,6 +1,6 @@
 """What a library says of its own calls that no clause describes, such as an attribute that it sets.
 
-A built-in adapter checks these after the call. A check that loads or moves a tensor is behind an option,
+An adapter checks these after the call. A check that loads or moves a tensor is behind an option,
 and marks the clauses about memory that it would disturb as unpromised.
 """
 

@@ -18,11 +18,10 @@ def model(**program):
 
 def take(worker, op, options, **fields):
     """Takes a step with these options, and returns the clauses that it does not promise."""
-    assert worker.ask("adapter", choose=options) == {"ready": {}}
-    reply = worker.send(op, **fields)
-    marked = reply.get("unpromised", {"outcome": reply.get("acted"), "clauses": []})
-    assert marked["outcome"]["status"] == {"is": "done"}, reply
-    return set(marked["clauses"])
+    worker.choose(**options)
+    outcome = worker.send(op, **fields)["acted"]
+    assert outcome["status"] == {"is": "done"}, outcome
+    return {clause for mark in outcome.get("unpromised", ()) for clause in mark["clauses"]}
 
 
 def offload(worker, folder, preload=(), **options):

@@ -14,10 +14,6 @@ def model():
     return block({"a": linear(scaling(2)), "inner": block({"b": linear(scaling(-1))}, cls="Inner")})
 
 
-def choose(worker, **options):
-    assert worker.ask("adapter", choose=options) == {"ready": {}}
-
-
 def offload(worker, folder, to, device="cuda:0", **options):
     return worker.act("offload", module="", to=to, device=device, layout=layout(folder, **options))["status"]
 
@@ -45,34 +41,38 @@ def test_surgery_reaches_the_store_and_the_forward(worker, tmp_path, to, slot):
 def test_only_staging_brings_the_disk_back_by_default(worker, tmp_path):
     worker.start(model())
     offload(worker, tmp_path, "disk")
-    choose(worker, onload_tensors=False)
+    worker.choose(onload_tensors=False)
     assert worker.unpromised("remove")["clauses"] == ["clean-removal.plain"]
     worker.start(model())
     offload(worker, tmp_path, "disk")
-    choose(worker, onload_tensors=False, stage="pinned")
+    worker.choose(onload_tensors=False, stage="pinned")
     worker.do("remove")
     assert worker.output() == times(-2)
 
 
 def test_a_folder_is_given_once_the_library_asks_for_one(worker, tmp_path):
     worker.start(model())
-    choose(worker, omit_folder=True)
+    worker.choose(omit_folder=True)
     worker.do("dispatch", map={"a": "cpu", "inner": "disk"}, main="cpu", force=False, layout=layout(tmp_path))
     assert len(list(tmp_path.glob("*/*.safetensors"))) == 1
     assert worker.output() == times(-2)
 
 
-def test_a_users_subclass_gets_no_load(worker, tmp_path):
+def test_a_users_subclass_is_tested_as_its_parent_is(worker, tmp_path):
     file = tmp_path / "mine.py"
     file.write_text(
         "from offcheck.adapters.compressed_tensors import CompressedTensors\n"
-        "class Mine(CompressedTensors): pass"
+        "class Mine(CompressedTensors):\n"
+        "    def offload(self, *arguments): super().offload(*arguments)"
     )
     built_in = worker.greeting["hello"]
     with Worker(file, devices="cpu") as other:
         mine = other.greeting["hello"]
-    assert {*built_in["operations"]} - {*mine["operations"]} == {"load"}
-    assert not [claim for claim in mine["claims"] if claim.startswith("round-trip")]
+        assert other.ask("real", offer={})["real"]["offer"]["generated"]
+    assert "load" in mine["operations"] and "view-tie" in mine["accepts"]
+    for key in ("operations", "claims", "advisories", "accepts", "rejects"):
+        assert mine[key] == built_in[key]
+    assert {option["operation"] for option in mine["options"] if option["stored_only"]} == {"offload"}
 
 
 def test_looking_inside_a_scope_loads_nothing(worker, tmp_path):
@@ -132,7 +132,7 @@ def test_hooks_of_each_style_run_in_order_and_come_off(worker, via):
     worker.start(model())
     for number in (1, 2):
         if via:
-            choose(worker, via=via)
+            worker.choose(via=via)
         worker.do("add-hook", module="a", hook=number, shift=number, before=True)
     assert worker.forward()["trace"]["hooks"] == [2, 1]
     assert worker.look()["hooked"] == {}

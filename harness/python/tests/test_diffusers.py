@@ -15,10 +15,6 @@ def model():
     return block({"layers": layers}, {"shift": (tensor(value([1])), "parameter", True)}, cls="Root")
 
 
-def choose(worker, **options):
-    assert worker.ask("adapter", choose=options) == {"ready": {}}
-
-
 def offload(worker, folder, to, **options):
     worker.do("offload", module="", to=to, device="cuda:0", layout=layout(folder, **options))
 
@@ -40,7 +36,7 @@ def test_removal_keeps_the_users_hooks_and_leaves_no_other(worker, tmp_path):
     worker.start(model())
     worker.do("add-hook", module="layers.0", hook=1, shift=1, before=True)
     offload(worker, tmp_path, "cpu")
-    choose(worker, style="pre_forward")
+    worker.choose(style="pre_forward")
     worker.do("add-hook", module="layers.0", hook=2, shift=2, before=True)
     assert set(worker.do("read-state")["answer"]["state"]) == set(worker.places())
     worker.do("remove")
@@ -53,7 +49,7 @@ def test_removal_keeps_the_users_hooks_and_leaves_no_other(worker, tmp_path):
 @pytest.mark.parametrize("to", ["cpu", "disk"])
 def test_a_stream_prefetches_from_the_second_forward(worker, tmp_path, to):
     worker.start(model())
-    choose(worker, use_stream=True, record_stream=True, low_cpu_mem_usage=True)
+    worker.choose(use_stream=True, record_stream=True, low_cpu_mem_usage=True)
     offload(worker, tmp_path, to)
     first, second = (worker.forward()["memory"]["devices"][0]["peak"] for _ in range(2))
     assert first < 512 <= second
@@ -62,7 +58,7 @@ def test_a_stream_prefetches_from_the_second_forward(worker, tmp_path, to):
 
 def test_removal_takes_the_hooks_that_wait_for_a_first_forward(worker, tmp_path):
     worker.start(model())
-    choose(worker, use_stream=True)
+    worker.choose(use_stream=True)
     offload(worker, tmp_path, "cpu")
     worker.do("remove")
     assert worker.look()["hooked"] == {}
@@ -71,7 +67,7 @@ def test_removal_takes_the_hooks_that_wait_for_a_first_forward(worker, tmp_path)
 def test_a_block_module_is_grouped_by_its_own_lists(worker, tmp_path):
     def peak(**options):
         worker.start(block({"inner": model()}, cls="Outer"))
-        choose(worker, num_blocks_per_group=1, **options)
+        worker.choose(num_blocks_per_group=1, **options)
         offload(worker, tmp_path, "cpu", preload=["Outer"])
         return worker.forward()["memory"]["devices"][0]["peak"]
 
@@ -82,21 +78,9 @@ def test_a_block_module_is_grouped_by_its_own_lists(worker, tmp_path):
 def test_a_hook_of_each_style_runs_until_it_is_removed(worker, tmp_path, style):
     worker.start(model())
     offload(worker, tmp_path, "cpu")
-    choose(worker, style=style)
+    worker.choose(style=style)
     worker.do("add-hook", module="layers.0", hook=1, shift=2, before=True)
     assert worker.output() == worker.output() == times(-2, plus=-6)
-    choose(worker, recurse=True)
+    worker.choose(recurse=True)
     worker.do("remove-hook", module="layers.0", hook=1)
     assert worker.output() == times(-2, plus=-2)
-
-
-def test_a_subclass_that_offloads_in_its_own_way_is_not_asked_for_a_device(worker, tmp_path):
-    (tmp_path / "mine.py").write_text(
-        "from offcheck.adapters.diffusers import Diffusers\n"
-        "class Mine(Diffusers):\n"
-        "    def offload(self, model, module, to, device, layout): ...\n"
-    )
-    with Worker(tmp_path / "mine.py", devices="cpu") as mine:
-        for each, asked in ((worker, True), (mine, False)):
-            assert ("usable-device" in each.greeting["hello"]["operations"]) == asked
-            assert ("placement.answers" in each.greeting["hello"]["claims"]) == asked

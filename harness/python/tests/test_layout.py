@@ -10,7 +10,7 @@ import pytest
 
 # A part imports only from those before it. "" is the package itself, which has the adapter's API.
 LAYERS = [
-    *("wire", "contract", "promises", "options", "adapter", "", "testing", "simcuda"),
+    *("wire", "contract", "promises", "options", "ways", "adapter", "inheritance", "", "testing", "simcuda"),
     *("networks", "importing", "models", "adapters", "worker", "scripts", "templates"),
 ]
 

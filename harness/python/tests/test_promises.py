@@ -39,9 +39,10 @@ def test_what_is_documented_is_a_finding_and_what_is_usual_an_advisory(tmp_path)
         status = dispatch("disk")["acted"]["status"]
         assert (status["error"], status["origin"]) == ("BrokenPromise", "dispatch_model")
         assert "hf_device_map" in status["message"]
-        unusual = dispatch("cpu")["adapter"]["unusual"]
-        assert "signature" in unusual["status"]["message"] and "not documented" in unusual["reason"]
-        assert unusual["reply"]["acted"]["status"] == {"is": "done"}
+        outcome = dispatch("cpu")["acted"]
+        reason, status = outcome["unusual"]
+        assert "signature" in status["message"] and "not documented" in reason
+        assert outcome["status"] == {"is": "done"}
         worker.do("remove")
 
 

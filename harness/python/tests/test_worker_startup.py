@@ -63,7 +63,7 @@ def test_an_adapter_with_one_operation_works_on_the_cpu(write):
         ("covers", "cover", r"adapter.py:4: .* did you mean 'map-valid.covers'"),
         ('["map-valid.covers"]', '"map-valid"', r"adapter.py:4: `claims` must be a list"),
         ('["map-valid.covers"]', "[]", r"adapter.py:3: .* claims nothing"),
-        ("    claims", '    accepts = ["disk"]\n    claims', r"adapter.py:4: .* not an opt-in feature"),
+        ("    claims", '    accepts = ["disc"]\n    claims', r"adapter.py:4: .* not a feature"),
         ("    claims", '    accepts = ["kill"]\n    claims', r"adapter.py:4: .* `reopen`"),
     ],
 )

@@ -96,6 +96,7 @@ class Worker:
         self.process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | (env or {})
         )
+        self.chosen = {}
         self.greeting = self.ask("hello", protocol=protocol, devices=devices)
 
     def __enter__(self):
@@ -109,20 +110,27 @@ class Worker:
         self.process.stdin.flush()
         return json.loads(self.process.stdout.readline())
 
+    def choose(self, **options):
+        """Sets the options of the next action."""
+        self.chosen = options
+
     def send(self, op, model=0, fault=None, **fields):
-        reply = self.ask("act", model=model, action={"op": op, **fields}, fault=fault)
-        return reply.get("adapter", {}).get("overlapped", {}).get("reply", reply)
+        options, self.chosen = self.chosen, {}
+        return self.ask("act", model=model, action={"op": op, **fields}, fault=fault, options=options)
 
     def act(self, op, **fields):
         reply = self.send(op, **fields)
-        assert "acted" in reply, reply
+        assert "acted" in reply and not {"unpromised", "unusual"} & reply["acted"].keys(), reply
         return reply["acted"]
 
     def unpromised(self, op, **fields):
         """A step that is taken although the library does not promise some of its clauses."""
         reply = self.send(op, **fields)
-        assert "unpromised" in reply, reply
-        return reply["unpromised"]
+        marks = reply.get("acted", {}).get("unpromised")
+        assert marks, reply
+        clauses = sorted({clause for mark in marks for clause in mark["clauses"]})
+        reason = "; ".join(mark["reason"] for mark in marks)
+        return {"reason": reason, "clauses": clauses, "outcome": reply["acted"]}
 
     def do(self, op, **fields):
         outcome = self.act(op, **fields)

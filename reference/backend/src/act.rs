@@ -23,9 +23,6 @@ impl From<Error> for Failure {
     }
 }
 
-/// The reference offers the protocol's operations up to this one. Move it on with each that is added below.
-pub(crate) const LAST_OPERATION: wire::Operation = wire::Operation::Unwrap;
-
 fn broken(reason: impl Into<BackendError>) -> Failure {
     Failure::Backend(reason.into())
 }

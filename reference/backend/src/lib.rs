@@ -16,7 +16,7 @@ use std::{collections::BTreeMap, path::Path, rc::Rc};
 
 use offcheck_protocol::{
     Action, AddressReuse, Backend, BackendError, Declaration, Devices, Fault, FaultPoints, Feature,
-    Invariant, Memory, Operation, Outcome, PROTOCOL, Snapshot, Status, Value,
+    Invariant, Memory, Operation, Outcome, Snapshot, Status, Value,
 };
 use offcheck_reference::{Model, Transaction};
 use strum::VariantArray;
@@ -34,6 +34,9 @@ const NOT_ACCEPTED: [Feature; 7] = [
     Feature::ChangedCalls,
     Feature::LateTensor,
 ];
+/// The steps that make those shapes.
+const NOT_OFFERED: [Operation; 4] =
+    [Operation::MoveModule, Operation::BindView, Operation::Retrace, Operation::SetCalls];
 
 /// The reference. It offers every operation of a library, accepts nearly every feature and claims every invariant.
 #[derive(Default)]
@@ -72,22 +75,17 @@ impl Backend for ReferenceBackend {
     fn hello(&mut self, devices: Devices) -> Result<Declaration, BackendError> {
         tch::set_num_threads(1);
         self.machine = Machine::start(devices)?;
-        Ok(Declaration {
-            protocol: PROTOCOL,
-            name: "reference".to_owned(),
-            version: env!("CARGO_PKG_VERSION").to_owned(),
-            torch: option_env!("LIBTORCH_VERSION").map(str::to_owned),
-            accelerators: self.machine.accelerators,
-            operations: Operation::VARIANTS[..=act::LAST_OPERATION as usize].to_vec(),
-            accepts: Feature::VARIANTS
-                .iter()
-                .copied()
-                .filter(|it| it.is_opt_in() && !NOT_ACCEPTED.contains(it))
-                .collect(),
-            claims: Invariant::VARIANTS.iter().map(Invariant::to_string).collect(),
-            forks: devices != Devices::Cuda,
-            ..Declaration::default()
-        })
+        let mut declaration = Declaration::default();
+        declaration.name = "reference".to_owned();
+        declaration.version = env!("CARGO_PKG_VERSION").to_owned();
+        declaration.torch = option_env!("LIBTORCH_VERSION").map(str::to_owned);
+        declaration.accelerators = self.machine.accelerators;
+        declaration.operations.extend(Operation::VARIANTS.iter().filter(|it| !NOT_OFFERED.contains(it)));
+        let accepted = |it: &&Feature| it.is_opt_in() && !NOT_ACCEPTED.contains(it);
+        declaration.accepts.extend(Feature::VARIANTS.iter().filter(accepted));
+        declaration.claims = Invariant::VARIANTS.iter().map(Invariant::to_string).collect();
+        declaration.forks = devices != Devices::Cuda;
+        Ok(declaration)
     }
 
     fn begin(&mut self, reuse: AddressReuse) -> Result<(), BackendError> {
@@ -117,10 +115,12 @@ impl Backend for ReferenceBackend {
             Err(Failure::Library(error)) => (observe::raised(&error), None),
             Err(Failure::Backend(error)) => return Err(error),
         };
-        let points =
+        let mut outcome = Outcome::default();
+        outcome.points =
             FaultPoints { allocations: allocations - allocations_before, forwards: trace.calls.len() as u64 };
-        let (memory, fired) = (self.machine.memory(), out_of_memory || forward_failed);
-        Ok(Outcome { status, answer, trace, memory, points, fired })
+        (outcome.status, outcome.answer, outcome.trace) = (status, answer, trace);
+        (outcome.memory, outcome.fired) = (self.machine.memory(), out_of_memory || forward_failed);
+        Ok(outcome)
     }
 
     fn look(&mut self, values: bool) -> Result<Vec<Snapshot>, BackendError> {

@@ -15,7 +15,9 @@ pub fn snapshot(model: &Model, values: bool) -> Result<Snapshot, BackendError> {
         };
         Some((path, word.to_owned()))
     });
-    Ok(Snapshot { tensors: tensors.collect::<Result<_>>()?, hooked: hooked.collect() })
+    let mut snapshot = Snapshot::default();
+    (snapshot.tensors, snapshot.hooked) = (tensors.collect::<Result<_>>()?, hooked.collect());
+    Ok(snapshot)
 }
 
 fn seen(tensor: &TensorRef, values: bool) -> Result<Seen> {
@@ -34,26 +36,21 @@ fn seen(tensor: &TensorRef, values: bool) -> Result<Seen> {
     let meta = tensor.meta();
     let (kind, shape) =
         in_slot.as_ref().map_or((meta.kind, meta.shape.clone()), |real| (real.kind(), real.size()));
-    Ok(Seen {
-        role: match tensor.role() {
-            Role::Parameter => wire::Role::Parameter,
-            Role::Buffer => wire::Role::Buffer,
-            Role::NonPersistent => wire::Role::NonPersistent,
-        },
-        device: in_slot.as_ref().map(|real| convert::wire_device(real.device())).transpose()?,
-        dtype: convert::dtype(kind)?,
-        shape: shape.into_iter().map(|size| size as usize).collect(),
-        requires_grad: meta.requires_grad,
-        storage: in_slot.as_ref().filter(|real| real.numel() > 0).map(|real| real.data_ptr() as u64),
-        rest,
-        value: value.as_ref().map(convert::value).transpose()?,
-        loaded: in_slot
-            .as_ref()
-            .filter(|_| values && rest != Rest::Resident)
-            .map(convert::value)
-            .transpose()?,
-        error,
-    })
+    let mut seen = Seen::default();
+    seen.role = match tensor.role() {
+        Role::Parameter => wire::Role::Parameter,
+        Role::Buffer => wire::Role::Buffer,
+        Role::NonPersistent => wire::Role::NonPersistent,
+    };
+    seen.device = in_slot.as_ref().map(|real| convert::wire_device(real.device())).transpose()?;
+    seen.dtype = convert::dtype(kind)?;
+    seen.shape = shape.into_iter().map(|size| size as usize).collect();
+    seen.storage = in_slot.as_ref().filter(|real| real.numel() > 0).map(|real| real.data_ptr() as u64);
+    seen.value = value.as_ref().map(convert::value).transpose()?;
+    seen.loaded =
+        in_slot.as_ref().filter(|_| values && rest != Rest::Resident).map(convert::value).transpose()?;
+    (seen.requires_grad, seen.rest, seen.error) = (meta.requires_grad, rest, error);
+    Ok(seen)
 }
 
 pub fn raised(error: &Error) -> Status {

@@ -175,8 +175,9 @@ fn every_fault_in_a_models_life_changes_nothing_and_leaks_nothing() {
             assert_eq!((backend.look(true).unwrap(), files()), state, "{fault:?} in {action:?}");
         }
     }
-    let memory = backend.end().unwrap();
-    assert_eq!((live(&Outcome { memory, ..before }), files()), (vec![0; 5], 0));
+    let mut ended = Outcome::default();
+    ended.memory = backend.end().unwrap();
+    assert_eq!((live(&ended), files()), (vec![0; 5], 0));
 }
 
 #[test]
@@ -188,8 +189,8 @@ fn the_worker_declares_itself_and_serves_from_a_fork() {
     let requests = [
         Request::Hello { protocol: PROTOCOL, devices: Devices::Cpu },
         Request::Begin { reuse: AddressReuse::Never },
-        Request::Act { model: 0, action: build(), fault: None },
-        Request::Act { model: 1, action: forward(), fault: None },
+        Request::Act { model: 0, action: build(), fault: None, options: Default::default() },
+        Request::Act { model: 1, action: forward(), fault: None, options: Default::default() },
     ];
     for request in &requests {
         writeln!(worker.stdin.as_ref().unwrap(), "{}", serde_json::to_string(request).unwrap()).unwrap();

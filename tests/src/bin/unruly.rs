@@ -134,8 +134,10 @@ impl Backend for Unruly {
             self.habit,
             Habit::Crashes | Habit::CrashesLeavingChild | Habit::Exits | Habit::EatsMemory
         );
-        let operations = vec![Operation::Build, Operation::Offload, Operation::Forward];
-        Ok(Declaration { operations, accepts: Vec::new(), forks, ..self.reference.hello(devices)? })
+        let mut declaration = self.reference.hello(devices)?;
+        declaration.operations = vec![Operation::Build, Operation::Offload, Operation::Forward];
+        (declaration.accepts, declaration.forks) = (Vec::new(), forks);
+        Ok(declaration)
     }
 
     fn begin(&mut self, reuse: AddressReuse) -> Result<(), BackendError> {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use offcheck_protocol::{Clause, Declaration, Feature, Invariant, Operation, adapter::Offered};
+use offcheck_protocol::{Clause, Declaration, Feature, Invariant, Offered, Operation};
 use strum::VariantArray;
 
 use super::tags::{Tag, Tags};
@@ -60,17 +60,15 @@ impl Capabilities {
                 stances.extend(Clause::named(name).map(|clause| (clause, stance)));
             }
         }
-        Ok(Self::within_machine(allowed, stances, declaration.accelerators, false))
-    }
-
-    pub(crate) fn offer(&mut self, options: Vec<Offered>) {
-        self.options = options;
-        self.allowed.extend(self.option_tags(false));
+        let mut declared = Self::within_machine(allowed, stances, declaration.accelerators, false);
+        declared.options.clone_from(&declaration.options);
+        declared.allowed.extend(declared.option_tags(false));
+        Ok(declared)
     }
 
     /// The tags of the declared options, or of only those that cases are generated with.
     pub(crate) fn option_tags(&self, generated: bool) -> Vec<Tag> {
-        let options = self.options.iter().filter(|option| option.generated || !generated);
+        let options = self.options.iter().filter(|option| !(generated && option.stored_only));
         options.flat_map(|it| it.values.iter().flat_map(|value| Tag::of_option(&it.name, value))).collect()
     }
 

@@ -3,7 +3,7 @@
 use std::{any::Any, collections::BTreeMap};
 
 use offcheck_protocol::{
-    DType, Device, DeviceMap, Feature, Kind, NodeStyle, Operation, Tier, WrapperStyle, adapter::Chosen,
+    Chosen, DType, Device, DeviceMap, Feature, Kind, NodeStyle, Operation, Tier, WrapperStyle,
     with_operations,
 };
 use serde::{Deserialize, Serialize};

@@ -7,7 +7,7 @@ use std::{
     sync::{Mutex, PoisonError},
 };
 
-use offcheck_protocol::{Feature, Operation, Property, adapter::Setting};
+use offcheck_protocol::{Feature, Operation, Property, Setting};
 use serde::{Deserialize, Serialize};
 use strum::VariantArray;
 

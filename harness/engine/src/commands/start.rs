@@ -50,7 +50,8 @@ fn smoke_check(worker: &mut Worker) -> Result<()> {
     let world = World::new(&case, std::path::Path::new("")).expect("the smoke case is valid");
     let build = Action::Build { tree: world.nets[0].to_wire(0, false), device: Device::Cpu };
     ask(worker, "begin a case", Request::Begin { reuse: AddressReuse::Never })?;
-    ask(worker, "build two linear layers", Request::Act { model: 0, action: build, fault: None })?;
+    let act = |action| Request::Act { model: 0, action, fault: None, options: Default::default() };
+    ask(worker, "build two linear layers", act(build))?;
 
     let models = match ask(worker, "describe a plain model", Request::Look { values: true })? {
         Reply::Looked(models) if models.len() == 1 => models,
@@ -75,8 +76,7 @@ fn smoke_check(worker: &mut Worker) -> Result<()> {
 
     if worker.capabilities.allows(Operation::Forward) {
         let (_, plan) = world.after(&Op::Forward {}.into()).expect("the smoke case is valid");
-        let reply =
-            ask(worker, "run a plain model", Request::Act { model: 0, action: plan.action, fault: None })?;
+        let reply = ask(worker, "run a plain model", act(plan.action))?;
         let expected = plan.pass.expect("a forward has a pass").output;
         let right = matches!(reply, Reply::Acted(outcome) if matches!(&outcome.answer, Some(Answer::Output { value, .. }) if decode(value).eq(decode(&expected))));
         if !right {

@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use offcheck_protocol::{Clause, Declaration, Feature};
+use offcheck_protocol::{Clause, Feature};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -143,9 +143,9 @@ impl KnownFile {
     }
 
     /// The file that comes with offcheck for this library, if there is one.
-    pub fn shipped(declaration: &Declaration) -> Result<Option<PathBuf>> {
-        let built_in = assets::built_in_libraries().contains(&declaration.name);
-        built_in.then(|| assets::path(&format!("known/{}.toml", declaration.name))).transpose()
+    pub fn shipped(library: &str) -> Result<Option<PathBuf>> {
+        let built_in = assets::built_in_libraries().iter().any(|name| name == library);
+        built_in.then(|| assets::path(&format!("known/{library}.toml"))).transpose()
     }
 
     pub fn read(path: &Path) -> Result<Self> {

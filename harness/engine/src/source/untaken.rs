@@ -25,7 +25,7 @@ pub fn untaken(capabilities: &Capabilities) -> Vec<String> {
     let clauses = Clause::VARIANTS
         .iter()
         .filter(|it| it.is_opt_in() && capabilities.stance(**it) == Stance::NotClaimed);
-    let inherited = capabilities.options.iter().filter(|option| !option.generated);
+    let inherited = capabilities.options.iter().filter(|option| option.stored_only);
     let options = inherited.map(|option| format!("the option {} of {}", option.name, option.operation));
     features.chain(clauses.map(Clause::to_string)).chain(options).collect()
 }

@@ -19,8 +19,7 @@ use std::{
 };
 
 use offcheck_protocol::{
-    Declaration, Devices, Invariant, PROTOCOL, Reply, Request,
-    adapter::{Ask, Told},
+    Declaration, Devices, Invariant, PROTOCOL, Reply, Request, Unpromised, adapter::Ask,
 };
 
 pub use disk_fault::{DiskFaults, Tally};
@@ -95,12 +94,6 @@ impl Worker {
         };
         worker.declaration = worker.spawn()?;
         worker.capabilities = worker.check_declaration().map_err(|problem| worker.broken(&problem))?;
-        if launch.python.is_some() {
-            match worker.exchange(&Request::Adapter(Ask::Options {}), limits.start)? {
-                Ok(Reply::Adapter(Told::Options(options))) => worker.capabilities.offer(options),
-                _ => return Err(worker.broken("it does not list its options")),
-            }
-        }
         Ok(worker)
     }
 
@@ -143,9 +136,9 @@ impl Worker {
                 format!("it has no accelerator for `--devices {}`: try `--devices cpu`", self.devices)
             }
             _ => {
-                let accelerators = if self.devices == Devices::Cpu { 0 } else { *accelerators };
-                let mut capabilities =
-                    Capabilities::declared(&Declaration { accelerators, ..self.declaration.clone() })?;
+                let mut usable = self.declaration.clone();
+                usable.accelerators = if self.devices == Devices::Cpu { 0 } else { *accelerators };
+                let mut capabilities = Capabilities::declared(&usable)?;
                 if !self.can_judge(Invariant::NoRace) {
                     capabilities.waive(Invariant::NoRace);
                 }
@@ -227,6 +220,10 @@ impl Worker {
             match serde_json::from_slice(&reply) {
                 Ok(Reply::Error { message }) => return Err(self.broken(&message)),
                 Ok(Reply::Died { how }) => return Ok(Err(Breakdown::Crashed(how))),
+                Ok(Reply::Unpromised { reason, clauses, mut outcome }) => {
+                    outcome.unpromised.push(Unpromised { reason, clauses });
+                    return Ok(Ok(Reply::Acted(outcome)));
+                }
                 Ok(reply) => return Ok(Ok(reply)),
                 Err(error) if is_meant_as_reply(&reply) => {
                     return Err(self.broken(&format!(

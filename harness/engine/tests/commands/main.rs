@@ -20,3 +20,4 @@ mod unstarted;
 mod update_known;
 mod vacuous;
 mod verdicts;
+mod ways;

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use crate::support::{ADAPTER, Desk, TOY, assert_has};
+use crate::support::{ADAPTER, Desk, QUICK, TOY, WORKER, assert_has};
 
 const WASTEFUL: &str = include_str!("toys/wasteful.py");
 
@@ -98,4 +98,28 @@ fn merged_shards_have_what_they_ran_between_them() {
     }
     let said = desk.offcheck("merge shard-1 shard-2 --out all", 0);
     assert_has(&said, &["3 of 4 (75%) statements", "2 of 2 (100%) branches", "f(b)"]);
+}
+
+/// The worker loses the values under its option, and says in either form that this is not promised.
+#[rstest::rstest]
+#[case::promised("reply", 1)]
+#[case::in_the_outcome(r#"{"acted": {**reply["acted"], "unpromised": [{"reason": "lossy"}]}}"#, 0)]
+#[case::as_a_reply(r#"{"unpromised": {"reason": "lossy", "outcome": reply["acted"]}}"#, 0)]
+fn any_worker_has_options_and_unpromised_steps(#[case] marked: &str, #[case] status: i32) {
+    let desk = Desk::new();
+    let declared = r#""options": [{"operation": "offload", "name": "lossy", "values": [True]}], "rejects""#;
+    let acted = format!(
+        "        lossy = 'options' in fields\n        reply = {marked} if lossy else reply\n    elif request == \"look\""
+    );
+    let worker = WORKER
+        .replace(r#""rejects""#, declared)
+        .replace(r#"os.environ.get("FROZEN_BUG")"#, "lossy")
+        .replace(r#"    elif request == "look""#, &acted);
+    desk.write("worker.py", &worker);
+    let said =
+        desk.offcheck(&format!("run {} --out out", QUICK.replace("--cases 20", "--cases 100")), status);
+    let report = desk.json("out/report.json");
+    assert!(report["options"]["option:lossy"].as_u64() > Some(0), "{said}");
+    assert_has(&said, &[if status == 0 { "not promised: lossy" } else { "options = { lossy = true }" }]);
+    assert_eq!(report["advisories"][0]["clause"].as_str(), (status == 0).then_some("same-state.values"));
 }

@@ -13,7 +13,7 @@ use std::{
 };
 
 use offcheck::{
-    Case, Exit, Replay, Report, Scope, Search, Shard, Subject,
+    Capabilities, Case, Exit, Replay, Report, Search, Shard, Subject,
     case::{ModuleSpec, Op, Step, TensorSpec},
     generate,
     protocol::{Clause, Devices, Kind, Operation},
@@ -134,7 +134,7 @@ fn a_program_calls_the_library() {
     case.tensors.push(TensorSpec::new("a.scale"));
     case.steps.extend([Op::Forward {}, Op::ReadState {}].map(Step::from));
     let reads = |case: &Case| case.steps.iter().any(|step| step.op.operation() == Operation::ReadState);
-    let scope = Scope::everything(2);
+    let scope = Capabilities::everything(2);
     let reduced = offcheck::reduce(&case, &scope, |case| Ok::<_, Infallible>(reads(case))).unwrap();
     assert_eq!((reduced.steps.len(), reduced.tensors.len()), (1, 0));
 

@@ -18,18 +18,14 @@ impl Mine {
         for slot in &tree.modules[index].slots {
             let Some(tensor) = slot.tensor.map(|index| &tree.tensors[index]) else { continue };
             let away = self.offloaded && slot.role == Role::Parameter;
-            let seen = Seen {
-                role: slot.role,
-                device: (!away).then_some(Device::Cpu),
-                dtype: tensor.value.dtype,
-                shape: tensor.value.shape.clone(),
-                requires_grad: tensor.requires_grad,
-                storage: None,
-                rest: if away { Rest::Cpu } else { Rest::Resident },
-                value: Some(tensor.value.clone()),
-                loaded: None,
-                error: None,
-            };
+            let mut seen = Seen::default();
+            seen.role = slot.role;
+            seen.device = (!away).then_some(Device::Cpu);
+            seen.dtype = tensor.value.dtype;
+            seen.shape = tensor.value.shape.clone();
+            seen.requires_grad = tensor.requires_grad;
+            seen.rest = if away { Rest::Cpu } else { Rest::Resident };
+            seen.value = Some(tensor.value.clone());
             into.insert(format!("{prefix}{}", slot.name), seen);
         }
         for child in &tree.modules[index].children {
@@ -42,20 +38,15 @@ impl Mine {
 
 impl Backend for Mine {
     fn hello(&mut self, _: Devices) -> Result<Declaration, BackendError> {
-        Ok(Declaration {
-            protocol: PROTOCOL,
-            name: "frozen-rust".into(),
-            version: "1".into(),
-            torch: None,
-            accelerators: 0,
-            operations: vec![Operation::Build, Operation::Offload, Operation::Remove],
-            added: Vec::new(),
-            accepts: Vec::new(),
-            rejects: vec![Feature::Disk, Feature::TwoModels],
-            claims: ["same-state", "stays-meta.parameters", "accepts-valid"].map(String::from).into(),
-            advisories: Vec::new(),
-            forks: false,
-        })
+        let mut declaration = Declaration::default();
+        declaration.protocol = PROTOCOL;
+        declaration.name = "frozen-rust".into();
+        declaration.version = "1".into();
+        declaration.operations = vec![Operation::Build, Operation::Offload, Operation::Remove];
+        declaration.rejects = vec![Feature::Disk, Feature::TwoModels];
+        declaration.claims =
+            ["same-state", "stays-meta.parameters", "accepts-valid"].map(String::from).into();
+        Ok(declaration)
     }
 
     fn begin(&mut self, _: AddressReuse) -> Result<(), BackendError> {
@@ -69,14 +60,16 @@ impl Backend for Mine {
             Action::Remove => self.offloaded = false,
             other => return Err(format!("{other:?} was not declared").into()),
         }
-        let (trace, points) = (Trace::default(), FaultPoints { allocations: 0, forwards: 0 });
-        Ok(Outcome { status: Status::Done, answer: None, trace, memory: None, points, fired: false })
+        let mut outcome = Outcome::default();
+        (outcome.status, outcome.trace) = (Status::Done, Trace::default());
+        outcome.points = FaultPoints { allocations: 0, forwards: 0 };
+        Ok(outcome)
     }
 
     fn look(&mut self, _: bool) -> Result<Vec<Snapshot>, BackendError> {
-        let mut tensors = BTreeMap::new();
-        self.describe(self.tree.as_ref().ok_or("nothing is built")?, 0, "", &mut tensors);
-        Ok(vec![Snapshot { tensors, hooked: BTreeMap::new() }])
+        let mut snapshot = Snapshot::default();
+        self.describe(self.tree.as_ref().ok_or("nothing is built")?, 0, "", &mut snapshot.tensors);
+        Ok(vec![snapshot])
     }
 
     fn end(&mut self) -> Result<Option<Memory>, BackendError> {

@@ -12,19 +12,14 @@ from torch._dynamo.eval_frame import OptimizedModule
 from offcheck import Declined, DeviceMap, Target
 from offcheck.networks.modules import callees, program_of
 
-NOT_ON_COMPILED: dict[str, tuple[str, ...]] = {"work-on-compiled": ()}
-"""Each library documents compiling an offloaded model, and none working on a compiled one."""
-MORE_SHAPES: dict[str, tuple[str, ...]] = dict.fromkeys(
-    ("many-devices", "device-gap", "absent-key", "part-elsewhere", "empty-parameter-list", "view-tie"), ()
-)
-COSTS: dict[str, tuple[str, ...]] = dict.fromkeys(
-    ("bounded-memory.moved", "bounded-memory.read", "bounded-memory.allocated"), ()
-)
+COSTS = ("bounded-memory.moved", "bounded-memory.read", "bounded-memory.allocated")
 """No library promises these, so they are advisories."""
-PREFETCHING: dict[str, tuple[str, ...]] = dict.fromkeys(
-    ("no-race", "tower", "changed-calls", "late-tensor"), ()
-)
-"""For a library that copies on side streams."""
+PREFETCHING = ("tower", "changed-calls", "late-tensor")
+"""The features for a library that copies on side streams."""
+AFTER_COMPILING = {
+    "compiling an offloaded model is documented, and not offloading a compiled one": "before-compile-*"
+}
+"""No built-in library promises this of generated models. Each rejects `work-on-compiled` in trees."""
 
 
 def takes(function: Callable[..., object], parameter: str) -> bool:
@@ -103,7 +98,7 @@ def ties(model: nn.Module) -> list[list[tuple[nn.Module, str]]]:
 def decline_compiled(model: nn.Module) -> None:
     """A compiled wrapper passes attributes on to what it wraps, so a hook on one lands on both.
 
-    The built-in adapters generate no such step, so this is for stored cases and for subclasses.
+    The built-in adapters generate no such step, so this is for stored cases.
     """
     if any(isinstance(module, OptimizedModule) for module in model.modules()):
         raise Declined("the library documents compiling an offloaded model, not working on a compiled one")

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from offcheck.adapter import Adapter
 from offcheck.contract import Declined, DeviceMap, Layout, Step, Target, Tier
 from offcheck.models.steps import blocks_of, saved_in, state_of, unchanged
-from offcheck.models.ways import Way
 from offcheck.networks.values import decode_map, encode_target
+from offcheck.ways import Way
 
 
 def dispatch_by_hand(

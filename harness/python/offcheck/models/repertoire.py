@@ -7,35 +7,52 @@ from typing import Any
 
 from offcheck.adapter import Adapter
 from offcheck.contract import Step
+from offcheck.inheritance import overridden
 from offcheck.models import functions, specimen, steps
 from offcheck.models.adapted import ways_from_methods
 from offcheck.models.generated import kinds
 from offcheck.models.generated.compiling import counted_forward
-from offcheck.models.ways import Way
-from offcheck.wire import Broken
+from offcheck.networks.values import DTYPES, decode_map, decode_target
+from offcheck.ways import Generated, Way
+from offcheck.wire import Broken, Json
 
 RUNS = ("forward", "decode", "generate", "execution-device")
 READS = ("read-state", "save", "save-pretrained")
 RESERVED = (*RUNS, *READS, "remove", "surgery")
+# The methods that `ways_from_methods` calls. An inherited way would pass them by.
+_PLACING, _AFTER_PLACING = {"dispatch", "offload", "plan"}, {"read_state", "save", "remove"}
+_GIVEN = ("model", "cls", "checkpoint", "dtype", "device", "folder", "blocks", "options", "adapter")
 
 
 def takes(way: Way, parameter: str) -> bool:
     return parameter in inspect.signature(way.place).parameters
 
 
+def placing_of(layout: Json) -> dict[str, Any]:
+    """The arguments of `Way.place` that a layout of the protocol gives."""
+    placing: dict[str, Any] = {
+        "device": layout.get("device", "cpu"),
+        "dtype": DTYPES[layout.get("dtype", "f32")],
+    }
+    if "map" in layout:
+        placing["device_map"] = decode_map(layout["map"])
+    if "budgets" in layout:
+        placing["budgets"] = {decode_target(device): size for device, size in layout["budgets"].items()}
+    return placing | {"to": layout.get("to", "cpu"), "options": layout.get("options", [])}
+
+
 class Repertoire:
-    def __init__(self, adapter: Adapter, operations: Collection[str]) -> None:
-        # A subclass that has its own way to place a model is tested through that.
-        inherited = getattr(adapter, "_ways", None)
-        owner: Any = next((cls for cls in type(adapter).__mro__ if "_ways" in vars(cls)), Adapter)
-        placing = ("dispatch", "offload", "plan")
-        departs = any(getattr(type(adapter), name) is not getattr(owner, name) for name in placing)
-        ways = ways_from_methods(operations) if inherited is None or departs else inherited
+    def __init__(self, adapter: Adapter, operations: Collection[str], listed: Any = None) -> None:
+        """`listed` are the ways of `generated_models`, in place of the adapter's `ways`."""
+        own = overridden(adapter, "ways" if listed is None else "generated_models")
+        listed = () if own & _PLACING else _checked(adapter.ways if listed is None else listed)
+        through_methods = not listed or own & _AFTER_PLACING
+        ways = (*listed, *(ways_from_methods(operations) if through_methods else ()))
         self.ways: dict[str, Way] = {way.name: way for way in ways}
         self.own = _own_steps(adapter)
         self.library = "diffusers" if "diffusers" in adapter.packages else "transformers"
         """The library whose architectures `type:all` means."""
-        self.preloads = inherited is not None or "ancestor-hook" in adapter.accepts
+        self.preloads = not through_methods or "ancestor-hook" in adapter.accepts
         """Whether it can be told to load a block whole."""
         self.compiled = False
         """Whether `step` has given one that compiles, after which a forward counts its compiled blocks."""
@@ -55,9 +72,9 @@ class Repertoire:
 class GeneratedRepertoire(Repertoire):
     """The same for generated models."""
 
-    def __init__(self, adapter: Adapter, operations: Collection[str], offer: kinds.Generated) -> None:
-        super().__init__(adapter, operations)
-        ways = offer.ways or ways_from_methods(operations)
+    def __init__(self, adapter: Adapter, operations: Collection[str], offer: Generated) -> None:
+        super().__init__(adapter, operations, offer.ways)
+        ways = self.ways.values()
         self.ways = {way.name: replace(way, before=(*way.before, *kinds.BEFORE_ANY_WAY)) for way in ways}
         self.kinds = {kind.name: kind for kind in (*kinds.KINDS, *offer.kinds)}
         self.unpromised = offer.unpromised
@@ -75,25 +92,37 @@ class GeneratedRepertoire(Repertoire):
 
 
 def for_generated(adapter: Adapter, operations: Collection[str]) -> GeneratedRepertoire | None:
-    """None unless the adapter opts in. A subclass follows a built-in one if it places models as that does."""
-    offer = getattr(adapter, "generated_models", False)
-    if isinstance(offer, kinds.Generated):
-        owner = next(cls for cls in type(adapter).__mro__ if "generated_models" in vars(cls))
-        used = ("dispatch", "offload", "remove", "read_state", "save", "stored")
-        if any(getattr(type(adapter), name) is not getattr(owner, name) for name in used):
-            return None
-    elif offer is True or isinstance(offer, Mapping):
-        offer = kinds.Generated({} if offer is True else offer)
-        if not all(isinstance(each, str) for pair in offer.unpromised.items() for each in pair):
-            raise Broken('`generated_models` maps reasons to conditions, as in {"why": "torchao-* disk"}')
-    elif offer:
-        raise Broken("`generated_models` must be True, or a dict of what is not promised")
-    else:
+    """None unless the adapter opts in."""
+    offer = adapter.generated_models
+    if offer is True or isinstance(offer, Mapping):
+        offer = Generated({} if offer is True else offer)
+    if not offer:
         return None
+    if not isinstance(offer, Generated):
+        raise Broken("`generated_models` must be True, or a dict of what is not promised")
+    if not all(isinstance(each, str) for pair in offer.unpromised.items() for each in pair):
+        raise Broken('`generated_models` maps reasons to conditions, as in {"why": "torchao-* disk"}')
     repertoire = GeneratedRepertoire(adapter, operations, offer)
-    if not repertoire.ways:
+    # A subclass that has withdrawn those methods has not asked for anything.
+    if not repertoire.ways and not overridden(adapter, "generated_models") & _PLACING:
         raise Broken("`generated_models` needs an adapter that has `dispatch` or `offload`")
-    return repertoire
+    return repertoire if repertoire.ways else None
+
+
+def _checked(ways: Any) -> Collection[Way]:
+    if not isinstance(ways, Collection) or not all(isinstance(way, Way) for way in ways):
+        raise Broken('`ways` must be a list such as `[offcheck.Way("map", load)]`')
+    if len({way.name for way in ways}) < len(ways):
+        raise Broken("two of the `ways` have one name")
+    for way in ways:
+        where = [name for name in ("device_map", "budgets", "to") if takes(way, name)][:1]
+        try:
+            inspect.signature(way.place).bind(**steps.arguments(way.place, dict.fromkeys((*_GIVEN, *where))))
+        except TypeError as error:
+            raise Broken(
+                f"the way `{way.name}` cannot be called ({error}): see `help(offcheck.Way)`"
+            ) from None
+    return ways
 
 
 def _own_steps(adapter: Adapter) -> dict[str, Step]:

@@ -16,8 +16,7 @@ from offcheck.models.generated.kinds import SOURCE, Design, design_of
 from offcheck.models.generated.layers import marked
 from offcheck.models.generated.net import seeded
 from offcheck.models.recipe import Recipe, make_inputs
-from offcheck.models.repertoire import READS, RUNS, Repertoire, for_generated, takes
-from offcheck.models.ways import placing_of
+from offcheck.models.repertoire import READS, RUNS, Repertoire, for_generated, placing_of, takes
 from offcheck.scripts import twins
 from offcheck.scripts.brief import Unscriptable
 from offcheck.scripts.definitions import Definitions

@@ -169,7 +169,7 @@ class Action:
             self.adapter.before_forward(root)
             with torch.no_grad():
                 returned = call(root, x)
-            self.adapter._after_forward(root, x, returned)
+            self.adapter.after_forward(root, x, returned)
             return returned
 
         return Prepared(run, answers.output)

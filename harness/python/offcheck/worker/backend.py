@@ -2,15 +2,14 @@
 
 import gc
 import os
-from collections.abc import Collection
 from contextlib import nullcontext
 from pathlib import Path
 
-from offcheck import promises
 from offcheck.adapter import Adapter
 from offcheck.contract import UNPROMISED
 from offcheck.networks.trace import TRACE
 from offcheck.networks.values import UnusableResult, encode
+from offcheck.promises import UNUSUAL
 from offcheck.wire import BRIEF, Broken, Json, printable
 from offcheck.worker import answers, choices
 from offcheck.worker.actions import Action
@@ -31,18 +30,15 @@ _FEW_OBJECTS = 1000
 
 
 class Backend:
-    def __init__(
-        self, adapter: Adapter, machine: Machine, operations: Collection[str], listed: Collection[str] = ()
-    ) -> None:
-        """`listed` are its claims and advisories."""
+    def __init__(self, adapter: Adapter, machine: Machine, declaration: Json) -> None:
+        operations, listed = declaration["operations"], (*declaration["claims"], *declaration["advisories"])
         self._adapter = adapter
         self._machine = machine
         self._operations = frozenset(operations)
         self._blame = Blame(adapter, machine.own_errors)
         self._case = Case()
         self._dirty = False
-        self._options = choices.declared(adapter, operations)
-        self._chosen: Json = {}
+        self._options = declaration["options"]
         self._brief = BRIEF in os.environ
         self._looked: list[Json] | None = None
         self._traffic: dict[str, int] = {}
@@ -54,8 +50,6 @@ class Backend:
 
     def about_adapter(self, request: Json) -> Json:
         """Returns the whole reply."""
-        if "options" in request:
-            return {"adapter": {"options": self._options}}
         if "traffic" in request:
             return {"adapter": {"traffic": self._traffic or None}}
         if "coverage" in request:
@@ -64,10 +58,7 @@ class Backend:
             return {"adapter": {"edits": compare(self._adapter, request["compare"])}}
         if "watched" in request:
             return {"adapter": {"watched": self._watch.stop()}}
-        if "watch" in request:
-            self._watch.start(request["watch"])
-        else:
-            self._chosen = request["choose"]
+        self._watch.start(request["watch"])
         return {"ready": {}}
 
     def about_real_model(self, request: Json) -> Json:
@@ -101,23 +92,15 @@ class Backend:
         if len(gc.get_objects()) > _FEW_OBJECTS:
             gc.freeze()
 
-    def act(self, model: int, action: Json, fault: Json | None) -> Json:
-        """Returns the whole reply."""
-        promises.UNUSUAL.clear()
-        reply = self._act(model, action, fault)
-        for reason, error in promises.UNUSUAL[:1]:
-            note = {"reason": printable(reason), "status": self._blame.status(error), "reply": reply}
-            reply = {"adapter": {"unusual": note}}
-        return self._races.wrap(reply) if self._races else reply
-
-    def _act(self, model: int, action: Json, fault: Json | None) -> Json:
+    def act(self, model: int, action: Json, fault: Json | None, chosen: Json) -> Json:
+        """Returns the protocol's `Outcome`."""
         if action["op"] not in self._operations:
             raise Broken(f"the adapter does not offer `{action['op']}`")
-        chosen, self._chosen = self._chosen, {}
         if chosen and (reason := choices.lacking(self._options, action["op"], chosen)):
-            return {"acted": {"status": {"is": "declined", "reason": printable(reason)}}}
+            return {"status": {"is": "declined", "reason": printable(reason)}}
         self._dirty = True
         UNPROMISED.clear()
+        UNUSUAL.clear()
         self._machine.reset_peaks()
         before = self._live()
         with choices.choosing(self._adapter, chosen):
@@ -127,14 +110,16 @@ class Backend:
             # The arguments, the result and any exception went with that frame, but for cycles.
             gc.collect()
         outcome["memory"] = self._machine.memory(during, self._machine.counters())
-        if not UNPROMISED:
-            return {"acted": outcome}
         if any("bounded-memory.moved" in names for _, names in UNPROMISED):
             self._traffic = {}
-        marks = [(reason, clauses_named(self._adapter, names)) for reason, names in UNPROMISED]
-        reason, _ = max(marks, key=lambda mark: len(mark[1]))
-        clauses = sorted({clause for _, named in marks for clause in named})
-        return {"unpromised": {"reason": printable(str(reason)), "clauses": clauses, "outcome": outcome}}
+        for reason, names in dict.fromkeys(UNPROMISED):
+            mark = {"reason": printable(str(reason)), "clauses": clauses_named(self._adapter, names)}
+            outcome.setdefault("unpromised", []).append(mark)
+        for reason, error in UNUSUAL[:1]:
+            outcome["unusual"] = printable(reason), self._blame.status(error)
+        if self._races:
+            outcome["order"] = self._races.order()
+        return outcome
 
     def _live(self) -> list[int]:
         return [live for live, _ in self._machine.counters()]

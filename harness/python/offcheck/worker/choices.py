@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 from offcheck.adapter import Adapter
+from offcheck.inheritance import overridden
 from offcheck.options import Options, label
 from offcheck.wire import Broken, Json
 from offcheck.worker.declaration import METHODS, check_name, place_of
@@ -28,20 +29,16 @@ def declared(adapter: Adapter, operations: Collection[str]) -> list[Json]:
             check_name(adapter, attribute, operation, {*operations} - {"build"}, "one of its operations")
             for name in options.of_streams:
                 check_name(adapter, attribute, name, options.values, "one of its options")
-            generated = not (built_in and _is_overridden(adapter, operation))
+            stored_only = built_in and METHODS.get(operation, "before_forward") in overridden(
+                adapter, attribute
+            )
             for name, values in options.values.items():
-                entry = {"operation": operation, "name": name, "generated": generated}
+                entry = {"operation": operation, "name": name, "stored_only": stored_only}
                 entry["for_streams"] = name in options.of_streams
                 entry["values"] = _labels(adapter, attribute, name, values)
                 if found.setdefault((operation, name), entry) is not entry:
                     raise Broken(f"{place_of(adapter, name)}: `{operation}` has two options named `{name}`")
     return list(found.values())
-
-
-def _is_overridden(adapter: Adapter, operation: str) -> bool:
-    method = METHODS.get(operation, "before_forward")
-    home = next(cls for cls in type(adapter).__mro__ if method in vars(cls))
-    return home is not Adapter and not home.__module__.startswith(BUILT_IN_PACKAGE)
 
 
 def _labels(adapter: Adapter, attribute: str, name: str, values: object) -> list[bool | int | str]:

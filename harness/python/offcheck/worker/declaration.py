@@ -16,7 +16,7 @@ from offcheck.worker.vocabulary import CLAIMS, CLAUSES, OPERATIONS, OPT_IN_FEATU
 if TYPE_CHECKING:
     from offcheck.worker.machine import Machine
 
-_HELPERS = ("stored", "inspecting", "before_forward", "reset", "reopen")
+_HELPERS = ("stored", "inspecting", "before_forward", "after_forward", "reset", "reopen")
 # The steps of a model's user that the worker takes itself, for an adapter that accepts the feature.
 _PREPARING = {
     "scattered": "move-module",
@@ -29,7 +29,7 @@ _PREPARING = {
 METHODS = {
     name.replace("_", "-"): name
     for name, value in vars(Adapter).items()
-    if inspect.isfunction(value) and name not in (*_HELPERS, "unpromised") and not name.startswith("_")
+    if inspect.isfunction(value) and name not in (*_HELPERS, "unpromised")
 }
 
 
@@ -44,17 +44,12 @@ def declare(adapter: Adapter, machine: Machine) -> Json:
     _check_spelling(adapter)
     _check_operations(adapter, offered)
     _check_stored(adapter, offered)
-    departures = _departures(adapter)
-    accepts = _names(adapter, "accepts", OPT_IN_FEATURES, "an opt-in feature")
-    accepts = sorted({*accepts, *departures & OPT_IN_FEATURES})
+    accepts = _names(adapter, "accepts", OPT_IN_FEATURES | STANDARD_FEATURES, "a feature")
     rejects = _names(adapter, "rejects", STANDARD_FEATURES, "a standard feature")
     if "kill" in accepts and not _defines(adapter, "reopen"):
         raise Broken(f"{place_of(adapter, 'kill')}: to accept `kill`, define the method `reopen`")
     claims = _names(adapter, "claims", CLAIMS, "an invariant or clause")
-    if "no-race" in departures and adapter.claims is getattr(_built_in(adapter), "claims", None):
-        claims = sorted({*claims, "no-race"})
     advisories = _names(adapter, "advisories", CLAIMS, "an invariant or clause")
-    advisories = sorted({*advisories, *(departures & CLAUSES) - {*claims}})
     if not claims and not advisories:
         raise Broken(
             f'{place_of(adapter)}: the adapter claims nothing: add `claims = ["accepts-valid", ...]`'
@@ -77,18 +72,18 @@ def declare(adapter: Adapter, machine: Machine) -> Json:
         ),
         "added": sorted(added),
         "accepts": [name for name in accepts if name != "out-of-memory" or machine.fails_allocations],
-        "rejects": sorted({*rejects, *departures & STANDARD_FEATURES}),
+        "rejects": rejects,
         "claims": claims,
         "advisories": advisories,
         "forks": machine.forks,
     }
 
 
-def clauses_named(adapter: Adapter, names: Collection[str]) -> set[str]:
+def clauses_named(adapter: Adapter, names: Collection[str]) -> list[str]:
     """The clauses that the arguments of `unpromised` stand for."""
     for name in names:
         check_name(adapter, "unpromised", name, CLAIMS, "an invariant or clause")
-    return {each for each in CLAUSES if not names or each in names or each.partition(".")[0] in names}
+    return sorted(each for each in CLAUSES if not names or each in names or each.partition(".")[0] in names)
 
 
 def _defines(adapter: Adapter | type[Adapter], method: str) -> bool:
@@ -101,29 +96,9 @@ def offered_by(adapter: Adapter | type[Adapter]) -> set[str]:
     return offered | {"copy"} if adapter.copies and callable(adapter.copy) else offered
 
 
-def _built_in(adapter: Adapter) -> type[Adapter] | None:
-    return next((cls for cls in type(adapter).__mro__ if cls.__module__.startswith(BUILT_IN_PACKAGE)), None)
-
-
 def _added_to_built_in(adapter: Adapter) -> set[str]:
-    cls = _built_in(adapter)
+    cls = next((cls for cls in type(adapter).__mro__ if cls.__module__.startswith(BUILT_IN_PACKAGE)), None)
     return offered_by(adapter) - offered_by(cls) if cls else set()
-
-
-def _departures(adapter: Adapter) -> set[str]:
-    """Where a built-in adapter departs from the default, as far as a subclass follows.
-
-    Its `_departures` maps a feature or clause to the operations that it concerns, or to none for all. An
-    opt-in feature is then accepted, a standard one rejected and a clause made an advisory, unless one of
-    those is the subclass's own. `no-race` is claimed, unless the subclass also has claims of its own.
-    """
-    cls = _built_in(adapter)
-    if cls is None:
-        return set()
-    methods = {operation: METHODS[operation] for operation in offered_by(adapter)}
-    own = {op for op, name in methods.items() if getattr(type(adapter), name) is not getattr(cls, name)}
-    concerns: dict[str, Collection[str]] = getattr(cls, "_departures", {})
-    return {feature for feature, operations in concerns.items() if own.isdisjoint(operations or METHODS)}
 
 
 def _check_spelling(adapter: Adapter) -> None:
@@ -142,14 +117,14 @@ def _check_stored(adapter: Adapter, offered: set[str]) -> None:
         _names(adapter, "rejects", STANDARD_FEATURES, "a standard feature")
     )
     offloading = offered & ({"offload"} if only_moves else {"offload", "dispatch", "load"})
-    if offloading and not _defines(adapter, "stored"):
-        method = min(offloading)
+    if (offloading or adapter.ways) and not _defines(adapter, "stored"):
+        method = min(offloading, default="ways")
         place = place_of(adapter, f"def {method}(")
         raise Broken(f"{place}: `{method}` needs the method `stored`, which says where offloaded values rest")
 
 
 def _check_operations(adapter: Adapter, offered: set[str]) -> None:
-    if not offered:
+    if not offered and not adapter.ways:
         methods = ", ".join(METHODS.values())
         raise Broken(f"{place_of(adapter)}: the adapter offers no operation: define one of {methods}")
     for operation in sorted(offered):

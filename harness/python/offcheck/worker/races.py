@@ -56,14 +56,12 @@ class Tracker:
             TRACE.watcher = None
             observing.enter_context(simcuda.observing())
 
-    def wrap(self, reply: Json) -> Json:
-        """Adds what was tracked to the reply to an action, if anything could have raced."""
+    def order(self) -> Json | None:
+        """What was tracked in an action, if anything could have raced."""
         self._collect()
         races, self._races = self._races, []
         overlaps = simcuda._take_overlaps()
-        if not races and not any(overlaps.values()):
-            return reply
-        return {"adapter": {"overlapped": {"order": {**overlaps, "races": races}, "reply": reply}}}
+        return {**overlaps, "races": races} if races or any(overlaps.values()) else None
 
     def _note(self, module: nn.Module, name: str, tensor: Tensor) -> None:
         """A loaded weight is usually freed by the end of the forward, so it is named while it is in use."""

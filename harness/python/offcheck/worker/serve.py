@@ -96,7 +96,8 @@ def _answer(wire: Wire, backend: Backend) -> int:
 def _reply(backend: Backend, request: str, fields: Json) -> Json:
     match request:
         case "act":
-            return backend.act(fields["model"], fields["action"], fields.get("fault"))
+            fault, chosen = fields.get("fault"), fields.get("options", {})
+            return {"acted": backend.act(fields["model"], fields["action"], fault, chosen)}
         case "look":
             return backend.look(fields["values"])
         case "begin":

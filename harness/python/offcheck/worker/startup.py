@@ -10,7 +10,7 @@ import warnings
 from typing import TYPE_CHECKING
 
 from offcheck.wire import PROTOCOL, Broken, Json
-from offcheck.worker import folders
+from offcheck.worker import choices, folders
 from offcheck.worker.coverage import log
 from offcheck.worker.coverage.scope import Scope
 from offcheck.worker.declaration import declare
@@ -60,6 +60,7 @@ def start(adapter_name: str, hello: Json) -> tuple[Backend, Json]:
     adapter = load_adapter(adapter_name)
     folders.leave_users()
     declaration = declare(adapter, machine)
+    declaration["options"] = choices.declared(adapter, declaration["operations"])
 
     from offcheck.worker.backend import Backend
     from offcheck.worker.warm_up import warm_up
@@ -75,8 +76,7 @@ def start(adapter_name: str, hello: Json) -> tuple[Backend, Json]:
         log.Log(Scope(adapter), path)
     gc.collect()
     gc.freeze()
-    listed = [*declaration["claims"], *declaration["advisories"]]
-    return Backend(adapter, machine, declaration["operations"], listed), declaration
+    return Backend(adapter, machine, declaration), declaration
 
 
 def import_torch(devices: str) -> None:

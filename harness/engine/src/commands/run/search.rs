@@ -196,7 +196,7 @@ fn read_known(search: &Search, worker: &Worker) -> Result<Vec<Known>> {
     let file = match &search.known {
         _ if search.no_known => None,
         None if search.baseline.is_some() => None,
-        None => KnownFile::shipped(&worker.declaration)?,
+        None => KnownFile::shipped(&worker.declaration.name)?,
         own => own.clone(),
     };
     file.map_or(Ok(Vec::new()), |file| {

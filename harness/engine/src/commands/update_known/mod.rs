@@ -8,7 +8,6 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use offcheck_protocol::Declaration;
 use toml_edit::{Array, DocumentMut, Item, Table, value};
 
 use crate::{
@@ -39,8 +38,7 @@ pub fn existing(file: &Path) -> Result<Option<PathBuf>> {
 
 /// Witnesses are written first and the file last and whole, so a failure leaves the old one working.
 pub fn update(file: &Path, report: &Report) -> Result<Changes> {
-    let shipped =
-        KnownFile::shipped(&Declaration { name: report.library.name.clone(), ..Default::default() })?;
+    let shipped = KnownFile::shipped(&report.library.name)?;
     let origin = if file.exists() { Some(file.to_owned()) } else { shipped };
     let old = origin.as_deref().map_or_else(|| Ok(empty()), read)?;
     let parsed = old.trim_start_matches('\u{feff}').parse::<DocumentMut>();

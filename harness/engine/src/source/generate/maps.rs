@@ -15,7 +15,7 @@ pub fn accelerators(swarm: &Swarm<'_>) -> Vec<Device> {
     unusual_accelerators(swarm).unwrap_or_else(|| first_accelerators(swarm))
 }
 
-/// This has dice of its own, so that a backend which accepts neither many devices nor gaps keeps its cases.
+/// More than two, or some with a gap, if this case goes for that.
 fn unusual_accelerators(swarm: &Swarm<'_>) -> Option<Vec<Device>> {
     let sets: [&[u8]; 9] =
         [&[0, 1, 2], &[0, 1, 2, 3], &[0, 1, 2, 3], &[1], &[3], &[0, 2], &[1, 3], &[2, 3], &[0, 1, 3]];

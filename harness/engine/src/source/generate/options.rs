@@ -1,4 +1,4 @@
-//! The options of steps, from among those that an adapter declares.
+//! The options of steps, from among those that a backend declares.
 
 use offcheck_protocol::Feature;
 
@@ -18,7 +18,8 @@ pub fn choose(steps: &mut [Step], swarm: &Swarm<'_>, salt: u64) {
     let breadth = seed.clone().one_of([0, 15, 30, 60]);
     for (index, step) in steps.iter_mut().enumerate() {
         let operation = step.op.operation();
-        for option in swarm.capabilities.options.iter().filter(|it| it.generated && it.operation == operation)
+        for option in
+            swarm.capabilities.options.iter().filter(|it| !it.stored_only && it.operation == operation)
         {
             let mut for_case = seed.clone().with(&option.name);
             let mut dice = Dice::new(for_case.roll() ^ index as u64);

@@ -1,6 +1,4 @@
-//! Opt-in shapes that take a certain tree and a run of steps, which chance alone would seldom bring together.
-//!
-//! All of this has dice of its own, so a backend that accepts none of them gets the cases that it had.
+//! Shapes that take a certain tree and a run of steps, which chance alone would seldom bring together.
 
 use offcheck_protocol::{Device, Feature, Kind, NodeStyle, Operation, Role, Tier};
 

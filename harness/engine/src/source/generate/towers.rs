@@ -1,7 +1,7 @@
 //! Cases made for prefetching: a row of like blocks, offloaded whole, and run several times.
 //!
 //! A library may learn the order of the blocks in one forward and load ahead in the next, so the calls
-//! also change between forwards. All of this has dice of its own.
+//! also change between forwards.
 
 use offcheck_protocol::{Feature, Kind, Operation, Role, Tier};
 

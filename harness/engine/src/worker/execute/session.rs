@@ -3,8 +3,7 @@
 use std::{collections::BTreeMap, rc::Rc};
 
 use offcheck_protocol::{
-    Action, Answer, Clause, Fault, Feature, Operation, Outcome, Reply, Request, Status, Value,
-    adapter::{Ask, Told},
+    Action, Answer, Clause, Fault, Feature, Operation, Outcome, Reply, Request, Status, Unpromised, Value,
     race::Order,
 };
 use strum::VariantArray;
@@ -171,7 +170,8 @@ impl<'a> Session<'a> {
     }
 
     fn build(&mut self, model: usize, action: Action) -> Flow<()> {
-        let outcome = self.set_up(&Request::Act { model, action, fault: None })?;
+        let outcome =
+            self.set_up(&Request::Act { model, action, fault: None, options: Default::default() })?;
         self.observation = self.look(&outcome, false, self.world.nets.len())?;
         Ok(())
     }
@@ -314,35 +314,25 @@ impl<'a> Session<'a> {
             (Some(FaultKind::Forward), Some(at)) => Some(Fault::Forward(at)),
             _ => None,
         };
-        if !step.options.is_empty() {
-            self.set_up(&Request::Adapter(Ask::Choose(step.options.clone())))?;
-        }
         let on_disk = kind.map_or(Ok(false), |kind| self.worker.disk_faults.arm(kind, step.at))?;
-        let reply = self.ask(&Request::Act { model: plan.model, action: plan.action.clone(), fault });
+        let (action, options) = (plan.action.clone(), step.options.clone());
+        let reply = self.ask(&Request::Act { model: plan.model, action, fault, options });
         let tally = if on_disk { self.worker.disk_faults.disarm()? } else { Tally::default() };
-        let (reply, order) = match reply {
-            Ok(Reply::Adapter(Told::Overlapped { order, reply })) => (Ok(*reply), order),
-            reply => (reply, Order::default()),
-        };
-        let reply = match reply {
-            Ok(Reply::Adapter(Told::Unusual { reason, status, reply })) => {
-                self.note_unusual(step.op.operation(), reason, status);
-                Ok(*reply)
-            }
-            reply => reply,
-        };
         let mut outcome = match reply {
             Err(Stop::Broke(Breakdown::Crashed(_))) if tally.fired && kind == Some(FaultKind::Kill) => {
                 return Err(self.reopen(next));
             }
             Ok(Reply::Acted(outcome)) => outcome,
-            Ok(Reply::Unpromised { reason, clauses, outcome }) => {
-                self.release(&reason, if clauses.is_empty() { Clause::VARIANTS } else { &clauses });
-                outcome
-            }
             Ok(_) => return Err(self.unexpected("acted")),
             Err(stop) => return Err(stop),
         };
+        if let Some((reason, status)) = outcome.unusual.take() {
+            self.note_unusual(step.op.operation(), reason, status);
+        }
+        for Unpromised { reason, clauses } in &outcome.unpromised {
+            self.release(reason, if clauses.is_empty() { Clause::VARIANTS } else { clauses });
+        }
+        let order = outcome.order.take().unwrap_or_default();
         outcome.fired = tally.fired || (outcome.fired && fault.is_some());
         match kind {
             Some(kind) if outcome.fired => *self.trial.faults.entry(kind).or_default() += 1,
@@ -362,7 +352,8 @@ impl<'a> Session<'a> {
     /// Makes an advisory of a habit that the library has left. The case goes on.
     fn note_unusual(&mut self, operation: Operation, reason: String, status: Status) {
         let mismatch = Topic::Step { operation }.mismatch(Fact::Error(None), Fact::error_of(&status));
-        let outcome = Outcome { status, ..Outcome::default() };
+        let mut outcome = Outcome::default();
+        outcome.status = status;
         let failure = self.failure(vec![(Clause::ValidNoError, mismatch)], Some(&outcome));
         self.trial.advise(Failure { unpromised: Some(reason), ..failure });
     }

@@ -1,10 +1,8 @@
 """A correct offloader that runs on the CPU, and mutants of it. Each is a way, so one worker has all."""
 
 import torch
-from offcheck import Adapter, Step
-from offcheck.models.generated.kinds import Generated
+from offcheck import Adapter, Generated, Step, Way
 from offcheck.models.steps import state_of, unchanged
-from offcheck.models.ways import Way
 from torch import nn
 
 

@@ -14,7 +14,7 @@ from packaging.version import Version
 from torch import Tensor, nn
 from torch._dynamo.eval_frame import OptimizedModule
 
-from offcheck import Adapter, Declined, DeviceMap, Layout, Stored, Target, Tier, UserHook
+from offcheck import Adapter, Declined, DeviceMap, Layout, Stored, Target, Tier, UserHook, usual
 from offcheck.adapters.accelerate import (
     aligning,
     choices,
@@ -30,8 +30,6 @@ from offcheck.adapters.accelerate.real import GENERATED
 from offcheck.adapters.accelerate_store import closest_hook, is_chained, offloading_hook, stored_by_hook
 from offcheck.adapters.trees import (
     COSTS,
-    MORE_SHAPES,
-    NOT_ON_COMPILED,
     decline_compiled,
     has_tied_buffers,
     has_views,
@@ -39,7 +37,6 @@ from offcheck.adapters.trees import (
 )
 from offcheck.networks.containers import unpack
 from offcheck.networks.modules import program_of
-from offcheck.promises import usual
 
 _PRELOADS = takes(big_modeling.dispatch_model, "preload_module_classes")
 # Releases without `force_hooks` do not promise to leave a model on one device unhooked.
@@ -117,6 +114,7 @@ class Accelerate(Adapter):
         "clean-removal.ties",
         "round-trip.ties-once",
         "bounded-memory.loaded-tie-once",
+        *COSTS,
     )
     # Not accepted, as outside the contract: split-tie, and shared-folder (a used folder is trusted).
     # As undocumented: tensor-key, overlapping-keys, unknown-key, absent-device, foreign-dtype,
@@ -130,17 +128,14 @@ class Accelerate(Adapter):
         "reentrant-call",
         "forward-fault",
         "out-of-memory",
+        "later-main",
+        "scattered",
+        "many-devices",
+        "view-tie",
         *(["ancestor-hook"] if _PRELOADS else []),
         *(["forced-hooks"] if _FORCES else []),
     )
-    rejects: Collection[str] = () if _KNOWS_FP8 else ("fp8",)
-    _departures: ClassVar = {
-        "later-main": ("dispatch", "load"),
-        "scattered": (),
-        **NOT_ON_COMPILED,
-        **MORE_SHAPES,
-        **COSTS,
-    }
+    rejects: Collection[str] = ("work-on-compiled", *([] if _KNOWS_FP8 else ["fp8"]))
 
     _for_dispatch = choices.DISPATCH
     _for_offload = choices.OFFLOAD
@@ -172,7 +167,7 @@ class Accelerate(Adapter):
             self.unpromised("these hooks are there to move or cast all weights", *_COPIES)
             self._other_stage = forwards.hook_next_forward(model, self._for_forward)
 
-    def _after_forward(self, model: nn.Module, given: Tensor, returned: object) -> None:
+    def after_forward(self, model: nn.Module, given: Tensor, returned: object) -> None:
         if model in self._returning and choices.SINCE_1_0 and not program_of(model).reentrant:
             usual(
                 unpack(returned).device == given.device,

@@ -6,9 +6,9 @@ import torch
 from accelerate.utils import modeling
 from torch import Tensor, nn
 
+from offcheck import promised
 from offcheck.adapters.accelerate_store import is_chained, offloading_hook
 from offcheck.adapters.trees import own_tensors
-from offcheck.promises import promised
 
 
 def runs_on(module: nn.Module) -> Any:

@@ -16,10 +16,10 @@ from accelerate import big_modeling, hooks
 from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule
 
+from offcheck import promised
 from offcheck.adapters.accelerate.choices import Chosen, picked
 from offcheck.adapters.trees import own_tensors
 from offcheck.networks.modules import WIDTH, program_of
-from offcheck.promises import promised
 
 
 def applies(model: nn.Module, chosen: Chosen) -> bool:

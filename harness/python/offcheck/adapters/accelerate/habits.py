@@ -11,10 +11,9 @@ from accelerate import big_modeling
 from accelerate.utils import modeling
 from torch import nn
 
-from offcheck import DeviceMap
+from offcheck import DeviceMap, promised, refuses, usual
 from offcheck.adapters.accelerate_store import offloading_hook
 from offcheck.adapters.trees import own_tensors
-from offcheck.promises import promised, refuses, usual
 
 INITIALIZED = "_is_hf_initialized"
 """transformers initialises a parameter again if it has lost this."""

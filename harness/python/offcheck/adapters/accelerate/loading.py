@@ -10,7 +10,7 @@ from accelerate import big_modeling
 from accelerate.utils import modeling
 from torch import Tensor, nn
 
-from offcheck import DeviceMap, Target
+from offcheck import DeviceMap, Target, promised, usual
 from offcheck.adapters.accelerate import habits
 from offcheck.adapters.accelerate.checkpoints import names_in, rewritten
 from offcheck.adapters.accelerate.choices import KEEPS_MARKS, SINCE_1_0, Chosen, picked
@@ -18,8 +18,6 @@ from offcheck.adapters.accelerate.dispatching import only_device
 from offcheck.adapters.accelerate.planning import Plan
 from offcheck.adapters.accelerate.spelling import spelt_dtype, spelt_folder, spelt_map
 from offcheck.adapters.trees import own_tensors, with_main_first
-from offcheck.networks.values import CPU
-from offcheck.promises import promised, usual
 
 _READS_SAFETENSORS = hasattr(modeling, "load_state_dict")
 
@@ -121,7 +119,7 @@ def rebuild(model: nn.Module, device: Target | None, **options: bool) -> None:
                     vars(new)[habits.INITIALIZED] = True
                 setattr(module, name, new)
                 made[old] = getattr(module, name)
-                wanted = place if is_parameter or options else CPU
+                wanted = place if is_parameter or options else torch.device("cpu")
                 promised(made[old].device == wanted, "init_on_device", "make each tensor where it is told to")
     promised(nn.Module.register_parameter is register, "init_on_device", "leave torch as it was")
     # Ties are made afterwards, because in the scope each name would get a tensor of its own.

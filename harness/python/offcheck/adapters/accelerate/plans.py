@@ -6,10 +6,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from offcheck import DeviceMap, Target
+from offcheck import DeviceMap, Target, promised, usual
 from offcheck.adapters.accelerate.choices import Chosen
 from offcheck.adapters.trees import shared_modules, target_of, ties
-from offcheck.promises import promised, usual
 
 _PLANNER = "infer_auto_device_map"
 _BALANCER = "get_balanced_memory"

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from offcheck.contract import Declined
+from offcheck import Declined, Generated, Kind
+from offcheck.adapters.trees import AFTER_COMPILING
 from offcheck.models.generated.compiling import counting, on_net
-from offcheck.models.generated.kinds import AFTER_COMPILING, Generated, Kind
 
 
 def compile_regions(model: Any) -> Any:

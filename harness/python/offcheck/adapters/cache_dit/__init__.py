@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 # It logs each call, and reads this as it is imported.
 os.environ.setdefault("CACHE_DIT_LOG_LEVEL", "error")
@@ -19,8 +19,6 @@ from offcheck.adapters.cache_dit.pipelines import Pipeline, components_of
 from offcheck.adapters.cache_dit.targets import by_default, covering, have_a_tie, is_among, run_in_turn
 from offcheck.adapters.trees import (
     COSTS,
-    MORE_SHAPES,
-    NOT_ON_COMPILED,
     PREFETCHING,
     calls_have_changed,
     decline_compiled,
@@ -58,6 +56,7 @@ class CacheDit(Adapter):
     claims: Collection[str] = (
         *("same-output", "same-state", "ties-hold.storage", "ties-hold.separate", "accepts-valid"),
         *("placement.parameters", "placement.execution", "round-trip.state", "clean-removal", _PEAK),
+        "no-race",
         # It registers its hooks with `always_call`, so that they offload after an error too.
         *("recovers.forward", "recovers.memory", "recovers.next-step"),
     )
@@ -67,19 +66,14 @@ class CacheDit(Adapter):
         # Tied, persistent and prefetched targets stay on the device by design. If this were only
         # `unpromised` for them, their cases would end before the first forward.
         "bounded-memory.leak",
+        *COSTS,
+    )
+    accepts: Collection[str] = (
+        *("ancestor-hook", "offloaded-buffers", "partial-offload", "reentrant-call", "forward-fault"),
+        *("hook-before", "hook-then-offload", "tie-after-removal", "many-devices", "view-tie", *PREFETCHING),
     )
     # A target is loaded only by calling it.
-    rejects: Collection[str] = ("child-read",)
-    _departures: ClassVar = {
-        **dict.fromkeys(("disk", "ancestor-hook", "offloaded-buffers", "partial-offload"), ("offload",)),
-        **dict.fromkeys(("reentrant-call", "forward-fault"), ("offload",)),
-        **dict.fromkeys(("hook-before", "hook-then-offload"), ("offload", "add-hook")),
-        "tie-after-removal": ("offload", "remove"),
-        **NOT_ON_COMPILED,
-        **MORE_SHAPES,
-        **COSTS,
-        **PREFETCHING,
-    }
+    rejects: Collection[str] = ("child-read", "disk", "work-on-compiled")
 
     tuning = Options(
         "offload",

@@ -4,10 +4,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING or find_spec("compressed_tensors.offload"):
-    from offcheck.adapters.compressed_tensors.caches import CAN_LOAD, CompressedTensors
-
-    if CAN_LOAD:
-        from offcheck.adapters.compressed_tensors.loading import WithLoading as WithLoading
+    from offcheck.adapters.compressed_tensors.caches import CompressedTensors
 else:
     from offcheck.adapters.compressed_tensors.hooks import CompressedTensors
 

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from importlib.util import find_spec
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import Any
 
 import compressed_tensors
 import torch
@@ -19,22 +20,24 @@ from offcheck.adapters.compressed_tensors.stores import HAS_ACCELERATE, is_cache
 from offcheck.adapters.compressed_tensors.structure import Structure
 from offcheck.adapters.trees import (
     COSTS,
-    MORE_SHAPES,
-    NOT_ON_COMPILED,
     decline_compiled,
     shared_modules,
     takes,
+    target_of,
+    ties,
 )
 
 if HAS_ACCELERATE:
     from offcheck.adapters.compressed_tensors import conversion
 
 # Earlier releases patch only the classes that the caller has imported. Trees load from transformers 5 on.
-CAN_LOAD: bool = (
+CAN_LOAD = (
     HAS_ACCELERATE
     and takes(ct.load_offloaded_model, "model_class")
     and find_spec("transformers.core_model_loading") is not None
 )
+if CAN_LOAD:
+    from offcheck.adapters.compressed_tensors import loading
 
 
 class CompressedTensors(Structure):
@@ -67,10 +70,11 @@ class CompressedTensors(Structure):
         "clean-removal.plain",
         "clean-removal.hooks",
         "bounded-memory.leak",
+        *(["round-trip.loaded", "round-trip.untouched"] if CAN_LOAD else []),
     )
     # There is no rollback, and nothing is said about what an error leaves behind. It is for inference,
     # and a copy is documented to keep only a tensor's type and attributes. Removal loads each name alone.
-    advisories: Collection[str] = ("recovers", "same-state.requires-grad", "clean-removal.ties")
+    advisories: Collection[str] = ("recovers", "same-state.requires-grad", "clean-removal.ties", *COSTS)
     accepts: Collection[str] = (
         "tied-write",
         "offloaded-buffers",
@@ -83,20 +87,15 @@ class CompressedTensors(Structure):
         "forward-in-scope",
         "write-in-scope",
         "forward-fault",
+        "default-budgets",
+        "many-devices",
+        "view-tie",
         *(["ancestor-hook", "edit-under-ancestor"] if HAS_ACCELERATE else []),
     )
-    # Its scopes are process-wide flags, so one model's scope is open for the other too.
-    rejects: Collection[str] = ("two-models",)
+    # - two-models: its scopes are process-wide flags, so one model's scope is open for the other too.
     # - forward-while-converted: `to_accelerate` is for saving, with `from_accelerate` before any inference.
     # - tight-budget: the planner never uses the disk, and refuses a module that fits no device.
-    _departures: ClassVar = {
-        "forward-while-converted": ("convert",),
-        "tight-budget": ("plan",),
-        "default-budgets": ("plan",),
-        **NOT_ON_COMPILED,
-        **MORE_SHAPES,
-        **COSTS,
-    }
+    rejects: Collection[str] = ("two-models", "forward-while-converted", "tight-budget", "work-on-compiled")
 
     # docs/libraries/compressed-tensors.md says what each option does.
     _spelling = Options(
@@ -165,6 +164,40 @@ class CompressedTensors(Structure):
             habits.check_marks(model)
         if "misuse" in self._probing:
             habits.misuse(model)
+
+    if CAN_LOAD:
+        _loading = Options("load", device_map=["word", "planned"])
+
+        def load(
+            self,
+            model: nn.Module,
+            checkpoint: Path,
+            device_map: DeviceMap,
+            main: torch.device,
+            dtype: torch.dtype | None,
+            layout: Layout,
+        ) -> nn.Module:
+            decline_compiled(model)
+            loading.decline_obstacles(model, checkpoint.parent, device_map)
+            self._imported.update(model.modules())
+            # In memory, a tie arrives whole. On disk, each of its names may get a placeholder of its own.
+            on_disk = {each for name, each in model.named_modules() if target_of(device_map, name) == "disk"}
+            for module, name in (slot for tie in ties(model) for slot in tie if slot[0] in on_disk):
+                self._copied_ties[module] = {name, *self._copied_ties.get(module, ())}
+            # Most other spellings call transformers' planner, which has known failures of its own with ties.
+            spelt, options = loading.spelt(
+                device_map, main, None if ties(model) else self._loading.get("device_map")
+            )
+            with ct.load_offloaded_model(loading.AutoModel, **options):
+                loaded: nn.Module = loading.AutoModel.from_pretrained(
+                    checkpoint.parent, model, dtype, device_map=spelt, offload_folder=str(layout.folder)
+                )
+            # The root is a new object, of a class that was made for transformers.
+            loaded.__class__ = type(model)
+            self._imported.add(loaded)
+            if model in self._copied_ties:
+                self._copied_ties[loaded] = self._copied_ties[model]
+            return loaded
 
     def remove(self, model: nn.Module) -> None:
         decline_compiled(model)

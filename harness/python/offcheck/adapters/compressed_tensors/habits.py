@@ -14,9 +14,9 @@ from compressed_tensors.offload.cache.disk import DiskCache
 from packaging.version import Version
 from torch import nn
 
+from offcheck import promised, refuses, usual
 from offcheck.adapters.compressed_tensors.stores import is_cached
 from offcheck.adapters.trees import own_tensors
-from offcheck.promises import promised, refuses, usual
 
 CHECKED = Version(compressed_tensors.__version__).release >= (0, 21)
 """They have been read off this release."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from contextlib import AbstractContextManager
-from typing import Any, ClassVar
+from typing import Any
 
 import compressed_tensors
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from offcheck import Adapter, Declined, Layout, Stored, Tier
 from offcheck.adapters.accelerate_store import offloading_hook, stored_by_hook
-from offcheck.adapters.trees import NOT_ON_COMPILED, decline_compiled, owner, plain_device, shared_modules
+from offcheck.adapters.trees import decline_compiled, owner, plain_device, shared_modules
 
 _DISPATCHES = hasattr(ct, "offloaded_dispatch")
 
@@ -54,8 +54,7 @@ class CompressedTensors(Adapter):
     )
     # The disk is refused, and `disable_offloading` patches the hook of every model in the process.
     # What accelerate's hooks do to a `defaultdict` or a tie within a module is no fault of this library's.
-    rejects: Collection[str] = ("disk", "two-models", "defaultdict-io", "same-module-tie")
-    _departures: ClassVar = NOT_ON_COMPILED
+    rejects: Collection[str] = ("disk", "two-models", "defaultdict-io", "same-module-tie", "work-on-compiled")
 
     def stored(self, model: nn.Module, tensor: str) -> Stored | None:
         return stored_by_hook(model, tensor)

@@ -1,6 +1,5 @@
 """`load_offloaded_model`: transformers loads a checkpoint, and compressed-tensors takes the model over."""
 
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +8,10 @@ from compressed_tensors import offload as ct
 from safetensors.torch import load_file
 from torch import nn
 
-from offcheck import Declined, DeviceMap, Layout, Options
-from offcheck.adapters.compressed_tensors.caches import CompressedTensors
-from offcheck.adapters.transformers import _decline_reserved_names, _has_a_tie_with_nan
+from offcheck import Declined, DeviceMap
+from offcheck.adapters.transformers import decline_reserved_names, has_a_tie_with_nan
 from offcheck.adapters.transformers.pretrained import from_pretrained, tied_names
 from offcheck.adapters.trees import (
-    decline_compiled,
     has_tied_buffers,
     shared_modules,
     target_of,
@@ -34,42 +31,10 @@ class AutoModel:
         return from_pretrained(skeleton, folder, dtype, **options)
 
 
-class WithLoading(CompressedTensors):
-    """The built-in adapter. It is a class apart, so that users' subclasses of the other get no `load`."""
-
-    claims: Collection[str] = (*CompressedTensors.claims, "round-trip.loaded", "round-trip.untouched")
-    _loading = Options("load", device_map=["word", "planned"])
-
-    def load(
-        self,
-        model: nn.Module,
-        checkpoint: Path,
-        device_map: DeviceMap,
-        main: torch.device,
-        dtype: torch.dtype | None,
-        layout: Layout,
-    ) -> nn.Module:
-        decline_compiled(model)
-        _decline_reserved_names(model)
-        if obstacle := _obstacle(model, checkpoint.parent, device_map):
-            raise Declined(f"transformers cannot load {obstacle}, so compressed-tensors never gets the model")
-        self._imported.update(model.modules())
-        # In memory, a tie arrives whole. On disk, each of its names may get a placeholder of its own.
-        on_disk = {each for name, each in model.named_modules() if target_of(device_map, name) == "disk"}
-        for module, name in (slot for tie in ties(model) for slot in tie if slot[0] in on_disk):
-            self._copied_ties[module] = {name, *self._copied_ties.get(module, ())}
-        # Most other spellings call transformers' planner, which has known failures of its own with ties.
-        spelt, options = _spelt(device_map, main, None if ties(model) else self._loading.get("device_map"))
-        with ct.load_offloaded_model(AutoModel, **options):
-            loaded: nn.Module = AutoModel.from_pretrained(
-                checkpoint.parent, model, dtype, device_map=spelt, offload_folder=str(layout.folder)
-            )
-        # The root is a new object, of a class that was made for transformers.
-        loaded.__class__ = type(model)
-        self._imported.add(loaded)
-        if model in self._copied_ties:
-            self._copied_ties[loaded] = self._copied_ties[model]
-        return loaded
+def decline_obstacles(model: nn.Module, folder: Path, device_map: DeviceMap) -> None:
+    decline_reserved_names(model)
+    if obstacle := _obstacle(model, folder, device_map):
+        raise Declined(f"transformers cannot load {obstacle}, so compressed-tensors never gets the model")
 
 
 def _obstacle(model: nn.Module, folder: Path, device_map: DeviceMap) -> str | None:
@@ -80,7 +45,7 @@ def _obstacle(model: nn.Module, folder: Path, device_map: DeviceMap) -> str | No
         return "a tie within one module"
     if any(key and target_of(device_map, key.rpartition(".")[0]) is not None for key in device_map):
         return "by a map with one key below another"
-    if _has_a_tie_with_nan(model, folder):
+    if has_a_tie_with_nan(model, folder):
         return "a tie that holds NaN"
     on_disk = {name for name in tied_names(model).values() if target_of(device_map, name) == "disk"}
     if on_disk and on_disk - {name for file in folder.glob("*.safetensors") for name in load_file(file)}:
@@ -88,7 +53,7 @@ def _obstacle(model: nn.Module, folder: Path, device_map: DeviceMap) -> str | No
     return None
 
 
-def _spelt(device_map: DeviceMap, main: torch.device, how: str | None) -> tuple[Any, dict[str, int]]:
+def spelt(device_map: DeviceMap, main: torch.device, how: str | None) -> tuple[Any, dict[str, int]]:
     """A `device_map` argument that means this map, and the arguments that the context needs for that."""
     targets = {*device_map.values()}
     if how and targets in ({"cpu"}, {"disk"}) and main.type == "cpu":

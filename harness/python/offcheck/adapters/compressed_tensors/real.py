@@ -1,6 +1,7 @@
 """What compressed-tensors does not promise of generated models."""
 
-from offcheck.models.generated.kinds import AFTER_COMPILING, Generated
+from offcheck import Generated
+from offcheck.adapters.trees import AFTER_COMPILING
 
 GENERATED = Generated(
     unpromised={

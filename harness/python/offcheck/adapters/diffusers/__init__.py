@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import Any
 
 import diffusers
 import torch
@@ -33,8 +33,6 @@ from offcheck.adapters.diffusers.user_hooks import (
 )
 from offcheck.adapters.trees import (
     COSTS,
-    MORE_SHAPES,
-    NOT_ON_COMPILED,
     PREFETCHING,
     calls_have_changed,
     decline_compiled,
@@ -55,7 +53,6 @@ else:
 # With a stream, these learn the order of the groups in the first forward.
 _PREFETCH_HOOK_NAMES = ("layer_execution_tracker", "lazy_prefetch_group_offloading")
 _IN_TURN = "a group is consecutive blocks, which are to be called once each, in order"
-_PLACING = ("offload", "dispatch", "load", "remove")
 
 
 class Diffusers(Adapter):
@@ -83,9 +80,10 @@ class Diffusers(Adapter):
         "round-trip.state",
         "clean-removal",
         "bounded-memory.leak",
+        "no-race",
     )
     # Undocumented: a group stays loaded after an error.
-    advisories: Collection[str] = ("recovers.forward", "recovers.memory", "recovers.next-step")
+    advisories: Collection[str] = ("recovers.forward", "recovers.memory", "recovers.next-step", *COSTS)
     # Its documentation uses one folder for two models, and offloads each part of a pipeline alone.
     accepts: Collection[str] = (
         "ancestor-hook",
@@ -95,20 +93,22 @@ class Diffusers(Adapter):
         "hook-then-offload",
         "shared-folder",
         "forward-fault",
+        "scattered",
+        "many-devices",
+        "view-tie",
+        *PREFETCHING,
     )
     # Weights are loaded only by calling their module, and a new hook always runs first. Inputs are
     # moved by accelerate, so what that does to a `defaultdict` is no fault of this library's.
-    rejects: Collection[str] = ("child-read", "hook-after", "defaultdict-io")
     # Only a forward reads the disk: `state_dict` does not, and nothing public ends group offloading.
-    _departures: ClassVar = {
-        "disk-read-back": ("read-state", "save", "remove"),
-        "scattered": (),
-        **NOT_ON_COMPILED,
-        **MORE_SHAPES,
-        **COSTS,
-        **PREFETCHING,
-    }
-    _ways = WAYS
+    rejects: Collection[str] = (
+        "child-read",
+        "hook-after",
+        "defaultdict-io",
+        "disk-read-back",
+        "work-on-compiled",
+    )
+    ways = WAYS
     generated_models = GENERATED
 
     _offloading = Options(
@@ -121,15 +121,6 @@ class Diffusers(Adapter):
 
     _groups: Mapping[int, list[Any]]
     """While a model is being inspected: the groups of each tensor, by its id."""
-
-    def __init_subclass__(cls) -> None:
-        # The library's answer need not hold for a model that a subclass has placed in its own way.
-        places = any(getattr(cls, name) is not getattr(Diffusers, name) for name in _PLACING)
-        if places and cls.usable_device is Diffusers.usable_device:
-            cls.usable_device = None  # type: ignore[assignment]
-            if "placement.answers" in cls.claims:
-                cls.claims = tuple(each for each in cls.claims if each != "placement.answers")
-        super().__init_subclass__()
 
     @contextmanager
     def inspecting(self, model: nn.Module) -> Iterator[None]:

@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from offcheck import Declined, Generated, Kind, Step, Way
 from offcheck.adapters.diffusers.real import offload_groups, offload_models, offload_sequentially, remove
-from offcheck.contract import Declined, Step
+from offcheck.adapters.trees import AFTER_COMPILING
 from offcheck.models import adapted
 from offcheck.models.generated.compiling import compile_blocks, compile_whole
-from offcheck.models.generated.kinds import AFTER_COMPILING, Generated, Kind
 from offcheck.models.steps import state_of, unchanged
-from offcheck.models.ways import Way
 
 
 def group_leaf(model: Any, device: str, to: str, folder: str, options: list[str]) -> Any:

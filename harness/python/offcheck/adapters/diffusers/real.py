@@ -6,9 +6,8 @@ import diffusers
 import torch
 from diffusers.hooks import apply_group_offloading
 
-from offcheck.contract import Step
+from offcheck import Step, Way
 from offcheck.models.steps import root_of, save_pretrained
-from offcheck.models.ways import Way
 
 
 def group_leaf(model: Any, device: str, to: str, folder: str) -> Any:

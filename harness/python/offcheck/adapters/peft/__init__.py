@@ -28,8 +28,8 @@ class Peft(Transformers):
     packages: Collection[str] = ("peft", "transformers", "accelerate")
     offloading_code: Collection[str] = ("peft/utils/integrations.py", "peft/tuners/tuners_utils.py")
     own_steps = STEPS
-    _ways = WAYS
-    _offloads = False
+    ways = WAYS
+    offloads = False
     # These would only show bugs of transformers' again.
     claims: Collection[str] = tuple(each for each in Transformers.claims if each != "map-valid.covers")
     rejects: Collection[str] = (*Transformers.rejects, "offloaded-tie", "non-contiguous")

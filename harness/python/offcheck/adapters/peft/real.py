@@ -4,10 +4,9 @@ from typing import Any
 
 from peft import LoraConfig, PeftModel, get_peft_model
 
-from offcheck import Adapter, Step, Target
+from offcheck import Adapter, Step, Target, Way
 from offcheck.adapters.transformers.real import with_budgets, with_map
 from offcheck.models import steps
-from offcheck.models.ways import Way
 
 
 def add_adapter(model: Any) -> Any:

@@ -10,12 +10,11 @@ from safetensors.torch import load_file
 from torch import nn
 from transformers.integrations import accelerate as integration
 
-from offcheck import Adapter, Declined, DeviceMap, Layout, Step, Stored, Target
+from offcheck import Adapter, Declined, DeviceMap, Layout, Step, Stored, Target, Way
 from offcheck.adapters.accelerate_store import stored_by_hook
 from offcheck.adapters.transformers.pretrained import as_pretrained, from_pretrained, tied_names
 from offcheck.adapters.transformers.real import STEPS, WAYS
 from offcheck.adapters.trees import with_main_first
-from offcheck.models.ways import Way
 
 transformers.logging.disable_progress_bar()
 
@@ -62,7 +61,7 @@ class Transformers(Adapter):
     )
 
     own_steps: Collection[Step] = STEPS
-    _ways: Collection[Way] = WAYS
+    ways: Collection[Way] = WAYS
 
     def stored(self, model: nn.Module, tensor: str) -> Stored | None:
         return stored_by_hook(model, tensor)
@@ -76,8 +75,8 @@ class Transformers(Adapter):
         dtype: torch.dtype | None,
         layout: Layout,
     ) -> nn.Module:
-        _decline_reserved_names(model)
-        if _has_a_tie_with_nan(model, checkpoint.parent):
+        decline_reserved_names(model)
+        if has_a_tie_with_nan(model, checkpoint.parent):
             self.unpromised("names that a checkpoint has twice are tied only if equal, which NaN never is")
         device_map = with_main_first(device_map, main)
         options = {"offload_folder": str(layout.folder), "offload_buffers": layout.buffers}
@@ -85,7 +84,7 @@ class Transformers(Adapter):
         return loaded
 
     def save(self, model: nn.Module, folder: Path, shard_bytes: int | None) -> None:
-        _decline_reserved_names(model)
+        decline_reserved_names(model)
         if not any(parameter.is_floating_point() for parameter in model.parameters()):
             self.unpromised("a model is saved with the dtype of its first floating-point parameter")
         options = {} if shard_bytes is None else {"max_shard_size": shard_bytes}
@@ -97,18 +96,18 @@ class Transformers(Adapter):
             self, model: nn.Module, budgets: dict[Target, int], no_split: list[str], dtype: torch.dtype | None
         ) -> Any:
             """What `device_map="sequential"` does with `max_memory` and `_no_split_modules`."""
-            _decline_reserved_names(model)
+            decline_reserved_names(model)
             return integration.infer_auto_device_map(as_pretrained(model), budgets, no_split)
 
 
-def _has_a_tie_with_nan(model: nn.Module, folder: Path) -> bool:
+def has_a_tie_with_nan(model: nn.Module, folder: Path) -> bool:
     ties = tied_names(model)
     files = folder.glob("*.safetensors") if ties else ()
     state = {name: value for file in files for name, value in load_file(file).items()}
     return any(state[name].float().isnan().any() for name in ties if name in state)
 
 
-def _decline_reserved_names(model: nn.Module) -> None:
+def decline_reserved_names(model: nn.Module) -> None:
     if any(
         hasattr(transformers.PreTrainedModel, name)
         for name in model._modules | model._parameters | model._buffers

@@ -7,9 +7,8 @@ from accelerate import cpu_offload
 from accelerate.utils.modeling import get_state_dict_offloaded_model
 from torch import Tensor
 
-from offcheck import DeviceMap, Step, Target
+from offcheck import DeviceMap, Step, Target, Way
 from offcheck.models import steps
-from offcheck.models.ways import Way
 
 
 def with_map(cls: Any, checkpoint: str, dtype: torch.dtype, device_map: DeviceMap, folder: str) -> Any:

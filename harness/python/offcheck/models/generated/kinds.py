@@ -1,9 +1,8 @@
 """What generated models are made of, under the names that a case file uses."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from pkgutil import resolve_name
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any
 
 from offcheck.contract import Step
 from offcheck.importing import BadInput
@@ -11,25 +10,10 @@ from offcheck.models.generated import compiling, layers, quantized
 from offcheck.models.generated.net import Net, run, seeded
 from offcheck.models.inside import ARBITRARY, SET_BY_LIBRARIES
 from offcheck.models.recipe import Unbuildable
-from offcheck.models.ways import Way
+from offcheck.ways import Kind
 from offcheck.wire import Json
 
 SOURCE = "generated"
-
-
-@dataclass(frozen=True)
-class Kind:
-    name: str
-    role: Literal["layer", "attribute", "host", "compile"]
-    make: Any = None
-    """A function, or as `MODULE:FUNCTION` one whose import is slow or can fail."""
-    simpler: str | None = None
-    """What a reducer tries in its place, so that one bug in both gets one site."""
-    cpu_only: bool = False
-
-    @property
-    def function(self) -> Any:
-        return resolve_name(self.make) if isinstance(self.make, str) else self.make
 
 
 KINDS = (
@@ -72,26 +56,6 @@ BEFORE_ANY_WAY = (
     Step(compiling.compile_blocks_in_place),
 )
 """These leave every name as it is, so a map still fits."""
-
-
-AFTER_COMPILING = {
-    "compiling an offloaded model is documented, and not offloading a compiled one": "before-compile-*"
-}
-"""No built-in library promises this."""
-
-
-@dataclass(frozen=True)
-class Generated:
-    """A built-in adapter's `generated_models`."""
-
-    unpromised: Mapping[str, str] = field(default_factory=dict)
-    """Each reason why something is not promised, with its condition. See docs/generated-models.md."""
-    kinds: tuple[Kind, ...] = ()
-    """Those that only this library has."""
-    ways: tuple[Way, ...] = ()
-    """In place of those that follow from the adapter's methods."""
-    preloads: bool = True
-    """Whether some cases ask for blocks to be loaded whole, if the adapter accepts that."""
 
 
 @dataclass(frozen=True)

@@ -18,10 +18,10 @@ from offcheck.importing import BadInput, maps
 from offcheck.models import functions, specimen
 from offcheck.models.generated.kinds import SOURCE, design_of
 from offcheck.models.recipe import Recipe, Unbuildable
-from offcheck.models.repertoire import READS, RUNS, Repertoire, for_generated, takes
+from offcheck.models.repertoire import READS, RUNS, Repertoire, for_generated, placing_of, takes
 from offcheck.models.steps import arguments, blocks_of, edited, loader_of, moved, not_restored, root_of
-from offcheck.models.ways import Way, placing_of
 from offcheck.networks.values import DTYPES
+from offcheck.ways import Way
 from offcheck.wire import Broken, Json, printable
 from offcheck.worker import folders
 from offcheck.worker.blame import Blame
@@ -61,7 +61,7 @@ class Session:
         ]
         loads = all(takes(way, "checkpoint") or way.unpromised for way in self._for_named.ways.values())
         sample = "type:llama" if loads else "offcheck.models.sample:model"
-        offloads, generated = getattr(self._adapter, "_offloads", True), self._can_generate()
+        offloads, generated = bool(self._adapter.offloads), self._can_generate()
         return {"offer": {"steps": steps, "sample": sample, "offloads": offloads, "generated": generated}}
 
     def _warm(self, start: bool) -> Json:
@@ -83,7 +83,7 @@ class Session:
         changed: Collection[str] = (),
     ) -> Json:
         if not self._repertoire.ways:
-            raise BadInput("--model needs an adapter that has `dispatch` or `offload`")
+            raise BadInput("--model needs an adapter that has `dispatch`, `offload` or `ways`")
         for source in sources:
             specimen.check_source(source, self._repertoire.library)
         if surgery is not None:

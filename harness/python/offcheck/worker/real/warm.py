@@ -13,9 +13,10 @@ from typing import NoReturn
 import torch
 
 from offcheck.models.generated.compiling import compile_whole
-from offcheck.models.generated.kinds import Kind, design_of
+from offcheck.models.generated.kinds import design_of
 from offcheck.models.generated.layers import WIDTH
 from offcheck.models.repertoire import GeneratedRepertoire
+from offcheck.ways import Kind
 from offcheck.wire import Json, printable
 
 # Like the statuses of `serve`, one that a library is unlikely to exit with.

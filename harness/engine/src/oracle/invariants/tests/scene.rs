@@ -137,7 +137,8 @@ fn raised(refusal: Option<Refusal>) -> Status {
 }
 
 fn outcome(net: &Net, plan: &StepPlan) -> Outcome {
-    let mut outcome = Outcome { answer: plan.answer.clone(), ..Outcome::default() };
+    let mut outcome = Outcome::default();
+    outcome.answer.clone_from(&plan.answer);
     if let Expectation::Refuse(reasons) = &plan.expectation {
         outcome.status = raised(Some(reasons[0]));
     }
@@ -185,9 +186,12 @@ fn target(rest: Rest) -> Target {
 }
 
 fn observation(world: &World<'_>) -> Observation {
-    let snapshot = |(model, net): (usize, &Net)| Snapshot {
-        tensors: net.names().iter().map(|named| (named.path.clone(), seen(model, net, named))).collect(),
-        hooked: BTreeMap::new(),
+    let snapshot = |(model, net): (usize, &Net)| {
+        let mut snapshot = Snapshot::default();
+        snapshot
+            .tensors
+            .extend(net.names().iter().map(|named| (named.path.clone(), seen(model, net, named))));
+        snapshot
     };
     let usage = |device| Usage { live: world.held(device).per_tensor, peak: world.held(device).per_tensor };
     let memory =
@@ -215,16 +219,12 @@ fn seen(model: usize, net: &Net, named: &Named<'_>) -> Seen {
             open.then_some(net.nodes[named.node].runs_on),
         ),
     };
-    Seen {
-        role: named.slot.role,
-        device,
-        dtype: cell.value.dtype,
-        shape: cell.value.shape.clone(),
-        requires_grad: cell.requires_grad,
-        storage: device.map(|_| (model * 10_000 + named.cell) as u64),
-        rest,
-        value: Some(cell.value.clone()),
-        loaded: (open && rest != wire::Rest::Resident).then(|| cell.value.clone()),
-        error: None,
-    }
+    let mut seen = Seen::default();
+    (seen.role, seen.device, seen.rest) = (named.slot.role, device, rest);
+    (seen.dtype, seen.shape) = (cell.value.dtype, cell.value.shape.clone());
+    seen.requires_grad = cell.requires_grad;
+    seen.storage = device.map(|_| (model * 10_000 + named.cell) as u64);
+    seen.value = Some(cell.value.clone());
+    seen.loaded = (open && rest != wire::Rest::Resident).then(|| cell.value.clone());
+    seen
 }

@@ -1,17 +1,16 @@
-"""The ways in which a library offloads a real model."""
+"""What an adapter says about real and generated models."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pkgutil import resolve_name
+from typing import Any, Literal
 
 from offcheck.contract import Step
-from offcheck.networks.values import DTYPES, decode_map, decode_target
-from offcheck.wire import Json
 
 
 @dataclass(frozen=True)
 class Way:
-    """One public way to offload. A built-in adapter lists its own in `_ways`."""
+    """One public way to offload a real model, for an adapter's `ways`."""
 
     name: str
     place: Callable[..., Any]
@@ -41,15 +40,32 @@ class Way:
     """What the twin goes through, if `place` does more than offload."""
 
 
-def placing_of(layout: Json) -> dict[str, Any]:
-    """The arguments of `Way.place` that a layout of the protocol gives."""
+@dataclass(frozen=True)
+class Kind:
+    """A part of generated models: a layer, an attribute, a host for the layers, or a way to compile."""
 
-    placing: dict[str, Any] = {
-        "device": layout.get("device", "cpu"),
-        "dtype": DTYPES[layout.get("dtype", "f32")],
-    }
-    if "map" in layout:
-        placing["device_map"] = decode_map(layout["map"])
-    if "budgets" in layout:
-        placing["budgets"] = {decode_target(device): size for device, size in layout["budgets"].items()}
-    return placing | {"to": layout.get("to", "cpu"), "options": layout.get("options", [])}
+    name: str
+    role: Literal["layer", "attribute", "host", "compile"]
+    make: Any = None
+    """A function, or as `MODULE:FUNCTION` one whose import is slow or can fail."""
+    simpler: str | None = None
+    """What a reducer tries in its place, so that one bug in both gets one site."""
+    cpu_only: bool = False
+
+    @property
+    def function(self) -> Any:
+        return resolve_name(self.make) if isinstance(self.make, str) else self.make
+
+
+@dataclass(frozen=True)
+class Generated:
+    """For `generated_models`, where there is more to say than what is not promised."""
+
+    unpromised: Mapping[str, str] = field(default_factory=dict)
+    """Each reason why something is not promised, with its condition. See docs/generated-models.md."""
+    kinds: tuple[Kind, ...] = ()
+    """Those that only this library has."""
+    ways: tuple[Way, ...] = ()
+    """In place of those that follow from the adapter's methods."""
+    preloads: bool = True
+    """Whether some cases ask for blocks to be loaded whole, if the adapter accepts that."""
