@@ -59,6 +59,6 @@ impl Quota {
 /// always are, and the certificate names its devices.
 pub fn untested(report: &Report) -> impl Iterator<Item = Clause> {
     let accelerators = report.features.contains_key(&Feature::Accelerator);
-    let checked = report.checked.iter().copied();
-    checked.filter(move |clause| accelerators && report.clauses[clause].status == Status::NotExercised)
+    let idle = report.clauses.iter().filter(move |(_, it)| accelerators && it.status == Status::NotExercised);
+    idle.map(|(clause, _)| *clause).filter(|clause| report.checked.contains(clause))
 }

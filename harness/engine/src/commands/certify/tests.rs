@@ -1,4 +1,4 @@
-use offcheck_protocol::{Clause, Invariant};
+use offcheck_protocol::{Clause, Feature, Invariant};
 use serde_json::{Map, json};
 use strum::VariantArray;
 
@@ -59,4 +59,15 @@ fn the_search_gives_up_only_on_an_invariant_that_never_comes_up() {
         QUOTA.is_settled(&report)
     };
     assert_eq!([settled(PATIENCE - 1, 0), settled(PATIENCE, 1), settled(PATIENCE, 0)], [false, false, true]);
+}
+
+#[test]
+fn an_opt_in_advisory_has_no_tally_and_holds_nothing_up() {
+    let mut report = with(Clause::MapTies, Status::NotExercised, 0);
+    report.features.insert(Feature::Accelerator, 1);
+    report.clauses.remove(&Clause::MemoryMoved);
+    report.checked.insert(Clause::MemoryMoved);
+    assert!(QUOTA.is_settled(&report));
+    report.checked.insert(Clause::MapTies);
+    assert!(!QUOTA.is_settled(&report));
 }
