@@ -156,8 +156,17 @@ def sliced_views(stem: nn.Linear) -> nn.Module:
     return layer
 
 
+class AnyStrides(nn.Linear):
+    """A store need not keep a weight's strides, and they decide the order in which a product is summed."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.linear(x, self.weight.contiguous(), self.bias)
+
+
 def transposed_view(stem: nn.Linear) -> nn.Module:
-    return with_weight(nn.Parameter(stem.weight.detach().t()))
+    layer = AnyStrides(WIDTH, WIDTH)
+    layer.weight = nn.Parameter(stem.weight.detach().t())
+    return layer
 
 
 def row_view(stem: nn.Linear) -> nn.Module:
