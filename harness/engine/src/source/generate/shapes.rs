@@ -39,7 +39,7 @@ impl Swarm<'_> {
 pub fn furnish(mut case: Case, swarm: &Swarm<'_>) -> Case {
     use Feature::*;
     type Addition = fn(&mut Case, &Swarm<'_>, &mut Dice);
-    let additions: [(&[Feature], Addition); 5] = [
+    let additions: [(&[Feature], Addition); 6] = [
         (&GRAPH_SHAPES, |case, swarm, dice| {
             if case.modules.iter().all(|spec| spec.kind != Kind::Graph) {
                 push(case, new_child(case, swarm, dice), Kind::Graph, swarm, dice);
@@ -60,6 +60,10 @@ pub fn furnish(mut case: Case, swarm: &Swarm<'_>) -> Case {
         (&[EmptyParameterList], |case, swarm, dice| {
             let at = new_child(case, swarm, dice);
             insert(case, ModuleSpec::new(at, Kind::ParameterList), dice);
+        }),
+        (&[EmptyDisk], |case, swarm, dice| {
+            let at = new_child(case, swarm, dice);
+            insert(case, ModuleSpec::new(at, Kind::Block), dice);
         }),
     ];
     let mut dice = Dice::new(swarm.seed).with("furnish");
