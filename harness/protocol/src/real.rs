@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    DType, Device, DeviceMap, Fault, FaultPoints, Line, Operation, Status, Tier, adapter::Chosen, race::Order,
+    Chosen, DType, Device, DeviceMap, Fault, FaultPoints, Line, Operation, Status, Tier, race::Order,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -257,7 +257,7 @@ pub struct Seen {
     /// Where a fault could have struck, and whether one did.
     pub points: FaultPoints,
     pub fired: bool,
-    pub order: Order,
+    pub order: Option<Order>,
     /// The map that a planner made.
     pub map: Option<DeviceMap>,
     pub raised_at: Option<Spot>,

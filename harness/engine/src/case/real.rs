@@ -5,8 +5,7 @@ pub mod traits;
 use std::sync::Arc;
 
 use offcheck_protocol::{
-    Device, DeviceMap, Target,
-    adapter::Chosen,
+    Chosen, Device, DeviceMap, Target,
     real::{Layout, Model, Outline},
 };
 use serde::{Deserialize, Serialize};

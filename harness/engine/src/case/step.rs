@@ -3,8 +3,8 @@
 use std::{any::Any, collections::BTreeMap};
 
 use offcheck_protocol::{
-    DType, Device, DeviceMap, Fault, FaultPoints, Feature, Kind, NodeStyle, Operation, Tier, WrapperStyle,
-    adapter::Chosen, with_operations,
+    Chosen, DType, Device, DeviceMap, Fault, FaultPoints, Feature, Kind, NodeStyle, Operation, Tier,
+    WrapperStyle, with_operations,
 };
 use serde::{Deserialize, Serialize};
 

@@ -20,9 +20,7 @@ use std::{
 };
 
 use offcheck_protocol::{
-    Declaration, Devices, Invariant, PROTOCOL, Reply, Request,
-    adapter::{Ask, Told},
-    real::Kind,
+    Declaration, Devices, Invariant, PROTOCOL, Reply, Request, Unpromised, adapter::Ask, real::Kind,
 };
 
 pub use disk_fault::{DiskFaults, Tally};
@@ -101,12 +99,6 @@ impl Worker {
         };
         worker.declaration = worker.spawn()?;
         worker.capabilities = worker.check_declaration().map_err(|problem| worker.broken(&problem))?;
-        if launch.python.is_some() {
-            match worker.exchange(&Request::Adapter(Ask::Options {}), limits.start)? {
-                Ok(Reply::Adapter(Told::Options(options))) => worker.capabilities.offer(options),
-                _ => return Err(worker.broken("it does not list its options")),
-            }
-        }
         Ok(worker)
     }
 
@@ -149,9 +141,9 @@ impl Worker {
                 format!("it has no accelerator for `--devices {}`: try `--devices cpu`", self.devices)
             }
             _ => {
-                let accelerators = if self.devices == Devices::Cpu { 0 } else { *accelerators };
-                let mut capabilities =
-                    Capabilities::declared(&Declaration { accelerators, ..self.declaration.clone() })?;
+                let mut usable = self.declaration.clone();
+                usable.accelerators = if self.devices == Devices::Cpu { 0 } else { *accelerators };
+                let mut capabilities = Capabilities::declared(&usable)?;
                 if !self.can_judge(Invariant::NoRace) {
                     capabilities.waive(Invariant::NoRace);
                 }
@@ -238,6 +230,10 @@ impl Worker {
                 Ok(Reply::Died { how }) => {
                     self.warm = None;
                     return Ok(Err(Breakdown::Crashed(how)));
+                }
+                Ok(Reply::Unpromised { reason, clauses, mut outcome }) => {
+                    outcome.unpromised.push(Unpromised { reason, clauses });
+                    return Ok(Ok(Reply::Acted(outcome)));
                 }
                 Ok(reply) => return Ok(Ok(reply)),
                 Err(error) if is_meant_as_reply(&reply) => {

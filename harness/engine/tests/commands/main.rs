@@ -21,3 +21,4 @@ mod unstarted;
 mod update_known;
 mod vacuous;
 mod verdicts;
+mod ways;

@@ -77,6 +77,10 @@ fn a_fault_a_race_a_leak_and_an_options_bug_are_found_on_a_real_architecture() {
 #[test]
 fn placement_is_judged_after_an_edit() {
     let desk = desk();
+    desk.write(
+        "offloads.py",
+        &OFFLOADS.replace(r#"*("same-output", "#, r#"*("stays-meta", "same-output", "#),
+    );
     let mut expected = Vec::new();
     for (edit, broken) in [
         ("swap", None),

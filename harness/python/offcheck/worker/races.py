@@ -57,16 +57,12 @@ class Tracker:
             TRACE.watcher = None
             observing.enter_context(simcuda.observing())
 
-    def wrap(self, reply: Json) -> Json:
-        """Adds what was tracked to the reply to an action, if anything could have raced."""
-        order = self.order()
-        return {"adapter": {"overlapped": {"order": order, "reply": reply}}} if any(order.values()) else reply
-
-    def order(self) -> Json:
-        """What was tracked since this was last called."""
+    def order(self) -> Json | None:
+        """What was tracked in an action, if anything could have raced."""
         self._collect()
         races, self._races = self._races, []
-        return {**simcuda._take_overlaps(), "races": races}
+        overlaps = simcuda._take_overlaps()
+        return {**overlaps, "races": races} if races or any(overlaps.values()) else None
 
     def _note(self, module: nn.Module, name: str, tensor: Tensor) -> None:
         """A loaded weight is usually freed by the end of the forward, so it is named while it is in use."""

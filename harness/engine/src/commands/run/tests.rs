@@ -30,7 +30,9 @@ const CASES: [&str; 3] = [
 fn start(folder: &Path, name: &str, line: &str) -> (Search, Worker) {
     let mark = folder.join("mark").display().to_string();
     let once = format!("def once():\n    return not os.path.exists({mark:?}) and not os.mkdir({mark:?})\n");
-    let planted = TOY.replace("        hosted = {}\n", &format!("        {line}\n        hosted = {{}}\n"));
+    let planted = TOY
+        .replace("    rejects =", "    generated_models = True\n    rejects =")
+        .replace("        hosted = {}\n", &format!("        {line}\n        hosted = {{}}\n"));
     let file = folder.join(name);
     fs::write(&file, format!("{planted}\nimport itertools, offcheck, os\nCALLS = itertools.count()\n{once}"))
         .unwrap();

@@ -20,6 +20,9 @@ type Edit = Box<dyn Fn(&mut Case)>;
 
 type Pass = fn(&Case) -> Vec<Edit>;
 
+/// A case's tags, and its sizes in order of importance.
+type Measures = Option<(Tags, [usize; 6])>;
+
 /// What can be done to one kind of case.
 struct Edits {
     /// The families of edits, the most drastic first.
@@ -30,8 +33,8 @@ struct Edits {
     /// Those that give a case's neighbours, and other ways to offload it.
     nearby: &'static [Pass],
     otherwise: &'static [Pass],
-    /// Makes an edited case valid, if it can be. Returns its tags, and its sizes in order of importance.
-    measure: fn(&mut Case) -> Option<(Tags, [usize; 6])>,
+    /// Makes an edited case valid, if it can be.
+    measure: fn(&mut Case) -> Measures,
 }
 
 const TREE_PASSES: &[Pass] = &[
@@ -72,7 +75,7 @@ impl Edits {
 
 /// Drops the steps that have lost their meaning, and gives up if the tree has. The sizes are of its steps,
 /// unusual features, modules, tensors, all features and tight budgets.
-fn measure_tree(case: &mut Case) -> Option<(Tags, [usize; 6])> {
+fn measure_tree(case: &mut Case) -> Measures {
     let steps = std::mem::take(&mut case.steps);
     let mut world = World::new(case, Path::new("")).ok()?;
     let (mut tags, mut kept) = (world.initial_tags(), Vec::new());

@@ -8,10 +8,10 @@ use offcheck_protocol::{
     real::{Layout, Model, Outline, Takes, Unit, UnitKind},
 };
 
-use super::{Edit, Edits};
+use super::{Edit, Edits, Measures};
 use crate::{
     case::{
-        Case, Tags,
+        Case,
         real::{
             RealCase, target_of,
             traits::{self, PLAIN},
@@ -39,7 +39,7 @@ pub(super) const GENERATED: Edits = Edits {
     ..NAMED
 };
 
-fn measure_named(case: &mut Case) -> Option<(Tags, [usize; 6])> {
+fn measure_named(case: &mut Case) -> Measures {
     let case = case.real.as_ref().filter(|case| case.problem().is_none())?;
     let (layout, tags) = (&case.layout, case.tags());
     let outline = case.context.outline.as_deref();
@@ -50,7 +50,7 @@ fn measure_named(case: &mut Case) -> Option<(Tags, [usize; 6])> {
     Some((tags, size))
 }
 
-fn measure_generated(case: &mut Case) -> Option<(Tags, [usize; 6])> {
+fn measure_generated(case: &mut Case) -> Measures {
     let case = case.real.as_ref().filter(|case| case.problem().is_none())?;
     let (RealCase { layout, model, .. }, tags) = (case, case.tags());
     let parts = model.blocks + model.block.len() + model.after.len();

@@ -71,7 +71,7 @@ impl<'a> Sides<'a> {
         let leaks = verdicts.iter().any(|(clause, it)| *clause == Clause::MemoryLeak && it.is_some());
         verdicts.extend(self.peak().filter(|_| !leaks));
         let mut races = invariants::Verdicts::default();
-        invariants::judge_order(&seen.order, &mut races);
+        seen.order.iter().for_each(|order| invariants::judge_order(order, &mut races));
         verdicts.extend(races.clauses);
         verdicts
     }

@@ -1,4 +1,6 @@
-"""A library for real architectures. It does not unload after a fault, and each value of its option plants a bug."""
+"""A library for real models that stays loaded after a fault. Each value of its option plants a bug."""
+
+import functools
 
 import torch
 from offcheck import Adapter, Options, Stored
@@ -29,6 +31,7 @@ def attach(module, device, bug):
             for name, value in kept.items()
         }
 
+    @functools.wraps(forward)
     def hooked(*args, **kwargs):
         args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to(device), (args, kwargs))
         place(load())

@@ -7,10 +7,7 @@ from typing import TYPE_CHECKING
 SUPPORTED_RELEASES = {"compressed-tensors": ">=0.10.0"}
 
 if TYPE_CHECKING or find_spec("compressed_tensors.offload"):
-    from offcheck.adapters.compressed_tensors.caches import CAN_LOAD, CompressedTensors
-
-    if CAN_LOAD:
-        from offcheck.adapters.compressed_tensors.loading import WithLoading as WithLoading
+    from offcheck.adapters.compressed_tensors.caches import CompressedTensors
 else:
     from offcheck.adapters.compressed_tensors.hooks import CompressedTensors
 

@@ -3,8 +3,7 @@
 use std::{path::Path, sync::Arc};
 
 use offcheck_protocol::{
-    Device,
-    adapter::{Chosen, Offered},
+    Chosen, Device, Offered,
     real::{Model, Outline},
 };
 
@@ -100,7 +99,11 @@ fn options_of<'a>(case: &RealCase, backend: &'a Capabilities) -> Vec<&'a Offered
     let ways = case.context.outline.iter().flat_map(|outline| &outline.ways);
     let calls =
         Vec::from_iter(ways.filter(|way| way.name == case.layout.way).flat_map(|way| &way.operations));
-    backend.options.iter().filter(|option| option.generated && calls.contains(&&option.operation)).collect()
+    backend
+        .options
+        .iter()
+        .filter(|option| !option.stored_only && calls.contains(&&option.operation))
+        .collect()
 }
 
 /// A case that has held, with each value of each option, with all the options for streams, and with each fault.
