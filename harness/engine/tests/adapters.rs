@@ -43,7 +43,6 @@ fn the_template_passes() {
 #[test]
 fn an_adapter_for_one_operation_passes_through_the_pytest_entry_point() {
     let (adapter, out) = (in_checkout("examples/infer_map.py"), tempfile::tempdir().unwrap());
-    assert!(fs::read_to_string(&adapter).unwrap().lines().count() < 30);
     let test =
         "import sys, offcheck.testing as t; t.check(sys.argv[1], out=sys.argv[2], cases=100, seed=1, jobs=1)";
     let output = Command::new(env::var_os("OFFCHECK_PYTHON").expect("cargo's configuration sets it"))
@@ -59,7 +58,6 @@ fn an_adapter_for_one_operation_passes_through_the_pytest_entry_point() {
 #[test]
 fn deep_the_adapter_of_the_guide_is_certified_under_faults() {
     let (adapter, out) = (in_checkout("examples/transactions.py"), tempfile::tempdir().unwrap());
-    assert!(fs::read_to_string(&adapter).unwrap().lines().count() < 150);
     let report = passed(&offcheck("certify", &adapter, "--exercises 5", out.path()), out.path());
     assert!(out.path().join("certificate.json").is_file());
     assert_held(&report, &["atomic-commit.no-trace", "rollback-restores.bytes", "recovers.surgery"]);

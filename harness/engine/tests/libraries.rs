@@ -11,7 +11,7 @@ use std::{
 };
 
 use offcheck::{
-    Report,
+    Replay, Report, Subject,
     protocol::{Clause, Invariant},
     report::{Finding, ModelStatus, Status},
 };
@@ -147,11 +147,13 @@ fn a_stale_entry_fails_the_run_unless_it_is_for_other_versions() {
     };
     fs::write(
         folder.path().join("known.toml"),
-        format!("format = 1\n{}{}", entry("mended", ">=1"), entry("ancient", "<1")),
+        format!("format = 1\n{}{}", entry("mended", "*"), entry("to-come", ">=99")),
     )
     .unwrap();
+    fs::write(folder.path().join("toy.py"), include_str!("../../python/offcheck/templates/adapter.py"))
+        .unwrap();
     let arguments =
-        ["accelerate", "--known", "known.toml", "--from", "healthy.toml", "--cases", "1", "--devices", "cpu"];
+        ["toy.py", "--known", "known.toml", "--from", "healthy.toml", "--cases", "1", "--devices", "cpu"];
     let (exit, report) = finish(&folder, &mut run(&folder, &arguments));
     assert_eq!((exit, report.stale), (Some(1), vec!["mended".to_owned()]));
 }
@@ -184,7 +186,9 @@ fn a_signal_leaves_an_incomplete_report_with_its_findings_and_nothing_else(
     #[values(libc::SIGINT, libc::SIGTERM)] signal: i32,
 ) {
     let (folder, scratch) = (tempdir().unwrap(), tempdir().unwrap());
-    let mut command = run(&folder, &["accelerate", "--no-known", "--devices", "cpu", "--time", "600"]);
+    fs::write(folder.path().join("toy.py"), include_str!("commands/adapter.py")).unwrap();
+    let mut command = run(&folder, &["toy.py", "--devices", "cpu", "--time", "600"]);
+    command.env("TOY_BUG", "1");
     let mut child = command.env("TMPDIR", scratch.path()).stdout(Stdio::null()).spawn().unwrap();
     let report = || Report::read(&folder.path().join("out"));
     while !report().is_ok_and(|report| !report.findings.is_empty()) {
@@ -216,7 +220,28 @@ fn deep_real_models_hold_or_fail_as_is_known(
     let [sound, broken] = [sound, broken].map(|name| format!("type:{name}"));
     let (exit, report) =
         finish(&folder, &mut run(&folder, &[library, "--model", &sound, "--model", &broken]));
-    assert_eq!(exit, Some(0), "{report}");
-    assert_eq!(report.models[&sound].status, ModelStatus::Held, "{report}");
+    assert_eq!(exit, Some(1), "{report}");
+    assert!(report.findings.iter().all(|finding| finding.reason.is_some()), "{report}");
+    // peft overwrites the checkpoint of any model.
+    assert_eq!(report.models[&sound].status == ModelStatus::Held, library != "peft", "{report}");
     assert_eq!(report.models[&broken].status, ModelStatus::Violated, "{report}");
+}
+
+#[test]
+fn a_sample_of_the_real_models_witnesses_fail_at_their_sites() {
+    let file: toml::Table =
+        fs::read_to_string(format!("{CHECKOUT}/known/transformers.toml")).unwrap().parse().unwrap();
+    let entries = file["known"].as_array().unwrap().iter().filter(|entry| entry.get("site").is_some());
+    let text = |entry: &toml::Value, key: &str| entry[key].as_str().unwrap().to_owned();
+    let (mut sites, witnesses): (Vec<_>, Vec<PathBuf>) = entries
+        .step_by(10)
+        .map(|entry| (text(entry, "site"), format!("{CHECKOUT}/known/{}", text(entry, "witness")).into()))
+        .unzip();
+    let (out, mut replay) = (tempdir().unwrap(), Replay::new(Subject::new("transformers"), witnesses));
+    (replay.out, replay.no_scripts) = (Some(out.path().to_owned()), true);
+    let report = offcheck::replay(&replay).unwrap();
+    let found = report.findings.iter().map(|finding| finding.site.clone().unwrap().key);
+    sites.sort();
+    assert!(sites.len() > 4);
+    assert_eq!(Vec::from_iter(std::collections::BTreeSet::from_iter(found)), sites, "{report}");
 }

@@ -41,7 +41,7 @@ fn a_correct_library_passes_in_every_shape() {
 }
 
 #[test]
-fn deep_each_fault_is_found_in_its_shape() {
+fn each_fault_is_found_in_its_shape() {
     let report = run("    faulty = True", 300);
     for (feature, clause) in FAULTS {
         let mut findings = report.findings.iter().filter(|finding| finding.clause == clause);

@@ -26,7 +26,7 @@ fn run(desk: &Desk, line: &str, status: i32) -> (String, Value) {
 }
 
 #[test]
-fn deep_one_cause_in_two_models_is_one_finding_that_says_where_and_can_be_excused() {
+fn one_cause_in_two_models_is_one_finding_that_says_where_and_can_be_excused() {
     let desk = desk();
     let models = "accelerate --devices cpu --cases 2 --model m.py:Peeks --model m.py:PeeksToo --model m.py:Sound --jobs 1";
     let (said, report) = run(&desk, &format!("{models} --no-known"), 1);
@@ -122,7 +122,7 @@ fn deep_a_step_of_an_adapters_own_holds_and_a_bug_planted_in_it_is_found() {
 }
 
 #[test]
-fn deep_shards_merge_into_the_whole_run() {
+fn shards_merge_into_the_whole_run() {
     let desk = desk();
     let line = "run offloads.py --devices cpu --seed 1 --no-scripts --model m.py:Peeks --model m.py:PeeksToo";
     (1..=2).for_each(|index| drop(desk.offcheck(&format!("{line} --shard {index}/2 --out {index}"), 1)));
@@ -135,7 +135,7 @@ fn deep_shards_merge_into_the_whole_run() {
 }
 
 #[test]
-fn deep_a_baseline_excuses_only_what_it_fails_too() {
+fn a_baseline_excuses_only_what_it_fails_too() {
     let desk = desk();
     desk.write("old/offloads.py", &desk.read("offloads.py"));
     let line = "offloads.py --devices cpu --jobs 1 --no-scripts --baseline old --model m.py:Peeks --model m.py:Sound";
