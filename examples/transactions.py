@@ -1,4 +1,4 @@
-"""Transactions on weights that accelerate has offloaded. docs/adapters.md builds this step by step."""
+"""Transactions on weights that accelerate has offloaded. docs/reference/adapter-api.md is the guide."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -73,7 +73,7 @@ fn deep_the_adapter_of_the_guide_is_certified_under_faults() {
 #[test]
 fn the_guide_quotes_its_adapter() {
     let read = |path| fs::read_to_string(in_checkout(path)).unwrap();
-    let (guide, adapter) = (read("docs/adapters.md"), read("examples/transactions.py"));
+    let (guide, adapter) = (read("docs/reference/adapter-api.md"), read("examples/transactions.py"));
     let section = guide.split("\n## ").find(|section| section.starts_with("Build on")).unwrap();
     let quotes: Vec<_> =
         section.split("```python\n").skip(1).filter_map(|rest| rest.split("```").next()).collect();

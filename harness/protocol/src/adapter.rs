@@ -60,7 +60,7 @@ pub struct Statement {
     pub changed: bool,
 }
 
-/// A function of the library's, and what of it did not run. docs/coverage.md describes the fields.
+/// A function of the library's, and what of it did not run. docs/reference/reports.md describes the fields.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Function {

@@ -1,7 +1,7 @@
 //! The table of operations.
 
 /// Hands the table of operations to another macro, which makes its own part of it: `Action` and
-/// `Operation` here, a case's steps in the engine, and docs/steps.md. An entry reads:
+/// `Operation` here, a case's steps in the engine, and docs/reference/steps.md. An entry reads:
 ///
 /// ```text
 /// /// What it does.

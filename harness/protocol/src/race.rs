@@ -1,4 +1,4 @@
-//! What simulated devices say about the order of an action's work. docs/races.md has the rules.
+//! What simulated devices say about the order of an action's work. docs/reference/races.md has the rules.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};

@@ -79,7 +79,7 @@ pub enum Told {
     Gap(Option<f64>),
 }
 
-/// Which real model. docs/models.md describes the fields.
+/// Which real model. docs/reference/cases.md describes the fields.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Model {
@@ -89,7 +89,7 @@ pub struct Model {
     #[serde(default, skip_serializing_if = "is_default")]
     pub retie: bool,
     pub recipe: Option<String>,
-    /// The rest describe a generated model, as docs/generated-models.md says.
+    /// The rest describe a generated model, as docs/reference/generated-models.md says.
     pub host: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub blocks: usize,

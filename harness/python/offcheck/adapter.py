@@ -61,7 +61,7 @@ class Adapter:
     """Whether `copy.deepcopy` of an offloaded model is meant to work."""
     generated_models: object = False
     """Whether searches also try small models with quantized layers, tensor subclasses, views and compiled
-    code: `True`, a dict of what is not promised, or a `Generated`. See docs/generated-models.md."""
+    code: `True`, a dict of what is not promised, or a `Generated`. See docs/reference/generated-models.md."""
     ways: Collection[Way] = ()
     """The library's calls that offload a real model. By default, `dispatch`, `plan` and `offload` do that."""
     offloads: bool = True

@@ -62,7 +62,7 @@ class Generated:
     """For `generated_models`, where there is more to say than what is not promised."""
 
     unpromised: Mapping[str, str] = field(default_factory=dict)
-    """Each reason why something is not promised, with its condition. See docs/generated-models.md."""
+    """Why something is not promised, each with its condition. See docs/reference/generated-models.md."""
     kinds: tuple[Kind, ...] = ()
     """Those that only this library has."""
     ways: tuple[Way, ...] = ()

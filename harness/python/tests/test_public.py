@@ -13,7 +13,7 @@ from offcheck.worker.declaration import offered_by
 
 PACKAGE = Path(offcheck.__file__).parent
 ADAPTERS = sorted((PACKAGE / "adapters").rglob("*.py"))
-DOCS = Path(__file__).parents[3] / "docs" / "adapters.md"
+DOCS = Path(__file__).parents[3] / "docs" / "reference" / "adapter-api.md"
 
 
 def nodes(files, kind):

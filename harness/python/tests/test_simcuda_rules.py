@@ -1,4 +1,4 @@
-"""The rules of docs/races.md. Each has a program that races, and a twin that differs in one step."""
+"""The rules of docs/reference/races.md. Each has a program that races, and a twin one step apart."""
 
 import io
 import pickle

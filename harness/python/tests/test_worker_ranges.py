@@ -24,7 +24,7 @@ def ranges_of(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_a_built_in_adapter_has_the_documented_range_and_finds_its_release(name):
-    page = Path(__file__).parents[3].joinpath("docs/adapters.md").read_text()
+    page = Path(__file__).parents[3].joinpath("docs/reference/adapter-api.md").read_text()
     oldest = re.search(rf"^\| {name} \| ([\d.]*\d)", page, re.MULTILINE)[1]
     assert {"library": name, "range": f">={oldest}", "found": version(name)} in describe(name)
 

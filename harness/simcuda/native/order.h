@@ -1,5 +1,5 @@
 // Follows the order that CUDA would have guaranteed, and finds the accesses that it leaves open.
-// docs/races.md has the rules. All of it is safe from any thread and across fork, and does nothing
+// docs/reference/races.md has the rules. All of it is safe from any thread and across fork, and does nothing
 // while tracking is off. Nothing here depends on torch.
 #pragma once
 

@@ -2,7 +2,7 @@
 //!
 //! After [`install`], `cuda:0`, `cuda:1` and so on work on a machine without a GPU. They are host
 //! memory behind libtorch's CUDA dispatch key, with byte counters and injectable failures.
-//! `docs/simulated-devices.md` describes them and their limits.
+//! `docs/reference/simulator.md` describes them and their limits.
 //!
 //! This crate does not link libtorch. It carries C++ sources, builds them on first use against
 //! whichever libtorch is loaded, and caches the result.

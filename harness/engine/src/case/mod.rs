@@ -1,5 +1,8 @@
 //! A case: a module tree and the steps to take on it, as a person would write them down.
-#![expect(missing_docs, reason = "docs/cases.md describes every field, for files and for code alike")]
+#![expect(
+    missing_docs,
+    reason = "docs/reference/cases.md describes every field, for files and for code alike"
+)]
 
 pub(crate) mod capabilities;
 mod cut;

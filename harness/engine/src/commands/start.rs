@@ -81,7 +81,7 @@ fn smoke_check(worker: &mut Worker) -> Result<()> {
         let right = matches!(reply, Reply::Acted(outcome) if matches!(&outcome.answer, Some(Answer::Output { value, .. }) if decode(value).eq(decode(&expected))));
         if !right {
             return Err(worker.broken(
-                "a plain model of two linear layers does not give the output that docs/protocol.md defines",
+                "a plain model of two linear layers does not give the output that docs/reference/protocol.md defines",
             ));
         }
     }

@@ -1,5 +1,8 @@
 //! What a run found: `report.json`, and the forms in which people read it.
-#![expect(missing_docs, reason = "docs/reports.md describes every field, for files and for code alike")]
+#![expect(
+    missing_docs,
+    reason = "docs/reference/reports.md describes every field, for files and for code alike"
+)]
 
 mod attempt;
 mod baseline;

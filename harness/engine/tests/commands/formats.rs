@@ -196,10 +196,10 @@ fn the_docs_describe_every_field_of_a_report() {
     add_finding(&mut report, "fresh", "same-output.values", false);
     report["replays"] = json!([{ "file": "a.toml", "skipped": null, "held": [], "broken": [] }]);
     let written = render(&report, 1).0.json("out/report.json");
-    let (docs, finding) = (include_str!("../../../../docs/reports.md"), &written["findings"][0]);
+    let (docs, finding) = (include_str!("../../../../docs/reference/reports.md"), &written["findings"][0]);
     for object in [&written, &written["library"], &written["replays"][0], finding, &finding["tree"][0]] {
         for field in object.as_object().unwrap().keys() {
-            assert!(docs.contains(&format!("`{field}`")), "docs/reports.md lacks `{field}`");
+            assert!(docs.contains(&format!("`{field}`")), "docs/reference/reports.md lacks `{field}`");
         }
     }
 }

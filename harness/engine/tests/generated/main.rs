@@ -1,6 +1,8 @@
-//! The files that are made from the protocol's tables and types. The test fails if a copy is stale, and
-//! `ci/generate` runs it to write them.
+//! The files that are made from the protocol's tables and types, and from the corpora. The test fails if a
+//! copy is stale, and `ci/generate` runs it to write them.
 
+mod corpus;
+mod docs;
 mod pages;
 mod steps;
 mod vocabulary;
@@ -29,7 +31,7 @@ fn schema<T: JsonSchema>() -> Value {
 fn evidence_schema() -> Value {
     let mut schema = schema::<offcheck::report::Mismatch>();
     schema["$defs"]["Operation"] =
-        json!({ "description": "An operation of docs/steps.md.", "type": "string" });
+        json!({ "description": "An operation of docs/reference/steps.md.", "type": "string" });
     schema
 }
 
@@ -41,9 +43,10 @@ fn pretty(mut schema: Value) -> String {
 #[test]
 fn no_generated_file_is_stale() {
     let files = [
-        ("docs/clauses.md", pages::clauses()),
-        ("docs/features.md", pages::features()),
-        ("docs/steps.md", steps::page()),
+        ("docs/reference/clauses.md", pages::clauses()),
+        ("docs/reference/corpus-cases.md", corpus::page()),
+        ("docs/reference/features.md", pages::features()),
+        ("docs/reference/steps.md", steps::page()),
         ("docs/schemas/reply.json", pretty(schema::<Reply>())),
         ("docs/schemas/request.json", pretty(schema::<Request>())),
         ("docs/schemas/evidence.json", pretty(evidence_schema())),

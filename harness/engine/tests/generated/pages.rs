@@ -1,4 +1,4 @@
-//! docs/clauses.md and docs/features.md.
+//! docs/reference/clauses.md and docs/reference/features.md.
 
 use indexmap::IndexMap;
 use offcheck::protocol::{Clause, Feature};
@@ -29,13 +29,13 @@ pub fn clauses() -> String {
 
 A clause is one promise that offcheck can check. An invariant is a group of clauses, and each heading below is one.
 A backend *claims* the clauses that it promises, by their names or by that of a whole invariant. It can list others as
-*advisories*, which are reported and never fail a run. An *opt-in* clause is taken on only by its own name. The reference
-claims all the others. `no-race` is judged only for a Python adapter on simulated devices: see [races](races.md).
+*advisories*, which fail a run only if they hold on its baseline. An *opt-in* clause is taken on only by its own name. The
+reference library claims all the others. `no-race` is judged only for a Python adapter on simulated devices: see [races](races.md).
 
 "Ends the case" marks behaviour that a library may define in its own way. If a backend breaks such a clause without
 claiming it, offcheck can no longer predict its state. The case ends, and what follows is not held against the backend.
 
-[Terms](terms.md) defines the words, and [invariants](invariants.md) says how a step is judged.
+[Terms](../start.md#terms) defines the words, and [invariants](invariants.md) says how a step is judged.
 {}"#,
         notice("harness/protocol/src/clause.rs"),
         sections("\n| Clause | It holds when | Ends the case |\n|---|---|---|\n", rows)
@@ -59,7 +59,7 @@ A feature is something that a case can contain, such as a tie or a map that uses
 An opt-in feature is in a backend's cases only if the backend lists it in `accepts`. Every other feature is standard: it
 is in them unless the backend lists it in `rejects`. A stored case is skipped if it has a feature that the backend does
 not allow, except for {avoidable}.
-[Terms](terms.md) defines the words.
+[Terms](../start.md#terms) defines the words.
 {}"#,
         notice("harness/protocol/src/feature.rs"),
         sections("\n| Feature | Meaning | Opt-in |\n|---|---|---|\n", rows)

@@ -1,4 +1,4 @@
-//! docs/steps.md, from the table of operations and the signatures in the Python `Adapter`.
+//! docs/reference/steps.md, from the table of operations and the signatures in the Python `Adapter`.
 
 use std::{collections::BTreeMap, fs};
 
@@ -67,10 +67,10 @@ pub fn page() -> String {
 
 A step of a [case](cases.md) does one operation to a model. Its `op` names the operation, and its other keys are listed
 below: `{{ op = "offload", to = "disk" }}`. Modules and tensors are named by dotted path, and `""` is the root.
-Every step also takes [a few common keys](cases.md#steps). [Terms](terms.md) defines the words.
+Every step also takes [a few common keys](cases.md#steps). [Terms](../start.md#terms) defines the words.
 
-An [adapter](adapters.md) offers an operation by defining its method, and its cases use no others. A
-[worker](protocol.md) gets each step as an action, whose fields are in [request.json](schemas/request.json).
+An [adapter](../adapters.md) offers an operation by defining its method, and its cases use no others. A
+[worker](protocol.md) gets each step as an action, whose fields are in [request.json](../schemas/request.json).
 
 | Group | Operations |
 |---|---|

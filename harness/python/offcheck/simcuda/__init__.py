@@ -3,8 +3,8 @@
     import offcheck.simcuda
     offcheck.simcuda.install(2)  # before importing accelerate, transformers or diffusers
 
-`docs/simulated-devices.md` describes them and their limits, and `docs/races.md` how they find races
-between streams. Importing this does not import torch.
+`docs/reference/simulator.md` describes them and their limits, and `docs/reference/races.md` how they
+find races between streams. Importing this does not import torch.
 """
 
 import ctypes

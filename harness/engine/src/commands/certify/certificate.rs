@@ -17,7 +17,7 @@ use crate::{
 
 const FORMAT: u32 = 1;
 
-/// The contents of `certificate.json`, which docs/certification.md describes.
+/// The contents of `certificate.json`, which docs/reference/reports.md describes.
 #[derive(Serialize)]
 pub struct Certificate<'a> {
     format: u32,

@@ -28,7 +28,7 @@ pub enum Level {
     FaultTolerant,
 }
 
-/// What each level adds, by the names that claims use. docs/certification.md has the same table.
+/// What each level adds, by the names that claims use. docs/reference/commands.md has the same table.
 const ADDED: [(Level, &[&str]); 3] = [
     (
         Level::Offload,
@@ -73,11 +73,11 @@ mod tests {
 
     #[test]
     fn the_docs_list_what_each_level_adds_and_every_name_exists() {
-        let docs = include_str!("../../../../../docs/certification.md");
+        let docs = include_str!("../../../../../docs/reference/commands.md");
         for (level, names) in ADDED {
             assert!(names.iter().all(|name| Clause::named(name).next().is_some()), "{level}");
             let row = format!("| `{level}` | `{}` |", names.join("`, `"));
-            assert!(docs.contains(&row), "docs/certification.md lacks {row}");
+            assert!(docs.contains(&row), "docs/reference/commands.md lacks {row}");
         }
     }
 }

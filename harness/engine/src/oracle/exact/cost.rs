@@ -1,4 +1,4 @@
-//! The work that a step has reason to do. docs/invariants.md has the same rules as a table.
+//! The work that a step has reason to do. docs/reference/invariants.md has the same rules as a table.
 
 use offcheck_protocol::{Action, Device, Operation, Role, Tier};
 

@@ -10,10 +10,13 @@ use crate::{
     support::path,
 };
 
-/// Where in a real model a failure lies. docs/reports.md describes the fields.
+/// Where in a real model a failure lies. docs/reference/reports.md describes the fields.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
-#[expect(missing_docs, reason = "docs/reports.md describes every field, for files and for code alike")]
+#[expect(
+    missing_docs,
+    reason = "docs/reference/reports.md describes every field, for files and for code alike"
+)]
 pub struct Site {
     pub key: String,
     pub architecture: String,

@@ -1,4 +1,4 @@
-//! Generated models, and their cases. docs/generated-models.md describes them.
+//! Generated models, and their cases. docs/reference/generated-models.md describes them.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-"""The options of each operation. docs/libraries/accelerate.md says what each does."""
+"""The options of each operation. docs/reference/libraries/accelerate.md says what each does."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias

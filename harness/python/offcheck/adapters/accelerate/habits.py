@@ -1,4 +1,4 @@
-"""What accelerate 1.x says or does that no clause describes. docs/libraries/accelerate.md lists it."""
+"""What accelerate 1.x says or does that no clause describes. docs/reference/libraries lists it."""
 
 import inspect
 from collections.abc import Mapping

@@ -97,7 +97,7 @@ class CompressedTensors(Structure):
     # - tight-budget: the planner never uses the disk, and refuses a module that fits no device.
     rejects: Collection[str] = ("two-models", "forward-while-converted", "tight-budget", "work-on-compiled")
 
-    # docs/libraries/compressed-tensors.md says what each option does.
+    # docs/reference/libraries/compressed-tensors.md says what each option does.
     _spelling = Options(
         "dispatch", "offload", empty_slots=[True], devices=["strings", "no-index"], omit_folder=[True]
     )

@@ -1,4 +1,4 @@
-"""What compressed-tensors says or does that no clause describes. Its page in docs/libraries lists it."""
+"""What compressed-tensors says or does that no clause describes. docs/reference/libraries lists it."""
 
 import os
 from collections import Counter

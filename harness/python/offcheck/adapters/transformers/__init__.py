@@ -28,7 +28,7 @@ transformers.logging.disable_progress_bar()
 
 
 class Transformers(Adapter):
-    """A model is offloaded only as it is loaded. `docs/promises.md` gives the sources of the claims."""
+    """A model is offloaded only as it is loaded. `docs/reference/libraries` has the claims' sources."""
 
     name = "transformers"
     version = transformers.__version__

@@ -1,1 +1,1 @@
-"""Small models whose weights are of today's kinds. docs/generated-models.md describes them."""
+"""Small models whose weights are of today's kinds. docs/reference/generated-models.md describes them."""
