@@ -13,7 +13,7 @@ use crate::{
 /// The percentage of cases that may keep the shape of a known failure, so that a new bug which
 /// needs that shape too is still met.
 const UNSTEERED: usize = 12;
-/// The percentage of small cases. They take about half of a search's time.
+/// The percentage of small cases in a search that has them. They then take about half of its time.
 const SMALL: usize = 80;
 
 /// A case depends on the seed, its number, the backend's declaration and its known failures. It
@@ -24,6 +24,9 @@ pub struct Source {
     tree: Option<Case>,
     /// What each known failure needs.
     known: Vec<Vec<Tag>>,
+    /// Whether most cases are small. They find more in a given time, and less in a given number of cases,
+    /// since they have no faults and few steps.
+    pub mostly_small: bool,
 }
 
 impl Source {
@@ -41,7 +44,7 @@ impl Source {
                 "the tree of --from has the feature `{feature}`, which this backend does not accept here"
             )));
         }
-        Ok(Self { seed, capabilities, tree, known })
+        Ok(Self { seed, capabilities, tree, known, mostly_small: false })
     }
 
     pub fn case(&self, index: u64) -> (Case, Tags) {
@@ -65,7 +68,7 @@ impl Source {
     pub fn choices(&self, index: u64) -> (Choices, Dice) {
         let (choices, dice) =
             (Choices::numbered(self.seed, index), Dice::new(self.seed ^ Dice::new(index).roll()));
-        let small = dice.clone().with("small").percent(SMALL);
+        let small = self.mostly_small && dice.clone().with("small").percent(SMALL);
         (if small { choices.small() } else { choices }, dice)
     }
 

@@ -34,11 +34,11 @@ fn one_cause_in_two_models_is_one_finding_that_says_where_and_can_be_excused() {
     assert_eq!(finding["models"], json!(["m.py:Peeks", "m.py:PeeksToo"]));
     let site = &finding["site"];
     assert_eq!((&site["offloaded"], &site["tensor"]), (&json!(["middle"]), &json!("middle.bias")));
-    assert_eq!((&site["architecture"], &site["line"]["line"]), (&json!("Peeks"), &json!(22)));
+    assert_eq!((&site["architecture"], &site["line"]["line"]), (&json!("Peeks"), &json!(24)));
     assert_eq!(report["models"]["m.py:Sound"]["status"], "held");
     assert_eq!(report["models"]["m.py:Peeks"]["status"], "violated");
     for page in [said, desk.read("out/summary.md"), desk.read("out/report.html")] {
-        assert_has(&page, &["dispatch disk", "raises", "1 held, 2 violated", "m.py:22, in Peeks.forward"]);
+        assert_has(&page, &["dispatch disk", "raises", "1 held, 2 violated", "m.py:24, in Peeks.forward"]);
     }
     let script = desk.read(&format!("out/{}", finding["script"].as_str().unwrap()));
     assert!(!script.contains("import offcheck") && !script.contains("from offcheck"), "{script}");

@@ -258,7 +258,10 @@ impl<'a> Job<'a> {
         for clause in cause.failure.clauses() {
             if !explained.contains(&clause) {
                 let reduced = triage::shrink(&mut self.worker, cause.clone(), clause)?;
-                if self.unexplained(reduced.failure.clone())?.is_some() {
+                // Two old bugs can strike in one step, and each has its own clauses.
+                let mut rest = reduced.failure.clone();
+                rest.breaches.retain(|(clause, _)| !explained.contains(clause));
+                if self.unexplained(rest)?.is_some() {
                     return Ok(Some(reduced));
                 }
                 explained.extend(reduced.failure.clauses());

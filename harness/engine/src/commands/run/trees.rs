@@ -77,8 +77,10 @@ impl<'a> Trees<'a> {
         }
         let surveyed = if search.baseline.is_some() { stored::corpus()? } else { Vec::new() };
         let (first, step) = search.shard.map_or((0, 1), |shard| (shard.index - 1, shard.count));
+        let mut numbered = source::Source::new(seed, worker.capabilities.clone(), tree, steering)?;
+        numbered.mostly_small = search.cases_asked().is_none() && extras.enough.is_none();
         Ok(Self {
-            numbered: source::Source::new(seed, worker.capabilities.clone(), tree, steering)?,
+            numbered,
             most: if extras.enough.is_some() { search.cases } else { search.cases_asked() },
             time: search.time,
             extras,

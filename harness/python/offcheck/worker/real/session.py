@@ -231,11 +231,11 @@ class Session:
         if step is None:
             raise Declined(f"the adapter has no step `{name}` here")
         function, placing = step.plain if self._plain and step.plain else step.take, self._placing
-        inputs = moved(
-            self._specimen.inputs, placing["device"], self._specimen.dtype_of_inputs(placing["dtype"])
-        )
-        offered = {"inputs": inputs, "budgets": placing.get("budgets"), "device": placing["device"]}
+        offered = {"inputs": None, "budgets": placing.get("budgets"), "device": placing["device"]}
         given = {} if name == "surgery" else arguments(function, self._offered() | offered, skip=1)
+        if "inputs" in given:
+            dtype = self._specimen.dtype_of_inputs(placing["dtype"])
+            given["inputs"] = moved(self._specimen.inputs, placing["device"], dtype)
         if "fresh" in arguments(function, {"fresh": None}, skip=1):
             given["fresh"] = self._specimen.plain(placing["dtype"])
         # Seeding every device takes longer than a generated model's step, which draws nothing.
