@@ -111,11 +111,12 @@ impl Run<'_> {
         }
         let (last, edit) = (case.steps.len(), case.last_edit(case.steps.len()));
         let is_removal = |step: usize| case.purpose(step) == Purpose::Remove;
+        let is_run = |step: usize| step <= last && case.purpose(step) == Purpose::Run;
         let at_twin = |step| Look { slots: true, values: edit.is_some() || is_removal(step), closely: false };
         // A save shows the values as users get them. Without one, the adapter's word on its store must do.
         let unsaved = edit.is_some() && (0..=last).all(|step| case.purpose(step) != Purpose::Save);
         let look = |step: usize| Look {
-            slots: true,
+            slots: edit.is_some() || case.fault.is_some() || !(is_run(step) && is_run(step + 1)),
             values: is_removal(step) || (unsaved && step == last),
             closely: false,
         };
