@@ -72,6 +72,8 @@ struct Scope {
     /// None stands for any.
     steps: Option<Vec<Purpose>>,
     own_code: Option<String>,
+    /// Whether its witness fails as it is loaded by a planner's map, which no map of a user's stands for.
+    in_planning: bool,
 }
 
 /// The keys of an entry that say how its bug shows.
@@ -138,7 +140,10 @@ impl Entry {
     fn fits_step_of(&self, failure: &Failure) -> bool {
         let steps = self.scope.steps.as_ref().zip(failure.case.real.as_ref());
         self.has_symptom_of(failure)
-            && steps.is_none_or(|(steps, case)| steps.contains(&case.purpose(failure.step)))
+            && steps.is_none_or(|(steps, case)| {
+                steps.contains(&case.purpose(failure.step))
+                    && (!self.scope.in_planning || case.layout.budgets.is_some())
+            })
     }
 
     pub fn has_symptom_of(&self, failure: &Failure) -> bool {
@@ -161,8 +166,13 @@ impl Known {
             entry.needs.extend(needs.iter().map(|need| Tag::of_trait(need)));
             let steps = (case.steps.len().min(1)..=case.steps.len()).map(|step| case.purpose(step));
             let steps = (!case.is_generated()).then(|| steps.collect());
-            entry.scope =
-                Scope { place: Some(place.into()), steps, own_code: case.own_code().map(Into::into) };
+            let in_planning = case.steps.is_empty() && case.layout.budgets.is_some();
+            entry.scope = Scope {
+                in_planning,
+                place: Some(place.into()),
+                steps,
+                own_code: case.own_code().map(Into::into),
+            };
         }
         Self { entry, witness }
     }

@@ -14,6 +14,7 @@ from offcheck.models.recipe import Unbuildable
 
 _READ_ONLY = "OFFCHECK_READ_ONLY"
 """Folders, each on a line, whose files the worker cannot change. `diskfault.c` enforces it."""
+GUARDED = "offcheck keeps a checkpoint's folder read-only, and `model.name_or_path` is a copy"
 _COPIES = 3
 """A case has the checkpoint, an offload folder and a saved model."""
 _PIPELINE = "model_index.json"
@@ -25,7 +26,7 @@ _TEXTS = ("*.json", "*.txt", "*.model", "*.jinja")
 
 def guard(source: object) -> None:
     """Makes a user's checkpoint read-only for this process, since an edit may know its path."""
-    if source and any(os.path.exists(f"{source}/{file}") for file in ("config.json", _PIPELINE)):
+    if source and _is_checkpoint(source):
         known = os.environ.get(_READ_ONLY, "").splitlines()
         folders = dict.fromkeys([*known, *(str(each.resolve()) for each in _folders(Path(str(source))))])
         os.environ[_READ_ONLY] = "".join(f"{each}\n" for each in folders)
@@ -34,6 +35,8 @@ def guard(source: object) -> None:
 def copy(source: str, folder: str) -> None:
     """Copies the checkpoint of a folder or a hub id."""
     root = Path(source) if Path(source).is_dir() else _downloaded(source)
+    if not _is_checkpoint(root):
+        raise BadInput(f"{root.absolute()} has no config.json: run this where `{source}` is the model")
     files = [file for each in _folders(root) for file in _needed_in(each)]
     parent = Path(folder).parent
     needed, free = _COPIES * sum(file.stat().st_size for file in files), shutil.disk_usage(parent).free
@@ -51,8 +54,8 @@ def copy(source: str, folder: str) -> None:
         _add_tokenizer(source, folder)
 
 
-def _is_pipeline(root: str | Path) -> bool:
-    return Path(root, _PIPELINE).exists()
+def _is_checkpoint(root: object) -> bool:
+    return any(os.path.exists(f"{root}/{file}") for file in ("config.json", _PIPELINE))
 
 
 def _folders(root: Path) -> list[Path]:

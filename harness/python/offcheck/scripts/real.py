@@ -31,6 +31,7 @@ _VARIABLES = (
     "inputs",
     "checkpoint",
     "others",
+    "scratch",
     "twin",
     "model",
     "expected",
@@ -119,6 +120,7 @@ class RealScript:
                 lines.append("import huggingface_hub")
                 top = "model_index.json" if "model_index.json" in self._files else "config.json"
                 original = f"os.path.dirname(huggingface_hub.hf_hub_download({original}, {top!r}))"
+            lines += ["scratch = tempfile.TemporaryDirectory()", "tempfile.tempdir = scratch.name"]
             lines.append("# The library gets a copy, as it may write to it.")
             lines.append(f"others = lambda _, names: set(names).difference({_literal(self._files)})")
             lines.append(

@@ -8,7 +8,7 @@ use std::{
 
 use super::{Search, baselines::Baselines};
 use crate::{
-    case::{Case, Tags},
+    case::{Case, Tag, Tags},
     commands::{console::Watcher, ledger::Ledger},
     findings::{
         Cause, Shows,
@@ -47,6 +47,8 @@ pub struct Shared<'a> {
     pub older: Option<Arc<Baseline>>,
     /// The known failures whose witnesses are not run first, as each would need a model built.
     pub untried: Vec<Known>,
+    /// The options that known failures need. A model is not failed for a bug of an option that nobody chose.
+    pub avoided: Vec<Tag>,
 }
 
 /// Which tallies a case is in.

@@ -20,7 +20,7 @@ use super::{
     witnesses,
 };
 use crate::{
-    case::Case,
+    case::{Case, Tag},
     commands::{console::Watcher, ledger::Ledger, start::start_workers},
     findings::{
         baseline::Baseline,
@@ -115,6 +115,8 @@ fn run_in(
     ledger.base.settings = settings::of(search, &known, chosen.as_deref(), plan.as_ref());
     watcher.started(&ledger.save()?);
     let (mut untried, in_trees): (Vec<_>, Vec<_>) = known.into_iter().partition(|it| it.entry.site.is_some());
+    let needs = in_trees.iter().flat_map(|known| &known.entry.needs);
+    let avoided = needs.copied().filter(|need| matches!(need, Tag::Option(_))).collect();
     untried.retain(|known| plan.as_ref().is_some_and(|plan| plan.concerns(known)));
     if !of_models {
         witnesses::check_all(&mut workers[0], &in_trees, &mut ledger)?;
@@ -155,7 +157,7 @@ fn run_in(
     ];
 
     ledger.started = Instant::now();
-    let shared = Shared { search, ledger: Mutex::new(ledger), watcher, baselines, older, untried };
+    let shared = Shared { search, ledger: Mutex::new(ledger), watcher, baselines, older, untried, avoided };
     let mut workers = sources.into_iter().flatten().try_fold(workers, |workers, source| {
         campaign::run(source, search.shard, workers, |worker| Job::new(worker, &shared))
     });

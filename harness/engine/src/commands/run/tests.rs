@@ -64,6 +64,7 @@ fn judge_each_kind(now: &str, before: Option<&str>, check: impl Fn(&Report)) {
             baselines: baseline.clone().map(Baselines::chosen).unwrap_or_default(),
             older: None,
             untried: Vec::new(),
+            avoided: Vec::new(),
         };
         let mut job = Job::new(worker, &shared);
         job.start_afresh().unwrap();

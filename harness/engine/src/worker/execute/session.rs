@@ -226,6 +226,13 @@ impl<'a> Session<'a> {
             return Err(self.decline(reason.clone()));
         }
         let ending = Ending::of(plan, &outcome);
+        // A library that plans again may leave out the device on which an allocation has failed.
+        let may_replan = plan.tags.has(Feature::PlannedMap) && step.fault == Some(FaultKind::OutOfMemory);
+        if may_replan && outcome.fired && ending == Ending::Taken {
+            self.trial.note_caveat(self.index, "got past its fault, perhaps with another map");
+            self.trial.cut_at = Some(self.index);
+            return Err(Stop::Judged);
+        }
         self.check_answer(step.op.operation(), &outcome, ending)?;
         let mut now = match ending {
             // The state is undefined after these, and looking at it could only fail in new ways.

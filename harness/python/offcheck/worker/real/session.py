@@ -1,5 +1,6 @@
 """One real model in a worker: opening it, placing it, and taking steps on it."""
 
+import errno
 import gc
 import json
 import os
@@ -15,7 +16,7 @@ import torch
 from offcheck.adapter import Adapter
 from offcheck.contract import UNPROMISED, Declined, Step
 from offcheck.importing import BadInput, maps
-from offcheck.models import functions, specimen
+from offcheck.models import checkpoints, functions, specimen
 from offcheck.models.adapted import operations_of
 from offcheck.models.generated.kinds import SOURCE, design_of
 from offcheck.models.recipe import Recipe, Unbuildable
@@ -329,6 +330,8 @@ class Session:
         if isinstance(error, (BadInput, Broken)):
             raise error
         status = self._blame.status(error)
+        if os.strerror(errno.EROFS) in status.get("message", ""):
+            status["message"] += f" ({checkpoints.GUARDED})"
         return status | {key: self._tidied(status[key]) for key in ("message", "reason") if key in status}
 
     def _tidied(self, text: str) -> str:

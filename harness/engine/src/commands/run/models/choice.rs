@@ -10,22 +10,37 @@ use offcheck_protocol::{
 use super::Models;
 use crate::{
     case::{
-        Capabilities, FaultKind,
+        Capabilities, FaultKind, Tag,
         real::{Context, FORWARD, RealCase},
     },
-    commands::run::campaign::Variations,
+    commands::run::{campaign::Variations, job::Job},
+    report::ModelStatus,
     source::layouts::{self, Named},
     support::{
         dice::Dice,
         error::{Error, Result},
     },
-    worker::{Worker, execute::real::open},
+    worker::execute::real::open,
 };
 
 /// The layouts that the seed chooses for a model that the user named, unless `--cases` says otherwise.
 const RANDOM_LAYOUTS: usize = 4;
 /// The percentage of the adapter's options that such a layout sets.
 const RANDOM_OPTIONS: usize = 25;
+/// About as many as it has layouts.
+const MOST_VARIATIONS: u64 = 16;
+
+/// What the cases of real models may have.
+pub fn backend_of(job: &Job<'_>) -> Capabilities {
+    let mut backend = job.worker.capabilities.clone();
+    for option in &mut backend.options {
+        option
+            .values
+            .retain(|value| Tag::of_option(&option.name, value).all(|it| !job.avoided.contains(&it)));
+    }
+    backend.options.retain(|option| !option.values.is_empty());
+    backend
+}
 
 /// The model as the user asked for it.
 pub fn model_of(models: &Models<'_>, source: &str) -> Model {
@@ -140,10 +155,14 @@ pub fn stresses(held: &RealCase, backend: &Capabilities) -> Vec<RealCase> {
 }
 
 /// More random layouts, where those are quick and what was asked for.
-pub fn variations(models: &Models<'_>, worker: &mut Worker, source: &str) -> Result<Variations<'static>> {
-    let (model, backend) = (model_of(models, source), worker.capabilities.clone());
-    let is_free = !model.full_size && models.plan.map.is_none() && !models.plan.only_edits;
-    let outline = is_free.then(|| open::open(worker, &model)).transpose()?.and_then(|it| it.ok());
+pub fn variations(models: &Models<'_>, job: &mut Job<'_>, source: &str) -> Result<Variations<'static>> {
+    let (model, backend) = (model_of(models, source), backend_of(job));
+    let was_judged = job.ledger().base.models.get(source).is_some_and(|it| it.status != ModelStatus::Skipped);
+    let is_free = was_judged && !model.full_size && models.plan.map.is_none() && !models.plan.only_edits;
+    let outline = is_free.then(|| open::open(&mut job.worker, &model)).transpose()?.and_then(|it| it.ok());
     let mut dice = Dice::new(models.plan.seed).with(source).with("variations");
-    Ok(Box::new(move |_| Some(random(&model, outline.as_ref()?, &backend, &mut dice)?.1.into())))
+    let mut left = 0..models.search.cases.unwrap_or(MOST_VARIATIONS);
+    Ok(Box::new(move |_| {
+        Some(random(&model, left.next().and(outline.as_ref())?, &backend, &mut dice)?.1.into())
+    }))
 }

@@ -191,7 +191,7 @@ impl Source for Models<'_> {
     fn vary(&self, job: &mut Job<'_>, number: u64) -> Result<Variations<'_>> {
         let (source, named) = &self.plan.sources[number as usize];
         self.set_excuses(job, *named);
-        choice::variations(self, &mut job.worker, source)
+        choice::variations(self, job, source)
     }
 
     fn time(&self) -> Option<Duration> {

@@ -35,6 +35,8 @@ pub fn examine(models: &Models<'_>, job: &mut Job<'_>, source: &str, named: bool
     };
     let Visit { mut result, judged, .. } = visit;
     let stop = match ending {
+        // That is an error by itself.
+        Err(Error::Backend(problem)) if named => Some(problem),
         Err(Error::Backend(problem)) => {
             job.outlive::<()>(Err(Error::Backend(format!("{source}: {problem}"))), None)?;
             problem.lines().next().map(str::to_owned)
@@ -68,7 +70,7 @@ pub type Stop = Option<String>;
 
 impl Visit<'_, '_> {
     fn layouts(&mut self) -> Result<Stop> {
-        let (models, backend) = (self.models, self.job.worker.capabilities.clone());
+        let (models, backend) = (self.models, choice::backend_of(self.job));
         let model = choice::model_of(models, self.source);
         let outline = match open::open(&mut self.job.worker, &model)? {
             Ok(outline) => outline,
