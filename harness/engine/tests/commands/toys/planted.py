@@ -53,7 +53,7 @@ class Toy(Adapter):
         "stays-meta",
         "bounded-memory.leak",
         "no-race",
-        "recovers.forward",
+        "recovers",
     )
     accepts = ("forward-fault", "out-of-memory")
     rejects = ("disk",)

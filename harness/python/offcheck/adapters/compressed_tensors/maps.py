@@ -62,6 +62,12 @@ def resting_places(model: nn.Module, **options: Any) -> dict[str, Any]:
         return {name: rests for name, (_, rests) in pairs.items() if own_tensors(model.get_submodule(name))}
 
 
+def _default_reserve(model: Any) -> int:
+    """A model of transformers also gets room for the activations of 2,048 tokens."""
+    width = getattr(model.config, "intermediate_size", 256) if hasattr(model, "config_class") else 0
+    return _DEFAULT_RESERVE + (width and 2048 * width * model.dtype.itemsize)
+
+
 def planned(
     model: nn.Module, budgets: dict[Target, int], no_split: list[str], reserve: Any, declared: bool
 ) -> dict[str, Any]:
@@ -73,7 +79,7 @@ def planned(
     # Without budgets it takes the accelerators that it finds, and the host only if there are none.
     if budgets and not memory and torch.cuda.is_available():
         memory = {torch.device("cpu"): budgets["cpu"]}
-    extra = _DEFAULT_RESERVE if reserve == "default" else reserve
+    extra = _default_reserve(model) if reserve == "default" else reserve
     memory = {device: size + extra for device, size in memory.items()}
     # The planner counts a tie once, and places each of its names.
     is_checked = habits.CHECKED and memory and not (ties(model) or shared_modules(model))

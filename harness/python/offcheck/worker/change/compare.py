@@ -40,7 +40,11 @@ def compare(adapter: Adapter, older_folders: Sequence[str]) -> Json:
         return not offloads, str(file[1]) not in imported
 
     differing = sorted(_differing(adapter, [*map(Path, older_folders)]), key=urgency)
-    edits: Json = {"files": [printable(name) for name, *_ in differing], "statements": []}
+    # A file that has gone leaves nothing to aim at.
+    edits: Json = {
+        "files": [printable(name) for name, path, _ in differing if path.exists()],
+        "statements": [],
+    }
     edits |= {"not_followed": 0, "unread_files": 0}
     room = MOST_BYTES
     for name, path, old in differing:

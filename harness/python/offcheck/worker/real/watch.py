@@ -36,7 +36,9 @@ def _line(code: CodeType, module: str, number: int) -> Json:
 def _running(frame: FrameType, paths: dict[int, str]) -> nn.Module | None:
     """The module whose own method this frame runs, unless it is one that every module inherits."""
     code = frame.f_code
-    if code.co_varnames[:1] != ("self",) or _module_of(frame) == "torch.nn.modules.module":
+    # Reading the locals of our own running frames would keep the error, and its tensors, alive.
+    is_ours = _module_of(frame).startswith("offcheck.worker.")
+    if is_ours or code.co_varnames[:1] != ("self",) or _module_of(frame) == "torch.nn.modules.module":
         return None
     module = frame.f_locals.get("self")
     return module if id(module) in paths else None
