@@ -72,7 +72,10 @@ fn a_fault_a_race_a_leak_and_an_options_bug_are_found_on_a_real_architecture() {
     ];
     expected.iter().for_each(|it| assert!(found.contains(*it), "{it} is not in {found:?}\n{said}"));
     // Where a fault strikes before anything is loaded, nothing stays.
-    assert!(report["findings"].as_array().unwrap().iter().all(|it| it["site"]["key"] != "recovers.memory"), "{said}");
+    assert!(
+        report["findings"].as_array().unwrap().iter().all(|it| it["site"]["key"] != "recovers.memory"),
+        "{said}"
+    );
     assert_eq!(report["models"]["type:llama"]["layouts"]["offload cuda"], "held", "{said}");
 }
 
