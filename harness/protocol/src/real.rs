@@ -37,6 +37,8 @@ pub enum Ask {
         layout: Layout,
         options: Chosen,
         plain: bool,
+        /// Whether its sums are kept from depending on strides.
+        row_by_row: bool,
         look: Look,
     },
     Step {
@@ -250,6 +252,8 @@ pub struct Seen {
     pub class: String,
     pub output: Vec<Summary>,
     pub slots: Option<Vec<Slot>>,
+    /// Whether any of them does not lie in memory row by row.
+    pub odd_strides: bool,
     /// The bytes on all accelerators.
     pub live: Option<u64>,
     /// The most by which the step has raised them.

@@ -47,6 +47,8 @@ pub struct Context {
     pub planned: Option<DeviceMap>,
     /// The tensor that its failure is about.
     pub culprit: Option<String>,
+    /// Whether the twin has a weight with odd strides, so that both sides must sum row by row.
+    pub row_by_row: bool,
 }
 
 /// It never makes a case another case.

@@ -190,6 +190,7 @@ pub fn random(outline: &Outline, accelerator: bool, dice: &mut Dice) -> Option<N
 pub fn fitted(case: &RealCase, outline: &Arc<Outline>) -> RealCase {
     let mut case = case.clone();
     case.model.recipe.clone_from(&outline.recipe);
+    case.context.row_by_row = false;
     match case.context.outline.replace(outline.clone()).filter(|old| !Arc::ptr_eq(old, outline)) {
         Some(old) if case.is_generated() && old.modules != outline.modules => {
             generated::refit(&mut case.layout, outline)

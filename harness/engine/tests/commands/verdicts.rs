@@ -40,6 +40,17 @@ fn the_last_bit_of_an_output_counts_in_the_models_own_dtype() {
 }
 
 #[test]
+fn a_weight_may_come_back_with_other_strides_and_not_with_other_values() {
+    let desk = desk();
+    for (loaded, status) in
+        [("value.detach().contiguous()", 0), ("value.detach().contiguous().half().float()", 1)]
+    {
+        desk.write("offloads.py", &OFFLOADS.replace("value.detach().to(", &format!("{loaded}.to(")));
+        run(&desk, "run offloads.py --devices cpu --model m.py:transposed --cases 1", status);
+    }
+}
+
+#[test]
 fn a_machine_that_computes_otherwise_with_a_mapped_weight_gives_no_verdict() {
     let desk = desk();
     let uneven = "\ntorch.Tensor.__matmul__ = lambda x, w: torch.matmul(x, w) + w.storage_offset()\n";

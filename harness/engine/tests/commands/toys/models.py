@@ -166,3 +166,10 @@ def draws(model):
 
 def wavers_in_edit(model):
     model.register_buffer("noise", torch.tensor([*os.urandom(4)]))
+
+
+def transposed():
+    model = nn.Sequential(nn.Linear(200, 300), nn.Tanh(), nn.Linear(300, 77))
+    for layer in model[::2]:
+        layer.weight = nn.Parameter(layer.weight.detach().t().contiguous().t())
+    return model, {"input": torch.randn(2, 200)}

@@ -159,8 +159,8 @@ class Session:
         self._specimen.write_checkpoint()
         return {"restored": {}}
 
-    def _place(self, layout: Json, options: Json, plain: bool, look: Json) -> Json:
-        self._model, self._in_users_edit = None, False
+    def _place(self, layout: Json, options: Json, plain: bool, row_by_row: bool, look: Json) -> Json:
+        self._model, self._in_users_edit, self._row_by_row = None, False, row_by_row
         self._private = tempfile.mkdtemp(dir=f"{self._folder}/case")
         self._adapter.reset()
         self._machine.begin("never")
@@ -281,6 +281,7 @@ class Session:
             )
             inside = self._repertoire is self._for_generated
             seen["slots"] = digests.slots(self._model, store, look["values"], inside)
+            seen["odd_strides"] = not inside and arithmetic.has_odd_strides(root_of(self._model))
             if self._counts_memory():
                 gc.collect()
                 seen["live"] = self._bytes()[0]
@@ -297,6 +298,8 @@ class Session:
             around.enter_context(choices.choosing(self._adapter, self._options))
             if self._races and not self._plain:
                 around.enter_context(self._races.tracking())
+            if self._row_by_row:
+                around.enter_context(arithmetic.RowByRow())  # type: ignore[no-untyped-call]
             if kind == "forward":
                 around.enter_context(conditions.failing_layers())
             elif kind and at < _NEVER:

@@ -27,7 +27,7 @@ use super::{Decline, Failure, Trial, scratch};
 use crate::{
     case::{
         About, Case,
-        real::{FORWARD, Purpose, RealCase, SURGERY},
+        real::{Context, FORWARD, Purpose, RealCase, SURGERY},
     },
     oracle::twin::{Sides, Verdicts},
     source::layouts,
@@ -121,6 +121,10 @@ impl Run<'_> {
             closely: false,
         };
         let plain = or_stop!(open::twin(self.worker, case, at_twin));
+        if !case.context.row_by_row && plain.iter().take(last + 1).any(|seen| seen.odd_strides) {
+            let context = Context { row_by_row: true, ..case.context.clone() };
+            return self.all(&RealCase { context, ..case.clone() });
+        }
         let plain = &plain[..plain.len().min(last + 1)];
         if let Some(why) = twin_failure(case, plain) {
             let failed = plain.iter().position(|seen| seen.status != Status::Done);

@@ -138,7 +138,8 @@ pub fn take(
         let files = opened(worker).folder.path().join("case");
         let _ = fs::remove_dir_all(&files);
         fs::create_dir_all(&files).map_err(Error::io("create", &files))?;
-        Ask::Place { layout: case.layout.clone(), options: case.options.clone(), plain, look }
+        let (layout, options) = (case.layout.clone(), case.options.clone());
+        Ask::Place { layout, options, plain, row_by_row: case.context.row_by_row, look }
     } else {
         Ask::Step { name: case.name(step).to_owned(), surgery: case.surgery.clone(), fault, look }
     };
@@ -183,6 +184,7 @@ pub fn twin(worker: &mut Worker, case: &RealCase, look: impl Fn(usize) -> Look) 
             == (case.layout.device, case.layout.dtype, &case.surgery, &case.layout.before)
             // There a way decides what the twin goes through.
             && (!case.is_generated() || other.layout.way == case.layout.way)
+            && other.context.row_by_row == case.context.row_by_row
             && other.steps.starts_with(&case.steps)
     };
     if let Some((_, seen)) = worker.open.iter().flat_map(|open| &open.twins).find(serves) {
