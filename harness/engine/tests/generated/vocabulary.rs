@@ -7,7 +7,13 @@ use crate::notice;
 
 pub fn module() -> String {
     let notice = notice("the tables in harness/protocol/src");
-    let operations: String = Operation::VARIANTS.iter().map(entry).collect();
+    let answers = table(|operation| operation.answer().map(str::to_owned));
+    let brings = related(|property| if let Property::Brings(other) = property { Some(other) } else { None });
+    let requires =
+        related(|property| if let Property::Requires(other) = property { Some(other) } else { None });
+    let placing = set(Operation::VARIANTS.iter().filter(|operation| {
+        operation.properties().iter().any(|property| matches!(property, Property::Places))
+    }));
     let clauses = set(Clause::VARIANTS.iter());
     let [opt_in, standard] =
         [true, false].map(|opt_in| set(Feature::VARIANTS.iter().filter(|each| each.is_opt_in() == opt_in)));
@@ -15,24 +21,14 @@ pub fn module() -> String {
         r#"# {notice}
 """The protocol's operations, clauses and features."""
 
-from typing import NamedTuple
-
-
-class Operation(NamedTuple):
-    """What the worker needs to know about an operation."""
-
-    answer: str | None = None
-    """The tag of its answer, if it has one."""
-    places: bool = False
-    """Whether the adapter's method may return a new root module."""
-    brings: str | None = None
-    """An operation that the worker does itself, once the adapter offers this one."""
-    requires: str | None = None
-    """An operation that the adapter must offer beside this one."""
-
-
-OPERATIONS: dict[str, Operation] = {{
-{operations}}}
+ANSWERS = {answers}
+"""The tag of each operation's answer."""
+BRINGS = {brings}
+"""What the worker does itself, once the adapter offers an operation."""
+REQUIRES = {requires}
+"""What the adapter must offer beside an operation."""
+PLACING = {placing}
+"""The operations whose method may return a new root module."""
 
 CLAUSES = {clauses}
 CLAIMS = CLAUSES.union(clause.partition(".")[0] for clause in CLAUSES)
@@ -44,18 +40,13 @@ STANDARD_FEATURES = {standard}
     )
 }
 
-fn entry(operation: &Operation) -> String {
-    let answer = operation.answer().map(|tag| format!("answer={tag:?}"));
-    let rest = operation.properties().iter().filter_map(|property| match property {
-        Property::Places => Some("places=True".to_owned()),
-        Property::Brings(other) => Some(format!("brings=\"{other}\"")),
-        Property::Requires(other) => Some(format!("requires=\"{other}\"")),
-        _ => None,
-    });
-    format!(
-        "    \"{operation}\": Operation({}),\n",
-        Vec::from_iter(answer.into_iter().chain(rest)).join(", ")
-    )
+fn table(value: impl Fn(&Operation) -> Option<String>) -> String {
+    let entry = |operation| Some(format!("    \"{operation}\": \"{}\",\n", value(operation)?));
+    format!("{{\n{}}}", String::from_iter(Operation::VARIANTS.iter().filter_map(entry)))
+}
+
+fn related(other: fn(&Property) -> Option<&Operation>) -> String {
+    table(|operation| operation.properties().iter().find_map(other).map(Operation::to_string))
 }
 
 fn set(names: impl Iterator<Item = impl std::fmt::Display>) -> String {

@@ -49,6 +49,10 @@ def own_tensors(module: nn.Module) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in slots.items() if tensor is not None}
 
 
+def all_tensors(*modules: nn.Module) -> list[Tensor]:
+    return [tensor for module in modules for tensor in (*module.parameters(), *module.buffers())]
+
+
 def target_of(device_map: DeviceMap, path: str) -> Target | None:
     """The target of the longest key that covers the path."""
     while path and path not in device_map:
@@ -82,7 +86,7 @@ def has_tied_buffers(model: nn.Module) -> bool:
 
 def has_views(model: nn.Module) -> bool:
     """Whether two distinct tensors start at one address."""
-    starts = [each.data_ptr() for each in (*model.parameters(), *model.buffers()) if each.data_ptr()]
+    starts = [each.data_ptr() for each in all_tensors(model) if each.data_ptr()]
     return len(set(starts)) < len(starts)
 
 

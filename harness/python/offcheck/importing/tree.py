@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from offcheck.importing import BadInput, note
+from offcheck.networks.modules import WIDTH
+from offcheck.networks.values import DTYPE_NAMES
 
 Spec = dict[str, Any]
 
-WIDTH = 8
-"""Of every layer in a case."""
 LAYERS: dict[type, tuple[str, dict[str, list[int]]]] = {
     nn.Linear: ("linear", {"weight": [WIDTH, WIDTH], "bias": [WIDTH]}),
     nn.Embedding: ("embedding", {"weight": [WIDTH, WIDTH]}),
@@ -26,13 +26,7 @@ UNCALLABLE: dict[type, str] = {
     nn.ModuleDict: "module-dict",
     nn.ParameterList: "parameter-list",
 }
-COMPUTING = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16", torch.float64: "f64"}
-DTYPES = COMPUTING | {
-    torch.float8_e4m3fn: "fp8",
-    torch.int64: "int64",
-    torch.int8: "int8",
-    torch.bool: "bool",
-}
+COMPUTING = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
 @dataclass
@@ -57,7 +51,7 @@ def describe(model: nn.Module) -> Spec:
     dtype = counts.most_common(1)[0][0] if counts else torch.float32
     walk = _Walk(dtype)
     walk.visit("", model)
-    for odd in {slot.tensor.dtype for slot in walk.slots if slot.tensor is not None} - DTYPES.keys():
+    for odd in {slot.tensor.dtype for slot in walk.slots if slot.tensor is not None} - DTYPE_NAMES.keys():
         note(f"a case has no {odd}, so those tensors are {_dtype(odd)}")
     ties = _ties(walk.slots)
     # A tensor that is tied to a layer's must shrink to the same shape.
@@ -66,7 +60,7 @@ def describe(model: nn.Module) -> Spec:
     }
     tensors = [_tensor(slot, shapes.get(slot.path), dtype) for slot in walk.slots]
     return {
-        "dtype": COMPUTING[dtype],
+        "dtype": DTYPE_NAMES[dtype],
         "modules": walk.modules,
         "tensors": [spec for spec in tensors if len(spec) > 1],
         "ties": [[slot.path for slot in tie] for tie in ties],
@@ -181,8 +175,8 @@ def _shrunk(shape: torch.Size) -> list[int]:
 
 def _dtype(dtype: torch.dtype) -> str:
     """The name of a case's dtype, or of the one most like it."""
-    if dtype in DTYPES:
-        return DTYPES[dtype]
+    if dtype in DTYPE_NAMES:
+        return DTYPE_NAMES[dtype]
     if dtype.is_complex:
         return "f64"
     if dtype.is_floating_point:

@@ -21,14 +21,7 @@ PACK: dict[str, Callable[[Tensor], object]] = {
     "namedtuple": Packed,
     "defaultdict": lambda x: defaultdict[str, object](list, x=x),
 }
-_NAMES: dict[type, str] = {
-    Tensor: "tensor",
-    tuple: "tuple",
-    list: "list",
-    dict: "dict",
-    Packed: "namedtuple",
-    defaultdict: "defaultdict",
-}
+_NAMES = {type(pack(Tensor())): name for name, pack in PACK.items()}
 
 
 def container_of(packed: object) -> str | None:

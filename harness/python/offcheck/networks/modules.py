@@ -48,6 +48,12 @@ def program_of(module: nn.Module) -> Program:
     return vars(module).get(PROGRAM) or Program()
 
 
+def move(module: nn.Module, device: str) -> None:
+    """As `module.to(device)`, but tied buffers stay tied."""
+    for tensor in (*module.parameters(), *module.buffers()):
+        tensor.data = tensor.data.to(device)
+
+
 def modulo(total: Tensor) -> Tensor:
     """Reduces a fresh sum in place. The remainder of -13.0 is -0.0, which adding zero makes 0.0."""
     return total.remainder_(MODULUS).add_(0)

@@ -18,12 +18,15 @@ class Uncompiled:
         return self.function(*args, **kwargs)
 
 
+def data_parallel(module: nn.Module) -> nn.Module:
+    """As on a machine without GPUs, where it only calls its module."""
+    wrapper: nn.DataParallel[nn.Module] = nn.DataParallel.__new__(nn.DataParallel)
+    nn.Module.__init__(wrapper)
+    wrapper.module, wrapper.device_ids = module, []
+    return wrapper
+
+
 def wrap(module: nn.Module, style: str) -> nn.Module:
     if style == "compiled":
         return OptimizedModule(module, Uncompiled)  # type: ignore[arg-type]
-    # This is what the constructor does on a machine without accelerators.
-    wrapper: nn.DataParallel[nn.Module] = nn.DataParallel.__new__(nn.DataParallel)
-    nn.Module.__init__(wrapper)
-    wrapper.module = module
-    wrapper.device_ids = []
-    return wrapper
+    return data_parallel(module)

@@ -104,24 +104,14 @@ class Brief:
     def races(self) -> bool:
         return self.breaches[0].is_a_race
 
-    def has(self, op: str) -> bool:
-        return any(step.op == op for step in self.steps)
 
-
-def modules(tree: Json, path: str = "", index: int = 0) -> Iterator[tuple[str, Json]]:
-    """Every path to every module, parents first."""
-    yield path, tree["modules"][index]
-    for child in tree["modules"][index]["children"]:
+def modules(tree: Json, top: Json | None = None, path: str = "") -> Iterator[tuple[str, Json]]:
+    """Every path from `top`, or else the root, to every module, parents first."""
+    top = top or tree["modules"][0]
+    yield path, top
+    for child in top["children"]:
         if child["module"] is not None:
-            yield from modules(tree, join(path, child["name"]), child["module"])
-
-
-def distinct_modules(tree: Json) -> list[tuple[str, Json]]:
-    """Each module under its first path, as `named_modules` gives them."""
-    found: dict[int, tuple[str, Json]] = {}
-    for path, module in modules(tree):
-        found.setdefault(module["id"], (path, module))
-    return list(found.values())
+            yield from modules(tree, tree["modules"][child["module"]], join(path, child["name"]))
 
 
 def tensors(tree: Json) -> dict[str, Json]:

@@ -4,7 +4,7 @@ import re
 
 from offcheck.networks.modules import TENSOR_MARK
 from offcheck.scripts import syntax
-from offcheck.scripts.brief import Brief, Unscriptable, distinct_modules
+from offcheck.scripts.brief import Brief, Unscriptable, modules
 from offcheck.scripts.syntax import indent, join
 from offcheck.wire import Json
 
@@ -74,7 +74,7 @@ class Classes:
         """A block whose calls are changed between forwards gets a branch for each later list of them."""
         versions: dict[str, list[_Work]] = {}
         for tree in self._trees:
-            for _, each in distinct_modules(tree):
+            for _, each in modules(tree):
                 if each["id"] == module["id"]:
                     versions.setdefault(repr(each["program"]["calls"]), []).append(self._work(tree, each))
         if not versions:
@@ -108,21 +108,13 @@ class Classes:
         return [*lines, f"x = {result}", toggle, f"return {again} if self.again else {packed('x')}"]
 
     def _work(self, tree: Json, module: Json) -> _Work:
-        program, uses = module["program"], []
-        for slot in module["slots"]:
-            if slot["folded"] and slot["tensor"] is not None:
-                uses.append((slot["name"], f"x = x + {_total(slot['name'])}.to(x.dtype)"))
+        program = module["program"]
+        folded = [slot["name"] for slot in module["slots"] if slot["folded"] and slot["tensor"] is not None]
+        uses = [(name, f"x = x + {_total(name)}.to(x.dtype)") for name in folded]
         uses += [(path, f"x = x + {_total(path)}.to(x)") for path in program["reads"]]
-        folded = {
-            TENSOR_MARK + slot["name"]
-            for slot in module["slots"]
-            if slot["folded"] and slot["tensor"] is not None
-        }
-        entries = (
-            [child["name"] for child in module["children"]] if program["calls"] is None else program["calls"]
-        )
-        for entry in entries if module["kind"] == "block" else ():
-            if entry in folded:
+        calls = _children(module) if program["calls"] is None else program["calls"]
+        for entry in calls if module["kind"] == "block" else ():
+            if entry.startswith(TENSOR_MARK) and entry[1:] in folded:
                 uses.append((entry[1:], f"x = x + {_total(entry[1:])}.to(x)"))
             for path, callee in _callees(tree, module, [entry]):
                 y = self.invoke(syntax.module_at("self", path), callee, "x")
@@ -137,24 +129,19 @@ def _total(path: str) -> str:
     return f"{syntax.tensor_at('self', path)}.float().sum().view(1)"
 
 
-def _descend(tree: Json, module: Json, path: str) -> Json | None:
-    for name in path.split("."):
-        index = next((child["module"] for child in module["children"] if child["name"] == name), None)
-        if index is None:
-            return None
-        module = tree["modules"][index]
-    return module
+def _children(module: Json) -> list[str]:
+    return [child["name"] for child in module["children"]]
 
 
-def _callees(tree: Json, module: Json, names: list[str] | None) -> list[tuple[str, Json]]:
-    found = []
-    for name in [child["name"] for child in module["children"]] if names is None else names:
-        if (child := _descend(tree, module, name)) is None:
+def _callees(tree: Json, module: Json, names: list[str]) -> list[tuple[str, Json]]:
+    found, below = [], dict(modules(tree, module))
+    for name in names:
+        if (child := below.get(name)) is None:
             continue
         if child["kind"] == "graph":
             raise Unscriptable("a traced graph")
         if child["kind"] in _COLLECTIONS:
-            found += [(join(name, path), callee) for path, callee in _callees(tree, child, None)]
+            found += [(join(name, path), callee) for path, callee in _callees(tree, child, _children(child))]
         elif child["kind"] != "parameter-list":
             found.append((name, child))
     return found

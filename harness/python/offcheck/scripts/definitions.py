@@ -17,6 +17,9 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from offcheck.adapter import Adapter
+from offcheck.models.steps import saved_in
+from offcheck.networks.modules import move
+from offcheck.networks.wrappers import data_parallel
 from offcheck.scripts import helpers, source
 from offcheck.scripts.brief import Unscriptable
 from offcheck.scripts.syntax import used_names
@@ -33,7 +36,8 @@ _STANDARD = (
     "tempfile",
     "traceback",
 )
-GIVEN = {**vars(helpers), **{name: import_module(name) for name in _STANDARD}}
+_SHARED = {each.__name__: each for each in (data_parallel, move, saved_in)}
+GIVEN = {**vars(helpers), **_SHARED, **{name: import_module(name) for name in _STANDARD}}
 """What a script may name without defining it."""
 
 

@@ -51,13 +51,6 @@ def has(module: object, path: str) -> bool:
     return module is not None
 
 
-def data_parallel(module: nn.Module) -> nn.Module:
-    """As on a machine without GPUs, where it only calls its module."""
-    wrapper: Any = nn.DataParallel(nn.Identity(), device_ids=[0])
-    wrapper.module, wrapper.device_ids = module, []
-    return wrapper  # type: ignore[no-any-return]
-
-
 def compiled(module: nn.Module) -> Any:
     """Only the wrapper matters here, so nothing is compiled."""
     torch.compiler.set_stance("force_eager")
@@ -70,12 +63,6 @@ def unwrapped(module: nn.Module) -> nn.Module:
     for name, child in module._modules.items():
         module._modules[name] = None if child is None else unwrapped(child)
     return module
-
-
-def move(module: nn.Module, device: str) -> None:
-    """As `module.to(device)`, but tied buffers stay tied."""
-    for tensor in (*module.parameters(), *module.buffers()):
-        tensor.data = tensor.data.to(device)
 
 
 def placed(model: nn.Module, returned: nn.Module | None) -> nn.Module:
@@ -104,12 +91,6 @@ def write_checkpoint(model: nn.Module, folder: str, shards: list[list[str]]) -> 
 
 def checkpoint_in(folder: str) -> Path:
     return [*Path(folder).glob("*.index.json"), *Path(folder).glob("*.safetensors")][0]
-
-
-def saved_in(folder: str) -> dict[str, Tensor]:
-    from safetensors.torch import load_file
-
-    return {name: t for file in Path(folder).glob("*.safetensors") for name, t in load_file(file).items()}
 
 
 def contents(folder: str | Path) -> dict[Path, bytes]:

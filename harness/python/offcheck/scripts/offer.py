@@ -48,6 +48,29 @@ class _Job:
     simulated: int = 2
     """How many devices to simulate, if any."""
 
+    def write(self, write: Callable[[], str], what: str, crash: str) -> str | None:
+        """Writes a script in a fork, or says why there is none. That is `crash` if the fork dies."""
+
+        def attempt() -> tuple[str | None, str]:
+            try:
+                return write(), ""
+            except Exception as error:
+                return None, str(error) if isinstance(error, Unscriptable) else traceback.format_exc()
+
+        text, why_not = None, crash
+        with suppress(ChildProcessError):
+            text, why_not = in_fork(attempt)
+        if text is None:
+            self.reply({"skipped": f"No {what}: {why_not}"})
+        return text
+
+    def report(self, number: int, text: str, ending: Ending, wanted: Ending) -> bool:
+        """Whether a script has shown its finding: by that status, and that text in its output."""
+        shows = ending.status == wanted.status and wanted.output in ending.output
+        attempt = {"finding": number, "script": text, "status": ending.status, "shows": shows}
+        self.reply({"tried": {**attempt, "output": ending.output[-_OUTPUT_TAIL:]}})
+        return shows
+
 
 def offer_all(request: Json, reply: Callable[[Json], None]) -> None:
     gpus = in_fork(torch.cuda.device_count)
@@ -60,7 +83,7 @@ def offer_all(request: Json, reply: Callable[[Json], None]) -> None:
 
     def attempt(where: Where, chosen: Callable[[Brief], bool], simulated: int = 2) -> None:
         if batch := {number: brief for number, brief in left.items() if chosen(brief)}:
-            for number in in_fork(partial(_try_batch, replace(job, simulated=simulated), batch, where)):
+            for number in in_fork(partial(_try_trees, replace(job, simulated=simulated), batch, where)):
                 del left[number]
 
     attempt("cpu", lambda brief: _accelerators(brief) == 0 and brief.reuse == "never")
@@ -76,9 +99,12 @@ def offer_all(request: Json, reply: Callable[[Json], None]) -> None:
     reply({"done": {}})
 
 
+def _gpus_in(value: object) -> set[int]:
+    return {int(index) for index in re.findall(r'"cuda:(\d)"', json.dumps(value))}
+
+
 def _accelerators(brief: Brief) -> int:
-    text = json.dumps([brief.device, *(step.action for step in brief.steps)])
-    return max((int(index) + 1 for index in re.findall(r'"cuda:(\d)"', text)), default=0)
+    return max(_gpus_in([brief.device, *(step.action for step in brief.steps)]), default=-1) + 1
 
 
 def _may_need_many(brief: Brief) -> bool:
@@ -86,8 +112,8 @@ def _may_need_many(brief: Brief) -> bool:
     return _accelerators(brief) > 2 or any(step.action.get("budgets") == {} for step in brief.steps)
 
 
-def _try_batch(job: _Job, batch: dict[int, Brief], where: Where) -> list[int]:
-    """Imports the library once for findings that need the same devices. Returns those that showed."""
+def _set_up(job: _Job, where: Where) -> None:
+    """Imports the library once for findings that need the same devices."""
     if where == "simulated":
         simcuda.install(job.simulated)
     elif where == "cpu":
@@ -95,45 +121,38 @@ def _try_batch(job: _Job, batch: dict[int, Brief], where: Where) -> list[int]:
     # A fork cannot use a real GPU once its parent has, which importing a library may do.
     if where != "real":
         _import_library(job.backend)
+
+
+def _try_trees(job: _Job, batch: dict[int, Brief], where: Where) -> list[int]:
+    """Returns those that showed."""
+    _set_up(job, where)
     folders.leave_users()
-    return [number for number, brief in batch.items() if _try_finding(job, number, brief, where)]
+    return [number for number, brief in batch.items() if _try_tree(job, number, brief, where)]
 
 
 def _try_real_models(job: _Job, findings: dict[int, Json], where: Where) -> None:
     """A script that uses no device runs alike whether or not there are simulated ones."""
-    if where == "simulated":
-        simcuda.install(2)
-    if where != "real":
-        _import_library(job.backend)
+    _set_up(job, where)
     if where != "real" and any(".py" not in each["real"]["model"]["source"] for each in findings.values()):
         preload()
     for number, finding in findings.items():
         checkpoints.guard(finding["real"]["model"]["source"])
-        try:
-            text, why_not = in_fork(partial(_write_real, job, finding, where))
-        except ChildProcessError:
-            text, why_not = None, "the model crashed while it was built"
-        if text is None:
-            job.reply({"skipped": f"No script for {finding['site']['key']}: {why_not}"})
-            continue
-        status, output = run(text, 2 * job.seconds + _START_SECONDS, None if where == "real" else tuple)
-        attempt = {"finding": number, "script": text, "status": status, "output": output[-_OUTPUT_TAIL:]}
-        job.reply({"tried": {**attempt, "shows": status == 1 and "BUG: " in output}})
+        write = partial(_write_real, job, finding, where)
+        crash = "the model crashed while it was built"
+        if text := job.write(write, f"script for {finding['site']['key']}", crash):
+            ending = run(text, 2 * job.seconds + _START_SECONDS, None if where == "real" else tuple)
+            job.report(number, text, ending, Ending(1, "BUG: "))
 
 
-def _write_real(job: _Job, finding: Json, where: Where) -> tuple[str | None, str]:
+def _write_real(job: _Job, finding: Json, where: Where) -> str:
     adapter, breach, site = load_adapter(job.backend), finding["breach"], finding["site"]
-    layout = json.dumps(finding["real"]["layout"])
-    gpus = len(set(re.findall(r'"cuda:(\d)"', layout)))
+    gpus = len(_gpus_in(finding["real"]["layout"]))
     about = [f"In {site['architecture']}: {site['key']}"]
     about += ["The fault may be the edit's, and not the library's."] * ("surgery" in finding["real"]["steps"])
     about += [f"This is not promised, as {why}" for why in [finding["unpromised"]] if why]
     header = _header(adapter, [breach["clause"], breach["promise"], *about], where if gpus else "cpu", gpus)
-    try:
-        with torch.no_grad():
-            return header + RealScript(finding, adapter).text(), ""
-    except Exception as error:
-        return None, str(error) if isinstance(error, Unscriptable) else traceback.format_exc()
+    with torch.no_grad():
+        return header + RealScript(finding, adapter).text()
 
 
 def _import_library(backend: str) -> None:
@@ -151,39 +170,26 @@ def _import_library(backend: str) -> None:
             import_module(name)
 
 
-def _try_finding(job: _Job, number: int, brief: Brief, where: Where) -> bool:
+def _try_tree(job: _Job, number: int, brief: Brief, where: Where) -> bool:
     """Tries the scripts of one broken clause after another, until one shows."""
     for breach, style in product(brief.breaches, (Script.recorded, Script.copied)):
-        try:
-            text, why_not = in_fork(partial(_write, job, brief, breach, where, style))
-        except ChildProcessError:
-            text, why_not = None, "the library crashed or hung while its calls were recorded"
-        if text is None:
-            job.reply({"skipped": f"No {style.__name__} script for {breach.clause}: {why_not}"})
-            continue
-        status, output = _run(text, brief, breach, where, job.seconds)
+        write = partial(_write_tree, job, brief, breach, where, style)
+        crash = "the library crashed or hung while its calls were recorded"
+        text = job.write(write, f"{style.__name__} script for {breach.clause}", crash)
         # Simulated devices get the values of a race right.
-        shows = status == (0 if breach.is_a_race else 1) and _sign(brief, breach) in output
-        attempt = {"finding": number, "script": text, "status": status, "output": output[-_OUTPUT_TAIL:]}
-        job.reply({"tried": {**attempt, "shows": shows}})
-        if shows:
+        wanted = Ending(0 if breach.is_a_race else 1, _sign(brief, breach))
+        if text and job.report(number, text, _run(text, brief, breach, where, job.seconds), wanted):
             return True
     return False
 
 
-def _write(
-    job: _Job, brief: Brief, breach: Breach, where: Where, style: Callable[[Script], str]
-) -> tuple[str | None, str]:
-    """The text, or why there is none."""
+def _write_tree(job: _Job, brief: Brief, breach: Breach, where: Where, style: Callable[[Script], str]) -> str:
     with chdir(folders.USERS):
         adapter = load_adapter(job.backend)
     signal.setitimer(signal.ITIMER_REAL, job.seconds + _RECORDING_SECONDS)
-    try:
-        gpus = job.simulated if job.simulated > 2 else _accelerators(brief)
-        header = _header(adapter, [breach.clause, breach.promise], where, gpus, brief.reuse)
-        return header + style(Script(brief, breach, adapter, job.seconds)), ""
-    except Exception as error:
-        return None, str(error) if isinstance(error, Unscriptable) else traceback.format_exc()
+    gpus = job.simulated if job.simulated > 2 else _accelerators(brief)
+    header = _header(adapter, [breach.clause, breach.promise], where, gpus, brief.reuse)
+    return header + style(Script(brief, breach, adapter, job.seconds))
 
 
 def _sign(brief: Brief, breach: Breach) -> str:

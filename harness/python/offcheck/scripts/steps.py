@@ -11,11 +11,12 @@ from offcheck.scripts.classes import Classes
 from offcheck.scripts.syntax import assign, call, module_at, tensor_at
 from offcheck.wire import Json
 from offcheck.worker.actions import fields_of
-from offcheck.worker.vocabulary import OPERATIONS
+from offcheck.worker.vocabulary import ANSWERS, PLACING
 
 MODELS = ("model", "other")
 REFERENCES = ("reference", "other_reference")
-_ANSWERS = {None: "", "map": "device_map", "state": "state"}
+_VARIABLES = {None: "", "map": "device_map", "state": "state"}
+"""What takes an answer, by its tag."""
 
 
 class Mirror(str):
@@ -112,13 +113,13 @@ class Steps:
                 call("Path", self.folder(layout["folder"], "offload_dir")),
             ),
         }
-        method, model, operation = step.op.replace("-", "_"), MODELS[step.model], OPERATIONS[step.op]
+        method, model, places = step.op.replace("-", "_"), MODELS[step.model], step.op in PLACING
         arguments = [
             given.get(name) or spellings.get(name, repr)(step.action.get(name)) for name in fields_of(method)
         ]
-        into = given.get("into") or (model if operation.places else _ANSWERS.get(operation.answer, "answer"))
+        into = given.get("into") or (model if places else _VARIABLES.get(ANSWERS.get(step.op), "answer"))
         opens = given.get("opens", "")
-        return Written(Call(method, [model, *arguments], into, operation.places, opens), list(before))
+        return Written(Call(method, [model, *arguments], into, places, opens), list(before))
 
     def _build(self, step: Step) -> Written:
         return Written([], self.start(step.model, [f"{MODELS[step.model]} = build()"]))

@@ -1,17 +1,12 @@
 """The statements that build a module tree."""
 
+from offcheck.networks.build import CONTAINERS
 from offcheck.scripts import syntax
 from offcheck.scripts.brief import Unscriptable, tensors
 from offcheck.scripts.classes import LAYERS, Classes
 from offcheck.scripts.syntax import assign, call, join, module_at, register, tensor_at
 from offcheck.wire import Json
 
-_CONTAINERS = {
-    "sequential": "nn.Sequential()",
-    "module-list": "nn.ModuleList()",
-    "module-dict": "nn.ModuleDict()",
-    "parameter-list": "nn.ParameterList()",
-}
 WRAPPERS = {"data-parallel": "data_parallel", "compiled": "compiled"}
 
 
@@ -74,7 +69,8 @@ class _Builder:
         created.append((path, module))
         if kind in LAYERS:
             return self._layer(module)
-        return _CONTAINERS.get(kind) or call(self._classes.name_of(module))
+        container = CONTAINERS.get(kind)
+        return call(f"nn.{container.__name__}" if container else self._classes.name_of(module))
 
     def _layer(self, module: Json) -> str:
         own = {slot["name"]: slot for slot in module["slots"] if _comes_with(module, slot)}

@@ -34,7 +34,7 @@ class Script:
             brief, None if watched is None else dict(modules(brief.steps[-1].tree))[watched]["id"]
         )
         steps, building, functions = Steps(brief, classes), tree.build(brief.tree, "model", classes), []
-        if brief.has("build"):
+        if any(step.op == "build" for step in brief.steps):
             functions.append("\n".join(["def build():", *indent([*building, "return model"])]))
             building = ["model = build()"]
         self._steps = [each for step in brief.steps for each in steps.write(step)]

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -15,14 +15,14 @@ from offcheck.adapter import Adapter
 from offcheck.contract import Declined, Layout
 from offcheck.networks.build import build
 from offcheck.networks.graph import Graph, trace
-from offcheck.networks.modules import ShiftHook, call, program_of
+from offcheck.networks.modules import ShiftHook, call, move, program_of
 from offcheck.networks.values import CPU, DTYPES, create, decode, decode_map, decode_target, encode
 from offcheck.networks.wrappers import wrap
 from offcheck.wire import Broken, Json
 from offcheck.worker import answers
 from offcheck.worker.answers import expect
-from offcheck.worker.case import Case, Model, Transaction
-from offcheck.worker.vocabulary import OPERATIONS
+from offcheck.worker.case import Case, Model
+from offcheck.worker.vocabulary import ANSWERS, PLACING
 
 
 @dataclass
@@ -39,28 +39,18 @@ class CallersError(Exception):
     """What the body of a scope raises when a case leaves it by an error."""
 
 
-def _layout(fields: Json) -> Layout:
-    return Layout(fields["buffers"], fields["preload"], Path(fields["folder"]))
-
-
 # How each field of an action becomes an argument. Those not named here are passed as they are.
 _ARGUMENTS: dict[str, Callable[[Any], object]] = {
     "map": decode_map,
     "main": torch.device,
     "device": torch.device,
-    "layout": _layout,
+    "layout": lambda fields: Layout(fields["buffers"], fields["preload"], Path(fields["folder"])),
     "checkpoint": Path,
     "folder": Path,
     "dtype": DTYPES.get,
     "value": decode,
     "new": lambda spec: create(spec, CPU, parameter=True),
     "budgets": lambda budgets: {decode_target(device): size for device, size in budgets.items()},
-}
-_ANSWERS: dict[str, Callable[[Adapter, str, Any], Json]] = {
-    "map": answers.device_map,
-    "device": answers.device,
-    "flag": answers.flag,
-    "state": answers.state,
 }
 
 
@@ -86,13 +76,13 @@ class Action:
         return self.case.model(self.number)
 
     def prepare(self) -> Prepared:
+        """A step that the worker takes itself is done here, and leaves nothing to run."""
         if hasattr(Action, self.method):
-            prepared: Prepared = getattr(self, self.method)()
-            return prepared
-        operation, run = OPERATIONS[self.fields["op"]], self._with_fields(*fields_of(self.method))
-        if operation.answer:
-            return Prepared(run, partial(_ANSWERS[operation.answer], self.adapter, self.method))
-        return Prepared(run, self._take_root) if operation.places else Prepared(run)
+            return getattr(self, self.method)() or Prepared(lambda: None)
+        operation, run = self.fields["op"], self._with_fields(*fields_of(self.method))
+        if operation in ANSWERS:
+            return Prepared(run, partial(answers.answer, self.adapter, self.method, ANSWERS[operation]))
+        return Prepared(run, self._take_root) if operation in PLACING else Prepared(run)
 
     def _with(self, *arguments: object) -> Callable[[], object]:
         return partial(getattr(self.adapter, self.method), self.model.root, *arguments)
@@ -113,10 +103,12 @@ class Action:
         parent, _, name = path.rpartition(".")
         return self.model.root.get_submodule(parent), name
 
-    def build(self) -> Prepared:
+    def _module(self) -> nn.Module:
+        return self.model.root.get_submodule(self.fields["module"])
+
+    def build(self) -> None:
         self.case.drop(self.number)
         self.case.models[self.number] = Model(build(self.fields["tree"], torch.device(self.fields["device"])))
-        return Prepared(lambda: None)
 
     def copy(self) -> Prepared:
         def finish(root: nn.Module) -> None:
@@ -126,41 +118,33 @@ class Action:
 
         return Prepared(partial(self.adapter.copy, self.case.model(self.fields["from"]).root), finish)
 
-    def wrap(self) -> Prepared:
+    def wrap(self) -> None:
         if self.fields["module"]:
             parent, name = self._parent(self.fields["module"])
             parent._modules[name] = wrap(parent.get_submodule(name), self.fields["style"])
         else:
             self.model.root = wrap(self.model.root, self.fields["style"])
-        return Prepared(lambda: None)
 
-    def move_module(self) -> Prepared:
-        module = self.model.root.get_submodule(self.fields["module"])
-        # Not `to`, which gives a buffer a new object, and so unties it.
-        for tensor in (*module.parameters(), *module.buffers()):
-            tensor.data = tensor.data.to(self.fields["device"])
-        return Prepared(lambda: None)
+    def move_module(self) -> None:
+        move(self._module(), self.fields["device"])
 
-    def bind_view(self) -> Prepared:
+    def bind_view(self) -> None:
         base, (owner, name) = getattr(*self._parent(self.fields["of"])), self._parent(self.fields["tensor"])
         view = base.data.t() if self.fields["transposed"] else base.data
         if isinstance(base, nn.Parameter):
             owner._parameters[name] = nn.Parameter(view, base.requires_grad)
         else:
             owner._buffers[name] = view
-        return Prepared(lambda: None)
 
-    def retrace(self) -> Prepared:
-        graph = self.model.root.get_submodule(self.fields["module"])
+    def retrace(self) -> None:
+        graph = self._module()
         assert isinstance(graph, Graph)
         trace(graph, self.fields["style"])
-        return Prepared(lambda: None)
 
-    def set_calls(self) -> Prepared:
-        program = program_of(self.model.root.get_submodule(self.fields["module"]))
+    def set_calls(self) -> None:
+        program = program_of(self._module())
         program.earlier_calls.append(program.calls)
         program.calls = self.fields["calls"]
-        return Prepared(lambda: None)
 
     def forward(self) -> Prepared:
         root, x = self.model.root, decode(self.fields["input"]).to(self.fields["device"])
@@ -178,21 +162,22 @@ class Action:
         def finish(result: Any) -> Json:
             holds = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Tensor)
             expect(self.adapter, "checkout", result, holds, "a pair of its transaction and the value")
-            self.model.transactions[self.fields["txn"]] = Transaction(*result)
+            self.model.transactions[self.fields["txn"]] = result
             return {"value": encode(result[1])}
 
         return Prepared(self._with_fields("tensor"), finish)
 
     def edit(self) -> Prepared:
-        value = self.model.transaction(self.fields["txn"]).value
+        _, value = self.model.transaction(self.fields["txn"])
         return Prepared(partial(value.detach().copy_, decode(self.fields["value"])))
 
     def commit(self) -> Prepared:
-        transaction, given = self.model.transaction(self.fields["txn"]), self.fields.get("value")
-        return Prepared(self._with(transaction.handle, decode(given) if given else transaction.value))
+        (handle, value), given = self.model.transaction(self.fields["txn"]), self.fields.get("value")
+        return Prepared(self._with(handle, decode(given) if given else value))
 
     def rollback(self) -> Prepared:
-        return Prepared(self._with(self.model.transaction(self.fields["txn"]).handle))
+        handle, _ = self.model.transaction(self.fields["txn"])
+        return Prepared(self._with(handle))
 
     def add_tensor(self) -> Prepared:
         path, role = self.fields["tensor"], self.fields["role"]
@@ -231,11 +216,11 @@ class Action:
         return self._open(self._with())
 
     def _open(self, make: Callable[[], Any]) -> Prepared:
-        def run() -> object:
-            scope = make()
-            holds = isinstance(scope, AbstractContextManager)
-            expect(self.adapter, self.method, scope, holds, "a context manager")
-            scope.__enter__()
+        def run() -> ExitStack:
+            context, scope = make(), ExitStack()
+            holds = isinstance(context, AbstractContextManager)
+            expect(self.adapter, self.method, context, holds, "a context manager")
+            scope.enter_context(context)
             return scope
 
         return Prepared(run, self.model.scopes.append)
@@ -246,23 +231,17 @@ class Action:
         scope = self.model.scopes.pop()
 
         def leave_by_error() -> None:
-            try:
-                try:
-                    raise CallersError("the body of the scope fails on purpose")
-                except CallersError as error:
-                    scope.__exit__(CallersError, error, error.__traceback__)
-            except CallersError:
-                # A context manager may raise the caller's error again, where most return False.
-                pass
+            with suppress(CallersError), scope:
+                raise CallersError("the body of the scope fails on purpose")
 
-        return Prepared(leave_by_error if self.fields["error"] else partial(scope.__exit__, None, None, None))
+        return Prepared(leave_by_error if self.fields["error"] else scope.close)
 
     def add_hook(self) -> Prepared:
         hook = ShiftHook(self.fields["hook"], self.fields["shift"])
-        numbers = program_of(self.model.root.get_submodule(self.fields["module"])).user_hooks
+        numbers = program_of(self._module()).user_hooks
         run = self._with(self.fields["module"], hook, self.fields["before"])
         return Prepared(run, lambda _: numbers.append(hook.number))
 
     def remove_hook(self) -> Prepared:
-        numbers = program_of(self.model.root.get_submodule(self.fields["module"])).user_hooks
+        numbers = program_of(self._module()).user_hooks
         return Prepared(self._with_fields("module", "hook"), lambda _: numbers.remove(self.fields["hook"]))

@@ -2,7 +2,8 @@
 
 import inspect
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,36 +28,30 @@ def _is_device(value: object) -> bool:
     return isinstance(value, (int, str, torch.device)) and not isinstance(value, bool)
 
 
+def _is_dict(result: object, of: Callable[[object], bool]) -> bool:
+    return isinstance(result, Mapping) and all(isinstance(key, str) and of(it) for key, it in result.items())
+
+
 def output(result: object) -> Json:
     return {"output": {"value": encode(unpack(result)), "container": container_of(result)}}
 
 
-def device_map(adapter: Adapter, method: str, result: Any) -> Json:
-    holds = isinstance(result, Mapping) and all(
-        isinstance(k, str) and _is_device(v) for k, v in result.items()
-    )
-    expect(adapter, method, result, holds, 'a dict of names to devices, such as {"": 0}')
-    return {"map": {name: encode_target(target) for name, target in result.items()}}
-
-
-def device(adapter: Adapter, method: str, result: Any) -> Json:
-    expect(adapter, method, result, _is_device(result), "a device")
-    return {"device": encode_device(result)}
-
-
-def flag(adapter: Adapter, method: str, result: object) -> Json:
-    expect(adapter, method, result, isinstance(result, bool), "True or False")
-    return {"flag": result}
+def answer(adapter: Adapter, method: str, tag: str, result: Any) -> Json:
+    check = partial(expect, adapter, method, result)
+    if tag == "map":
+        check(_is_dict(result, _is_device), 'a dict of names to devices, such as {"": 0}')
+        return {tag: {name: encode_target(target) for name, target in result.items()}}
+    if tag == "device":
+        check(_is_device(result), "a device")
+        return {tag: encode_device(result)}
+    if tag == "flag":
+        check(isinstance(result, bool), "True or False")
+        return {tag: result}
+    state = tensors(adapter, method, result)
+    return {tag: {name: None if value.is_meta else encode(value) for name, value in state.items()}}
 
 
 def tensors(adapter: Adapter, method: str, result: Any) -> dict[str, Tensor]:
-    holds = isinstance(result, Mapping) and all(
-        isinstance(name, str) and isinstance(value, Tensor) for name, value in result.items()
-    )
+    holds = _is_dict(result, lambda value: isinstance(value, Tensor))
     expect(adapter, method, result, holds, "a dict of names to tensors")
     return dict(result)
-
-
-def state(adapter: Adapter, method: str, result: object) -> Json:
-    found = tensors(adapter, method, result)
-    return {"state": {name: None if value.is_meta else encode(value) for name, value in found.items()}}

@@ -1,25 +1,21 @@
 """What is alive during one case."""
 
-from contextlib import AbstractContextManager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
 from offcheck.wire import Broken
 
-
-@dataclass
-class Transaction:
-    handle: object
-    """Whatever the adapter's `checkout` returned to stand for it."""
-    value: Tensor
+Transaction = tuple[object, Tensor]
+"""What the adapter's `checkout` returned: whatever stands for it, and the value."""
 
 
 @dataclass
 class Model:
     root: nn.Module
     transactions: dict[int, Transaction] = field(default_factory=dict)
-    scopes: list[AbstractContextManager[object]] = field(default_factory=list)
+    scopes: list[ExitStack] = field(default_factory=list)
 
     def transaction(self, number: int) -> Transaction:
         if number not in self.transactions:
@@ -42,7 +38,7 @@ class Case:
         while model and model.scopes:
             # No step is being judged, and the case may already have broken the library.
             with suppress(Exception):
-                model.scopes.pop().__exit__(None, None, None)
+                model.scopes.pop().close()
 
     def drop_all(self) -> None:
         for number in sorted(self.models, reverse=True):

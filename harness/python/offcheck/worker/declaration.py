@@ -11,7 +11,7 @@ from offcheck.adapter import Adapter
 from offcheck.contract import Refusal
 from offcheck.wire import PROTOCOL, Broken, Json
 from offcheck.worker.loading import BUILT_IN_PACKAGE
-from offcheck.worker.vocabulary import CLAIMS, CLAUSES, OPERATIONS, OPT_IN_FEATURES, STANDARD_FEATURES
+from offcheck.worker.vocabulary import BRINGS, CLAIMS, CLAUSES, OPT_IN_FEATURES, REQUIRES, STANDARD_FEATURES
 
 if TYPE_CHECKING:
     from offcheck.worker.machine import Machine
@@ -68,7 +68,7 @@ def declare(adapter: Adapter, machine: Machine) -> Json:
         "torch": str(torch.__version__),
         "accelerators": machine.accelerators,
         "operations": sorted(
-            {"build", "forward", *offered, *preparing, *(OPERATIONS[op].brings or op for op in offered)}
+            {"build", "forward", *offered, *preparing, *(BRINGS.get(op, op) for op in offered)}
         ),
         "added": sorted(added),
         "accepts": [name for name in accepts if name != "out-of-memory" or machine.fails_allocations],
@@ -128,7 +128,7 @@ def _check_operations(adapter: Adapter, offered: set[str]) -> None:
         methods = ", ".join(METHODS.values())
         raise Broken(f"{place_of(adapter)}: the adapter offers no operation: define one of {methods}")
     for operation in sorted(offered):
-        if (needed := OPERATIONS[operation].requires) and needed not in offered:
+        if (needed := REQUIRES.get(operation)) and needed not in offered:
             place = place_of(adapter, f"def {METHODS[operation]}(")
             raise Broken(f"{place}: `{METHODS[operation]}` cannot be used alone: define `{METHODS[needed]}`")
     for method in (*METHODS.values(), *_HELPERS):

@@ -4,13 +4,14 @@ import inspect
 import linecache
 import re
 import sys
-from pathlib import Path
+from collections.abc import Callable
+from functools import cache, partial
 from types import CodeType, FrameType
 from typing import Any
 
 from offcheck.adapter import Adapter
 from offcheck.wire import Json, printable
-from offcheck.worker.loading import USER_MODULE, packages_of
+from offcheck.worker.loading import name_in_library
 
 
 def function_of(code: CodeType) -> str:
@@ -18,48 +19,54 @@ def function_of(code: CodeType) -> str:
     return re.sub(r"\.<\w+>", "", code.co_qualname)
 
 
+class Lines:
+    """Notes the lines that run in the functions that are `wanted`."""
+
+    def __init__(self, wanted: Callable[[CodeType], object]) -> None:
+        self._wanted = wanted
+        self._follows: dict[tuple[str, int, str], object] = {}
+        self._ran: dict[tuple[str, int], CodeType] = {}
+        self._other: Any = None
+        """What traces besides, as under `--coverage`."""
+
+    def switch(self, on: bool) -> None:
+        if sys.gettrace() != self._enter:
+            self._other = sys.gettrace()
+        sys.settrace(self._enter if on else self._other)
+
+    def take(self) -> dict[tuple[str, int], CodeType]:
+        """The file and number of each line since the last call, in the order that each first ran."""
+        ran, self._ran = self._ran, {}
+        return ran
+
+    def _enter(self, frame: FrameType, event: str, argument: object) -> Any:
+        code, other = frame.f_code, self._other and self._other(frame, event, argument)
+        key = code.co_filename, code.co_firstlineno, code.co_name
+        if key not in self._follows:
+            # The bodies of modules and classes run on import, which only the first case of a process does.
+            self._follows[key] = code.co_flags & inspect.CO_OPTIMIZED and self._wanted(code)
+        return partial(self._step, other) if self._follows[key] else other
+
+    def _step(self, other: Any, frame: FrameType, event: str, argument: object) -> Any:
+        if event == "line":
+            self._ran.setdefault((frame.f_code.co_filename, frame.f_lineno), frame.f_code)
+        if other:
+            other(frame, event, argument)
+        return frame.f_trace
+
+
 class Tracer:
-    """Follows the adapter's `packages`. A user's adapter and the files beside it count as library too."""
+    """Follows all of the library."""
 
     def __init__(self, adapter: Adapter) -> None:
-        self._packages = packages_of(adapter)
-        own = getattr(sys.modules.get(USER_MODULE), "__file__", None)
-        self._folder = Path(own).parent if own else None
-        self._files: dict[str, str | None] = {}
-        self._interrupted: Any = None
-        """What traces otherwise, as under `--coverage`."""
-        self._ran: dict[tuple[str, int], str] = {}
+        self._name = cache(partial(name_in_library, adapter))
+        self._lines = Lines(lambda code: self._name(code.co_filename))
 
     def switch(self, on: bool) -> list[Json]:
-        """Starts or stops. Returns the lines run since the last start, in the order that each first ran."""
-        if sys.gettrace() != self._enter:
-            self._interrupted = sys.gettrace()
-        sys.settrace(self._enter if on else self._interrupted)
-        ran, self._ran = self._ran, {}
+        """Starts or stops. Returns the lines run since the last start."""
+        self._lines.switch(on)
         return [
-            {"file": self._files[path], "function": function, "line": number, "text": printable(text)}
-            for (path, number), function in ran.items()
+            {"file": self._name(path), "function": function_of(code), "line": number, "text": printable(text)}
+            for (path, number), code in self._lines.take().items()
             if (text := linecache.getline(path, number).strip())
         ]
-
-    def _enter(self, frame: FrameType, _event: str, _argument: object) -> Any:
-        code = frame.f_code
-        if code.co_filename not in self._files:
-            module = str(frame.f_globals.get("__name__", ""))
-            self._files[code.co_filename] = self._name(Path(code.co_filename), module)
-        # The bodies of modules and classes run on import, which only the first case of a process does.
-        is_function = code.co_flags & inspect.CO_OPTIMIZED
-        return self._step if is_function and self._files[code.co_filename] else None
-
-    def _step(self, frame: FrameType, event: str, _argument: object) -> Any:
-        place = frame.f_code.co_filename, frame.f_lineno
-        if event == "line" and place not in self._ran:
-            self._ran[place] = function_of(frame.f_code)
-        return self._step
-
-    def _name(self, path: Path, module: str) -> str | None:
-        """A library file's path from the folder that holds its package."""
-        if module.partition(".")[0] in self._packages:
-            depth = module.count(".") + 1 + (path.name == "__init__.py")
-            return printable("/".join(path.parts[-depth:]))
-        return printable(path.name) if path.parent == self._folder else None

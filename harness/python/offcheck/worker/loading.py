@@ -10,7 +10,7 @@ from types import ModuleType
 
 from offcheck import adapters
 from offcheck.adapter import Adapter
-from offcheck.wire import Broken
+from offcheck.wire import Broken, printable
 
 BUILT_IN_PACKAGE = adapters.__name__
 BUILT_IN = {
@@ -36,6 +36,25 @@ def load_adapter(name: str) -> Adapter:
 def packages_of(adapter: Adapter) -> list[str]:
     """The library's top-level packages."""
     return list(adapter.packages) or [adapter.name.replace("-", "_")]
+
+
+def adapter_file() -> Path | None:
+    """`None` for a built-in adapter."""
+    file = getattr(sys.modules.get(USER_MODULE), "__file__", None)
+    return Path(file) if file else None
+
+
+def name_in_library(adapter: Adapter, file: str) -> str | None:
+    """A library file's path from the folder that holds its package.
+
+    A user's adapter and the files beside it count as library too.
+    """
+    path, own = Path(file), adapter_file()
+    for package in map(sys.modules.get, packages_of(adapter)):
+        for top in getattr(package, "__path__", [getattr(package, "__file__", None)]):
+            if top and path.is_relative_to(top):
+                return printable(str(path.relative_to(Path(top).parent)))
+    return printable(path.name) if own and path.parent == own.parent else None
 
 
 def _import_file(path: Path) -> ModuleType:

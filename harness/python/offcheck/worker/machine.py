@@ -4,6 +4,7 @@ from typing import TypeAlias
 
 import torch
 
+from offcheck import simcuda
 from offcheck.wire import Broken, Json
 
 MANY_DEVICES = 4
@@ -69,43 +70,29 @@ class Simulated(Machine):
 
     accelerators = 2
     fails_allocations = True
+    own_errors = (simcuda.SimulatorError,)
+    reset_peaks = staticmethod(simcuda.reset_peaks)
+    allocations = staticmethod(simcuda.allocations)
+    traffic = staticmethod(simcuda._traffic)
+    fail_allocation = staticmethod(simcuda.fail_allocation)
+    disarm = staticmethod(simcuda.disarm)
 
     def __init__(self) -> None:
-        from offcheck import simcuda
-
         try:
             simcuda.install(self.accelerators)
         except simcuda.SimulatorError as error:
             raise Broken(str(error)) from None
-        self._simulator = simcuda
-        self.own_errors = (simcuda.SimulatorError,)
 
     def add_accelerators(self) -> None:
         self.accelerators = MANY_DEVICES
-        self._simulator._grow_to(self.accelerators)
+        simcuda._grow_to(self.accelerators)
 
     def begin(self, reuse: str) -> None:
-        self._simulator.set_address_reuse("immediate" if reuse == "immediate" else "never")
+        simcuda.set_address_reuse("immediate" if reuse == "immediate" else "never")
         super().begin(reuse)
 
     def counters(self) -> Counters:
-        devices = map(self._simulator.device_usage, range(self.accelerators))
-        return [(usage.live, usage.peak) for usage in (*devices, self._simulator.host_usage())]
-
-    def reset_peaks(self) -> None:
-        self._simulator.reset_peaks()
-
-    def allocations(self) -> int:
-        return self._simulator.allocations()
-
-    def traffic(self) -> dict[str, int]:
-        return self._simulator._traffic()
-
-    def fail_allocation(self, nth: int) -> None:
-        self._simulator.fail_allocation(nth)
-
-    def disarm(self) -> bool:
-        return self._simulator.disarm()
+        return [*map(simcuda.device_usage, range(self.accelerators)), simcuda.host_usage()]
 
 
 class Cuda(Machine):

@@ -1,7 +1,6 @@
 """Tracking the order of an action's work, for `no-race`. All else that the worker does is only observed."""
 
 import linecache
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import takewhile
@@ -13,7 +12,7 @@ from offcheck import simcuda
 from offcheck.adapter import Adapter
 from offcheck.networks.trace import TRACE
 from offcheck.wire import Json, printable
-from offcheck.worker.loading import USER_MODULE, packages_of
+from offcheck.worker.loading import name_in_library
 
 _OURS = Path(simcuda.__file__).parents[1]
 # Enough to get from a helper that copies to the hook that chose to call it.
@@ -25,11 +24,8 @@ _Memory = tuple[int, int]
 
 class Tracker:
     def __init__(self, adapter: Adapter) -> None:
+        self._adapter = adapter
         self._roots: Callable[[], Mapping[int, nn.Module]] = dict
-        folders = (getattr(sys.modules.get(name), "__path__", ()) for name in packages_of(adapter))
-        self._packages = [Path(folder) for each in folders for folder in each]
-        own = getattr(sys.modules.get(USER_MODULE), "__file__", None)
-        self._folder = Path(own).parent if own else None
         self._observing: ExitStack | None = None
         self._used: dict[_Memory, tuple[int, str]] = {}
         """What the layers have used in this case: the `id` of the module, and the path from there."""
@@ -123,16 +119,9 @@ class Tracker:
         lines = [
             {"file": name, "function": function, "line": line, "text": printable(text.strip())}
             for file, line, function in inner
-            if (name := self._in_library(Path(file))) and (text := linecache.getline(file, line))
+            if (name := name_in_library(self._adapter, file)) and (text := linecache.getline(file, line))
         ]
         return lines[:_MOST_LINES]
-
-    def _in_library(self, file: Path) -> str | None:
-        """A library file's path from the folder that holds its package."""
-        for package in self._packages:
-            if file.is_relative_to(package):
-                return printable(str(file.relative_to(package.parent)))
-        return printable(file.name) if file.parent == self._folder else None
 
 
 def _memory_of(tensor: Tensor) -> _Memory:

@@ -25,7 +25,6 @@ from offcheck.adapters.accelerate import (
     offloading,
     planning,
 )
-from offcheck.adapters.accelerate.checkpoints import names_in
 from offcheck.adapters.accelerate.real import GENERATED
 from offcheck.adapters.accelerate_store import closest_hook, is_chained, offloading_hook, stored_by_hook
 from offcheck.adapters.trees import (
@@ -35,6 +34,7 @@ from offcheck.adapters.trees import (
     has_views,
     takes,
 )
+from offcheck.models.steps import saved_in
 from offcheck.networks.containers import unpack
 from offcheck.networks.modules import program_of
 
@@ -242,8 +242,8 @@ class Accelerate(Adapter):
             self.unpromised("a balanced or uncleaned map has several keys", "single-device-collapse.planned")
         if chosen.get("strategy") == "balanced_low_0" and budgets and 0 not in budgets:
             self.unpromised("`balanced_low_0` is for sparing accelerator 0, which has no budget here")
+        device_map = planning.plan(model, budgets, no_split, dtype, chosen)
         limits = planning.limits(budgets, no_split, chosen)
-        device_map = planning.plan(model, limits, dtype, chosen, budgets, no_split)
         self._last_plan = planning.for_a_load(model, device_map, limits, dtype, chosen)
         return device_map
 
@@ -367,7 +367,7 @@ class _Appended(hooks.ModelHook):  # type: ignore[misc]
 
 def _lacks_a_buffer(checkpoint: Path, model: nn.Module) -> bool:
     buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
-    return bool((buffers & model.state_dict().keys()) - names_in(checkpoint))
+    return bool((buffers & model.state_dict().keys()) - saved_in(str(checkpoint.parent)).keys())
 
 
 def _lacks_only_second_names(state: Mapping[str, Tensor], model: nn.Module) -> bool:

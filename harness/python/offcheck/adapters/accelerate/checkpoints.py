@@ -10,10 +10,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 
-def names_in(checkpoint: Path) -> set[str]:
-    return {name for file in checkpoint.parent.glob("*.safetensors") for name in load_file(file)}
-
-
 @contextmanager
 def rewritten(checkpoint: Path, pickled: bool) -> Iterator[Path]:
     """The same names, values and shards, as pickles or as safetensors without metadata."""

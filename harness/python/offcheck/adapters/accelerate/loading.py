@@ -12,12 +12,13 @@ from torch import Tensor, nn
 
 from offcheck import DeviceMap, Target, promised, usual
 from offcheck.adapters.accelerate import habits
-from offcheck.adapters.accelerate.checkpoints import names_in, rewritten
+from offcheck.adapters.accelerate.checkpoints import rewritten
 from offcheck.adapters.accelerate.choices import KEEPS_MARKS, SINCE_1_0, Chosen, picked
 from offcheck.adapters.accelerate.dispatching import only_device
 from offcheck.adapters.accelerate.planning import Plan
 from offcheck.adapters.accelerate.spelling import spelt_dtype, spelt_folder, spelt_map
 from offcheck.adapters.trees import own_tensors, with_main_first
+from offcheck.models.steps import saved_in
 
 _READS_SAFETENSORS = hasattr(modeling, "load_state_dict")
 
@@ -56,7 +57,7 @@ def load(
     """`options` has the arguments for the layout and the placement."""
     reading = {"dtype": spelt_dtype(dtype, chosen), **picked(chosen, "offload_state_dict", "full_state_dict")}
     # A step's checkpoint may lack names or have others, and must load all the same.
-    if "strict" in chosen and names_in(checkpoint) == model.state_dict().keys():
+    if "strict" in chosen and saved_in(str(checkpoint.parent)).keys() == model.state_dict().keys():
         reading["strict"] = True
     unmapped = only_device(device_map) if "no_map" in chosen else None
     if unmapped is not None:

@@ -6,7 +6,7 @@ import torch
 from accelerate.utils import modeling
 from torch import nn
 
-from offcheck import DeviceMap, Target
+from offcheck import DeviceMap
 from offcheck.adapters.accelerate import plans
 from offcheck.adapters.accelerate.choices import SINCE_1_0, UNITS, Chosen, picked
 from offcheck.adapters.accelerate.spelling import spelt_dtype
@@ -34,7 +34,7 @@ def _outline(model: nn.Module, dtype: torch.dtype | None) -> list[object]:
     return [dtype, *modules, *((name, tensor.shape, tensor.dtype) for name, tensor in tensors)]
 
 
-def limits(budgets: dict[Target, int], no_split: list[str], chosen: Chosen) -> dict[str, Any]:
+def limits(budgets: plans.Budgets, no_split: list[str], chosen: Chosen) -> dict[str, Any]:
     """The arguments that the planner shares with a load, each left out if the step has none."""
     found: dict[str, Any] = {}
     if budgets:
@@ -49,18 +49,12 @@ def limits(budgets: dict[Target, int], no_split: list[str], chosen: Chosen) -> d
 
 
 def plan(
-    model: nn.Module,
-    arguments: Chosen,
-    dtype: torch.dtype | None,
-    chosen: Chosen,
-    budgets: plans.Budgets,
-    no_split: list[str],
+    model: nn.Module, budgets: plans.Budgets, no_split: list[str], dtype: torch.dtype | None, chosen: Chosen
 ) -> DeviceMap:
-    """`arguments` are the `limits` for those budgets and classes."""
     sizes = plans.Sizes(model, dtype, exact="special_dtypes" in chosen)
     if SINCE_1_0 and not budgets:
         plans.check_default_budgets(modeling.get_max_memory())
-    arguments = {**arguments, "dtype": spelt_dtype(dtype, chosen)}
+    arguments = {**limits(budgets, no_split, chosen), "dtype": spelt_dtype(dtype, chosen)}
     if "special_dtypes" in chosen:
         # Each tensor is an exception to a dtype that is too small, so ignoring one overfills a device.
         tensors = [*model.named_parameters(), *model.named_buffers()]

@@ -20,6 +20,7 @@ from offcheck.adapters.cache_dit.targets import by_default, covering, have_a_tie
 from offcheck.adapters.trees import (
     COSTS,
     PREFETCHING,
+    all_tensors,
     calls_have_changed,
     decline_compiled,
     own_tensors,
@@ -109,7 +110,7 @@ class CacheDit(Adapter):
     @contextmanager
     def inspecting(self, model: nn.Module) -> Iterator[None]:
         targets = _targets_in(model)
-        self._targeted = _tensors_of([target.module for target in targets])
+        self._targeted = set(all_tensors(*(target.module for target in targets)))
         may_stay = {each for call in vars(model).get(_CALLS, ()) for each in call.may_stay}
         self._mirrors = {
             getattr(target.module, state.name): state.cpu_tensor
@@ -247,7 +248,7 @@ class CacheDit(Adapter):
 
 def _reason_to_stay(model: nn.Module, targets: list[nn.Module], arguments: dict[str, Any]) -> str | None:
     """Why any of the targets may be on a device between forwards, if one may."""
-    if "eager_offload" in arguments and not all(each.is_cpu for each in _tensors_of(targets)):
+    if "eager_offload" in arguments and not all(each.is_cpu for each in all_tensors(*targets)):
         return "without `eager_offload`, a target is first offloaded once it has run"
     if "async_transfer" in arguments and not run_in_turn(model, targets):
         return "targets are prefetched in their order, and stay on the device until they have run"
@@ -258,7 +259,3 @@ def _targets_in(model: nn.Module) -> list[Any]:
     """The library's records of its targets, whichever modules it was given as roots."""
     handles = (each for root in model.modules() for each in cache_dit.get_layerwise_offload_handles(root))
     return [target for handle in handles for target in handle.targets]
-
-
-def _tensors_of(modules: list[nn.Module]) -> set[Tensor]:
-    return {tensor for module in modules for tensor in (*module.parameters(), *module.buffers())}

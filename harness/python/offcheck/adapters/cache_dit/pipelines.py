@@ -3,7 +3,7 @@
 from diffusers import DiffusionPipeline
 from torch import nn
 
-from offcheck.adapters.trees import own_tensors
+from offcheck.adapters.trees import all_tensors, own_tensors
 
 _NAMES = ("transformer", "text_encoder", "vae")
 
@@ -22,11 +22,7 @@ class Pipeline(DiffusionPipeline):  # type: ignore[misc]
 
 def components_of(part: nn.Module) -> dict[str, nn.Module]:
     """The part's children, if it is no more than a few separate models. Or else the part itself."""
-    children = [child for child in part.children() if _tensors(child)]
-    tensors = [tensor for child in children for tensor in _tensors(child)]
+    children = [child for child in part.children() if all_tensors(child)]
+    tensors = all_tensors(*children)
     separate = len(set(tensors)) == len(tensors) and not own_tensors(part) and len(children) <= len(_NAMES)
     return dict(zip(_NAMES, children if separate else [part], strict=False))
-
-
-def _tensors(module: nn.Module) -> list[object]:
-    return [*module.parameters(), *module.buffers()]

@@ -16,7 +16,7 @@ from torch import nn
 
 from offcheck import promised, refuses, usual
 from offcheck.adapters.compressed_tensors.stores import is_cached
-from offcheck.adapters.trees import own_tensors
+from offcheck.adapters.trees import all_tensors, own_tensors
 
 CHECKED = Version(compressed_tensors.__version__).release >= (0, 21)
 """They have been read off this release."""
@@ -147,7 +147,5 @@ def after_planning(placed: nn.Module, memory: dict[torch.device, int], reserve: 
 def after_refusal(model: nn.Module, room: int, no_split: list[str]) -> None:
     """`room` is that of the smallest device. A module with tensors of its own is never split."""
     whole = [each for each in model.modules() if own_tensors(each) or type(each).__name__ in no_split]
-    largest = max(
-        (sum(it.nbytes for it in (*each.parameters(), *each.buffers())) for each in whole), default=0
-    )
+    largest = max((sum(it.nbytes for it in all_tensors(each)) for each in whole), default=0)
     promised(not 0 < largest <= room, "dispatch_model", "place a model whose every part fits every device")

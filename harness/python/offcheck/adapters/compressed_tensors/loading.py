@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from compressed_tensors import offload as ct
-from safetensors.torch import load_file
 from torch import nn
 
 from offcheck import Declined, DeviceMap
@@ -18,6 +17,7 @@ from offcheck.adapters.trees import (
     ties,
     with_main_first,
 )
+from offcheck.models.steps import saved_in
 
 _MORE_THAN_ANY_HOST = 2**60
 _KNOWS_DISK = 'device_map="disk"' in (ct.load_offloaded_model.__doc__ or "")
@@ -48,7 +48,7 @@ def _obstacle(model: nn.Module, folder: Path, device_map: DeviceMap) -> str | No
     if has_a_tie_with_nan(model, folder):
         return "a tie that holds NaN"
     on_disk = {name for name in tied_names(model).values() if target_of(device_map, name) == "disk"}
-    if on_disk and on_disk - {name for file in folder.glob("*.safetensors") for name in load_file(file)}:
+    if on_disk and on_disk - saved_in(str(folder)).keys():
         return "a tie to disk that is stored under a later name only"
     return None
 

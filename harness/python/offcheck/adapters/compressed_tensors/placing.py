@@ -9,7 +9,7 @@ from torch import nn
 
 from offcheck.adapters.compressed_tensors.maps import Pairs
 from offcheck.adapters.compressed_tensors.stores import is_cached, uncompiled
-from offcheck.adapters.trees import own_tensors, takes
+from offcheck.adapters.trees import all_tensors, own_tensors, takes
 
 # The options that only some releases have.
 PROGRESS = {"show_progress": [False]} if takes(ct.dispatch_with_map, "show_progress") else {}
@@ -78,7 +78,7 @@ def _left_to_setter(module: nn.Module) -> str:
 
 
 def _has_bytes(model: nn.Module) -> bool:
-    return any(tensor.numel() for tensor in (*model.parameters(), *model.buffers()))
+    return any(tensor.numel() for tensor in all_tensors(model))
 
 
 def stage(model: nn.Module, pin_memory: bool) -> None:

@@ -7,6 +7,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
+from offcheck.adapters.trees import all_tensors
 from offcheck.networks.modules import program_of
 
 HOOK_NAME = "group_offloading"
@@ -26,9 +27,7 @@ def tensors_of(group: Any) -> Iterator[Tensor]:
     if group.offload_to_disk_path:
         yield from group.tensor_to_key
         return
-    yield from (*group.parameters, *group.buffers)
-    for module in group.modules:
-        yield from (*module.parameters(), *module.buffers())
+    yield from (*group.parameters, *group.buffers, *all_tensors(*group.modules))
 
 
 def read_from_disk(group: Any, slot: Tensor) -> Tensor:
@@ -57,7 +56,7 @@ def devices_of(model: nn.Module) -> set[torch.device]:
     """Where its groups run, and where the tensors of no group are."""
     groups = [*filter(None, map(group_of, model.modules()))]
     grouped = {id(tensor) for group in groups for tensor in tensors_of(group)}
-    others = (each for each in (*model.parameters(), *model.buffers()) if id(each) not in grouped)
+    others = (each for each in all_tensors(model) if id(each) not in grouped)
     return {torch.empty(0, device=group.onload_device).device for group in groups} | {
         it.device for it in others
     }

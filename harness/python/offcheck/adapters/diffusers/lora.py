@@ -1,11 +1,12 @@
 """A LoRA that is on a model while it is offloaded. Unloading it makes the library build its groups again."""
 
 import re
-from collections import Counter
 
 from diffusers.loaders import PeftAdapterMixin
 from diffusers.utils import USE_PEFT_BACKEND
 from torch import nn
+
+from offcheck.adapters.trees import shared_modules
 
 if USE_PEFT_BACKEND:
     import peft
@@ -13,9 +14,9 @@ if USE_PEFT_BACKEND:
 
 def add(model: nn.Module) -> bool:
     """Puts one on the first linear layer that has a single name. Returns whether there is such a layer."""
-    names = Counter(module for _, module in model.named_modules(remove_duplicate=False))
+    shared = shared_modules(model)
     for name, module in model.named_modules():
-        if name and isinstance(module, nn.Linear) and names[module] == 1:
+        if name and isinstance(module, nn.Linear) and module not in shared:
             trainable = [each for each in model.parameters() if each.requires_grad]
             peft.inject_adapter_in_model(peft.LoraConfig(r=2, target_modules=re.escape(name)), model)
             # peft freezes the rest of the model, which the step does not ask for.

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors.torch import load_file
 from torch import nn
 from transformers.integrations import accelerate as integration
 
@@ -20,6 +19,7 @@ from offcheck.adapters.transformers.pretrained import (
 )
 from offcheck.adapters.transformers.real import STEPS, WAYS
 from offcheck.adapters.trees import with_main_first
+from offcheck.models.steps import saved_in
 
 # Earlier ones take no `dtype`.
 SUPPORTED_RELEASES = {"transformers": ">=4.56.0"}
@@ -116,8 +116,7 @@ class Transformers(Adapter):
 
 def has_a_tie_with_nan(model: nn.Module, folder: Path) -> bool:
     ties = tied_names(model)
-    files = folder.glob("*.safetensors") if ties else ()
-    state = {name: value for file in files for name, value in load_file(file).items()}
+    state = saved_in(str(folder)) if ties else {}
     return any(state[name].float().isnan().any() for name in ties if name in state)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from offcheck.adapter import Adapter
 from offcheck.wire import Broken
 from offcheck.worker.declaration import place_of
-from offcheck.worker.loading import USER_MODULE, packages_of
+from offcheck.worker.loading import adapter_file, packages_of
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -45,7 +45,7 @@ class Scope:
 def library_files(adapter: Adapter) -> list[tuple[str, Path]]:
     """Each source file, after its path from the folder that holds the package."""
     found: list[tuple[str, Path]] = []
-    own = getattr(sys.modules.get(USER_MODULE), "__file__", None)
+    own = adapter_file()
     # An adapter's name stands for a package only if it uses one of that name.
     used = {*adapter.packages, *sys.modules, *(name.partition(".")[0] for name in _imported_by(own))}
     for spec in filter(None, (find_spec(name) for name in packages_of(adapter) if name in used)):
@@ -55,14 +55,14 @@ def library_files(adapter: Adapter) -> list[tuple[str, Path]]:
             found.append((Path(spec.origin).name, Path(spec.origin)))
     if own and not found:
         # A library that is no package lies beside its adapter, or in it.
-        beside = [Path(own).with_name(f"{name}.py") for name in _imported_by(own)]
-        found = [(path.name, path) for path in sorted({Path(own), *filter(Path.is_file, beside)})]
+        beside = [own.with_name(f"{name}.py") for name in _imported_by(own)]
+        found = [(path.name, path) for path in sorted({own, *filter(Path.is_file, beside)})]
     return found
 
 
-def _imported_by(file: str | None) -> Iterator[str]:
+def _imported_by(file: Path | None) -> Iterator[str]:
     """From its source, since a method may import its library only when it is called."""
-    for node in ast.walk(ast.parse(Path(file).read_bytes() if file else "")):
+    for node in ast.walk(ast.parse(file.read_bytes() if file else "")):
         if isinstance(node, ast.Import):
             yield from (each.name for each in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module:
