@@ -10,7 +10,7 @@ use std::{
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::{
-    report::{Finding, Report, text},
+    report::{Finding, Report, View, show_cause, text},
     support::{
         error::{Exit, Result},
         files::write_and_keep,
@@ -32,33 +32,30 @@ pub fn write_for_user(file: &Path, contents: &str) -> Result<()> {
     Ok(())
 }
 
+/// Writes a case to `out`, or else to standard output.
+pub fn hand_over(case: &str, out: Option<&Path>) -> Result<Exit> {
+    match out {
+        Some(out) => write_for_user(out, case)?,
+        None => say(case.trim_end()),
+    }
+    Ok(Exit::Clean)
+}
+
 /// Prints the summary of a report, and returns its exit status.
 pub fn conclude(report: &Report) -> Exit {
     say(format_args!(
         "{}Report: {}, with report.json, junit.xml and summary.md beside it",
-        text::Summary(report),
+        View::of(report).terminal(),
         report.folder.join("report.html").display()
     ));
     report.exit()
 }
 
-/// Is told how a run is going.
-pub trait Watcher: Sync {
-    /// The backend has started and passed its smoke check.
-    fn started(&self, _report: &Report) {}
-    /// A case has run. Only the tallies of the report are current.
-    fn counted(&self, _report: &Report) {}
-    /// A real model is begun, with so many of them done.
-    fn modelled(&self, _done: usize, _all: usize, _source: &str) {}
-    /// A new cause has been confirmed and reduced.
-    fn found(&self, _findings: &[Finding]) {}
-}
-
-impl Watcher for () {}
-
-/// Shows findings as they come, above a progress bar if standard error is a terminal.
+/// Shows findings as they come, above a progress bar if standard error is a terminal. The default shows nothing.
+#[derive(Default)]
 pub struct Console {
-    bar: ProgressBar,
+    /// It clears itself when it is dropped.
+    bar: Option<ProgressBar>,
     cases: Option<u64>,
     time: Option<Duration>,
     of_models: bool,
@@ -67,56 +64,49 @@ pub struct Console {
 
 impl Console {
     pub fn new(cases: Option<u64>, time: Option<Duration>) -> Self {
-        Self::with_bar(false, cases, time)
+        Self { bar: Some(progress(cases.is_some() || time.is_some())), cases, time, ..Self::default() }
     }
 
     /// The bar counts models, and not cases.
     pub fn for_models() -> Self {
-        Self::with_bar(true, None, None)
+        Self { bar: Some(progress(true)), of_models: true, ..Self::default() }
     }
 
-    fn with_bar(of_models: bool, cases: Option<u64>, time: Option<Duration>) -> Self {
-        let template = if of_models || cases.is_some() || time.is_some() {
-            "{spinner} {bar:30} {msg} ({elapsed})"
-        } else {
-            "{spinner} {msg} ({elapsed})"
-        };
-        let bar = ProgressBar::new(BAR_STEPS)
-            .with_style(ProgressStyle::with_template(template).expect("the template is valid"));
-        bar.set_message("starting the backend");
-        bar.enable_steady_tick(Duration::from_millis(120));
-        Self { bar, cases, time, of_models, started: Default::default() }
-    }
-}
-
-impl Watcher for Console {
-    fn started(&self, report: &Report) {
-        self.bar.suspend(|| say(format_args!("{}\n", text::setting(&report.library, report.devices))));
+    /// The backend has started and passed its smoke check.
+    pub fn started(&self, report: &Report) {
+        let Some(bar) = &self.bar else { return };
+        bar.suspend(|| say(format_args!("{}\n", text::setting(&report.library, report.devices))));
     }
 
-    fn counted(&self, report: &Report) {
-        if self.of_models {
-            return;
-        }
+    /// So many cases have run.
+    pub fn counted(&self, done: u64) {
+        let Some(bar) = self.bar.as_ref().filter(|_| !self.of_models) else { return };
         let elapsed = self.started.get_or_init(Instant::now).elapsed();
-        let by_cases = self.cases.map_or(0.0, |cases| report.cases as f64 / cases as f64);
+        let by_cases = self.cases.map_or(0.0, |cases| done as f64 / cases as f64);
         let by_time = self.time.map_or(0.0, |time| elapsed.div_duration_f64(time));
-        self.bar.set_position((by_cases.max(by_time) * BAR_STEPS as f64) as u64);
-        self.bar.set_message(text::count(report.cases as usize, "case"));
+        bar.set_position((by_cases.max(by_time) * BAR_STEPS as f64) as u64);
+        bar.set_message(text::count(done as usize, "case"));
     }
 
-    fn modelled(&self, done: usize, all: usize, source: &str) {
-        self.bar.set_position(done as u64 * BAR_STEPS / all as u64);
-        self.bar.set_message(format!("{done} of {}, now {}", text::count(all, "model"), text::plain(source)));
+    /// A real model is begun, with so many of them done.
+    pub fn modelled(&self, done: usize, all: usize, source: &str) {
+        let Some(bar) = &self.bar else { return };
+        bar.set_position(done as u64 * BAR_STEPS / all as u64);
+        bar.set_message(format!("{done} of {}, now {}", text::count(all, "model"), text::plain(source)));
     }
 
-    fn found(&self, findings: &[Finding]) {
-        self.bar.suspend(|| say(text::Cause(findings)));
+    /// A new cause has been confirmed and reduced.
+    pub fn found(&self, findings: &[Finding]) {
+        let Some(bar) = &self.bar else { return };
+        bar.suspend(|| say(show_cause(findings)));
     }
 }
 
-impl Drop for Console {
-    fn drop(&mut self) {
-        self.bar.finish_and_clear();
-    }
+fn progress(has_end: bool) -> ProgressBar {
+    let template =
+        if has_end { "{spinner} {bar:30} {msg} ({elapsed})" } else { "{spinner} {msg} ({elapsed})" };
+    let style = ProgressStyle::with_template(template).expect("the template is valid");
+    let bar = ProgressBar::new(BAR_STEPS).with_style(style).with_message("starting the backend");
+    bar.enable_steady_tick(Duration::from_millis(120));
+    bar
 }

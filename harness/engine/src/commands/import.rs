@@ -5,7 +5,7 @@ use std::{
     process::{Command, Stdio},
 };
 
-use super::console::{say, write_for_user};
+use super::console::hand_over;
 use crate::{
     case::Case,
     findings::reduce::module_count,
@@ -41,12 +41,9 @@ pub fn command(arguments: &Import) -> Result<Exit> {
         Error::Usage(format!("{} cannot be written as a case: {error}", arguments.source))
     })?;
 
-    match &arguments.out {
-        Some(out) => write_for_user(out, &text)?,
-        None => say(text.trim_end()),
-    }
+    let exit = hand_over(&text, arguments.out.as_deref())?;
     eprintln!("Imported {} and {}", count(module_count(&case), "module"), count(case.ties.len(), "tie"));
-    Ok(Exit::Clean)
+    Ok(exit)
 }
 
 impl Import {

@@ -6,7 +6,7 @@ use offcheck_protocol::Devices;
 
 use super::console::{conclude, say};
 use crate::{
-    report::{self, Attempt, Report, by_cause, text},
+    report::{self, Attempt, Report, by_cause, show_cause, text},
     support::error::{Error, Exit, Result},
 };
 
@@ -28,7 +28,7 @@ pub fn command(Merge { reports, out }: &Merge) -> Result<Exit> {
     let merged = Attempt::new(backend, devices, out.as_deref())
         .make(|attempt| report::merge::merge(read.into_iter().collect::<Result<_>>()?, attempt))?;
     say(format_args!("{}\n", text::setting(&merged.library, merged.devices)));
-    by_cause(&merged.findings).filter(|group| !group[0].known).for_each(|group| say(text::Cause(group)));
+    by_cause(&merged.findings).filter(|group| !group[0].known).for_each(|group| say(show_cause(group)));
     let exit = conclude(&merged);
     Ok(if merged.complete || merged.errors.is_empty() { exit } else { Exit::Error })
 }

@@ -2,10 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::{
-    console::{say, write_for_user},
-    start::start_worker,
-};
+use super::{console::hand_over, start::start_worker};
 use crate::{
     case::Case,
     findings::{Cause, reduce::module_count, triage},
@@ -46,10 +43,5 @@ pub fn command(Reduce { subject, case: file, out }: &Reduce) -> Result<Exit> {
         format!("{} and {}", count(module_count(case), "module"), count(case.steps.len(), "step"))
     };
     eprintln!("{}: reduced from {} to {}", failure.breaches[0].0, size(&case), size(&failure.case));
-    let reduced = Case { about: case.about, ..failure.case }.to_string();
-    match out {
-        Some(out) => write_for_user(out, &reduced)?,
-        None => say(reduced.trim_end()),
-    }
-    Ok(Exit::Clean)
+    hand_over(&Case { about: case.about, ..failure.case }.to_string(), out.as_deref())
 }

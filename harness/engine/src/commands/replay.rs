@@ -6,7 +6,7 @@ use clap::Args;
 use offcheck_protocol::Clause;
 
 use super::{
-    console::{Console, Watcher, conclude, say},
+    console::{Console, conclude, say},
     ledger::Ledger,
     start::start_worker,
 };
@@ -73,16 +73,16 @@ pub fn command(options: &Replay) -> Result<Exit> {
 
 /// Runs stored cases, each in a fresh process, and writes the report. No known failure excuses one.
 pub fn replay(options: &Replay) -> Result<Report> {
-    replay_watched(options, &())
+    replay_watched(options, &Console::default())
 }
 
-fn replay_watched(options: &Replay, watcher: &dyn Watcher) -> Result<Report> {
+fn replay_watched(options: &Replay, console: &Console) -> Result<Report> {
     let Replay { subject, out, .. } = options;
     Attempt::new(&subject.backend, subject.devices, out.as_deref())
-        .make(|attempt| replay_all(options, watcher, attempt))
+        .make(|attempt| replay_all(options, console, attempt))
 }
 
-fn replay_all(options: &Replay, watcher: &dyn Watcher, attempt: &mut Attempt) -> Result<Report> {
+fn replay_all(options: &Replay, console: &Console, attempt: &mut Attempt) -> Result<Report> {
     let Replay { subject, paths, same_process, no_scripts, .. } = options;
     let cases = stored::read_all(paths)?;
     let mut launch = subject.launch()?;
@@ -93,13 +93,13 @@ fn replay_all(options: &Replay, watcher: &dyn Watcher, attempt: &mut Attempt) ->
     let out = attempt.folder("replay")?;
     let mut worker = start_worker(subject, &launch)?;
     let mut ledger = Ledger::new(subject, &worker, out);
-    watcher.started(&ledger.save()?);
+    console.started(&ledger.save()?);
     let ending = cases.iter().try_for_each(|(file, case)| {
         interrupt::check()?;
         if !same_process {
             worker.refresh()?;
         }
-        match replay_one(&mut worker, case, file, !same_process, &mut ledger, watcher) {
+        match replay_one(&mut worker, case, file, !same_process, &mut ledger, console) {
             Err(Error::Backend(message)) => ledger.base.errors.push(format!("{}: {message}", file.display())),
             other => other?,
         }
@@ -115,7 +115,7 @@ fn replay_one(
     file: &Path,
     fresh: bool,
     ledger: &mut Ledger,
-    watcher: &dyn Watcher,
+    console: &Console,
 ) -> Result<()> {
     let tags = tags_of(case);
     if let Some(reason) = worker.capabilities.obstacle(&tags) {
@@ -139,7 +139,7 @@ fn replay_one(
     if let Some(failure) = trial.failure {
         let cause = Cause { source: Some(file.to_owned()), ..Cause::new(failure) };
         ledger.store(&cause)?;
-        watcher.found(&ledger.findings(&cause));
+        console.found(&ledger.findings(&cause));
         ledger.causes.push(cause);
     }
     Ok(())

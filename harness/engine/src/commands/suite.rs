@@ -135,7 +135,7 @@ impl Test {
     /// As a search that ends after the corpus, so that known failures excuse what they should.
     fn replay(&self) -> Result<(), Failed> {
         let extras = Extras { corpus: stored::corpus()?, enough: Some(&|_| true) };
-        let report = search::run_watched(&self.options()?, &extras, &())?;
+        let report = search::run_watched(&self.options()?, &extras, &Default::default())?;
         if report.exit() == Exit::Error && report.complete && report.errors.is_empty() {
             // The corpus is not made for this backend, which may well decline most of it.
             return report

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::phrases::{count, plain};
+use super::phrases::{count, plain, up_to};
 use crate::worker::watch::Watch;
 
 /// The terminal and the summary show this many lines. The page has all.
@@ -75,11 +75,9 @@ impl Change {
     }
 
     /// The first of the unreached lines, and then how many more there are.
-    pub(crate) fn shown(&self) -> impl Iterator<Item = String> {
+    pub(crate) fn shown(&self) -> Vec<String> {
         let line =
             |it: &Unreached| plain(&format!("{}:{}, in {}: {}", it.file, it.line, it.function, it.text));
-        let more = self.unreached.len().saturating_sub(MOST_SHOWN);
-        let more = (more > 0).then(|| format!("and {more} more, which report.html lists"));
-        self.unreached.iter().take(MOST_SHOWN).map(line).chain(more)
+        up_to(self.unreached.iter().map(line).collect(), MOST_SHOWN)
     }
 }

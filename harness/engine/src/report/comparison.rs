@@ -1,9 +1,10 @@
 //! Several reports side by side.
 
+use itertools::Itertools;
 use offcheck_protocol::{Clause, Invariant};
 use strum::VariantArray;
 
-use super::{Report, Standing, markdown, text};
+use super::{Report, Standing, markdown, phrases, text};
 
 pub struct Comparison<'a> {
     pub reports: &'a [Report],
@@ -19,15 +20,7 @@ struct Style {
 
 impl Comparison<'_> {
     pub fn terminal(&self) -> String {
-        let rows = self.rows(&Style { name: text::plain, standing: |standing| standing.to_string() });
-        let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-        let widths: Vec<_> = (0..rows[0].len()).map(width).collect();
-        let line = |row: &Vec<String>| {
-            let cells: Vec<_> =
-                row.iter().zip(&widths).map(|(cell, &width)| format!("{cell:width$}")).collect();
-            format!("{}\n", cells.join("   ").trim_end())
-        };
-        rows.iter().map(line).collect()
+        phrases::columns(&self.rows(&Style { name: text::plain, standing: |it| it.to_string() }), "   ")
     }
 
     pub fn markdown(&self) -> String {
@@ -72,6 +65,6 @@ impl Comparison<'_> {
 }
 
 fn added(report: &Report) -> String {
-    let names: Vec<_> = report.library.added_by_adapter.iter().map(ToString::to_string).collect();
-    if names.is_empty() { "nothing".into() } else { names.join(", ") }
+    let added = &report.library.added_by_adapter;
+    if added.is_empty() { "nothing".into() } else { added.iter().join(", ") }
 }

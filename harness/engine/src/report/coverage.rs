@@ -1,14 +1,7 @@
 //! What a search ran of the library, and what it left.
 
-use std::fmt::{self, Display, Formatter};
-
 pub use offcheck_protocol::adapter::Function;
 use serde::{Deserialize, Serialize};
-
-use super::phrases::plain;
-
-/// The terminal shows this many names of each kind. The page has all.
-const MOST_SHOWN: usize = 30;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -77,19 +70,5 @@ impl Coverage {
         ];
         gaps.retain(|(_, names)| !names.is_empty());
         gaps
-    }
-}
-
-impl Display for Coverage {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        writeln!(f, "  {}", self.headline())?;
-        for (heading, names) in self.gaps() {
-            writeln!(f, "  {heading}:")?;
-            names.iter().take(MOST_SHOWN).try_for_each(|name| writeln!(f, "    {}", plain(name)))?;
-            if names.len() > MOST_SHOWN {
-                writeln!(f, "    and {} more, which report.html lists", names.len() - MOST_SHOWN)?;
-            }
-        }
-        Ok(())
     }
 }

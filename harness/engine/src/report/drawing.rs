@@ -2,9 +2,11 @@
 
 use std::collections::HashMap;
 
+use itertools::Itertools;
 use offcheck_protocol::{Kind, Role};
 use serde::{Deserialize, Serialize};
 
+use super::phrases::columns;
 use crate::{
     oracle::exact::{CellId, Net, NodeId},
     support::{path, values::type_of},
@@ -28,14 +30,24 @@ pub struct Row {
 }
 
 pub fn draw(net: &Net) -> Vec<Row> {
-    let mut names = HashMap::<CellId, Vec<String>>::new();
-    net.names().into_iter().for_each(|named| names.entry(named.cell).or_default().push(named.path));
+    let names = net.names().into_iter().map(|named| (named.cell, named.path)).into_group_map();
     let mut artist = Artist { net, names, drawn: HashMap::new(), rows: Vec::new() };
     artist.module("", Some(net.root));
     if artist.rows.len() >= MOST_ROWS {
         artist.rows.push(Row { name: "...".into(), what: "and perhaps more".into(), ..Row::default() });
     }
     artist.rows
+}
+
+/// The rows as a terminal shows them.
+pub fn as_text(rows: &[Row]) -> String {
+    let cells = |row: &Row| {
+        let label = format!("{}{}{}", "  ".repeat(row.depth), if row.tensor { "." } else { "" }, row.name);
+        let hooks = row.hooks.iter().map(|hook| format!("hook: {hook}"));
+        let ties = (!row.tied_to.is_empty()).then(|| format!("tied to {}", row.tied_to.join(" and ")));
+        vec![label, row.what.clone(), row.placement.iter().cloned().chain(hooks).chain(ties).join(", ")]
+    };
+    columns(&rows.iter().map(cells).collect_vec(), "  ")
 }
 
 struct Artist<'a> {

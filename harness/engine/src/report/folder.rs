@@ -12,7 +12,7 @@ use rustix::{
     io::Errno,
 };
 
-use super::{FORMAT, Report, html, junit, markdown};
+use super::{FORMAT, Report, View, junit};
 use crate::support::{
     error::{Error, Result},
     files::{write_and_keep, write_whole},
@@ -108,8 +108,9 @@ impl OutFolder {
             .map_err(|error| Error::Usage(format!("cannot write the report: {error}")))?;
         self.write(Path::new(REPORT), &(json + "\n"))?;
         self.write(Path::new(JUNIT), &junit::render(report))?;
-        self.write(Path::new(SUMMARY), &markdown::Summary(report).to_string())?;
-        self.write(Path::new(PAGE), &html::render(report))
+        let view = View::of(report);
+        self.write(Path::new(SUMMARY), &view.markdown())?;
+        self.write(Path::new(PAGE), &view.page())
     }
 }
 

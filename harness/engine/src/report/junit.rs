@@ -4,11 +4,12 @@
 
 use std::{path::Path, time::Duration};
 
+use itertools::Itertools;
 use offcheck_protocol::Clause;
 use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};
 
 use super::{
-    Finding, Model, ModelStatus, Report, Standing, by_cause,
+    Finding, Model, ModelStatus, Report, Standing, by_cause, show_cause,
     text::{self, indented, plain},
 };
 use crate::support::error::Exit;
@@ -67,12 +68,10 @@ fn model_status(report: &Report, source: &str, model: &Model) -> TestCaseStatus 
 fn broken(report: &Report, concerns: impl Fn(&Finding) -> bool) -> TestCaseStatus {
     let causes = by_cause(&report.findings).filter(|group| group.iter().any(&concerns));
     let Some(first) = report.new_findings().find(|finding| concerns(finding)) else {
-        let ids: Vec<_> = causes.map(|group| group[0].cause.as_str()).collect();
-        return skipped(&format!("known to fail: {}", ids.join(", ")));
+        return skipped(&format!("known to fail: {}", causes.map(|group| &group[0].cause).join(", ")));
     };
-    let details: Vec<_> =
-        causes.filter(|group| !group[0].known).map(|group| text::Cause(group).to_string()).collect();
-    unsuccessful(NonSuccessKind::Failure, &first.message, &details.join("\n"))
+    let details = causes.filter(|group| !group[0].known).map(show_cause).join("\n");
+    unsuccessful(NonSuccessKind::Failure, &first.message, &details)
 }
 
 fn skipped(reason: &str) -> TestCaseStatus {

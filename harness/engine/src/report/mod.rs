@@ -12,14 +12,14 @@ mod coverage;
 mod drawing;
 mod finding;
 mod folder;
-mod html;
 mod junit;
-pub(crate) mod markdown;
+mod markdown;
 pub(crate) mod merge;
 pub(crate) mod models;
 mod phrases;
 mod standing;
 pub(crate) mod text;
+mod view;
 pub(crate) mod wording;
 
 use std::{
@@ -40,6 +40,7 @@ pub(crate) use finding::{by_cause, findings_of};
 pub(crate) use folder::{CERTIFICATE, OutFolder, READABLE_CERTIFICATE};
 pub use models::{Model, ModelStatus, Outcome};
 pub(crate) use standing::Standing;
+pub(crate) use view::{View, show_cause};
 
 use crate::{case::FaultKind, source::Shard, support::error::Exit};
 pub use crate::{

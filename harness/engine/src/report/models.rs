@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::{
     Finding,
-    phrases::{count, plain},
+    phrases::{columns, count, plain},
 };
 use crate::{case::real::traits::GENERATED, support::path};
 
@@ -132,9 +133,7 @@ pub fn mark_broken(models: &mut BTreeMap<String, Model>, findings: &[Finding]) {
 
 /// The header and a row for each model that has layouts. `all` keeps the rows that a terminal has no room for.
 pub fn table(models: &BTreeMap<String, Model>, all: bool) -> Vec<Vec<String>> {
-    let mut layouts: Vec<_> = models.values().flat_map(|model| model.layouts.keys()).collect();
-    layouts.sort();
-    layouts.dedup();
+    let layouts = models.values().flat_map(|model| model.layouts.keys()).sorted().dedup().collect_vec();
     let shown = |model: &Model| match all || model.generated.is_some() || models.len() <= MOST_ROWS {
         true => !model.layouts.is_empty(),
         false => model.status == ModelStatus::Violated,
@@ -157,12 +156,7 @@ pub fn aligned(models: &BTreeMap<String, Model>) -> String {
             (0..rows[0].len()).map(|column| rows.iter().map(|row| row[column].clone()).collect()).collect();
         rows[0][0] = "layout".into();
     }
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let line = |row: &Vec<String>| {
-        let cells = row.iter().enumerate().map(|(column, cell)| format!("  {cell:0$}", width(column)));
-        cells.collect::<String>().trim_end().to_owned() + "\n"
-    };
-    rows.iter().map(line).collect()
+    columns(&rows, "  ")
 }
 
 /// Such as "3 models: 1 held, 1 violated, 1 skipped", and the same of generated ones by kind.
@@ -208,12 +202,10 @@ pub fn omissions(models: &BTreeMap<String, Model>) -> Vec<(String, String)> {
             .chain(unmet)
             .collect();
     }
-    let mut reasons = BTreeMap::<_, usize>::new();
-    skipped.for_each(|(_, why)| *reasons.entry(why.split(':').next().unwrap_or(why)).or_default() += 1);
-    let mut reasons = Vec::from_iter(reasons);
-    reasons.sort_by_key(|(_, times)| std::cmp::Reverse(*times));
+    let reasons = skipped.map(|(_, why)| why.split(':').next().unwrap_or(why)).counts();
+    let reasons = reasons.into_iter().sorted_by_key(|(why, times)| (std::cmp::Reverse(*times), *why));
     let line = |(why, times): (&str, usize)| (format!("Skipped {}", count(times, "model")), why.to_owned());
-    reasons.into_iter().take(MOST_REASONS).map(line).collect()
+    reasons.take(MOST_REASONS).map(line).collect()
 }
 
 /// Where a finding lies in a real model, as labels and their texts. Empty for any other finding.
@@ -235,7 +227,7 @@ pub fn whereabouts(finding: &Finding) -> Vec<(&'static str, String)> {
 
 /// The first of some names, and how many more there are.
 pub fn some_of(names: &[String]) -> Option<String> {
-    let shown = names.iter().take(MOST_NAMED).cloned().collect::<Vec<_>>().join(", ");
+    let shown = names.iter().take(MOST_NAMED).join(", ");
     match names.len().saturating_sub(MOST_NAMED) {
         _ if names.is_empty() => None,
         0 => Some(shown),

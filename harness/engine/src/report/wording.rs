@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 
+use itertools::Itertools;
 use offcheck_protocol::{
     Clause, Device, Line, Value,
     race::{Access, AccessKind, Stream, Wait},
@@ -57,7 +58,7 @@ fn subject(topic: &Topic, expected: &Fact) -> String {
         Topic::Output => "the output".into(),
         Topic::Answer => "the answer".into(),
         Topic::Step { operation } => operation.to_string(),
-        Topic::Function { given } => format!("a function given {}", list(given, " and ")),
+        Topic::Function { given } => format!("a function given {}", given.iter().join(" and ")),
         Topic::Caller => "the tensors of a function's caller".into(),
         Topic::Models => "the number of models".into(),
         Topic::HookedModules => "the hooked modules".into(),
@@ -122,11 +123,8 @@ fn fact(topic: &Topic, fact: &Fact, wanted: bool) -> String {
                 if n == 0.0 || (1e-4..1e6).contains(&n.abs()) { format!("{n}") } else { format!("{n:e}") }
             };
             let lead = if *from > 0 { format!("from element {from}: ") } else { String::new() };
-            format!(
-                "{lead}[{}{}]",
-                list(decode(&excerpt).map(number), ", "),
-                if *more { ", ..." } else { "" }
-            )
+            let rest = if *more { ", ..." } else { "" };
+            format!("{lead}[{}{rest}]", decode(&excerpt).map(number).join(", "))
         }
         (Fact::Layout(None), _) => "no such tensor".into(),
         (Fact::Layout(Some(Layout { dtype, shape, requires_grad, rest, loaded_on, tied_to })), _) => {
@@ -139,7 +137,7 @@ fn fact(topic: &Topic, fact: &Fact, wanted: bool) -> String {
         (Fact::Count(count), _) => count.to_string(),
         (Fact::Device(device), Topic::Function { .. }) => format!("all on {device}"),
         (Fact::Device(device), _) => device.to_string(),
-        (Fact::Devices(devices), _) => list(devices, " and "),
+        (Fact::Devices(devices), _) => devices.iter().join(" and "),
         (Fact::AnyDevice, _) => "a device of the machine".into(),
         (Fact::Flag(flag), _) => flag.to_string(),
         (Fact::Container(container), _) => or(*container, "a ", "another type"),
@@ -148,7 +146,7 @@ fn fact(topic: &Topic, fact: &Fact, wanted: bool) -> String {
         (Fact::Together { target, path }, _) => format!("{target}, with {path}"),
         (Fact::AtMost(bytes), _) => format!("at most {bytes} bytes"),
         (Fact::Bytes(bytes), _) => format!("{bytes} bytes"),
-        (Fact::Refusal(reasons), _) => format!("a refusal ({})", list(reasons, " or ")),
+        (Fact::Refusal(reasons), _) => format!("a refusal ({})", reasons.iter().join(" or ")),
         (Fact::Error(None), _) => "no error".into(),
         (Fact::Error(Some(Thrown { r#type, message, .. })), _) => format!("{type}: {message}"),
         (Fact::Breakdown(breakdown), _) => breakdown.to_string(),
@@ -229,10 +227,6 @@ fn tensor(Name { model, path }: &Name) -> String {
 /// The item after its `lead`, or else the words for its absence.
 fn or(item: Option<impl Display>, lead: &str, absent: &str) -> String {
     item.map_or(absent.into(), |item| format!("{lead}{item}"))
-}
-
-fn list(items: impl IntoIterator<Item = impl Display>, separator: &str) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
 }
 
 #[cfg(test)]

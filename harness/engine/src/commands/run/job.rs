@@ -9,7 +9,7 @@ use std::{
 use super::{Search, baselines::Baselines};
 use crate::{
     case::{Case, Tag, Tags},
-    commands::{console::Watcher, ledger::Ledger},
+    commands::{console::Console, ledger::Ledger},
     findings::{
         Cause, Shows,
         baseline::Baseline,
@@ -41,7 +41,7 @@ const SMALL_MODULES: usize = 6;
 pub struct Shared<'a> {
     pub search: &'a Search,
     pub ledger: Mutex<Ledger>,
-    pub watcher: &'a dyn Watcher,
+    pub console: &'a Console,
     pub baselines: Baselines,
     /// The code from before the change, if there is one.
     pub older: Option<Arc<Baseline>>,
@@ -160,7 +160,7 @@ impl<'a> Job<'a> {
             Tally::Variation => ledger.variations += 1,
         }
         if !matches!(tally, Tally::Variation) {
-            self.watcher.counted(&ledger.base);
+            self.console.counted(ledger.base.cases);
             trial.advisories.iter().try_for_each(|advisory| ledger.note_advisory(advisory))?;
         }
         drop(ledger);
@@ -218,7 +218,7 @@ impl<'a> Job<'a> {
             ledger.store(&cause)?;
             if !ledger.causes.iter_mut().any(|other| other.absorb(&cause)) {
                 if kin.is_empty() {
-                    self.watcher.found(&ledger.findings(&cause));
+                    self.console.found(&ledger.findings(&cause));
                 }
                 ledger.add(cause, &kin);
             }

@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     case::{Case, Tag},
-    commands::{console::Watcher, ledger::Ledger, start::start_workers},
+    commands::{console::Console, ledger::Ledger, start::start_workers},
     findings::{
         baseline::Baseline,
         known::{Known, KnownFile},
@@ -41,7 +41,7 @@ const MOST_DEFAULT_JOBS: usize = 8;
 /// keeps the search from starting, or the report from being written, is an `Err`. The report then has
 /// that error too, if there is a folder for it.
 pub fn run(search: &Search) -> Result<Report> {
-    run_watched(search, &Extras::default(), &())
+    run_watched(search, &Extras::default(), &Console::default())
 }
 
 pub fn random_seed() -> u64 {
@@ -49,16 +49,11 @@ pub fn random_seed() -> u64 {
     RandomState::new().hash_one(0) % 1_000_000_000
 }
 
-pub fn run_watched(search: &Search, extras: &Extras<'_>, watcher: &dyn Watcher) -> Result<Report> {
-    search.attempt().make(|attempt| run_in(attempt, search, extras, watcher))
+pub fn run_watched(search: &Search, extras: &Extras<'_>, console: &Console) -> Result<Report> {
+    search.attempt().make(|attempt| run_in(attempt, search, extras, console))
 }
 
-fn run_in(
-    attempt: &mut Attempt,
-    search: &Search,
-    extras: &Extras<'_>,
-    watcher: &dyn Watcher,
-) -> Result<Report> {
+fn run_in(attempt: &mut Attempt, search: &Search, extras: &Extras<'_>, console: &Console) -> Result<Report> {
     let seed = search.seed.unwrap_or_else(random_seed);
     // Everything that the user gave is read before anything slow starts.
     let tree = search.from.as_deref().map(Case::read).transpose()?;
@@ -113,7 +108,7 @@ fn run_in(
     }
     let known = read_known(search, &workers[0])?;
     ledger.base.settings = settings::of(search, &known, chosen.as_deref(), plan.as_ref());
-    watcher.started(&ledger.save()?);
+    console.started(&ledger.save()?);
     let (mut untried, in_trees): (Vec<_>, Vec<_>) = known.into_iter().partition(|it| it.entry.site.is_some());
     let needs = in_trees.iter().flat_map(|known| &known.entry.needs);
     let avoided = needs.copied().filter(|need| matches!(need, Tag::Option(_))).collect();
@@ -157,7 +152,7 @@ fn run_in(
     ];
 
     ledger.started = Instant::now();
-    let shared = Shared { search, ledger: Mutex::new(ledger), watcher, baselines, older, untried, avoided };
+    let shared = Shared { search, ledger: Mutex::new(ledger), console, baselines, older, untried, avoided };
     let mut workers = sources.into_iter().flatten().try_fold(workers, |workers, source| {
         campaign::run(source, search.shard, workers, |worker| Job::new(worker, &shared))
     });

@@ -60,7 +60,7 @@ fn judge_each_kind(now: &str, before: Option<&str>, check: impl Fn(&Report)) {
         let shared = Shared {
             search: &search,
             ledger: Mutex::new(Ledger::new(&search.subject, &worker, out)),
-            watcher: &(),
+            console: &Default::default(),
             baselines: baseline.clone().map(Baselines::chosen).unwrap_or_default(),
             older: None,
             untried: Vec::new(),

@@ -181,7 +181,7 @@ impl Source for Models<'_> {
     fn take(&self, job: &mut Job<'_>, number: u64) -> Result<bool> {
         let Some(source) = self.plan.sources.get(number as usize) else { return Ok(false) };
         let done = job.ledger().base.models.len();
-        job.watcher.modelled(done, self.mine().count(), &source.0);
+        job.console.modelled(done, self.mine().count(), &source.0);
         self.set_excuses(job, source.1);
         let model = model::examine(self, job, &source.0, source.1)?;
         self.report(job, source, model);
