@@ -1,4 +1,4 @@
-//! Compiles the disk fault injector, and lists the files that are built into the command.
+//! Compiles the disk fault injector, and gathers the files that are built into the command.
 
 use std::{
     env,
@@ -43,13 +43,16 @@ fn main() -> Result<(), Box<dyn Error>> {
         files.extend(prebuild_simulator(&checkout, &out.join("prebuilt"))?);
     }
     files.sort();
-    let (mut digest, mut code) = (DefaultHasher::new(), "const FILES: &[(&str, &[u8])] = &[\n".to_owned());
+    let (assets, mut digest) = (out.join("assets"), DefaultHasher::new());
+    let _ = fs::remove_dir_all(&assets);
     for (name, file) in &files {
         (name, fs::read(file)?).hash(&mut digest);
-        code += &format!("({name:?}, include_bytes!({file:?})),\n");
+        let copy = assets.join(name);
+        fs::create_dir_all(copy.parent().unwrap_or(&assets))?;
+        fs::copy(file, copy)?;
     }
-    code += &format!("];\nconst DIGEST: &str = \"{:016x}\";\n", digest.finish());
-    Ok(fs::write(out.join("assets.rs"), code)?)
+    println!("cargo::rustc-env=ASSETS_DIGEST={:016x}", digest.finish());
+    Ok(())
 }
 
 /// For the torch that `LIBTORCH` names, if there is one. pyproject.toml puts `folder` into the wheel too.

@@ -7,14 +7,17 @@
 pub(crate) mod capabilities;
 mod cut;
 pub(crate) mod real;
+mod scope;
 mod step;
 mod tags;
 mod write;
 
 use offcheck_protocol::{AddressReuse, Clause, Container, DType, Device, Join, Kind, Role};
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 
 pub(crate) use capabilities::{Capabilities, MOST_ACCELERATORS, Stance};
+pub(crate) use scope::Scope;
 pub use step::{FaultKind, Op, Step, StoredTies};
 pub(crate) use tags::{Tag, Tags};
 
@@ -53,6 +56,13 @@ pub struct Case {
     pub(crate) real: Option<real::RealCase>,
 }
 
+impl Case {
+    /// Those of its listed modules, and then of its listed tensors.
+    pub(crate) fn paths(&self) -> impl Iterator<Item = &String> {
+        self.modules.iter().map(|spec| &spec.path).chain(self.tensors.iter().map(|spec| &spec.path))
+    }
+}
+
 /// The bug that a case shows. It has no effect on how the case runs.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -69,7 +79,7 @@ pub struct About {
 }
 
 /// One module. Parents that are not listed are blocks.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ModuleSpec {
@@ -81,6 +91,7 @@ pub struct ModuleSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     pub none: bool,
     #[serde(default = "yes", skip_serializing_if = "is_yes")]
+    #[default(true)]
     pub bias: bool,
     pub calls: Option<Vec<String>>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -100,26 +111,12 @@ pub struct ModuleSpec {
 impl ModuleSpec {
     /// A module with every default.
     pub fn new(path: impl Into<String>, kind: Kind) -> Self {
-        Self {
-            path: path.into(),
-            kind,
-            class: None,
-            same_as: None,
-            none: false,
-            bias: true,
-            calls: None,
-            reads: Vec::new(),
-            residual: false,
-            join: Join::default(),
-            io: Container::default(),
-            keyword: false,
-            reentrant: false,
-        }
+        Self { path: path.into(), kind, ..Self::default() }
     }
 }
 
 /// One more tensor, or the properties of a layer's weight or bias.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct TensorSpec {
@@ -131,6 +128,7 @@ pub struct TensorSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     pub cargo: bool,
     #[serde(default = "yes", skip_serializing_if = "is_yes")]
+    #[default(true)]
     pub contiguous: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub frozen: bool,
@@ -143,23 +141,7 @@ pub struct TensorSpec {
 impl TensorSpec {
     /// A parameter with every default.
     pub fn new(path: impl Into<String>) -> Self {
-        Self {
-            path: path.into(),
-            role: Role::default(),
-            dtype: None,
-            shape: None,
-            cargo: false,
-            contiguous: true,
-            frozen: false,
-            packed: false,
-            none: false,
-        }
-    }
-}
-
-impl Default for TensorSpec {
-    fn default() -> Self {
-        Self::new("")
+        Self { path: path.into(), ..Self::default() }
     }
 }
 

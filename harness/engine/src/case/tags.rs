@@ -4,10 +4,10 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fmt,
     str::FromStr,
-    sync::{Mutex, PoisonError},
 };
 
 use offcheck_protocol::{Feature, Operation, Property, Setting};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use strum::VariantArray;
 
@@ -34,7 +34,7 @@ pub struct Spelling(&'static str);
 impl Spelling {
     fn of(text: &str) -> Self {
         static KEPT: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
-        let mut kept = KEPT.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut kept = KEPT.lock();
         let text = kept.get(text).copied().unwrap_or_else(|| text.to_owned().leak());
         kept.insert(text);
         Self(text)

@@ -2,7 +2,7 @@
 
 use std::{
     fmt,
-    hash::{DefaultHasher, Hash, Hasher},
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
 };
 
 use serde::Serialize;
@@ -13,9 +13,7 @@ use super::{Case, FORMAT, Step};
 impl Case {
     /// A hash of its contents.
     pub(crate) fn fingerprint(&self) -> u64 {
-        let mut hasher = DefaultHasher::new();
-        serde_json::to_vec(self).unwrap_or_default().hash(&mut hasher);
-        hasher.finish()
+        BuildHasherDefault::<DefaultHasher>::new().hash_one(serde_json::to_vec(self).unwrap_or_default())
     }
 }
 

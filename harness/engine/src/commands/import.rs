@@ -1,9 +1,6 @@
 //! `offcheck import`.
 
-use std::{
-    path::PathBuf,
-    process::{Command, Stdio},
-};
+use std::{path::PathBuf, process::Stdio};
 
 use super::console::hand_over;
 use crate::{
@@ -12,9 +9,9 @@ use crate::{
     report::text::count,
     support::{
         error::{Error, Exit, Result},
-        interrupt,
+        program,
     },
-    worker::{find_python, python_environment},
+    worker::{find_python, python},
 };
 
 #[derive(clap::Args)]
@@ -50,12 +47,10 @@ impl Import {
     /// Has Python build the model and describe it.
     fn describe(&self) -> Result<Case> {
         let python = self.python.clone().unwrap_or_else(find_python);
-        let mut command = Command::new(&python);
-        command.envs(python_environment(None)?).stdin(Stdio::null()).stderr(Stdio::inherit());
+        let mut command = python::command(&python, &[])?;
         command.args(["-P", "-m", "offcheck.importing", &self.source]).args(&self.map);
-        let output = command.output().map_err(Error::io("run", &python))?;
-        interrupt::check()?;
-        match serde_json::from_slice(&output.stdout) {
+        let output = program::run(command.stderr(Stdio::inherit()))?;
+        match output.answer() {
             Ok(Answer::Case(case)) => Ok(*case),
             Ok(Answer::BadInput(problem)) => Err(Error::Usage(problem)),
             Ok(Answer::Missing(problem)) => Err(Error::Backend(problem)),

@@ -2,13 +2,17 @@
 
 use std::{collections::BTreeMap, path::Path, sync::Arc, time::Instant};
 
-use offcheck_protocol::{Clause, Invariant, Operation};
+use itertools::Itertools;
+use offcheck_protocol::{Clause, Feature, Invariant, Operation};
 use strum::VariantArray;
 
 use crate::{
     case::{Capabilities, Case, Stance, Tag, Tags},
     findings::{Cause, known::Entry, script},
-    report::{Change, Finding, Fixed, Library, OutFolder, Replayed, Report, Status, Tally, findings_of},
+    report::{
+        Change, Finding, Fixed, Library, OutFolder, Replayed, Report, Status, Tally, findings_of,
+        merge::add_counts,
+    },
     support::error::{Error, Result},
     worker::{
         Subject, Worker,
@@ -71,32 +75,19 @@ impl Ledger {
             advisories: Some(capabilities.advisories().collect()),
             self_observed: worker.launch.python.is_none(),
         };
+        let judged = Invariant::VARIANTS.iter().filter(|invariant| worker.can_judge(**invariant));
+        // An invariant is claimed whole without its opt-in clauses.
+        let clauses = Clause::VARIANTS
+            .iter()
+            .filter(|it| worker.can_judge(it.invariant()) && (!it.is_opt_in() || claimed(it)));
         let base = Report {
             started: true,
             library,
-            invariants: Invariant::VARIANTS
-                .iter()
-                .filter(|invariant| worker.can_judge(**invariant))
-                .map(|invariant| (*invariant, of_invariant(invariant)))
-                .collect(),
-            // An invariant is claimed whole without its opt-in clauses.
-            clauses: Clause::VARIANTS
-                .iter()
-                .filter(|it| worker.can_judge(it.invariant()) && (!it.is_opt_in() || claimed(it)))
-                .map(|clause| (*clause, tally(claimed(clause))))
-                .collect(),
-            operations: declared
-                .operations
-                .iter()
-                .filter(|operation| **operation != Operation::Build)
-                .map(|operation| (*operation, 0))
-                .collect(),
-            features: offcheck_protocol::Feature::VARIANTS
-                .iter()
-                .filter(|feature| capabilities.allows(**feature))
-                .map(|feature| (*feature, 0))
-                .collect(),
-            options: capabilities.option_tags(true).into_iter().map(|tag| (tag.to_string(), 0)).collect(),
+            invariants: judged.map(|invariant| (*invariant, of_invariant(invariant))).collect(),
+            clauses: clauses.map(|clause| (*clause, tally(claimed(clause)))).collect(),
+            operations: zeros(declared.operations.iter().copied().filter(|it| *it != Operation::Build)),
+            features: zeros(Feature::VARIANTS.iter().copied().filter(|it| capabilities.allows(*it))),
+            options: zeros(capabilities.option_tags(true).into_iter().map(String::from)),
             folder: out.path.clone(),
             ..Report::unstarted(&subject.backend, subject.devices)
         };
@@ -117,6 +108,11 @@ impl Ledger {
             moved: None,
             stuck: 0,
         }
+    }
+
+    /// The cases run, and the seconds gone.
+    pub fn progress(&self) -> (u64, f64) {
+        (self.base.cases, self.started.elapsed().as_secs_f64())
     }
 
     /// Counts a case that has run.
@@ -141,17 +137,13 @@ impl Ledger {
         self.stuck += u64::from(trial.failure.is_some() && trial.moved == Some(false));
         base.checked.extend(&trial.checked);
         let credited = if base.seed.is_some() { &trial.exercised } else { &trial.checked };
-        let claimed: Vec<_> =
-            credited.iter().filter(|clause| self.capabilities.stance(**clause) == Stance::Claimed).collect();
-        claimed.iter().for_each(|clause| exercise(base.clauses.get_mut(clause)));
-        claimed
-            .chunk_by(|a, b| a.invariant() == b.invariant())
-            .for_each(|group| exercise(base.invariants.get_mut(&group[0].invariant())));
-        trial
-            .operations
-            .iter()
-            .for_each(|(operation, count)| *base.operations.entry(*operation).or_default() += count);
-        trial.faults.iter().for_each(|(kind, count)| *base.faults.entry(*kind).or_default() += count);
+        let claimed = credited.iter().filter(|clause| self.capabilities.stance(**clause) == Stance::Claimed);
+        claimed.clone().for_each(|clause| exercise(base.clauses.get_mut(clause)));
+        for invariant in claimed.map(|clause| clause.invariant()).dedup() {
+            exercise(base.invariants.get_mut(&invariant));
+        }
+        add_counts(&mut base.operations, &trial.operations);
+        add_counts(&mut base.faults, &trial.faults);
         for tag in tags.iter() {
             match tag {
                 Tag::Feature(feature) => *base.features.entry(feature).or_default() += 1,
@@ -164,13 +156,7 @@ impl Ledger {
     /// Notes a stored case that the backend cannot run.
     pub fn note_skipped(&mut self, file: &Path, reason: String) {
         let (file, skipped) = (file.to_owned(), Some(reason));
-        self.base.replays.push(Replayed {
-            file,
-            skipped,
-            caveat: None,
-            held: Vec::new(),
-            broken: Vec::new(),
-        });
+        self.base.replays.push(Replayed { file, skipped, ..Replayed::default() });
     }
 
     /// Notes what came of a stored case.
@@ -237,9 +223,7 @@ impl Ledger {
             let (needs, known) = (entry.needs.clone(), Some(entry.clone()));
             let (models, layouts) = Default::default();
             let example = Cause::new(failure.clone());
-            let cause = Cause { needs, known, count: 0, reduced: true, models, layouts, ..example };
-            self.store(&cause)?;
-            self.causes.push(cause);
+            self.keep(Cause { needs, known, count: 0, reduced: true, models, layouts, ..example })?;
         }
         Ok(())
     }
@@ -254,6 +238,11 @@ impl Ledger {
             baseline.fixed.sort_by(|a, b| a.id.cmp(&b.id));
         }
         Ok(())
+    }
+
+    /// Lists a cause as it is, with its files.
+    pub fn keep(&mut self, cause: Cause) -> Result<()> {
+        self.store(&cause).map(|()| self.causes.push(cause))
     }
 
     /// Adds a cause, and joins it and its `kin` to the earliest finding among them.
@@ -313,13 +302,9 @@ impl Ledger {
         report.advisories = self.advisories.values().flat_map(|cause| self.findings(cause)).collect();
         crate::report::models::mark_broken(&mut report.models, &report.findings);
         for finding in &report.findings {
-            for tally in
-                [report.clauses.get_mut(&finding.clause), report.invariants.get_mut(&finding.invariant)]
-                    .into_iter()
-                    .flatten()
-            {
-                tally.status = Status::Violated;
-            }
+            let tallies =
+                [report.clauses.get_mut(&finding.clause), report.invariants.get_mut(&finding.invariant)];
+            tallies.into_iter().flatten().for_each(|tally| tally.status = Status::Violated);
         }
         report
     }
@@ -328,7 +313,7 @@ impl Ledger {
     pub fn add_scripts(&mut self, worker: &Worker) -> Result<()> {
         self.save()?;
         let is_new = |cause: &Cause| cause.is_new() && cause.face_of.is_none();
-        let new: Vec<_> = (0..self.causes.len()).filter(|index| is_new(&self.causes[*index])).collect();
+        let new = self.causes.iter().positions(is_new).collect_vec();
         let causes: Vec<_> = new.iter().map(|index| &self.causes[*index]).collect();
         for (index, script) in new.iter().zip(script::write_and_check(worker, &causes)?) {
             self.causes[*index].script = script;
@@ -366,6 +351,10 @@ impl Ledger {
 fn size(failure: &Failure) -> (bool, usize, usize, usize) {
     let unusual = failure.tags.iter().filter(|tag| tag.is_unusual()).count();
     (failure.net.is_none(), unusual, failure.step, failure.case.modules.len() + failure.case.tensors.len())
+}
+
+fn zeros<K: Ord>(keys: impl Iterator<Item = K>) -> BTreeMap<K, u64> {
+    keys.map(|key| (key, 0)).collect()
 }
 
 fn note_reason(reasons: &mut BTreeMap<String, u64>, reason: &Option<String>) {

@@ -93,7 +93,7 @@ fn execute(command: Command) -> Result<Exit> {
 }
 
 /// Where a case may be written: not over a folder, nor over a file of another kind.
-fn case_destination(text: &str) -> std::result::Result<PathBuf, String> {
+fn case_destination(text: &str) -> Result<PathBuf, String> {
     let path = PathBuf::from(text);
     if path.is_dir() {
         Err("it is a folder: --out names a file".to_owned())

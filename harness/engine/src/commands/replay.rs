@@ -3,7 +3,6 @@
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use offcheck_protocol::Clause;
 
 use super::{
     console::{Console, conclude, say},
@@ -54,18 +53,16 @@ impl Replay {
 pub fn command(options: &Replay) -> Result<Exit> {
     let report = replay_watched(options, &Console::new(None, None))?;
     for replayed in &report.replays {
-        let file = replayed.file.display();
-        match (&replayed.skipped, replayed.broken.first()) {
-            (_, Some(clause)) => say(format_args!("  FAILED   {file}: {clause}")),
-            (Some(reason), _) => say(format_args!("  skipped  {file}: {}", text::plain(reason))),
+        let (outcome, note) = match (replayed.broken.first(), &replayed.skipped, &replayed.caveat) {
+            (Some(clause), ..) => ("FAILED", format!(": {clause}")),
+            (_, Some(reason), _) => ("skipped", format!(": {}", text::plain(reason))),
             _ if replayed.held.is_empty() => {
-                say(format_args!("  skipped  {file}: it exercises nothing that the backend claims"))
+                ("skipped", ": it exercises nothing that the backend claims".into())
             }
-            _ => match &replayed.caveat {
-                Some(caveat) => say(format_args!("  partly   {file}: nothing failed, but {caveat}")),
-                None => say(format_args!("  passed   {file}")),
-            },
-        }
+            (.., Some(caveat)) => ("partly", format!(": nothing failed, but {caveat}")),
+            _ => ("passed", String::new()),
+        };
+        say(format_args!("  {outcome:9}{}{note}", replayed.file.display()));
     }
     say("");
     Ok(conclude(&report))
@@ -124,10 +121,7 @@ fn replay_one(
     }
     let mut trial = execute::run(worker, case)?;
     // A busy machine can kill or starve a worker, and then it does not happen again.
-    let silent = |failure: &&execute::Failure| {
-        failure.breaks(Clause::ValidNoHang) || failure.breaks(Clause::ValidNoCrash)
-    };
-    if let Some(failure) = trial.failure.as_ref().filter(silent).filter(|_| fresh)
+    if let Some(failure) = trial.failure.as_ref().filter(|failure| fresh && failure.is_breakdown())
         && triage::confirm(worker, failure.clone(), &[])?.is_none()
     {
         worker.refresh()?;
@@ -138,9 +132,8 @@ fn replay_one(
     trial.advisories.iter().try_for_each(|advisory| ledger.note_advisory(advisory))?;
     if let Some(failure) = trial.failure {
         let cause = Cause { source: Some(file.to_owned()), ..Cause::new(failure) };
-        ledger.store(&cause)?;
         console.found(&ledger.findings(&cause));
-        ledger.causes.push(cause);
+        ledger.keep(cause)?;
     }
     Ok(())
 }

@@ -1,11 +1,12 @@
 //! Asking older code whether a failure is new: it is old only if the same case fails there in the same way.
 
 use std::sync::{
-    Arc, Mutex, MutexGuard, PoisonError,
+    Arc,
     atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
 };
 
 use offcheck_protocol::{Clause, Feature};
+use parking_lot::{Mutex, MutexGuard};
 
 use super::{reduce, triage};
 use crate::{
@@ -15,7 +16,7 @@ use crate::{
         tags_of,
     },
     source,
-    support::error::{Error, Result},
+    support::error::{Error, Result, unless_broken},
     worker::{
         Worker,
         base::Source,
@@ -64,21 +65,14 @@ impl Baseline {
         let own = workers[0].capabilities.clone();
         workers.iter_mut().for_each(|worker| worker.capabilities = tested.clone());
         let workers = workers.into_iter().map(Mutex::new).collect();
-        Arc::new(Self {
-            name,
-            source,
-            version,
-            own,
-            workers,
-            runs: AtomicUsize::new(0),
-            usable: AtomicBool::new(false),
-        })
+        let (runs, usable) = Default::default();
+        Arc::new(Self { name, source, version, own, workers, runs, usable })
     }
 
     pub fn worker(&self) -> Result<MutexGuard<'_, Worker>> {
         let run = self.runs.fetch_add(1, Relaxed);
         let (round, turn) = (run / self.workers.len(), run % self.workers.len());
-        let mut worker = self.workers[turn].lock().unwrap_or_else(PoisonError::into_inner);
+        let mut worker = self.workers[turn].lock();
         if round % BATCH == BATCH - 1 && worker.declaration.forks {
             worker.refresh()?;
         }
@@ -141,17 +135,12 @@ impl Baseline {
     /// The answers for several breaches of one trial. Mostly one run shows them all to be old.
     pub fn ask_all(&self, failures: &[&Failure]) -> Result<Vec<Answer>> {
         let last = failures.iter().max_by_key(|failure| failure.step).filter(|_| failures.len() > 1);
-        let last = last.filter(|last| self.offers(&tags_of(&last.case)));
-        let theirs = match last.map(|last| execute::run(&mut *self.worker()?, &shortened(last))) {
-            None | Some(Err(Error::Backend(_))) => None,
-            Some(trial) => Some(trial?),
+        let Some(last) = last.filter(|last| self.offers(&tags_of(&last.case))) else {
+            return failures.iter().map(|failure| self.ask(failure)).collect();
         };
-        let ask = |failure: &&Failure| match last.zip(theirs.as_ref()) {
-            Some((last, theirs))
-                if last.case == failure.case && compare(failure, theirs) == Answer::FailsAlike =>
-            {
-                Ok(Answer::FailsAlike)
-            }
+        let theirs = unless_broken(self.worker().and_then(|mut it| execute::run(&mut it, &shortened(last))))?;
+        let ask = |failure: &&Failure| match theirs.as_ref().filter(|_| last.case == failure.case) {
+            Some(theirs) if compare(failure, theirs) == Answer::FailsAlike => Ok(Answer::FailsAlike),
             _ => self.ask(failure),
         };
         failures.iter().map(ask).collect()
@@ -161,10 +150,9 @@ impl Baseline {
         if !self.offers(&tags_of(&failure.case)) {
             return Ok(Answer::Differs);
         }
-        let mut answer = |case: &Case| match execute::run(worker, case) {
-            Ok(trial) => Ok(compare(failure, &trial)),
-            Err(Error::Backend(_)) => Ok(Answer::Differs),
-            Err(error) => Err(error),
+        let mut answer = |case: &Case| -> Result<Answer> {
+            let theirs = unless_broken(execute::run(worker, case))?;
+            Ok(theirs.map_or(Answer::Differs, |theirs| compare(failure, &theirs)))
         };
         let pinned = shortened(failure);
         let free = pinned.clone().unpinned();

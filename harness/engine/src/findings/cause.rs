@@ -16,11 +16,12 @@ use crate::{
 };
 
 /// When a finding shows in a fresh process.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Shows {
     /// Every time.
+    #[default]
     Always,
     /// Not every time.
     Sometimes,
@@ -49,7 +50,7 @@ pub struct ChangedLine {
     pub line: Line,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Cause {
     pub failure: Failure,
     /// What a case must have to fail for this reason.
@@ -100,25 +101,8 @@ impl Cause {
             layouts: failure.case.origin().and_then(|(_, layout)| layout.cloned()).into_iter().collect(),
             failure,
             needs,
-            known: None,
-            explained_by: None,
-            advisory: false,
-            old: false,
-            passes_on: None,
-            changed: Vec::new(),
-            suspects: Vec::new(),
-            signature: Vec::new(),
-            face_of: None,
-            alike: Vec::new(),
-            second_looks: 0,
             count: 1,
-            reduced: false,
-            reduce_seconds: 0.0,
-            found_after: (0, 0.0),
-            shows: Shows::Always,
-            earlier: Vec::new(),
-            source: None,
-            script: None,
+            ..Self::default()
         }
     }
 

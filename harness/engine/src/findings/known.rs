@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    iter::repeat,
     path::{Path, PathBuf},
 };
 
@@ -9,10 +10,7 @@ use offcheck_protocol::{Clause, Feature};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    case::{
-        Case, Tag,
-        real::{Purpose, RealCase, traits},
-    },
+    case::{Case, Scope, Tag},
     oracle::tags_of,
     support::{
         assets,
@@ -66,16 +64,6 @@ pub struct Entry {
     scope: Scope,
 }
 
-#[derive(Clone, Debug, Default)]
-struct Scope {
-    place: Option<String>,
-    /// None stands for any.
-    steps: Option<Vec<Purpose>>,
-    own_code: Option<String>,
-    /// Whether its witness fails as it is loaded by a planner's map, which no map of a user's stands for.
-    in_planning: bool,
-}
-
 /// The keys of an entry that say how its bug shows.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -107,25 +95,23 @@ impl Entry {
     }
 
     /// Each form as an entry of its own, with the one id.
-    fn forms(&self) -> impl Iterator<Item = Self> {
+    fn forms(&self) -> Vec<Self> {
         let first = Self { also: Vec::new(), ..self.clone() };
-        let others =
-            (1..).zip(self.also.clone()).map(|(form, Form { clauses, errors, needs, site, witness })| Self {
-                clauses,
-                errors,
-                needs,
-                site,
-                witness,
-                form,
-                ..first.clone()
-            });
-        Vec::from_iter([first.clone()].into_iter().chain(others)).into_iter()
+        let other = |(form, Form { clauses, errors, needs, site, witness })| Self {
+            clauses,
+            errors,
+            needs,
+            site,
+            witness,
+            form,
+            ..first.clone()
+        };
+        [first.clone()].into_iter().chain((1..).zip(self.also.clone()).map(other)).collect()
     }
 
     /// Whether a failure looks like this bug. That alone never excuses it.
     pub fn describes(&self, failure: &Failure) -> bool {
-        let own_code = failure.case.real.as_ref().and_then(RealCase::own_code);
-        self.fits_step_of(failure) && own_code == self.scope.own_code.as_deref()
+        self.fits_step_of(failure) && self.scope.has_code_of(&failure.case)
     }
 
     /// Whether this says what a failure is. It can for a user's own model too, if that fails in a library's code.
@@ -138,12 +124,7 @@ impl Entry {
     }
 
     fn fits_step_of(&self, failure: &Failure) -> bool {
-        let steps = self.scope.steps.as_ref().zip(failure.case.real.as_ref());
-        self.has_symptom_of(failure)
-            && steps.is_none_or(|(steps, case)| {
-                steps.contains(&case.purpose(failure.step))
-                    && (!self.scope.in_planning || case.layout.budgets.is_some())
-            })
+        self.has_symptom_of(failure) && self.scope.has_step(&failure.case, failure.step)
     }
 
     pub fn has_symptom_of(&self, failure: &Failure) -> bool {
@@ -156,25 +137,11 @@ impl Entry {
 }
 
 impl Known {
-    /// A generated model's site ends in the traits that it needs, among which are its steps.
     fn new(mut entry: Entry, witness: Case) -> Self {
-        if let Some((site, case)) = entry.site.clone().zip(witness.real.as_ref()) {
-            let (place, mut needs) =
-                if case.is_generated() { traits::parts(&site) } else { (&*site, [].into()) };
-            // An error's function says which code ran, whichever call led there.
-            needs.retain(|need| *need != case.layout.way || !entry.clauses.contains(&Clause::ValidNoError));
-            entry.needs.extend(needs.iter().map(|need| Tag::of_trait(need)));
-            let steps = (case.steps.len().min(1)..=case.steps.len()).map(|step| case.purpose(step));
-            let steps = (!case.is_generated()).then(|| steps.collect());
-            let in_planning = case.steps.is_empty() && case.layout.budgets.is_some();
-            entry.scope = Scope {
-                in_planning,
-                place: Some(place.into()),
-                steps,
-                own_code: case.own_code().map(Into::into),
-            };
-        }
-        Self { entry, witness }
+        let raises = entry.clauses.contains(&Clause::ValidNoError);
+        let (scope, traits) = Scope::of(&witness, entry.site.as_deref(), raises);
+        entry.needs.extend(traits);
+        Self { entry: Entry { scope, ..entry }, witness }
     }
 
     /// Whether a failure looks like this bug, and its case has what that needs.
@@ -200,12 +167,8 @@ impl KnownFile {
         };
         let text = fs::read_to_string(path).map_err(|error| wrong(&error))?;
         let text = text.strip_prefix('\u{feff}').unwrap_or(&text);
-        let format = text
-            .parse::<toml::Table>()
-            .map_err(|error| wrong(&error))?
-            .get("format")
-            .and_then(toml::Value::as_integer);
-        match format {
+        let table: toml::Table = text.parse().map_err(|error| wrong(&error))?;
+        match table.get("format").and_then(toml::Value::as_integer) {
             Some(format) if format == i64::from(FORMAT) => {
                 toml::from_str(text).map_err(|error| wrong(&error))
             }
@@ -219,8 +182,7 @@ impl KnownFile {
     /// The entries for one version. `path` is where this file was read from.
     pub fn for_version(&self, path: &Path, version: &str) -> Result<Vec<Known>> {
         let mut applicable = Vec::new();
-        let forms =
-            self.known.iter().enumerate().flat_map(|(index, it)| it.forms().map(move |it| (index, it)));
+        let forms = self.known.iter().enumerate().flat_map(|(index, it)| repeat(index).zip(it.forms()));
         for (index, entry) in forms {
             let wrong = |problem: &str| {
                 Error::Usage(format!("{}: the entry `{}`: {problem}", path.display(), entry.name()))
@@ -229,7 +191,7 @@ impl KnownFile {
             let tags = tags_of(&witness);
             if self.known[..index].iter().any(|other| other.id == entry.id) {
                 return Err(wrong("another entry has this id"));
-            } else if entry.site.is_some() != witness.real.is_some() {
+            } else if entry.site.is_some() != witness.origin().is_some() {
                 return Err(wrong("it must have a `site` if its witness is a real model, and only then"));
             } else if (entry.needs.is_empty() && entry.site.is_none()) || entry.clauses.is_empty() {
                 return Err(wrong("it must list its `clauses` and its `needs`, or it would hide other bugs"));

@@ -3,7 +3,7 @@
 
 use std::collections::HashSet;
 
-use offcheck_protocol::{Clause, Line};
+use offcheck_protocol::Line;
 
 use super::{Cause, reduce};
 use crate::{
@@ -21,7 +21,7 @@ const MOST_NEIGHBOURS: usize = 40;
 pub fn locate(worker: &mut Worker, cause: &mut Cause) -> Result<()> {
     let failure = &cause.failure;
     let neighbours = reduce::neighbours(&failure.case, &worker.capabilities);
-    if neighbours.is_empty() || failure.breaks(Clause::ValidNoHang) || failure.breaks(Clause::ValidNoCrash) {
+    if neighbours.is_empty() || failure.is_breakdown() {
         return Ok(());
     }
     // The first run in a process also fills the library's caches, which no later one does.

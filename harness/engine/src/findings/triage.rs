@@ -11,7 +11,7 @@ use super::{
 use crate::{
     case::{Case, Tag},
     oracle::tags_of,
-    support::error::{Error, Result},
+    support::error::{Result, unless_broken},
     worker::{
         Worker,
         execute::{self, Failure},
@@ -23,6 +23,7 @@ pub const CONFIRMATIONS: usize = 3;
 /// A step that overran its deadline gets this many times as long before it counts as a hang.
 const PATIENCE: u32 = 3;
 
+#[derive(strum::EnumIs)]
 pub enum Explanation {
     /// The index of the cause.
     Old(usize),
@@ -41,22 +42,16 @@ pub fn explain(
 ) -> Result<Explanation> {
     // Every round takes a tag out, but an edit may bring another in.
     for _ in 0..16 {
-        let mut suspects = causes
-            .iter()
-            .enumerate()
-            .filter(|(_, cause)| cause.describes(&failure) && failure.tags.has_all(&cause.needs))
-            .peekable();
-        if suspects.peek().is_none() {
-            break;
-        }
+        let fits = |cause: &Cause| cause.describes(&failure) && failure.tags.has_all(&cause.needs);
         let mut survivor = None;
-        for (index, cause) in suspects {
+        for (index, cause) in causes.iter().enumerate().filter(|(_, cause)| fits(cause)) {
             match if trusted(cause) { None } else { fails_without(worker, &failure, &cause.needs)? } {
                 None => return Ok(Explanation::Old(index)),
                 still => survivor = survivor.or(still),
             }
         }
-        failure = survivor.unwrap_or(failure);
+        let Some(survivor) = survivor else { break };
+        failure = survivor;
     }
     Ok(Explanation::New(Box::new(failure)))
 }
@@ -99,11 +94,7 @@ pub fn up_to_failure(failure: &Failure) -> Case {
 
 /// An adapter that trips over a case of our making has not failed it.
 pub fn attempt(worker: &mut Worker, case: &Case) -> Result<Option<Failure>> {
-    match execute::run(worker, case) {
-        Ok(trial) => Ok(trial.failure),
-        Err(Error::Backend(_)) => Ok(None),
-        Err(error) => Err(error),
-    }
+    Ok(unless_broken(execute::run(worker, case))?.and_then(|trial| trial.failure))
 }
 
 /// Runs cases in a fresh process, and returns the failure of the last if it is like this one.
@@ -117,11 +108,7 @@ pub fn recurs(worker: &mut Worker, earlier: &[Case], like: &Failure) -> Result<O
 
 /// Does something with a longer deadline for each step.
 pub fn patiently<T>(worker: &mut Worker, work: impl FnOnce(&mut Worker) -> Result<T>) -> Result<T> {
-    let limit = worker.limits.step;
-    worker.limits.step *= PATIENCE;
-    let result = work(worker);
-    worker.limits.step = limit;
-    result
+    worker.with_step_limit(PATIENCE * worker.limits.step, work)
 }
 
 /// Finds out when a failure shows. Returns nothing for a hang or crash that was the machine's.
@@ -132,21 +119,15 @@ pub fn confirm(worker: &mut Worker, failure: Failure, history: &[Case]) -> Resul
     let tries = if hang { 1 } else { CONFIRMATIONS };
     let confirmed: Vec<_> =
         patiently(worker, |worker| (0..tries).map(|_| recurs(worker, &[], &failure)).collect())?;
-    let times = confirmed.iter().flatten().count();
-    if times > 0 {
-        let shows = if times == confirmed.len() { Shows::Always } else { Shows::Sometimes };
-        return Ok(Some(Cause {
-            shows,
-            ..Cause::new(confirmed.into_iter().flatten().next().unwrap_or(failure))
-        }));
+    let shows = if confirmed.iter().all(Option::is_some) { Shows::Always } else { Shows::Sometimes };
+    if let Some(again) = confirmed.into_iter().flatten().next() {
+        return Ok(Some(Cause { shows, ..Cause::new(again) }));
     }
     if hang {
         return Ok(None);
     }
-    let twice = |worker: &mut Worker, earlier: &[Case]| {
-        Ok::<_, Error>(
-            recurs(worker, earlier, &failure)?.is_some() && recurs(worker, earlier, &failure)?.is_some(),
-        )
+    let twice = |worker: &mut Worker, earlier: &[Case]| -> Result<bool> {
+        Ok(recurs(worker, earlier, &failure)?.is_some() && recurs(worker, earlier, &failure)?.is_some())
     };
     if history.is_empty() || !twice(worker, history)? {
         return Ok((!failure.breaks(Clause::ValidNoCrash))

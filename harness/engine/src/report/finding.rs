@@ -74,6 +74,7 @@ pub struct Finding {
 /// One finding for each clause that a cause breaks.
 pub fn findings_of(cause: &Cause, subject: &Subject, out: &Path) -> Vec<Finding> {
     let Failure { case, step, breaches, raised, stderr, net, site, .. } = &cause.failure;
+    let unpromised = cause.failure.unpromised.clone().filter(|_| cause.advisory);
     let finding = |(clause, mismatch): &(Clause, Mismatch)| {
         let [what, expected, observed] = words(*clause, mismatch);
         Finding {
@@ -83,11 +84,7 @@ pub fn findings_of(cause: &Cause, subject: &Subject, out: &Path) -> Vec<Finding>
             known: !cause.is_new() && !cause.advisory,
             case: cause.file(),
             cause: cause.id(),
-            reason: cause.entry().map(|entry| entry.reason.clone()).or(cause
-                .failure
-                .unpromised
-                .clone()
-                .filter(|_| cause.advisory)),
+            reason: cause.entry().map(|entry| entry.reason.clone()).or(unpromised.clone()),
             real_models: cause.entry().and_then(|entry| entry.real_models),
             count: cause.count,
             subject: what,
@@ -152,12 +149,8 @@ pub fn symptom_of(group: &[Finding]) -> Symptom<'_> {
     let raised = error.clone().map(|error| Raised { error, origin: origin.clone() });
     let place = site.as_ref().map(|site| site.key.as_str());
     let place = place.map(|key| if *models == [traits::GENERATED] { traits::parts(key).0 } else { key });
-    Symptom::new(
-        group.iter().map(|it| it.clause).collect(),
-        raised,
-        place,
-        group.iter().flat_map(|it| &it.evidence),
-    )
+    let evidence = group.iter().flat_map(|it| &it.evidence);
+    Symptom::new(group.iter().map(|it| it.clause).collect(), raised, place, evidence)
 }
 
 /// Findings by cause, each group with its most telling clause first.

@@ -15,7 +15,7 @@ use rustix::{
 use super::{FORMAT, Report, View, junit};
 use crate::support::{
     error::{Error, Result},
-    files::{write_and_keep, write_whole},
+    files::{numbered, write_and_keep, write_whole},
 };
 
 const REPORT: &str = "report.json";
@@ -38,12 +38,8 @@ pub struct OutFolder {
 impl OutFolder {
     /// The given folder, or by default one that another backend or seed does not share.
     pub fn create(given: Option<&Path>, backend: &str, suffix: &str) -> Result<Self> {
-        let last = backend
-            .trim_start_matches("cmd:")
-            .split(' ')
-            .next()
-            .and_then(|program| program.rsplit('/').next())
-            .unwrap_or("");
+        let program = backend.trim_start_matches("cmd:").split(' ').next().unwrap_or_default();
+        let last = program.rsplit('/').next().unwrap_or_default();
         let name = last.replace("==", "-").replace(|c: char| !c.is_ascii_alphanumeric() && c != '.', "-");
         let out = given.map_or_else(|| Self::first_free(&format!("{name}-{suffix}")), Self::open)?;
         let folder = &out.path;
@@ -80,9 +76,8 @@ impl OutFolder {
     }
 
     fn first_free(name: &str) -> Result<Self> {
-        let names = [name.to_owned()].into_iter().chain((2..).map(|number: u64| format!("{name}-{number}")));
         let mut locked =
-            names.filter_map(|name| Self::lock(&Path::new("offcheck-out").join(name)).transpose());
+            numbered(name).filter_map(|name| Self::lock(&Path::new("offcheck-out").join(name)).transpose());
         locked.next().expect("the numbers do not run out")
     }
 

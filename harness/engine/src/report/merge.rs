@@ -6,6 +6,8 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
+use itertools::Itertools;
+
 use super::{Attempt, Finding, Fixed, Report, Status, Tally, by_cause, finding::symptom_of, text};
 use crate::{
     source::Shard,
@@ -16,8 +18,8 @@ use crate::{
 /// has been read and found to belong together.
 pub fn merge(mut reports: Vec<Report>, attempt: &mut Attempt) -> Result<Report> {
     reports.sort_by_key(|report| report.shard);
-    let first = reports.iter().find(|report| report.started).unwrap_or(&reports[0]);
-    let shards = reports.iter().map(|report| shard_of(report, first)).collect::<Result<Vec<_>>>()?;
+    let shards = reports.iter().map(shard_of).collect::<Result<Vec<_>>>()?;
+    check_same_run(&reports)?;
     check_distinct(&reports)?;
     let errors = problems(&reports, &shards);
     let complete = reports.len() == shards[0].count as usize
@@ -26,22 +28,13 @@ pub fn merge(mut reports: Vec<Report>, attempt: &mut Attempt) -> Result<Report> 
         reports.into_iter().zip(shards).filter(|(report, _)| report.started).unzip();
     let Some(first) = reports.first() else { return Err(Error::Backend(errors.join("\n"))) };
     reports.iter().try_for_each(|report| check_same_declaration(report, first))?;
-    check_same_settings(&reports)?;
     check_same_known(&reports)?;
     let mut merged = Report { shard: None, errors, complete, ..first.clone() };
     reports[1..].iter().try_for_each(|report| add_tallies(&mut merged, report))?;
 
     let mut files = BTreeMap::new();
     merged.findings = join_causes(&reports, |report| &report.findings, explains, &mut files)?;
-    merged.advisories = join_causes(
-        &reports,
-        |report| &report.advisories,
-        |a, b| match a[0].site.is_some() || b[0].site.is_some() {
-            true => a[0].cause == b[0].cause,
-            false => (a[0].clause, &a[0].reason) == (b[0].clause, &b[0].reason),
-        },
-        &mut files,
-    )?;
+    merged.advisories = join_causes(&reports, |report| &report.advisories, same_advisory, &mut files)?;
     if let Some(baseline) = &mut merged.baseline {
         baseline.fixed = join_fixed(&reports, &mut files)?;
     }
@@ -62,52 +55,47 @@ fn refuse(report: &Report, problem: &str) -> Error {
     Error::Usage(format!("{}: {problem}", report.folder.join("report.json").display()))
 }
 
-/// A report's shard, if it is one of the same run as `first`.
-fn shard_of(report: &Report, first: &Report) -> Result<Shard> {
+fn shard_of(report: &Report) -> Result<Shard> {
     let shard = report.shard.filter(|shard| (1..=shard.count).contains(&shard.index));
-    let shard = shard.ok_or_else(|| refuse(report, "not the report of a run with --shard"))?;
-    let asked = |report: &Report| {
-        [
-            ("seed", report.seed.map_or("none".into(), |seed| seed.to_string())),
-            ("number of shards", report.shard.map_or(0, |shard| shard.count).to_string()),
-            ("--cases", report.cases_asked.map_or("none".into(), |cases| cases.to_string())),
-            ("offcheck", report.offcheck.clone()),
-            ("backend", report.backend.clone()),
-        ]
-    };
-    let once_started = |report: &Report| {
-        [
-            ("--model or --from", report.from_digest.clone().unwrap_or("none".into())),
-            ("backend", report.library.name.clone()),
-            ("version", report.library.version.clone()),
-            ("devices", text::hardware(&report.library, report.devices)),
-            ("--baseline", report.baseline.as_ref().map_or("none".into(), |it| it.name.clone())),
-            ("baseline version", report.baseline.as_ref().map_or("none".into(), |it| it.version.clone())),
-            ("torch", report.library.torch.clone().unwrap_or_default()),
-        ]
-    };
-    let identity = |of| asked(of).into_iter().chain(once_started(of).into_iter().filter(|_| report.started));
-    match identity(report).zip(identity(first)).find(|(ours, theirs)| ours != theirs) {
-        Some(((what, ours), (_, theirs))) => Err(differs(report, first, what, [&ours, &theirs])),
-        None => Ok(shard),
+    shard.ok_or_else(|| refuse(report, "not the report of a run with --shard"))
+}
+
+/// What the shards of one run agree in, as far as this report records it.
+fn identity(report: &Report) -> Vec<(&str, String)> {
+    fn or_none(value: Option<impl ToString>) -> String {
+        value.map_or("none".into(), |value| value.to_string())
     }
+    let (library, baseline) = (&report.library, report.baseline.as_ref());
+    let mut facts = vec![
+        ("seed", or_none(report.seed)),
+        ("number of shards", or_none(report.shard.map(|shard| shard.count))),
+        ("--cases", or_none(report.cases_asked)),
+        ("offcheck", report.offcheck.clone()),
+        ("backend", report.backend.clone()),
+    ];
+    if report.started {
+        facts.extend([
+            ("--model or --from", or_none(report.from_digest.as_ref())),
+            ("the backend", library.name.clone()),
+            ("version", library.version.clone()),
+            ("devices", text::hardware(library, report.devices)),
+            ("--baseline", or_none(baseline.map(|it| &it.name))),
+            ("baseline version", or_none(baseline.map(|it| &it.version))),
+            ("torch", or_none(library.torch.as_ref())),
+        ]);
+        facts.extend(report.settings.iter().map(|(what, value)| (what.as_str(), value.clone())));
+    }
+    facts
 }
 
-fn differs(report: &Report, other: &Report, what: &str, [ours, theirs]: [&str; 2]) -> Error {
-    refuse(
-        report,
-        &format!("not of one run with {}: it has {what} {ours}, not {theirs}", other.folder.display()),
-    )
-}
-
-/// A report that does not record a setting is taken to agree.
-fn check_same_settings(reports: &[Report]) -> Result<()> {
+fn check_same_run(reports: &[Report]) -> Result<()> {
     let mut seen = BTreeMap::new();
-    for report in reports {
-        for (what, ours) in &report.settings {
-            let (other, theirs) = *seen.entry(what).or_insert((report, ours));
-            if ours != theirs {
-                return Err(differs(report, other, what, [ours, theirs]));
+    for report in reports.iter().sorted_by_key(|report| !report.started) {
+        for (what, ours) in identity(report) {
+            let (other, theirs) = seen.entry(what).or_insert((report.folder.display(), ours.clone()));
+            if ours != *theirs {
+                let problem = format!("not of one run with {other}: it has {what} {ours}, not {theirs}");
+                return Err(refuse(report, &problem));
             }
         }
     }
@@ -162,21 +150,14 @@ fn check_same_known(reports: &[Report]) -> Result<()> {
         confirmed.chain(stale.map(|id| (id.clone(), None))).collect()
     };
     // Of a stale entry a report has only the id.
-    let differ = |ours: BTreeMap<_, Option<_>>, theirs: BTreeMap<_, _>| {
+    let differ = |ours: BTreeMap<_, _>, theirs: BTreeMap<_, _>| {
         !ours.keys().eq(theirs.keys())
-            || ours
-                .into_values()
-                .zip(theirs.into_values())
-                .any(|(a, b)| a.zip(b).is_some_and(|(a, b)| a != b))
+            || ours.values().zip(theirs.values()).any(|pair| matches!(pair, (Some(a), Some(b)) if a != b))
     };
-    let complete: Vec<_> = reports.iter().filter(|report| report.complete).collect();
-    match complete.windows(2).find(|pair| differ(known(pair[0]), known(pair[1]))) {
-        Some(pair) => Err(refuse(
-            pair[1],
-            &format!("it ran with other known failures than {}", pair[0].folder.display()),
-        )),
-        None => Ok(()),
-    }
+    let mut pairs = reports.iter().filter(|report| report.complete).tuple_windows();
+    pairs.find(|(a, b)| differ(known(a), known(b))).map_or(Ok(()), |(other, report)| {
+        Err(refuse(report, &format!("it ran with other known failures than {}", other.folder.display())))
+    })
 }
 
 fn problems(reports: &[Report], shards: &[Shard]) -> Vec<String> {
@@ -213,10 +194,11 @@ fn cut_short(report: &Report) -> Option<u64> {
     (report.cases < share).then_some(share)
 }
 
+pub fn add_counts<K: Ord + Clone>(sum: &mut BTreeMap<K, u64>, more: &BTreeMap<K, u64>) {
+    more.iter().for_each(|(key, count)| *sum.entry(key.clone()).or_default() += count);
+}
+
 fn add_tallies(sum: &mut Report, report: &Report) -> Result<()> {
-    fn counts<K: Ord + Clone>(sum: &mut BTreeMap<K, u64>, more: &BTreeMap<K, u64>) {
-        more.iter().for_each(|(key, count)| *sum.entry(key.clone()).or_default() += count);
-    }
     fn tallies<K: Ord + Copy>(sum: &mut BTreeMap<K, Tally>, more: &BTreeMap<K, Tally>) {
         for (key, tally) in more {
             let sum = sum.entry(*key).or_insert(Tally { exercised: 0, ..*tally });
@@ -233,24 +215,27 @@ fn add_tallies(sum: &mut Report, report: &Report) -> Result<()> {
     sum.seconds = sum.seconds.max(report.seconds);
     tallies(&mut sum.invariants, &report.invariants);
     tallies(&mut sum.clauses, &report.clauses);
-    counts(&mut sum.operations, &report.operations);
-    counts(&mut sum.features, &report.features);
-    counts(&mut sum.options, &report.options);
+    add_counts(&mut sum.operations, &report.operations);
+    add_counts(&mut sum.features, &report.features);
+    add_counts(&mut sum.options, &report.options);
     sum.coverage = sum.coverage.take().zip(report.coverage.as_ref()).map(|(ours, more)| ours.joined(more));
     sum.change = sum.change.take().zip(report.change.as_ref()).map(|(ours, more)| ours.joined(more));
-    counts(&mut sum.faults, &report.faults);
-    counts(&mut sum.declined, &report.declined);
+    add_counts(&mut sum.faults, &report.faults);
+    add_counts(&mut sum.declined, &report.declined);
     sum.declined_cases = sum.declined_cases.zip(report.declined_cases).map(|(ours, more)| ours + more);
-    counts(&mut sum.unpromised, &report.unpromised);
-    sum.stale = sum.stale.iter().chain(&report.stale).cloned().collect::<BTreeSet<_>>().into_iter().collect();
+    add_counts(&mut sum.unpromised, &report.unpromised);
+    sum.stale = union([&sum.stale, &report.stale]);
     sum.skipped_known.extend(report.skipped_known.clone());
-    let unchecked = sum.unchecked_excuses.iter().chain(&report.unchecked_excuses).cloned();
-    sum.unchecked_excuses = Vec::from_iter(unchecked.collect::<BTreeSet<_>>());
+    sum.unchecked_excuses = union([&sum.unchecked_excuses, &report.unchecked_excuses]);
     for (source, model) in &report.models {
         sum.models.entry(source.clone()).and_modify(|ours| ours.join(model)).or_insert_with(|| model.clone());
     }
     sum.replays.extend(report.replays.iter().cloned());
     Ok(())
+}
+
+fn union<'a>(lists: impl IntoIterator<Item = &'a Vec<String>>) -> Vec<String> {
+    lists.into_iter().flatten().sorted().dedup().cloned().collect()
 }
 
 /// Whether one whole run would have counted `later` with `earlier`, as it has the symptom of that
@@ -264,6 +249,13 @@ fn explains(earlier: &[Finding], later: &[Finding]) -> bool {
     old.known == new.known && (old.cause == new.cause || (!old.known && alike))
 }
 
+fn same_advisory(a: &[Finding], b: &[Finding]) -> bool {
+    match a[0].site.is_some() || b[0].site.is_some() {
+        true => a[0].cause == b[0].cause,
+        false => (a[0].clause, &a[0].reason) == (b[0].clause, &b[0].reason),
+    }
+}
+
 /// Takes the causes in the order of their cases' numbers, and keeps the best example of each that
 /// no earlier one explains. Adds the files that those name to `files`.
 fn join_causes(
@@ -272,13 +264,12 @@ fn join_causes(
     explains: fn(&[Finding], &[Finding]) -> bool,
     files: &mut BTreeMap<PathBuf, String>,
 ) -> Result<Vec<Finding>> {
-    let mut all: Vec<_> =
-        reports.iter().flat_map(|report| by_cause(list(report)).map(move |group| (report, group))).collect();
-    all.sort_by_key(|(report, group)| (group[0].found_after_cases, report.shard));
+    let all = reports.iter().flat_map(|report| by_cause(list(report)).map(move |group| (report, group)));
+    let all = all.sorted_by_key(|(report, group)| (group[0].found_after_cases, report.shard)).collect_vec();
     let rank =
         |each: &Finding| (each.shows, !each.reduced, each.modules + each.steps.len(), each.script.is_none());
     let mut kept: Vec<(&Report, &[Finding], u64)> = Vec::new();
-    for (report, group) in all {
+    for &(report, group) in &all {
         match kept.iter_mut().find(|(_, best, _)| explains(best, group)) {
             Some((owner, best, count)) => {
                 *count += group[0].count;
@@ -295,22 +286,13 @@ fn join_causes(
     });
     let mut joined = Vec::new();
     for (report, group, count) in kept {
-        group[..1]
-            .iter()
-            .chain(&group[0].alike)
-            .try_for_each(|finding| read_files(report, finding, files))?;
-        let others = reports.iter().flat_map(|report| by_cause(list(report)));
-        let same = Vec::from_iter(others.filter(|other| explains(group, other)).map(|other| &other[0]));
-        let union = |of: fn(&Finding) -> &Vec<String>| {
-            Vec::from_iter(same.iter().copied().flat_map(of).cloned().collect::<BTreeSet<_>>())
-        };
-        let (models, layouts) = (union(|it| &it.models), union(|it| &it.layouts));
-        joined.extend(group.iter().map(|it| Finding {
-            count,
-            models: models.clone(),
-            layouts: layouts.clone(),
-            ..it.clone()
-        }));
+        for finding in group[..1].iter().chain(&group[0].alike) {
+            read_files(report, finding, files)?;
+        }
+        let same = all.iter().filter(|(_, other)| explains(group, other)).map(|(_, other)| &other[0]);
+        let (models, layouts) = (union(same.clone().map(|it| &it.models)), union(same.map(|it| &it.layouts)));
+        let whole = |it| Finding { count, models: models.clone(), layouts: layouts.clone(), ..it };
+        joined.extend(group.iter().cloned().map(whole));
     }
     Ok(joined)
 }

@@ -29,6 +29,7 @@ use std::{
 
 use offcheck_protocol::{Clause, Devices, Feature, Invariant, Operation};
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 
 pub(crate) use attempt::Attempt;
 pub use baseline::{Baseline, Fixed};
@@ -55,16 +56,19 @@ pub const FORMAT: u32 = 1;
 const MOST_DECLINED_PERCENT: u64 = 75;
 
 /// The contents of `report.json`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, SmartDefault, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Report {
+    #[default(FORMAT)]
     pub format: u32,
     #[serde(default = "always")]
     pub started: bool,
     pub complete: bool,
+    #[default(env!("CARGO_PKG_VERSION").into())]
     pub offcheck: String,
     pub backend: String,
     pub library: Library,
+    #[default(Devices::Sim)]
     pub devices: Devices,
     pub seed: Option<u64>,
     pub shard: Option<Shard>,
@@ -73,6 +77,7 @@ pub struct Report {
     #[serde(default)]
     pub settings: BTreeMap<String, String>,
     pub cases: u64,
+    #[default(format!("{:016x}", 0))]
     pub cases_digest: String,
     pub modules: u64,
     pub seconds: f64,
@@ -84,6 +89,7 @@ pub struct Report {
     pub options: BTreeMap<String, u64>,
     pub faults: BTreeMap<FaultKind, u64>,
     pub declined: BTreeMap<String, u64>,
+    #[default(Some(0))]
     pub declined_cases: Option<u64>,
     #[serde(default)]
     pub unpromised: BTreeMap<String, u64>,
@@ -152,7 +158,7 @@ pub enum Status {
 }
 
 /// What came of one stored case.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Replayed {
     pub file: PathBuf,
@@ -166,47 +172,8 @@ impl Report {
     /// The report of a backend that has yet to say what it is, and so goes by its name without any version.
     pub(crate) fn unstarted(backend: &str, devices: Devices) -> Self {
         let name = backend.split("==").next().unwrap_or(backend).to_owned();
-        Self {
-            format: FORMAT,
-            started: false,
-            complete: false,
-            offcheck: env!("CARGO_PKG_VERSION").to_owned(),
-            backend: backend.to_owned(),
-            library: Library { name, ..Library::default() },
-            devices,
-            seed: None,
-            shard: None,
-            cases_asked: None,
-            from_digest: None,
-            settings: BTreeMap::new(),
-            cases: 0,
-            cases_digest: format!("{:016x}", 0),
-            modules: 0,
-            seconds: 0.0,
-            invariants: BTreeMap::new(),
-            clauses: BTreeMap::new(),
-            operations: BTreeMap::new(),
-            features: BTreeMap::new(),
-            options: BTreeMap::new(),
-            faults: BTreeMap::new(),
-            declined: BTreeMap::new(),
-            declined_cases: Some(0),
-            unpromised: BTreeMap::new(),
-            findings: Vec::new(),
-            advisories: Vec::new(),
-            stale: Vec::new(),
-            skipped_known: BTreeMap::new(),
-            baseline: None,
-            unchecked_excuses: Vec::new(),
-            change: None,
-            models: BTreeMap::new(),
-            coverage: None,
-            could_take_on: Vec::new(),
-            errors: Vec::new(),
-            replays: Vec::new(),
-            folder: PathBuf::new(),
-            checked: BTreeSet::new(),
-        }
+        let library = Library { name, ..Library::default() };
+        Self { backend: backend.to_owned(), library, devices, ..Self::default() }
     }
 
     /// The findings that no known failure excuses.

@@ -25,8 +25,7 @@ pub fn read_all(paths: &[PathBuf]) -> Result<Vec<(PathBuf, Case)>> {
 }
 
 fn cases_below(folder: &Path) -> Result<Vec<PathBuf>> {
-    let entries =
-        WalkDir::new(folder).sort_by_file_name().into_iter().collect::<std::result::Result<Vec<_>, _>>();
+    let entries = WalkDir::new(folder).sort_by_file_name().into_iter().collect::<Result<Vec<_>, _>>();
     let entries = entries.map_err(|error| Error::Usage(error.to_string()))?;
     let is_case = |path: &PathBuf| {
         !path.is_dir() && path.extension().is_some_and(|end| end.eq_ignore_ascii_case("toml"))

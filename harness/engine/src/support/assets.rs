@@ -5,10 +5,13 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use include_dir::{Dir, include_dir};
+use itertools::Itertools;
+
 use super::error::{Error, Result};
 
-// Defines `FILES`, the paths and contents of what is built in, and `DIGEST`, their hash.
-include!(concat!(env!("OUT_DIR"), "/assets.rs"));
+/// What `build.rs` has gathered.
+static FILES: Dir<'_> = include_dir!("$OUT_DIR/assets");
 
 fn cache() -> PathBuf {
     let set = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
@@ -35,14 +38,8 @@ pub fn cached(name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<Path
 }
 
 fn unpacked() -> Result<PathBuf> {
-    cached(&format!("assets-{DIGEST}"), |folder| {
-        FILES.iter().try_for_each(|(name, contents)| {
-            let file = folder.join(name);
-            fs::create_dir_all(file.parent().unwrap_or(folder))
-                .and_then(|()| fs::write(&file, contents))
-                .map_err(Error::io("write", &file))
-        })
-    })
+    let name = concat!("assets-", env!("ASSETS_DIGEST"));
+    cached(name, |folder| FILES.extract(folder).map_err(Error::io("write to", folder)))
 }
 
 fn checkout() -> &'static Path {
@@ -57,18 +54,16 @@ pub fn path(relative: &str) -> Result<PathBuf> {
 
 /// The libraries that have a built-in adapter: one for each package in `offcheck.adapters`.
 pub fn built_in_libraries() -> Vec<String> {
-    const ADAPTERS: &str = "harness/python/offcheck/adapters/";
-    let mut folders: Vec<String> = if cfg!(feature = "bundled") {
-        let folder = |file: &str| Some(file.strip_prefix(ADAPTERS)?.strip_suffix("/__init__.py")?.to_owned());
-        FILES.iter().filter_map(|(file, _)| folder(file)).filter(|name| !name.contains('/')).collect()
+    const ADAPTERS: &str = "harness/python/offcheck/adapters";
+    let packages: Vec<PathBuf> = if cfg!(feature = "bundled") {
+        let folders = FILES.get_dir(ADAPTERS).into_iter().flat_map(Dir::dirs).map(Dir::path);
+        folders.filter(|it| FILES.contains(it.join("__init__.py"))).map(Path::to_owned).collect()
     } else {
         // If the build script listed these, each edit or first import of an adapter would cause a rebuild.
         let entries = fs::read_dir(checkout().join(ADAPTERS)).into_iter().flatten().flatten();
-        let packages = entries.filter(|entry| entry.path().join("__init__.py").is_file());
-        packages.map(|entry| entry.file_name().display().to_string()).collect()
+        entries.map(|entry| entry.path()).filter(|it| it.join("__init__.py").is_file()).collect()
     };
-    folders.sort();
-    folders.iter().map(|name| name.replace('_', "-")).collect()
+    packages.iter().sorted().filter_map(|it| Some(it.file_name()?.to_str()?.replace('_', "-"))).collect()
 }
 
 /// The library that injects disk faults into a worker.

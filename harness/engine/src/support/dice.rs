@@ -49,12 +49,10 @@ impl Dice {
     pub fn weighted<T>(&mut self, items: impl IntoIterator<Item = (usize, T)>) -> Option<T> {
         let items: Vec<_> = items.into_iter().collect();
         let mut left = self.below(items.iter().map(|(weight, _)| weight).sum());
-        items.into_iter().find_map(|(weight, item)| match left.checked_sub(weight) {
-            None => Some(item),
-            Some(rest) => {
-                left = rest;
-                None
-            }
-        })
+        for (weight, item) in items {
+            let Some(rest) = left.checked_sub(weight) else { return Some(item) };
+            left = rest;
+        }
+        None
     }
 }

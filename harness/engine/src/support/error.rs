@@ -86,4 +86,9 @@ impl fmt::Display for CaseError {
     }
 }
 
-pub(crate) type Result<T> = std::result::Result<T, Error>;
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Nothing if the backend broke, for work that the run can do without.
+pub(crate) fn unless_broken<T>(ending: Result<T>) -> Result<Option<T>> {
+    if matches!(ending, Err(Error::Backend(_))) { Ok(None) } else { ending.map(Some) }
+}

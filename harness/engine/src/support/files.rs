@@ -39,12 +39,12 @@ pub fn write_and_keep(file: &Path, contents: &str) -> Result<Option<PathBuf>> {
     write_whole(file, contents).map(|()| copy)
 }
 
-/// `name`, or else the first of `name-2`, `name-3` and so on that is free.
+/// `name`, `name-2`, `name-3` and so on.
+pub fn numbered(name: &str) -> impl Iterator<Item = String> {
+    [name.to_owned()].into_iter().chain((2..).map(move |number: u64| format!("{name}-{number}")))
+}
+
+/// The first of those that is free.
 pub fn unused(name: &str, taken: impl Fn(&str) -> bool) -> String {
-    let numbered = (2..).map(|number: u64| format!("{name}-{number}"));
-    [name.to_owned()]
-        .into_iter()
-        .chain(numbered)
-        .find(|name| !taken(name))
-        .expect("the numbers do not run out")
+    numbered(name).find(|name| !taken(name)).expect("the numbers do not run out")
 }

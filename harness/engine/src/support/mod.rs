@@ -6,6 +6,7 @@ pub mod error;
 pub mod files;
 pub mod interrupt;
 pub mod path;
+pub mod program;
 pub mod suggest;
 pub mod values;
 pub mod version;

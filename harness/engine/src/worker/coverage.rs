@@ -5,13 +5,14 @@ use std::{
     fs::File,
     io::{BufRead, BufReader},
     path::Path,
-    sync::{Arc, Mutex, PoisonError},
+    sync::Arc,
 };
 
 use offcheck_protocol::{
     Reply,
     adapter::{Ask, Function, Told},
 };
+use parking_lot::Mutex;
 
 use super::Worker;
 use crate::support::error::{Error, Result};
@@ -35,7 +36,7 @@ impl Log {
     }
 
     fn read_on(&mut self) {
-        let mut reached = self.reached.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut reached = self.reached.lock();
         reached.extend((&mut self.reader).lines().map_while(std::io::Result::ok));
     }
 }
@@ -51,7 +52,7 @@ pub fn functions(workers: &mut [Worker], reached: &Reached) -> Result<Vec<Functi
     for log in workers.iter_mut().filter_map(|worker| worker.coverage.as_mut()) {
         log.read_on();
     }
-    let lines = reached.lock().unwrap_or_else(PoisonError::into_inner).iter().cloned().collect();
+    let lines = reached.lock().iter().cloned().collect();
     match workers[0].ask_patiently(Ask::Coverage(lines))? {
         Ok(Reply::Adapter(Told::Coverage(functions))) => Ok(functions),
         _ => Err(workers[0].broken("it cannot say what of the library has run")),

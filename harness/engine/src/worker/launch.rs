@@ -11,7 +11,7 @@ use offcheck_protocol::BRIEF;
 
 use super::{
     coverage::Reached,
-    range,
+    python, range,
     release::{install_release, with_dependencies},
 };
 use crate::support::{
@@ -73,9 +73,7 @@ impl Launch {
             None => (built_in(name)?, Vec::new()),
             Some((library, version)) => {
                 let (library, version) = (built_in(library)?, version.trim());
-                let mut reader = Command::new(&python);
-                reader.envs(python_environment(None)?);
-                range::check_named(reader, &library, &library, version)?;
+                range::check_named(python::command(&python, &[])?, &library, &library, version)?;
                 let own = install_release(&python, &library, version)?;
                 (library.clone(), with_dependencies(&python, &library, version, own, real_models)?)
             }
@@ -84,7 +82,7 @@ impl Launch {
         let arguments = ["-P", "-m", "offcheck.worker", &adapter].map(OsString::from).to_vec();
         Ok(Self {
             python: Some(python.clone()),
-            environment: python_environment(release)?,
+            environment: python::environment(&release)?,
             ..program(python, arguments)
         })
     }
@@ -124,7 +122,7 @@ impl Launch {
     pub fn without_release(&self) -> Result<Self> {
         let mut launch = self.clone();
         // Of two values for a variable, the later counts.
-        launch.environment.extend(python_environment(None)?);
+        launch.environment.extend(python::environment(&[])?);
         Ok(launch)
     }
 
@@ -141,19 +139,6 @@ impl Launch {
         command.envs(self.environment.iter().cloned());
         command
     }
-}
-
-/// Puts our package on Python's path, and then the folders of a `release`.
-/// A fixed hash seed makes the order of sets repeat.
-pub fn python_environment(
-    release: impl IntoIterator<Item = PathBuf>,
-) -> Result<Vec<(&'static str, OsString)>> {
-    let inherited = env::var_os("PYTHONPATH").unwrap_or_default();
-    let inherited = env::split_paths(&inherited).filter(|path| path != Path::new(""));
-    let search_path =
-        env::join_paths([assets::path("harness/python")?].into_iter().chain(release).chain(inherited))
-            .map_err(|error| Error::Usage(format!("cannot build PYTHONPATH: {error}")))?;
-    Ok(vec![("PYTHONPATH", search_path), ("PYTHONHASHSEED", "0".into())])
 }
 
 /// The ways to name a backend.
@@ -193,11 +178,8 @@ pub fn find_python() -> PathBuf {
 }
 
 fn find_reference() -> Result<PathBuf> {
-    let on_path = || {
-        env::split_paths(&env::var_os("PATH")?)
-            .map(|folder| folder.join(REFERENCE_WORKER))
-            .find(|file| file.is_file())
-    };
+    let folders = env::var_os("PATH").unwrap_or_default();
+    let on_path = || env::split_paths(&folders).map(|it| it.join(REFERENCE_WORKER)).find(|it| it.is_file());
     beside_us(REFERENCE_WORKER).or_else(on_path).ok_or_else(|| {
         Error::Backend(format!(
             "the reference is not installed: it links libtorch, so it does not come with the command.\n\

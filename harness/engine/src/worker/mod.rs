@@ -6,6 +6,7 @@ mod disk_fault;
 pub mod execute;
 mod launch;
 mod process;
+pub mod python;
 mod range;
 mod release;
 mod scratch;
@@ -24,7 +25,7 @@ use offcheck_protocol::{
 };
 
 pub use disk_fault::{DiskFaults, Tally};
-pub use launch::{Launch, find_python, python_environment};
+pub use launch::{Launch, find_python};
 pub use process::{Process, Silence};
 pub use release::pip;
 pub use scratch::Scratch;
@@ -75,6 +76,7 @@ impl Worker {
         let scratch = Scratch::small()?;
         let temporary = scratch.path().join("tmp");
         fs::create_dir(&temporary).map_err(Error::io("create", &temporary))?;
+        let log = launch.coverage.clone().map(|it| coverage::Log::create(scratch.path(), it));
         let mut worker = Self {
             launch: launch.clone(),
             devices,
@@ -86,11 +88,7 @@ impl Worker {
             open: None,
             warm: None,
             watch: None,
-            coverage: launch
-                .coverage
-                .clone()
-                .map(|it| coverage::Log::create(scratch.path(), it))
-                .transpose()?,
+            coverage: log.transpose()?,
             process: None,
             scratch,
             used: false,
@@ -127,7 +125,7 @@ impl Worker {
         }
     }
 
-    fn check_declaration(&self) -> std::result::Result<Capabilities, String> {
+    fn check_declaration(&self) -> Result<Capabilities, String> {
         let Declaration { protocol, operations, claims, accelerators, .. } = &self.declaration;
         let problem = match self.devices {
             _ if *protocol != PROTOCOL => {
@@ -173,7 +171,7 @@ impl Worker {
     }
 
     /// Asks, after starting the worker again if it is gone.
-    pub fn ask(&mut self, request: &Request) -> Result<std::result::Result<Reply, Breakdown>> {
+    pub fn ask(&mut self, request: &Request) -> Result<Result<Reply, Breakdown>> {
         if self.process.is_none() {
             self.spawn()?;
         }
@@ -181,17 +179,21 @@ impl Worker {
         self.exchange(request, self.limits.step)
     }
 
-    /// Does work whose requests may each take as long as a start, such as parsing a large library.
-    pub fn with_time_to_start<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
-        let limits = self.limits;
-        self.limits.step = limits.step.max(limits.start);
+    /// Does work whose requests may each take this long.
+    pub fn with_step_limit<T>(&mut self, limit: Duration, work: impl FnOnce(&mut Self) -> T) -> T {
+        let usual = std::mem::replace(&mut self.limits.step, limit);
         let result = work(self);
-        self.limits = limits;
+        self.limits.step = usual;
         result
     }
 
+    /// Does work whose requests may each take as long as a start, such as parsing a large library.
+    pub fn with_time_to_start<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        self.with_step_limit(self.limits.step.max(self.limits.start), work)
+    }
+
     /// Asks about the adapter, with as much time as a start has.
-    pub fn ask_patiently(&mut self, ask: Ask) -> Result<std::result::Result<Reply, Breakdown>> {
+    pub fn ask_patiently(&mut self, ask: Ask) -> Result<Result<Reply, Breakdown>> {
         self.with_time_to_start(|worker| worker.ask(&Request::Adapter(ask)))
     }
 
@@ -210,11 +212,7 @@ impl Worker {
         Ok(())
     }
 
-    fn exchange(
-        &mut self,
-        request: &Request,
-        limit: Duration,
-    ) -> Result<std::result::Result<Reply, Breakdown>> {
+    fn exchange(&mut self, request: &Request, limit: Duration) -> Result<Result<Reply, Breakdown>> {
         let mut line = serde_json::to_vec(request)
             .map_err(|error| Error::Usage(format!("cannot send a request: {error}")))?;
         line.push(b'\n');
@@ -237,10 +235,10 @@ impl Worker {
                 }
                 Ok(reply) => return Ok(Ok(reply)),
                 Err(error) if is_meant_as_reply(&reply) => {
-                    return Err(self.broken(&format!(
-                        "its reply does not fit the protocol ({error}): {}",
-                        excerpt(&reply)
-                    )));
+                    let reply = excerpt(&reply);
+                    return Err(
+                        self.broken(&format!("its reply does not fit the protocol ({error}): {reply}"))
+                    );
                 }
                 Err(_) => stray = excerpt(&reply),
             }
@@ -253,7 +251,7 @@ impl Worker {
         silence: Silence,
         limit: Duration,
         stray: &str,
-    ) -> Result<std::result::Result<Reply, Breakdown>> {
+    ) -> Result<Result<Reply, Breakdown>> {
         self.stderr = self.take_stderr();
         self.process = None;
         match silence {

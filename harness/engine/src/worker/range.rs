@@ -1,12 +1,12 @@
 //! Refuses a release that the adapter cannot drive, by what `offcheck/worker/ranges.py` reads of both.
 
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use serde::Deserialize;
 
 use crate::support::{
     error::{Error, Result},
-    interrupt,
+    program,
     version::{in_range, rank},
 };
 
@@ -35,11 +35,10 @@ pub fn check_named(python: Command, adapter: &str, library: &str, version: &str)
 
 /// Nothing if Python or the adapter's file is unusable, which starting the worker will explain.
 fn supported(mut python: Command, adapter: &str) -> Result<Vec<Supported>> {
-    let output = python.args(["-P", "-m", "offcheck.worker.ranges", adapter]).stdin(Stdio::null()).output();
-    interrupt::check()?;
-    let said = output.map(|output| output.stdout).unwrap_or_default();
-    let answer = said.trim_ascii_end().rsplit(|byte| *byte == b'\n').next().unwrap_or_default();
-    serde_json::from_slice(answer).unwrap_or(Ok(Vec::new())).map_err(Error::Backend)
+    match program::run(python.args(["-P", "-m", "offcheck.worker.ranges", adapter])) {
+        Err(Error::Io { .. }) => Ok(Vec::new()),
+        output => output?.answer().unwrap_or(Ok(Vec::new())).map_err(Error::Backend),
+    }
 }
 
 impl Supported {
@@ -56,7 +55,7 @@ impl Supported {
 }
 
 /// A development version may already have all that its release will.
-fn admits(range: &str, version: &str) -> std::result::Result<bool, String> {
+fn admits(range: &str, version: &str) -> Result<bool, String> {
     let coming = version.split(".dev").next().unwrap_or(version);
     // A checkout without tags calls itself 0.1.dev1 or the like, whatever its age.
     let says_nothing = rank(coming) <= rank(if coming == version { "0" } else { "0.1" });

@@ -3,18 +3,22 @@
 mod installer;
 
 use std::{
-    env, fs,
-    hash::{DefaultHasher, Hash, Hasher},
+    collections::BTreeSet,
+    fs,
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     path::{Path, PathBuf},
-    process::{Command, Output, Stdio},
 };
+
+use itertools::Itertools;
+use parking_lot::Mutex;
 
 pub use installer::{Installer, pip};
 
+use super::python;
 use crate::support::{
     assets,
     error::{Error, Result},
-    interrupt,
+    program,
     version::{in_range, is_plain},
 };
 
@@ -77,27 +81,33 @@ pub fn with_dependencies(
     };
     let wanted = requirements(library, version, &installed);
     // What is missing depends on the environment, and several may share the cache.
-    let mut digest = DefaultHasher::new();
-    (python, &installed, &own, trial, &wanted).hash(&mut digest);
-    let folder = assets::cached(&format!("{library}-{version}-needs-{:016x}", digest.finish()), |folder| {
-        if run(python, &["-c", trial], &[&own])?.status.success() {
+    let digest =
+        BuildHasherDefault::<DefaultHasher>::new().hash_one((python, &installed, &own, trial, &wanted));
+    let folder = assets::cached(&format!("{library}-{version}-needs-{digest:016x}"), |folder| {
+        let folders = [own.clone(), folder.to_owned()];
+        let run =
+            |arguments: &[&str]| program::run(python::command(python, &folders)?.arg("-P").args(arguments));
+        if run(&["-c", trial])?.status.success() {
             return Ok(());
         }
+        // What it gets may not change torch.
+        let plan = Vec::from_iter([torch].into_iter().chain(wanted.iter().map(String::as_str)));
         let what = format!("the dependencies of {library} {version}");
-        let missing =
-            if *may_get_more { unsatisfied(python, library, &wanted, torch, &what)? } else { vec![] };
+        let mut missing = if *may_get_more { Installer::of(python).plan(&plan, &what)? } else { vec![] };
+        let is_library = |(name, _): (&str, &str)| name.eq_ignore_ascii_case(library);
+        missing.retain(|line| !line.split_once("==").is_some_and(is_library));
         if !missing.is_empty() {
             eprintln!("Installing {what} into the cache: {}", missing.join(", "));
             Installer::of(python).install(&missing, folder, &what)?;
         }
-        let hidden = run(python, &["-m", "offcheck.worker.hiding", library, trial], &[&own, folder])?.stdout;
+        let hidden = run(&["-m", "offcheck.worker.hiding", library, trial])?.stdout;
         let file = folder.join(HIDDEN);
         if hidden.is_empty() { Ok(()) } else { fs::write(&file, hidden).map_err(Error::io("write", &file)) }
     })?;
     if let Ok(hidden) = fs::read_to_string(folder.join(HIDDEN)) {
+        let hidden = hidden.lines().join(" and ");
         say_once(format!(
-            "{library} {version} does not import beside your {}, so it is tested without",
-            hidden.lines().collect::<Vec<_>>().join(" and ")
+            "{library} {version} does not import beside your {hidden}, so it is tested without"
         ));
     }
     let holds_any = fs::read_dir(&folder).map_err(Error::io("read", &folder))?.next().is_some();
@@ -120,11 +130,8 @@ fn requirements(library: &str, version: &str, installed: &str) -> Vec<String> {
 fn trial(library: &str, real_models: bool) -> (String, bool) {
     let library = library.to_lowercase().replace('_', "-");
     let is_built_in = assets::built_in_libraries().contains(&library);
-    let mut code = format!(
-        "import {}{}",
-        if is_built_in { "offcheck.adapters." } else { "" },
-        library.replace('-', "_")
-    );
+    let package = if is_built_in { "offcheck.adapters." } else { "" };
+    let mut code = format!("import {package}{}", library.replace('-', "_"));
     let listed = TRIALS.iter().find(|(name, ..)| *name == library);
     if let Some((_, for_trees, for_models)) = listed {
         code += &format!("; from {library} import {}", if real_models { for_models } else { for_trees });
@@ -132,43 +139,12 @@ fn trial(library: &str, real_models: bool) -> (String, bool) {
     (code, listed.is_some())
 }
 
-/// Runs Python with our package and the folders of a release on its path.
-fn run(python: &Path, arguments: &[&str], release: &[&Path]) -> Result<Output> {
-    let inherited = env::var_os("PYTHONPATH").unwrap_or_default();
-    let inherited = env::split_paths(&inherited).filter(|path| path != Path::new(""));
-    let release = release.iter().map(PathBuf::from);
-    let search_path =
-        env::join_paths([assets::path("harness/python")?].into_iter().chain(release).chain(inherited))
-            .map_err(|error| Error::Usage(format!("cannot build PYTHONPATH: {error}")))?;
-    let mut command = Command::new(python);
-    let output =
-        command.arg("-P").args(arguments).env("PYTHONPATH", search_path).stdin(Stdio::null()).output();
-    interrupt::check().and(output.map_err(Error::io("run", python)))
-}
-
 /// A run can ask for the same release several times.
 fn say_once(note: String) {
-    static SAID: std::sync::Mutex<Vec<String>> = std::sync::Mutex::new(Vec::new());
-    if let Ok(mut said) = SAID.lock()
-        && !said.contains(&note)
-    {
+    static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if SAID.lock().insert(note.clone()) {
         eprintln!("{note}");
-        said.push(note);
     }
-}
-
-/// What the environment lacks for `wanted`, besides the library. It may not change `torch`.
-fn unsatisfied(
-    python: &Path,
-    library: &str,
-    wanted: &[String],
-    torch: &str,
-    what: &str,
-) -> Result<Vec<String>> {
-    let wanted = Vec::from_iter([torch].into_iter().chain(wanted.iter().map(String::as_str)));
-    let mut plan = Installer::of(python).plan(&wanted, what)?;
-    plan.retain(|line| line.split_once("==").is_none_or(|(name, _)| !name.eq_ignore_ascii_case(library)));
-    Ok(plan)
 }
 
 #[cfg(test)]

@@ -1,14 +1,12 @@
 //! The statements in which the code under test differs from older code, and which of them cases have run.
 
-use std::{
-    path::PathBuf,
-    sync::{Arc, Mutex, PoisonError},
-};
+use std::{path::PathBuf, sync::Arc};
 
 use offcheck_protocol::{
     Reply, Request,
     adapter::{Ask, Edits, Statement, Told},
 };
+use parking_lot::Mutex;
 use tempfile::NamedTempFile;
 
 use super::{
@@ -45,7 +43,7 @@ impl Watch {
 
     /// The changed statements, each with whether any case has run it.
     pub fn changed(&self) -> Vec<(&Statement, bool)> {
-        let ran = self.ran.lock().unwrap_or_else(PoisonError::into_inner);
+        let ran = self.ran.lock();
         let all = self.edits.statements.iter().enumerate();
         all.filter(|(_, it)| it.changed).map(|(index, it)| (it, ran.contains(&index))).collect()
     }
@@ -64,7 +62,7 @@ pub fn run(worker: &mut Worker, case: &Case) -> Result<Trial> {
         && let Ok(Reply::Adapter(Told::Watched(ran))) = worker.ask(&Request::Adapter(Ask::Watched {}))?
     {
         if trial.declined.is_none() || trial.declined_by == Decline::Idle {
-            watch.ran.lock().unwrap_or_else(PoisonError::into_inner).extend(&ran);
+            watch.ran.lock().extend(&ran);
         }
         trial.ran = ran;
     }

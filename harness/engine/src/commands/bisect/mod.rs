@@ -13,8 +13,9 @@ use crate::{
     support::{
         assets::built_in_libraries,
         error::{Error, Exit, Result},
-        interrupt, version,
-        version::rank,
+        interrupt,
+        program::Ended,
+        version::{self, rank},
     },
     worker::{Launch, Subject, pip},
 };
@@ -36,7 +37,7 @@ pub struct Bisect {
     to: Option<String>,
 }
 
-fn release(text: &str) -> std::result::Result<String, &'static str> {
+fn release(text: &str) -> Result<String, &'static str> {
     let text = text.trim().trim_start_matches('v');
     version::is_plain(text).then(|| text.to_owned()).ok_or("expected a version such as 1.2.3")
 }
@@ -44,17 +45,14 @@ fn release(text: &str) -> std::result::Result<String, &'static str> {
 pub fn command(arguments: &Bisect) -> Result<Exit> {
     let about = Case::read(&arguments.case)?.about;
     let releases = arguments.releases()?;
+    let (oldest, newest) = (&releases[0], &releases[releases.len() - 1]);
     let Subject { backend, devices, .. } = &arguments.subject;
     let devices = match devices {
         offcheck_protocol::Devices::Cpu => "the CPU",
         offcheck_protocol::Devices::Sim => "simulated CUDA devices",
         offcheck_protocol::Devices::Cuda => "real CUDA devices",
     };
-    say(format_args!(
-        "Bisecting {backend} from {} to {} on {devices}",
-        releases[0],
-        releases[releases.len() - 1]
-    ));
+    say(format_args!("Bisecting {backend} from {oldest} to {newest} on {devices}"));
 
     let mut verdicts = vec![None; releases.len()];
     // The case's own word is a good first guess, but is checked like any other.
@@ -119,14 +117,11 @@ impl Bisect {
 
 /// Asks the user's pip, which knows their index and what their Python can install.
 fn published(python: &Path, library: &str) -> Result<Vec<String>> {
-    let output = pip(python, |pip| pip.args(["index", "versions", library.trim()]))?;
-    let listing = String::from_utf8_lossy(&output.stdout);
+    let Ended { stdout, stderr, .. } = pip(python, &["index", "versions", library.trim()])?;
     let versions =
-        listing.lines().find_map(|line| line.strip_prefix("Available versions:")).ok_or_else(|| {
-            let said = String::from_utf8_lossy(&output.stderr);
+        stdout.lines().find_map(|line| line.strip_prefix("Available versions:")).ok_or_else(|| {
             Error::Backend(format!(
-                "cannot list the releases of {library}: give --releases. pip said:\n{}",
-                said.trim()
+                "cannot list the releases of {library}: give --releases. pip said:\n{stderr}"
             ))
         })?;
     Ok(versions.split(',').filter_map(|version| release(version).ok()).collect())

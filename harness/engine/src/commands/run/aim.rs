@@ -2,10 +2,9 @@
 //!
 //! What is rare is judged by the first cases alone, so the variations do not depend on which job ran what.
 
-use std::{
-    collections::BTreeMap,
-    sync::{Mutex, PoisonError},
-};
+use std::collections::BTreeMap;
+
+use parking_lot::Mutex;
 
 use crate::worker::execute::Ran;
 
@@ -42,8 +41,7 @@ pub struct Lead {
 impl Aim {
     /// `turn` counts the cases of this shard.
     pub fn note(&self, turn: u64, index: u64, ran: Ran) {
-        let (mut state, sampled) =
-            (self.0.lock().unwrap_or_else(PoisonError::into_inner), turn < SAMPLE as u64);
+        let (mut state, sampled) = (self.0.lock(), turn < SAMPLE as u64);
         if sampled {
             ran.iter().for_each(|at| *state.counts.entry(*at).or_default() += 1);
             state.sample.push(ran.clone());
@@ -53,11 +51,11 @@ impl Aim {
     }
 
     pub fn close(&self) {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).closed = true;
+        self.0.lock().closed = true;
     }
 
     pub fn next(&self) -> Option<Lead> {
-        let mut state = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = self.0.lock();
         while state.sample.len() == SAMPLE || state.closed {
             let (index, (sampled, ran)) = state.waiting.pop_first()?;
             let (weight, rarest) = state.rarity(&ran, sampled);

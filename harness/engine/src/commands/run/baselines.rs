@@ -3,6 +3,8 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use itertools::Itertools;
+
 use super::Search;
 use crate::{
     commands::start::start_workers,
@@ -89,10 +91,7 @@ impl Baselines {
         let entries =
             causes.iter().filter_map(|cause| cause.known.as_ref()).filter(|it| it.describes(failure));
         let releases: Option<Vec<_>> = entries.map(|entry| self.releases.get(&entry.id).cloned()).collect();
-        let mut releases = releases.unwrap_or_default();
-        releases.sort_by_key(Arc::as_ptr);
-        releases.dedup_by_key(|release| Arc::as_ptr(release));
-        releases
+        releases.into_iter().flatten().unique_by(Arc::as_ptr).collect()
     }
 }
 

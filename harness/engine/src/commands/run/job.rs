@@ -1,10 +1,9 @@
 //! One worker's share of a search.
 
-use std::{
-    path::PathBuf,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-    time::Instant,
-};
+use std::{path::PathBuf, sync::Arc, time::Instant};
+
+use itertools::Itertools;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::{Search, baselines::Baselines};
 use crate::{
@@ -86,17 +85,8 @@ impl<'a> std::ops::Deref for Job<'a> {
 
 impl<'a> Job<'a> {
     pub fn new(worker: Worker, shared: &'a Shared<'a>) -> Self {
-        let (history, ran) = Default::default();
-        Self {
-            worker,
-            shared,
-            history,
-            excuses: true,
-            aimed_from: None,
-            ran,
-            deadline: None,
-            was_fluke: false,
-        }
+        let (history, aimed_from, ran, deadline) = Default::default();
+        Self { worker, shared, history, excuses: true, aimed_from, ran, deadline, was_fluke: false }
     }
 
     pub fn shared(&self) -> &'a Shared<'a> {
@@ -104,7 +94,7 @@ impl<'a> Job<'a> {
     }
 
     pub fn ledger(&self) -> MutexGuard<'a, Ledger> {
-        self.shared.ledger.lock().unwrap_or_else(PoisonError::into_inner)
+        self.shared.ledger.lock()
     }
 
     /// Whether its source's time is up, or `--fail-fast` has its finding.
@@ -185,7 +175,7 @@ impl<'a> Job<'a> {
         };
         let draft = {
             let mut ledger = self.ledger();
-            cause.found_after = (ledger.base.cases, ledger.started.elapsed().as_secs_f64());
+            cause.found_after = ledger.progress();
             // Saved before it is reduced, so that an interruption does not lose it.
             ledger.store(&cause)?;
             ledger.drafts.push(cause.clone());
@@ -234,19 +224,14 @@ impl<'a> Job<'a> {
     /// or just the same lines of the library set both apart from the cases that pass.
     fn kin_of(&mut self, cause: &Cause) -> Result<Vec<usize>> {
         let (earlier, mut kin) = (self.ledger().causes.clone(), Vec::new());
+        let alone = std::slice::from_ref(cause);
         for (index, other) in
             earlier.into_iter().enumerate().filter(|(_, it)| it.known.is_none() && it.reduced)
         {
             let same_lines = !cause.signature.is_empty()
                 && cause.signature == other.signature
                 && cause.failure.symptom().race == other.failure.symptom().race;
-            let alone = std::slice::from_ref(cause);
-            if same_lines
-                || matches!(
-                    triage::explain(&mut self.worker, other.failure, alone, |_| false)?,
-                    Explanation::Old(_)
-                )
-            {
+            if same_lines || triage::explain(&mut self.worker, other.failure, alone, |_| false)?.is_old() {
                 kin.push(index);
             }
         }
@@ -275,21 +260,18 @@ impl<'a> Job<'a> {
     /// Counts a failure with its cause, or returns it, perhaps without what old causes need.
     fn unexplained(&mut self, failure: Failure) -> Result<Option<Failure>> {
         self.admit(&failure)?;
-        let (indices, causes): (Vec<_>, Vec<_>) = self
-            .ledger()
-            .causes
-            .iter()
-            .enumerate()
-            .filter(|(_, cause)| cause.describes(&failure) && (self.excuses || cause.known.is_none()))
-            .map(|(index, cause)| (index, cause.clone()))
-            .unzip();
+        let fits = |cause: &Cause| cause.describes(&failure) && (self.excuses || cause.known.is_none());
+        let ledger = self.ledger();
+        let indices = ledger.causes.iter().positions(fits).collect_vec();
+        let causes = indices.iter().map(|index| ledger.causes[*index].clone()).collect_vec();
+        drop(ledger);
         let trusted = |cause: &Cause| {
             cause.known.is_none()
                 && (cause.shows != Shows::Always
                     || !cause.reduced
                     || (cause.count > CHECK_EVERY && !cause.count.is_multiple_of(CHECK_EVERY)))
         };
-        let new_causes: Vec<_> = (0..causes.len()).filter(|index| causes[*index].known.is_none()).collect();
+        let new_causes = causes.iter().positions(|cause| cause.known.is_none()).collect_vec();
         // One that could not be reduced has no needs worth the name, so its symptoms must do.
         let vague = new_causes.iter().copied().find(|index| !causes[*index].reduced);
         let index = match triage::explain(&mut self.worker, failure.clone(), &causes, trusted)? {
@@ -318,7 +300,7 @@ impl<'a> Job<'a> {
                 return Ok(());
             }
             cause.second_looks += 1;
-            (ledger.base.cases, ledger.started.elapsed().as_secs_f64())
+            ledger.progress()
         };
         let listed: Vec<_> = causes.iter().flat_map(|cause| cause.alike.iter().chain([cause])).collect();
         let Some(other) = triage::second_look(&mut self.worker, failure, &listed)? else { return Ok(()) };

@@ -3,10 +3,12 @@
 use std::{
     hash::{BuildHasher, RandomState},
     panic::resume_unwind,
-    sync::{Arc, Mutex, PoisonError},
+    sync::Arc,
     thread,
     time::Instant,
 };
+
+use parking_lot::Mutex;
 
 pub use super::trees::Extras;
 use super::{
@@ -156,7 +158,7 @@ fn run_in(attempt: &mut Attempt, search: &Search, extras: &Extras<'_>, console: 
     let mut workers = sources.into_iter().flatten().try_fold(workers, |workers, source| {
         campaign::run(source, search.shard, workers, |worker| Job::new(worker, &shared))
     });
-    let mut ledger = shared.ledger.into_inner().unwrap_or_else(PoisonError::into_inner);
+    let mut ledger = shared.ledger.into_inner();
     ledger.stopped = Some(Instant::now());
     if let Some(reached) = &tested.coverage {
         workers = workers.and_then(|mut workers| {

@@ -1,8 +1,9 @@
 //! Each safeguard against a false accusation, on each kind of case.
 
-use std::{fs, path::Path, sync::Mutex};
+use std::{fs, path::Path};
 
 use offcheck_protocol::Devices;
+use parking_lot::Mutex;
 
 use super::{
     Search,
@@ -70,7 +71,7 @@ fn judge_each_kind(now: &str, before: Option<&str>, check: impl Fn(&Report)) {
         job.start_afresh().unwrap();
         let ending = job.examine(&case, Tally::Case(&tags_of(&case))).map(drop);
         worker = job.worker;
-        check(&shared.ledger.into_inner().unwrap().finish(ending).unwrap());
+        check(&shared.ledger.into_inner().finish(ending).unwrap());
     }
 }
 

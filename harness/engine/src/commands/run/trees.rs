@@ -1,10 +1,8 @@
 //! The sources of trees: the corpus, and the numbered cases of a seed.
 
-use std::{
-    path::PathBuf,
-    sync::{Mutex, PoisonError},
-    time::Duration,
-};
+use std::{path::PathBuf, time::Duration};
+
+use parking_lot::Mutex;
 
 use super::{
     Search,
@@ -90,7 +88,7 @@ impl<'a> Trees<'a> {
 
     /// Returns whether there was a stored case left to run, and time for it.
     fn survey_one(&self, job: &mut Job<'_>) -> Result<bool> {
-        let stored = self.surveyed.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        let stored = self.surveyed.lock().pop();
         stored
             .filter(|_| !job.is_over())
             .map_or(Ok(false), |(file, case)| job.survey(&case, &file).map(|()| true))

@@ -15,7 +15,7 @@ use crate::{
     },
     oracle::tags_of,
     report::Fixed,
-    support::error::{Error, Result},
+    support::error::{Result, unless_broken},
     worker::execute::{self, Failure, Lens, Trial},
 };
 
@@ -132,11 +132,8 @@ impl Job<'_> {
         let bare = Case { about: Default::default(), ..case.clone() };
         let ending = self.run(&bare).and_then(|trial| self.weigh(&bare, &trial).map(|()| trial));
         self.ran.clear();
-        match ending {
-            // The generated cases will meet it too, and count it.
-            Err(Error::Backend(_)) => Ok(()),
-            trial => self.look_for_fix(case, &trial?, Some(file)),
-        }
+        // The generated cases will meet a broken backend too, and count it.
+        unless_broken(ending)?.map_or(Ok(()), |trial| self.look_for_fix(case, &trial, Some(file)))
     }
 
     /// Notes a case that has just passed, if it fails on the baseline every time.
@@ -146,12 +143,9 @@ impl Job<'_> {
         let Some(baseline) = self.baselines.chosen.clone().filter(|it| passed && runs_it(it)) else {
             return Ok(());
         };
-        let theirs = execute::run(&mut *baseline.worker()?, case);
-        let old = match theirs {
-            Err(Error::Backend(_)) => return baseline.check_usable(&mut self.worker),
-            trial => trial?.failure,
-        };
-        let Some(old) = old else { return Ok(()) };
+        let theirs = unless_broken(execute::run(&mut *baseline.worker()?, case))?;
+        let Some(theirs) = theirs else { return baseline.check_usable(&mut self.worker) };
+        let Some(old) = theirs.failure else { return Ok(()) };
         for _ in 0..triage::CONFIRMATIONS {
             let still_fails = triage::recurs(&mut *baseline.worker()?, &[], &old)?.is_some();
             if !still_fails || triage::attempt(&mut self.worker, case)?.is_some() {

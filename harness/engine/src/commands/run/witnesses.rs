@@ -59,11 +59,7 @@ pub fn check_all(worker: &mut Worker, known: &[Known], ledger: &mut Ledger) -> R
         match try_witness(worker, known, |why| note(ledger, known, why))? {
             Some((true, failure)) => ledger.admit(&known.entry, &failure)?,
             // A witness that fails in another way has found something new.
-            Some((false, failure)) => {
-                let cause = Cause::new(failure);
-                ledger.store(&cause)?;
-                ledger.causes.push(cause);
-            }
+            Some((false, failure)) => ledger.keep(Cause::new(failure))?,
             None => {}
         }
     }

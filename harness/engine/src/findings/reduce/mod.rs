@@ -7,6 +7,8 @@ mod tree;
 
 use std::{collections::HashSet, path::Path, time::Duration};
 
+use itertools::Itertools;
+
 use crate::{
     case::{Capabilities, Case, Tag, Tags, real::RealCase},
     oracle::exact::{self, World},
@@ -17,6 +19,10 @@ pub const TIME: Duration = Duration::from_secs(30);
 
 /// One way to change a case. Most make it simpler, and the rest are never tried.
 type Edit = Box<dyn Fn(&mut Case)>;
+
+fn edit(change: impl Fn(&mut Case) + 'static) -> Edit {
+    Box::new(change)
+}
 
 type Pass = fn(&Case) -> Vec<Edit>;
 
@@ -183,7 +189,7 @@ pub(crate) fn without(case: &Case, unwanted: Tag, capabilities: &Capabilities) -
     while current.tags.has(unwanted) {
         let lessens = |next: &Candidate| next.tags.count(unwanted) < current.tags.count(unwanted);
         // An edit that trades one oddity for another may trade one bug for another, and tell nothing.
-        let plain = |next: &Candidate| next.tags.iter().all(|tag| !tag.is_unusual() || current.tags.has(tag));
+        let plain = |next: &Candidate| next.is_as_usual_as(&current);
         let kept = |next: &Candidate| {
             (plain(next), next.size[0], next.tags.iter().count(), next.size[2], next.size[3])
         };
@@ -199,10 +205,8 @@ pub(crate) fn without(case: &Case, unwanted: Tag, capabilities: &Capabilities) -
 /// The cases that one edit makes of this one, those of the gentlest edits first.
 pub(crate) fn neighbours(case: &Case, capabilities: &Capabilities) -> Vec<Case> {
     let Some(case) = Candidate::new(case.clone(), capabilities) else { return Vec::new() };
-    let (edited, mut seen) = (case.edits(Edits::of(&case.case).nearby, capabilities), HashSet::new());
-    let mut edited: Vec<_> = edited.filter(|next| seen.insert(next.text.clone())).collect();
-    edited.sort_by_key(|next| case.size[0] - next.size[0]);
-    edited.into_iter().map(|next| next.case).collect()
+    let edited = case.edits(Edits::of(&case.case).nearby, capabilities).unique_by(|next| next.text.clone());
+    edited.sorted_by_key(|next| case.size[0] - next.size[0]).map(|next| next.case).collect()
 }
 
 /// The same case, offloaded in each other way that brings nothing unusual in.

@@ -1,10 +1,11 @@
 //! Edits of the steps.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, ops::Range};
 
+use itertools::Itertools;
 use offcheck_protocol::{Device, DeviceMap, Kind, Target, Tier};
 
-use super::{Edit, devices, tree::tensor_edits};
+use super::{Edit, devices, edit, tree::TENSOR_EDITS};
 use crate::{
     case::{Case, Op, Step, StoredTies},
     oracle::exact,
@@ -32,10 +33,8 @@ pub fn drop_steps(case: &Case) -> Vec<Edit> {
     let count = case.steps.len();
     let singles = (0..count).rev().map(|index| index..index + 1);
     let pairs = (1..count).rev().map(|index| index - 1..index + 1);
-    let mut edits: Vec<Edit> = singles
-        .chain(pairs)
-        .map(|range| Box::new(move |case: &mut Case| drop(case.steps.drain(range.clone()))) as Edit)
-        .collect();
+    let dropped = |range: Range<usize>| edit(move |case| drop(case.steps.drain(range.clone())));
+    let mut edits = singles.chain(pairs).map(dropped).collect_vec();
     // A step that only makes a map for the next one can go once that has a map of its own.
     for (index, target) in (1..count).flat_map(|index| TARGETS.map(|target| (index, target))) {
         edits.push(Box::new(move |case| {
@@ -89,9 +88,8 @@ pub fn simplify(case: &Case) -> Vec<Edit> {
 
 /// Other ways to offload the whole model, in place of a step that does.
 pub fn offload_otherwise(case: &Case) -> Vec<Edit> {
-    let tops = case.modules.iter().map(|spec| &spec.path).chain(case.tensors.iter().map(|spec| &spec.path));
-    let on_disk: DeviceMap =
-        tops.filter(|at| !at.is_empty() && !at.contains('.')).map(|at| (at.clone(), Target::Disk)).collect();
+    let tops = case.paths().filter(|at| !at.is_empty() && !at.contains('.'));
+    let on_disk: DeviceMap = tops.map(|at| (at.clone(), Target::Disk)).collect();
     let mut edits = Vec::new();
     for (index, step) in case.steps.iter().enumerate() {
         let (Op::Dispatch { buffers, preload, .. } | Op::Offload { buffers, preload, .. }) = step.op.clone()
@@ -182,48 +180,32 @@ fn simplify_op(index: usize, op: &Op) -> Vec<Edit> {
             set!(index, Op::AddModule { kind, .. } => *kind = Kind::Linear),
             set!(index, Op::AddModule { module, .. } => *module = path::split(module).0.to_owned()),
         ]),
-        Op::AddTensor { .. } => edits.extend(tensor_edits().map(|edit| set!(index, Op::AddTensor { tensor } => edit(tensor)))),
+        Op::AddTensor { .. } => edits.extend(TENSOR_EDITS.map(|edit| set!(index, Op::AddTensor { tensor } => edit(tensor)))),
         _ => {}
     }
     edits
 }
 
 fn simplify_map(case: &Case, index: usize, map: &DeviceMap) -> Vec<Edit> {
-    let mut maps: Vec<DeviceMap> = Vec::new();
-    let used: BTreeSet<_> = map.values().copied().collect();
-    for (from, to) in used.iter().flat_map(|from| TARGETS.map(|to| (*from, to))) {
-        maps.push(
-            map.iter()
-                .map(|(key, target)| (key.clone(), if *target == from { to } else { *target }))
-                .collect(),
-        );
+    let (mut maps, net) = (Vec::<DeviceMap>::new(), exact::build(case, 0).ok());
+    let entries = || map.clone().into_iter();
+    for (from, to) in map.values().sorted().dedup().cartesian_product(TARGETS) {
+        maps.push(entries().map(|(key, target)| (key, if target == *from { to } else { target })).collect());
     }
-    let net = exact::build(case, 0).ok();
-    for (key, target) in map {
-        let others = |dropped: &str| {
-            map.iter()
-                .filter(|(other, _)| !path::within(other, dropped))
-                .map(|(key, target)| (key.clone(), *target))
-                .collect::<DeviceMap>()
-        };
+    for (key, &target) in map {
         // This key in place of its siblings, and of everything.
         for above in [path::split(key).0, ""] {
-            maps.push(others(above).into_iter().chain([(above.to_owned(), *target)]).collect());
+            let outside = entries().filter(|(other, _)| !path::within(other, above));
+            maps.push(outside.chain([(above.to_owned(), target)]).collect());
         }
-        maps.push(map.clone().into_iter().filter(|(other, _)| other != key).collect());
-        maps.extend(TARGETS.map(|to| map.clone().into_iter().chain([(key.clone(), to)]).collect()));
+        let others = || entries().filter(|(other, _)| other != key);
+        maps.push(others().collect());
+        maps.extend(TARGETS.map(|to| others().chain([(key.clone(), to)]).collect()));
         // Its children in place of this key.
-        if let Some(node) = net
-            .as_ref()
-            .and_then(|net| Some(&net.nodes[net.descend(net.root, key)?]))
-            .filter(|node| !node.children.is_empty())
-        {
-            let children = node
-                .children
-                .iter()
-                .filter(|(_, child)| child.is_some())
-                .map(|(name, _)| (path::join(key, name), *target));
-            maps.push(children.chain(map.clone().into_iter().filter(|(other, _)| other != key)).collect());
+        let node = net.as_ref().and_then(|net| Some(&net.nodes[net.descend(net.root, key)?]));
+        if let Some(node) = node.filter(|node| !node.children.is_empty()) {
+            let children = node.children.iter().filter(|(_, child)| child.is_some());
+            maps.push(children.map(|(name, _)| (path::join(key, name), target)).chain(others()).collect());
         }
     }
     let edit = |new: DeviceMap| -> Edit {
@@ -241,23 +223,15 @@ fn simplify_map(case: &Case, index: usize, map: &DeviceMap) -> Vec<Edit> {
 /// Points all steps that name one tensor or module at the first one instead, which may free it.
 fn retarget(case: &Case) -> Vec<Edit> {
     let Ok(net) = exact::build(case, 0) else { return Vec::new() };
+    let Some(first) = net.names().into_iter().next().map(|named| named.path) else { return Vec::new() };
     let named: BTreeSet<_> =
         case.steps.iter().filter_map(|step| step.op.clone().path_mut().cloned()).collect();
-    let firsts = [
-        net.names().first().map(|named| named.path.clone()),
-        net.names().first().map(|named| path::split(&named.path).0.to_owned()),
-    ];
-    let pairs = named.into_iter().flat_map(|from| {
-        firsts.iter().flatten().map(move |to| (from.clone(), to.clone())).collect::<Vec<_>>()
-    });
-    let edit = |(from, to): (String, String)| -> Edit {
-        Box::new(move |case| {
-            case.steps
-                .iter_mut()
-                .filter_map(|step| step.op.path_mut())
-                .filter(|at| **at == from)
-                .for_each(|at| at.clone_from(&to))
+    let point = |(from, to): (String, String)| {
+        edit(move |case| {
+            let paths = case.steps.iter_mut().filter_map(|step| step.op.path_mut());
+            paths.filter(|at| **at == from).for_each(|at| at.clone_from(&to))
         })
     };
-    pairs.map(edit).collect()
+    let firsts = [first.clone(), path::split(&first).0.to_owned()];
+    named.into_iter().cartesian_product(firsts).map(point).collect()
 }

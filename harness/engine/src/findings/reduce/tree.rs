@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 
+use itertools::Itertools;
 use offcheck_protocol::{AddressReuse, Container, DType, Device, Join, Kind, Role};
 
-use super::Edit;
+use super::{Edit, edit};
 use crate::{
     case::{Case, ModuleSpec, Op, Step, TensorSpec},
     oracle::exact::{self, is_layer},
@@ -71,23 +72,13 @@ fn rename_prefix(case: &mut Case, from: &str, to: &str) {
 
 /// Every module but the root, parents first, whether it is listed or follows from a path.
 fn module_paths(case: &Case) -> Vec<String> {
-    let all: BTreeSet<_> = case
-        .modules
-        .iter()
-        .flat_map(|spec| path::ancestors(&spec.path))
-        .filter(|at| !at.is_empty())
-        .collect();
-    let mut paths: Vec<_> = all.into_iter().map(str::to_owned).collect();
-    paths.sort_by_key(|at| path::depth(at));
-    paths
+    let all = case.modules.iter().flat_map(|spec| path::ancestors(&spec.path)).filter(|at| !at.is_empty());
+    all.sorted_by_key(|at| (path::depth(at), *at)).dedup().map(str::to_owned).collect()
 }
 
 /// The edit, and if the case plans, the edit with budgets that shrink as the model does.
 fn with_budgets(case: &Case, edit: impl Fn(&mut Case) + Clone + 'static) -> Vec<Edit> {
-    let bytes = |case: &Case| {
-        exact::build(case, 0)
-            .map_or(0, |net| net.aliases().keys().map(|cell| net.cells[*cell].bytes()).sum::<u64>())
-    };
+    let bytes = |case: &Case| exact::build(case, 0).map_or(0, |net| net.bytes());
     let plans = case.steps.iter().any(|step| matches!(step.op, Op::Plan { .. }));
     let shrinks: [fn(u64, u64, u64) -> u64; 3] = [
         |budget, _, _| budget,
@@ -112,12 +103,8 @@ fn with_budgets(case: &Case, edit: impl Fn(&mut Case) + Clone + 'static) -> Vec<
 
 pub fn drop_modules(case: &Case) -> Vec<Edit> {
     let paths = module_paths(case);
-    let leaves: Vec<_> = case
-        .modules
-        .iter()
-        .filter(|spec| is_layer(spec.kind) && !spec.path.is_empty())
-        .map(|spec| spec.path.clone())
-        .collect();
+    let layers = case.modules.iter().filter(|spec| is_layer(spec.kind) && !spec.path.is_empty());
+    let leaves = layers.map(|spec| spec.path.clone()).collect_vec();
     // Runs of leaves first, so that a large tree comes down in few tries.
     let sizes =
         std::iter::successors(Some(leaves.len() / 2), |size| Some(size / 2)).take_while(|size| *size >= 4);
@@ -140,9 +127,7 @@ pub fn drop_tensors(case: &Case) -> Vec<Edit> {
     for (index, tie) in case.ties.iter().enumerate() {
         edits.push(Box::new(move |case: &mut Case| drop(case.ties.remove(index))));
         let names = 0..if tie.len() > 2 { tie.len() } else { 0 };
-        edits.extend(
-            names.map(|name| Box::new(move |case: &mut Case| drop(case.ties[index].remove(name))) as Edit),
-        );
+        edits.extend(names.map(|name| edit(move |case| drop(case.ties[index].remove(name)))));
     }
     for (index, spec) in case.modules.iter().enumerate().filter(|(_, spec)| is_layer(spec.kind) && spec.bias)
     {
@@ -193,7 +178,7 @@ pub fn hoist(case: &Case) -> Vec<Edit> {
         if children.is_empty() {
             // A leaf alone moves up, beside its parent.
             let up = (!parent.is_empty()).then(|| path::join(path::split(&parent).0, &unused_name(case)));
-            edits.extend(up.map(|up| Box::new(move |case: &mut Case| move_out(case, &at, &up)) as Edit));
+            edits.extend(up.map(|up| edit(move |case| move_out(case, &at, &up))));
             continue;
         }
         edits.push(Box::new(move |case| {
@@ -221,26 +206,22 @@ fn move_out(case: &mut Case, from: &str, to: &str) {
 
 /// The first letter that nothing in the case is called.
 fn unused_name(case: &Case) -> String {
-    let paths = case.modules.iter().map(|spec| &spec.path).chain(case.tensors.iter().map(|spec| &spec.path));
-    let used: BTreeSet<_> = paths.flat_map(|at| at.split('.')).collect();
+    let used: BTreeSet<_> = case.paths().flat_map(|at| at.split('.')).collect();
     let names = ('a'..='z').map(String::from).chain((0..).map(|index| format!("n{index}")));
     names.into_iter().find(|name| !used.contains(name.as_str())).unwrap_or_default()
 }
 
-pub fn tensor_edits() -> impl Iterator<Item = fn(&mut TensorSpec)> {
-    let edits: [fn(&mut TensorSpec); 9] = [
-        |spec| *spec = TensorSpec::new(&spec.path),
-        |spec| spec.dtype = None,
-        |spec| (spec.shape, spec.contiguous) = (None, true),
-        |spec| spec.role = Role::Parameter,
-        |spec| spec.role = if spec.role == Role::NonPersistent { Role::Buffer } else { spec.role },
-        |spec| spec.cargo = false,
-        |spec| spec.contiguous = true,
-        |spec| spec.frozen = false,
-        |spec| spec.packed = false,
-    ];
-    edits.into_iter()
-}
+pub const TENSOR_EDITS: [fn(&mut TensorSpec); 9] = [
+    |spec| *spec = TensorSpec::new(&spec.path),
+    |spec| spec.dtype = None,
+    |spec| (spec.shape, spec.contiguous) = (None, true),
+    |spec| spec.role = Role::Parameter,
+    |spec| spec.role = if spec.role == Role::NonPersistent { Role::Buffer } else { spec.role },
+    |spec| spec.cargo = false,
+    |spec| spec.contiguous = true,
+    |spec| spec.frozen = false,
+    |spec| spec.packed = false,
+];
 
 pub fn simplify(case: &Case) -> Vec<Edit> {
     let mut edits: Vec<Edit> = vec![
@@ -251,18 +232,10 @@ pub fn simplify(case: &Case) -> Vec<Edit> {
         Box::new(|case| {
             case.modules.retain(|spec| !spec.path.is_empty() || *spec != ModuleSpec::new("", Kind::Block))
         }),
-        Box::new(|case| {
-            case.modules
-                .iter_mut()
-                .filter(|spec| is_layer(spec.kind))
-                .for_each(|spec| spec.kind = Kind::Linear)
-        }),
+        Box::new(|case| make_linear(case, is_layer)),
     ];
     edits.push(Box::new(|case| {
-        case.modules
-            .iter_mut()
-            .filter(|spec| spec.kind == Kind::Conv1d)
-            .for_each(|spec| spec.kind = Kind::Linear);
+        make_linear(case, |kind| kind == Kind::Conv1d);
         case.tensors.iter_mut().filter_map(|spec| spec.shape.as_mut()).for_each(|shape| shape.truncate(2));
     }));
     edits.extend(with_budgets(case, |case| case.dtype = DType::F32));
@@ -286,9 +259,7 @@ pub fn simplify(case: &Case) -> Vec<Edit> {
         |spec| spec.reentrant = false,
     ];
     for index in 0..case.modules.len() {
-        edits.extend(
-            module_edits.map(|edit| Box::new(move |case: &mut Case| edit(&mut case.modules[index])) as Edit),
-        );
+        edits.extend(module_edits.map(|change| edit(move |case| change(&mut case.modules[index]))));
     }
     for spec in
         case.modules.iter().filter(|spec| !is_layer(spec.kind) && !spec.none && spec.same_as.is_none())
@@ -296,31 +267,27 @@ pub fn simplify(case: &Case) -> Vec<Edit> {
         let at = spec.path.clone();
         edits.push(Box::new(move |case| make_plain(case, &at)));
     }
-    for (spec, edit) in case.tensors.iter().flat_map(|spec| tensor_edits().map(move |edit| (spec, edit))) {
+    for (spec, edit) in case.tensors.iter().cartesian_product(TENSOR_EDITS) {
         // Tied tensors must change together.
-        let group = case
-            .ties
-            .iter()
-            .find(|tie| tie.contains(&spec.path))
-            .cloned()
-            .unwrap_or_else(|| vec![spec.path.clone()]);
+        let tie = case.ties.iter().find(|tie| tie.contains(&spec.path));
+        let group = tie.cloned().unwrap_or_else(|| vec![spec.path.clone()]);
         edits.push(Box::new(move |case| {
             case.tensors.iter_mut().filter(|spec| group.contains(&spec.path)).for_each(edit)
         }));
     }
     // A plain block need not be listed, since it follows from the paths below it.
     edits.push(Box::new(|case| {
-        let parents: BTreeSet<_> = case
-            .modules
-            .iter()
-            .filter(|spec| !spec.path.is_empty())
-            .map(|spec| path::split(&spec.path).0.to_owned())
-            .collect();
+        let children = case.modules.iter().filter(|spec| !spec.path.is_empty());
+        let parents: BTreeSet<_> = children.map(|spec| path::split(&spec.path).0.to_owned()).collect();
         case.modules.retain(|spec| {
             !parents.contains(&spec.path) || *spec != ModuleSpec::new(&spec.path, Kind::Block)
         });
     }));
     edits
+}
+
+fn make_linear(case: &mut Case, fits: fn(Kind) -> bool) {
+    case.modules.iter_mut().filter(|spec| fits(spec.kind)).for_each(|spec| spec.kind = Kind::Linear);
 }
 
 /// Turns a container into a block with lettered children, or if it has none, into a linear layer.

@@ -2,7 +2,7 @@
 
 use offcheck_protocol::{Action, DeviceMap, Feature};
 
-use super::{Invalid, Net, StepPlan, ensure};
+use super::{Net, StepPlan, Valid, ensure};
 use crate::{case::Step, support::path};
 
 impl Net {
@@ -34,7 +34,7 @@ impl Net {
     }
 
     /// Puts the absent keys of `whole` back into the action that was planned without them.
-    pub(super) fn restore_absent_keys(&self, whole: &DeviceMap, plan: &mut StepPlan) -> Result<(), Invalid> {
+    pub(super) fn restore_absent_keys(&self, whole: &DeviceMap, plan: &mut StepPlan) -> Valid<()> {
         let (Action::Dispatch { map, .. } | Action::Load { map, .. } | Action::CheckMap { map }) =
             &mut plan.action
         else {

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use offcheck_protocol::{Container, DType, Join, Kind, Program, Role};
 
 use super::{
-    Invalid, ensure,
+    Invalid, Valid, ensure,
     grow::{MAX_DEPTH, default_class, wrapped_name},
     net::{Cell, Net, NodeId, is_layer},
 };
@@ -48,7 +48,7 @@ pub fn build(case: &Case, number: usize) -> Located<Net> {
     Ok(builder.net)
 }
 
-pub fn check_compute_dtype(dtype: DType) -> Result<(), Invalid> {
+pub fn check_compute_dtype(dtype: DType) -> Valid<()> {
     ensure!(
         dtype.is_float() && dtype != DType::Fp8,
         "layers compute in f32, f16, bf16 or f64, not in {dtype}"
@@ -64,7 +64,7 @@ struct Builder {
 }
 
 impl Builder {
-    fn module(&mut self, spec: &ModuleSpec) -> Result<(), Invalid> {
+    fn module(&mut self, spec: &ModuleSpec) -> Valid<()> {
         ensure!(self.listed.insert(spec.path.clone()), "`{}` is listed twice", spec.path);
         ensure!(self.net.nodes.len() < MAX_MODULES, "a case may have at most {MAX_MODULES} modules");
         ensure!(!spec.path.starts_with('.'), "a path does not start with a dot");
@@ -88,7 +88,7 @@ impl Builder {
         self.describe(id, spec)
     }
 
-    fn describe(&mut self, id: NodeId, spec: &ModuleSpec) -> Result<(), Invalid> {
+    fn describe(&mut self, id: NodeId, spec: &ModuleSpec) -> Valid<()> {
         let node = &mut self.net.nodes[id];
         let kind = spec.kind;
         let holds_any =
@@ -120,16 +120,8 @@ impl Builder {
             );
             node.class.clone_from(class);
         }
-        let ModuleSpec { residual, join, io, keyword, reentrant, .. } = *spec;
-        node.program = Program {
-            calls: spec.calls.clone(),
-            reads: spec.reads.clone(),
-            residual,
-            join,
-            io,
-            keyword,
-            reentrant,
-        };
+        let ModuleSpec { calls, reads, residual, join, io, keyword, reentrant, .. } = spec.clone();
+        node.program = Program { calls, reads, residual, join, io, keyword, reentrant };
         if is_layer(kind) {
             self.net.fill_layer(id, spec.bias, &self.dice.clone().with(&spec.path));
         }
@@ -137,7 +129,7 @@ impl Builder {
     }
 
     /// Walks every path, which is what ends on a module that contains itself.
-    fn check_size(&self) -> Result<(), Invalid> {
+    fn check_size(&self) -> Valid<()> {
         let (mut paths, mut pending) = (0, vec![(self.net.root, 0)]);
         while let Some((id, depth)) = pending.pop() {
             paths += 1;
@@ -148,17 +140,14 @@ impl Builder {
         Ok(())
     }
 
-    fn tensor(&mut self, spec: &TensorSpec) -> Result<(), Invalid> {
+    fn tensor(&mut self, spec: &TensorSpec) -> Valid<()> {
         ensure!(self.listed.insert(spec.path.clone()), "`{}` is listed twice", spec.path);
         ensure!(!spec.path.starts_with('.'), "a path does not start with a dot");
         let (parent, name) = path::split(&spec.path);
         let id = self.net.module(parent)?;
         let node = &self.net.nodes[id];
-        if let Some(cell) = node
-            .slot(name)
-            .and_then(|slot| slot.cell)
-            .filter(|_| node.is_layer() && matches!(name, "weight" | "bias"))
-        {
+        let core = node.is_layer() && matches!(name, "weight" | "bias");
+        if let Some(cell) = node.slot(name).and_then(|slot| slot.cell).filter(|_| core) {
             let TensorSpec { contiguous, frozen, packed, .. } = *spec;
             let allowed = TensorSpec { contiguous, frozen, packed, ..TensorSpec::new(&spec.path) };
             ensure!(
@@ -176,7 +165,7 @@ impl Builder {
         Ok(())
     }
 
-    fn tie(&mut self, names: &[String], tied: &mut HashSet<(NodeId, usize)>) -> Result<(), Invalid> {
+    fn tie(&mut self, names: &[String], tied: &mut HashSet<(NodeId, usize)>) -> Valid<()> {
         ensure!(names.len() > 1, "a tie needs at least two names");
         let (first_node, first_slot, kept) = self.net.tensor(&names[0])?;
         let role = self.net.nodes[first_node].slots[first_slot].role;
@@ -203,7 +192,7 @@ impl Builder {
         Ok(())
     }
 
-    fn check_contents(&self, spec: &ModuleSpec) -> Result<(), Invalid> {
+    fn check_contents(&self, spec: &ModuleSpec) -> Valid<()> {
         let Some(id) = self.net.descend(self.net.root, &spec.path) else { return Ok(()) };
         let node = &self.net.nodes[id];
         for name in spec.calls.iter().flatten() {

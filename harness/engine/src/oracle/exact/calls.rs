@@ -2,7 +2,7 @@
 
 use offcheck_protocol::{Action, Feature, Kind};
 
-use super::{CellId, Invalid, Net, Node, NodeId, StepPlan, World, ensure, features::program_features};
+use super::{CellId, Net, Node, NodeId, StepPlan, Valid, World, ensure, features::program_features};
 use crate::support::path;
 
 /// In `calls`, this comes before the name of a tensor.
@@ -11,12 +11,7 @@ pub const TENSOR_MARK: char = '+';
 const TOWER: usize = 4;
 
 impl World<'_> {
-    pub(super) fn set_calls(
-        &mut self,
-        model: usize,
-        module: &str,
-        calls: &[String],
-    ) -> Result<StepPlan, Invalid> {
+    pub(super) fn set_calls(&mut self, model: usize, module: &str, calls: &[String]) -> Valid<StepPlan> {
         let net = &mut self.nets[model];
         let id = net.module(module)?;
         let node = &net.nodes[id];

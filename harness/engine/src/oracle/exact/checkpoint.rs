@@ -5,7 +5,8 @@ use std::{collections::BTreeMap, path::PathBuf};
 use offcheck_protocol::{Action, Answer, DType, Device, DeviceMap, Feature, Refusal, Role, Value, WIDTH};
 
 use super::{
-    CellId, Invalid, Named, Net, StepPlan, World, build::check_compute_dtype, ensure, placement::Hooking,
+    CellId, Invalid, Named, Net, StepPlan, Valid, World, build::check_compute_dtype, ensure,
+    placement::Hooking,
 };
 use crate::{case::StoredTies, support::values};
 
@@ -37,7 +38,7 @@ impl Net {
 }
 
 impl World<'_> {
-    pub(super) fn read_state(&self, model: usize) -> Result<StepPlan, Invalid> {
+    pub(super) fn read_state(&self, model: usize) -> Valid<StepPlan> {
         let net = &self.nets[model];
         let names = net.persistent().flat_map(|(_, names)| names);
         let state = names.map(|named| (named.path, Some(net.cells[named.cell].value.clone()))).collect();
@@ -46,7 +47,7 @@ impl World<'_> {
             .refused_if([(net.any_lost(), Refusal::NoBacking)]))
     }
 
-    pub(super) fn save(&mut self, model: usize, &sharded: &bool) -> Result<StepPlan, Invalid> {
+    pub(super) fn save(&mut self, model: usize, &sharded: &bool) -> Valid<StepPlan> {
         let (net, folder) = (&self.nets[model], self.checkpoint_folder());
         let values: BTreeMap<_, _> =
             net.persistent().map(|(cell, _)| (cell, net.cells[cell].value.clone())).collect();
@@ -75,7 +76,7 @@ impl World<'_> {
         sharded: &bool,
         ties: &StoredTies,
         extra_key: &bool,
-    ) -> Result<StepPlan, Invalid> {
+    ) -> Valid<StepPlan> {
         let (map, how) = (
             self.choose_map(model, given.as_ref())?,
             Hooking { force: false, buffers: *buffers, preload, main: self.main },
@@ -130,7 +131,7 @@ impl World<'_> {
             .with(dtype.is_none() && stored.is_some(), Feature::ForeignDtype))
     }
 
-    fn restore_saved(&mut self, model: usize) -> Result<Checkpoint, Invalid> {
+    fn restore_saved(&mut self, model: usize) -> Valid<Checkpoint> {
         let net = &mut self.nets[model];
         let saved = self.saved.as_ref().filter(|saved| (saved.model, saved.edition) == (model, net.edition));
         let saved = saved.ok_or_else(|| {

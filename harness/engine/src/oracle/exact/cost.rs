@@ -34,7 +34,7 @@ impl Used {
     fn add(&mut self, net: &Net, id: NodeId, only: Option<&str>) {
         let node = &net.nodes[id];
         // Some libraries offload every buffer with the parameters.
-        let on_disk = node.policy.is_some_and(|policy| policy.tier == Some(Tier::Disk));
+        let on_disk = node.tier() == Some(Tier::Disk);
         for (slot, cell) in node.tensors().filter(|(slot, _)| only.is_none_or(|name| name == slot.name)) {
             let bytes = net.cells[cell].bytes();
             self.all += bytes;
@@ -106,7 +106,7 @@ pub fn budget(
         (_, DeleteTensor | SetNone | DeleteModule | Unwrap) => Budget::default(),
         (_, Dispatch | Offload) => {
             // Placing a model again may first undo what was there.
-            let undone = if was.live().any(|(_, node)| node.has_offloaded()) { old.all } else { 0 };
+            let undone = if was.has(|node| node.has_offloaded()) { old.all } else { 0 };
             let whole = new.and(old, u64::from(undone > 0)).there_and_back();
             Budget { to_devices: new.on_devices + undone, ..whole }
         }
@@ -143,8 +143,7 @@ fn forward(net: &Net, pass: &Pass) -> Budget {
         let node = &net.nodes[id];
         // A library may hook a shared module once for each of its paths.
         let paths = modules.iter().filter(|(_, each)| *each == id).count() as u64;
-        if node.has_offloaded() || node.loader == Some(id) || node.policy.is_some_and(|it| it.tier.is_some())
-        {
+        if node.has_offloaded() || node.loader == Some(id) || node.tier().is_some() {
             used = used.and(Used::loaded_by(net, id), paths);
         }
         let read =

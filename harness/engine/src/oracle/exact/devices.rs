@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 
 use offcheck_protocol::{Device, Feature};
 
-use super::{Invalid, ensure};
+use super::{Valid, ensure};
 use crate::case::{MOST_ACCELERATORS, Tags};
 
-pub fn check_device(device: Device) -> Result<(), Invalid> {
+pub fn check_device(device: Device) -> Valid<()> {
     ensure!(
         !matches!(device, Device::Cuda(MOST_ACCELERATORS..)),
         "cases use the accelerators 0 to {}",

@@ -166,10 +166,8 @@ fn tie_features(net: &Net, modules: &[(String, NodeId)], tags: &mut Tags) {
         let nested = places.iter().any(|at| path::ancestors(at).skip(1).any(|above| places.contains(above)));
         tags.add_if(nested, Feature::ParentChildTie);
         for owner in owners.iter().filter(|_| owners.len() > 1) {
-            ties_of
-                .entry(*owner)
-                .or_default()
-                .push(owners.iter().copied().filter(|other| other != owner).take(8).collect());
+            let partners = owners.iter().copied().filter(|other| other != owner).take(8).collect();
+            ties_of.entry(*owner).or_default().push(partners);
         }
     }
     for partners in ties_of.values() {
@@ -219,15 +217,14 @@ pub fn state_features(net: &Net, operation: Operation) -> Tags {
     tags.add_if(relies_on_ties, Feature::TieAfterRemoval);
     let works_on_it = !matches!(operation, Forward | Wrap | Unwrap | Copy | Build);
     tags.add_if(works_on_it && has_compiled(net), Feature::WorkOnCompiled);
-    let on_disk = || net.slots().any(|(_, slot, _)| slot.rest == Rest::Offloaded(Tier::Disk));
-    tags.add_if(matches!(operation, ReadState | Save | Remove) && on_disk(), Feature::DiskReadBack);
+    tags.add_if(matches!(operation, ReadState | Save | Remove) && net.has_on_disk(), Feature::DiskReadBack);
     tags
 }
 
 pub fn has_compiled(net: &Net) -> bool {
     let compiled = |node: &Node| node.kind == Kind::Compiled;
     // The arena, which also has what was unwrapped, is much quicker to go through than the tree.
-    net.nodes.iter().any(compiled) && net.live().any(|(_, node)| compiled(node))
+    net.nodes.iter().any(compiled) && net.has(compiled)
 }
 
 /// The bytes of the largest subtree whose top has tensors of its own, or a no-split class.
@@ -241,7 +238,7 @@ pub fn placement_features(net: &Net) -> Tags {
     let mut tags = Tags::default();
     for (at, id) in net.modules() {
         let node = &net.nodes[id];
-        let tier = node.policy.and_then(|policy| policy.tier);
+        let tier = node.tier();
         let rests_in = |wanted| {
             tier == Some(wanted) || node.tensors().any(|(slot, _)| slot.rest == Rest::Offloaded(wanted))
         };
@@ -260,8 +257,7 @@ pub fn placement_features(net: &Net) -> Tags {
     for tie in net.ties() {
         let rests: BTreeSet<_> = tie.iter().map(|(_, slot)| slot.rest).collect();
         // A resident buffer of an offloaded module is still split from one of a resident module.
-        let tiers: HashSet<_> =
-            tie.iter().map(|(id, _)| net.nodes[*id].policy.and_then(|policy| policy.tier)).collect();
+        let tiers: HashSet<_> = tie.iter().map(|(id, _)| net.nodes[*id].tier()).collect();
         tags.add_if(rests.len() > 1 || tiers.len() > 1, Feature::SplitTie);
         tags.add_if(
             rests.iter().any(|rest| matches!(rest, Rest::Resident(Device::Cuda(_)))),

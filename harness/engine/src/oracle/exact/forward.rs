@@ -1,11 +1,12 @@
 //! The forward pass in integers, and what it should load on the way.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
+use itertools::Itertools;
 use offcheck_protocol::{Container, Device, Kind, MODULUS, Value, WIDTH};
 
 use super::{
-    Invalid, ensure,
+    Invalid, Valid, ensure,
     net::{CellId, Net, Node, NodeId, Rest},
 };
 use crate::support::{dice::Dice, values};
@@ -47,7 +48,7 @@ pub fn hook_shift(hook: usize) -> i64 {
     1 + hook as i64 % (MODULUS - 1)
 }
 
-pub fn forward(net: &Net, dice: &mut Dice) -> Result<Pass, Invalid> {
+pub fn forward(net: &Net, dice: &mut Dice) -> Valid<Pass> {
     let x: Rows = std::array::from_fn(|_| std::array::from_fn(|_| dice.below(MODULUS as usize) as i64));
     let encode = |rows: Rows| values::encode(net.dtype, &[ROWS, WIDTH], rows.into_iter().flatten());
     let root = &net.nodes[net.root];
@@ -67,18 +68,8 @@ pub fn forward(net: &Net, dice: &mut Dice) -> Result<Pass, Invalid> {
         depth: 0,
         needs_lost: false,
     };
-    let mut paths = BTreeMap::new();
-    net.modules().into_iter().for_each(|(_, id)| *paths.entry(id).or_default() += 1);
-    let mut run = Run {
-        net,
-        pass,
-        paths,
-        copies: resident.collect(),
-        now: BTreeMap::new(),
-        loads_lost: false,
-        reentered: false,
-        steps: 0,
-    };
+    let (paths, copies) = (net.modules().into_iter().map(|(_, id)| id).counts(), resident.collect());
+    let mut run = Run { net, pass, paths, copies, now: BTreeMap::new(), loads_lost: false, reentered: false };
     let (output, container) = run.call(net.root, (x, root.program.io), 1)?;
     ensure!(
         run.pass.needs_lost || !run.loads_lost,
@@ -93,23 +84,16 @@ struct Run<'a> {
     /// How many names hold each tensor on each device now.
     copies: BTreeMap<(Device, CellId), usize>,
     /// The paths to each module. A library may hook a shared module once for each.
-    paths: BTreeMap<NodeId, usize>,
+    paths: HashMap<NodeId, usize>,
     now: BTreeMap<Device, Loaded>,
     loads_lost: bool,
     /// Whether a layer has just called itself.
     reentered: bool,
-    steps: usize,
 }
 
 impl Run<'_> {
-    fn call(
-        &mut self,
-        id: NodeId,
-        input: (Rows, Container),
-        depth: usize,
-    ) -> Result<(Rows, Container), Invalid> {
-        self.steps += 1;
-        ensure!(self.steps <= MAX_CALLS, "a forward may make at most {MAX_CALLS} calls");
+    fn call(&mut self, id: NodeId, input: (Rows, Container), depth: usize) -> Valid<(Rows, Container)> {
+        ensure!(self.pass.entered.len() < MAX_CALLS, "a forward may make at most {MAX_CALLS} calls");
         self.pass.depth = self.pass.depth.max(depth);
         let node = &self.net.nodes[id];
         self.pass.entered.push(id);
@@ -156,12 +140,7 @@ impl Run<'_> {
         }
     }
 
-    fn compute(
-        &mut self,
-        id: NodeId,
-        (x, container): (Rows, Container),
-        depth: usize,
-    ) -> Result<Rows, Invalid> {
+    fn compute(&mut self, id: NodeId, (x, container): (Rows, Container), depth: usize) -> Valid<Rows> {
         let node = &self.net.nodes[id];
         self.pass.calls.push((id, container));
         self.pass.hooks.extend(&node.hooks);
@@ -196,12 +175,7 @@ impl Run<'_> {
         Ok(x)
     }
 
-    fn graph(
-        &mut self,
-        node: &Node,
-        (mut x, container): (Rows, Container),
-        depth: usize,
-    ) -> Result<Rows, Invalid> {
+    fn graph(&mut self, node: &Node, (mut x, container): (Rows, Container), depth: usize) -> Valid<Rows> {
         ensure!(container == Container::Tensor, "a graph takes a plain tensor");
         for child in node.child_ids() {
             let program = &self.net.nodes[child].program;
@@ -215,7 +189,7 @@ impl Run<'_> {
         Ok(x)
     }
 
-    fn read(&mut self, reader: NodeId, name: &str) -> Result<i64, Invalid> {
+    fn read(&mut self, reader: NodeId, name: &str) -> Valid<i64> {
         let (owner, slot, cell) = self
             .net
             .find_tensor(reader, name)
@@ -230,7 +204,7 @@ impl Run<'_> {
         Ok(self.fold(cell))
     }
 
-    fn layer(&mut self, node: &Node, x: Rows) -> Result<Rows, Invalid> {
+    fn layer(&mut self, node: &Node, x: Rows) -> Valid<Rows> {
         let weight = node.slot("weight").and_then(|slot| slot.cell);
         let (Some(weight), false) = (weight, node.slot("bias").is_some_and(|slot| slot.deleted)) else {
             return Err(Invalid(format!("forward calls a {} whose weight or bias is gone", node.kind)));

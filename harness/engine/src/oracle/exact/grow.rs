@@ -1,10 +1,9 @@
 //! Adding modules and tensors to a [`Net`], for a case's tree and for its steps alike.
 
-use indexmap::IndexMap;
-use offcheck_protocol::{Device, Kind, Program, Role, WIDTH};
+use offcheck_protocol::{Device, Kind, Role, WIDTH};
 
 use super::{
-    Invalid, ensure,
+    Invalid, Valid, ensure,
     net::{Cell, CellId, Hooks, Net, Node, NodeId, Policy, Rest, Slot},
 };
 use crate::{
@@ -76,18 +75,8 @@ pub fn default_class(kind: Kind) -> &'static str {
 
 impl Node {
     pub fn new(kind: Kind, runs_on: Device) -> Self {
-        Self {
-            kind,
-            class: default_class(kind).to_owned(),
-            slots: Vec::new(),
-            children: IndexMap::new(),
-            program: Program::default(),
-            hooks: Vec::new(),
-            ever_hooked: false,
-            runs_on,
-            policy: Some(Policy::RESIDENT),
-            loader: None,
-        }
+        let (class, policy) = (default_class(kind).to_owned(), Some(Policy::RESIDENT));
+        Self { kind, class, runs_on, policy, ..Self::default() }
     }
 }
 
@@ -95,23 +84,14 @@ impl Net {
     pub fn empty(case: &Case) -> Self {
         Self {
             nodes: vec![Node { class: "Model".into(), ..Node::new(Kind::Block, case.device) }],
-            cells: Vec::new(),
-            root: 0,
             dtype: case.dtype,
             frozen: case.frozen,
             hooks: Hooks::None(case.device),
-            scopes: Vec::new(),
-            read_only: false,
-            converted: false,
-            self_placed: false,
-            loosely_placed: false,
-            scattered: false,
-            restored: None,
-            edition: 0,
+            ..Self::default()
         }
     }
 
-    fn check_free(&self, parent: NodeId, name: &str) -> Result<(), Invalid> {
+    fn check_free(&self, parent: NodeId, name: &str) -> Valid<()> {
         let node = &self.nodes[parent];
         let plain = name.chars().all(|c| c.is_alphanumeric() || matches!(c, '_' | '-'));
         ensure!(
@@ -131,7 +111,7 @@ impl Net {
     }
 
     /// Registers a child of `parent`, or `None`.
-    pub fn attach(&mut self, parent: NodeId, name: &str, child: Option<NodeId>) -> Result<(), Invalid> {
+    pub fn attach(&mut self, parent: NodeId, name: &str, child: Option<NodeId>) -> Valid<()> {
         self.check_free(parent, name)?;
         let node = &mut self.nodes[parent];
         ensure!(!node.is_layer() && node.kind != Kind::ParameterList, "a {} has no children", node.kind);
@@ -146,7 +126,7 @@ impl Net {
     }
 
     /// Adds a child that is placed as its parent is.
-    pub fn add_child(&mut self, parent: NodeId, name: &str, kind: Kind) -> Result<NodeId, Invalid> {
+    pub fn add_child(&mut self, parent: NodeId, name: &str, kind: Kind) -> Valid<NodeId> {
         let (id, Node { runs_on, policy, loader, .. }) = (self.nodes.len(), &self.nodes[parent]);
         let node = Node { policy: *policy, loader: *loader, ..Node::new(kind, *runs_on) };
         self.attach(parent, name, Some(id))?;
@@ -155,7 +135,7 @@ impl Net {
     }
 
     /// The module at `at`, which is made of blocks as far as it is missing.
-    pub fn ensure_module(&mut self, at: &str) -> Result<NodeId, Invalid> {
+    pub fn ensure_module(&mut self, at: &str) -> Valid<NodeId> {
         ensure!(path::depth(at) < MAX_DEPTH, "modules may be at most {MAX_DEPTH} deep");
         at.split('.').filter(|_| !at.is_empty()).try_fold(self.root, |id, name| {
             match self.nodes[id].children.get(name) {
@@ -178,12 +158,7 @@ impl Net {
     }
 
     /// Registers the tensor of `spec` on a module, placed as that module says.
-    pub fn add_slot(
-        &mut self,
-        id: NodeId,
-        spec: &TensorSpec,
-        dice: &mut Dice,
-    ) -> Result<Option<CellId>, Invalid> {
+    pub fn add_slot(&mut self, id: NodeId, spec: &TensorSpec, dice: &mut Dice) -> Valid<Option<CellId>> {
         let (name, node) = (path::split(&spec.path).1, &self.nodes[id]);
         self.check_free(id, name)?;
         check_shape(spec.shape.as_deref().unwrap_or_default())?;
@@ -216,17 +191,12 @@ impl Net {
         dice: &mut Dice,
     ) -> Option<CellId> {
         let (dtype, shape) = (spec.dtype.unwrap_or(self.dtype), spec.shape.as_deref().unwrap_or(&[WIDTH]));
+        let make = if spec.cargo { values::cargo } else { values::integers };
+        let frozen = spec.frozen || self.frozen;
         let cell = (!spec.none).then(|| {
             self.cells.push(Cell {
-                value: if spec.cargo {
-                    values::cargo(dtype, shape, dice)
-                } else {
-                    values::integers(dtype, shape, dice)
-                },
-                requires_grad: spec.role == Role::Parameter
-                    && dtype.is_float()
-                    && !spec.frozen
-                    && !self.frozen,
+                value: make(dtype, shape, dice),
+                requires_grad: spec.role == Role::Parameter && dtype.is_float() && !frozen,
                 contiguous: spec.contiguous,
                 packed: spec.packed,
                 cargo: spec.cargo,
@@ -244,7 +214,7 @@ impl Net {
     }
 }
 
-pub fn check_shape(shape: &[usize]) -> Result<(), Invalid> {
+pub fn check_shape(shape: &[usize]) -> Valid<()> {
     let elements = shape.iter().try_fold(1usize, |count, size| count.checked_mul((*size).max(1)));
     ensure!(
         shape.len() <= MAX_DIMENSIONS && elements.is_some_and(|count| count <= MAX_ELEMENTS),

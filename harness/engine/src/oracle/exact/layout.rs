@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use offcheck_protocol::{Action, Answer, DType, Device, DeviceMap, Feature, Layout, Refusal, Target, Tier};
 
 use super::{
-    ABSENT_DEVICE, Hooks, Invalid, OpenScope, StepPlan, World, accelerators_of,
+    ABSENT_DEVICE, Hooks, Invalid, OpenScope, StepPlan, Valid, World, accelerators_of,
     devices::{budget_features, check_device, device_features},
     ensure,
     features::{largest_whole, map_features, placement_features},
@@ -22,7 +22,7 @@ impl World<'_> {
         &force: &bool,
         &buffers: &bool,
         preload: &[String],
-    ) -> Result<StepPlan, Invalid> {
+    ) -> Valid<StepPlan> {
         let how = &Hooking { force, buffers, preload, main: self.main };
         let map = self.choose_map(model, given.as_ref())?;
         let net = &self.nets[model];
@@ -37,7 +37,7 @@ impl World<'_> {
             .refused_if([(!faults.is_empty(), Refusal::InvalidMap), (net.any_lost(), Refusal::NoBacking)])
             .with(!matches!(net.hooks, Hooks::None(_)), Feature::Redispatch)
             .with(force, Feature::ForcedHooks)
-            .with(net.live().any(|(_, node)| !node.hooks.is_empty()), Feature::HookThenOffload);
+            .with(net.has(|node| !node.hooks.is_empty()), Feature::HookThenOffload);
         if plan.is_refused() {
             plan.tags.extend(&map_features(net, &map));
         } else {
@@ -46,7 +46,7 @@ impl World<'_> {
         Ok(plan)
     }
 
-    pub(super) fn choose_map(&self, model: usize, given: Option<&DeviceMap>) -> Result<DeviceMap, Invalid> {
+    pub(super) fn choose_map(&self, model: usize, given: Option<&DeviceMap>) -> Valid<DeviceMap> {
         match (given, &self.own_map) {
             (Some(map), _) => check_devices(map).map(|()| map.clone()),
             (None, Some((owner, edition, map)))
@@ -67,7 +67,7 @@ impl World<'_> {
         map: &DeviceMap,
         how: &Hooking<'_>,
         own_map: bool,
-    ) -> Result<Tags, Invalid> {
+    ) -> Valid<Tags> {
         ensure!(!own_map || how.preload.is_empty(), "`preload` needs a given `map`");
         self.close_transactions(model);
         let net = &mut self.nets[model];
@@ -96,7 +96,7 @@ impl World<'_> {
         &device: &Device,
         &buffers: &bool,
         preload: &[String],
-    ) -> Result<StepPlan, Invalid> {
+    ) -> Valid<StepPlan> {
         let how = &Hooking { force: true, buffers, preload, main: None };
         check_device(device)?;
         let layout = self.layout(how);
@@ -111,13 +111,13 @@ impl World<'_> {
             .with(top.has_tensors() || top.loader.is_some(), Feature::OffloadedTop)
             .with(net.has_only_lists(net.module(module)?), Feature::TopOfLists)
             .with(matches!(net.hooks, Hooks::Partial(home) if home != device), Feature::PartElsewhere)
-            .with(net.live().any(|(_, node)| !node.hooks.is_empty()), Feature::HookThenOffload);
+            .with(net.has(|node| !node.hooks.is_empty()), Feature::HookThenOffload);
         plan.tags.extend(&device_features(device));
         plan.tags.extend(&placement_features(net));
         Ok(plan)
     }
 
-    pub(super) fn remove(&mut self, model: usize) -> Result<StepPlan, Invalid> {
+    pub(super) fn remove(&mut self, model: usize) -> Valid<StepPlan> {
         self.close_transactions(model);
         let net = &mut self.nets[model];
         ensure!(!matches!(net.hooks, Hooks::None(_)), "the model has no offloading to remove");
@@ -126,7 +126,7 @@ impl World<'_> {
         Ok(StepPlan::new(Action::Remove).refused_if([(net.any_lost(), Refusal::NoBacking)]))
     }
 
-    pub(super) fn convert(&mut self, model: usize) -> Result<StepPlan, Invalid> {
+    pub(super) fn convert(&mut self, model: usize) -> Valid<StepPlan> {
         self.close_transactions(model);
         let net = &mut self.nets[model];
         ensure!(net.hooks == Hooks::Whole, "only a dispatched or wholly offloaded model can be converted");
@@ -134,7 +134,7 @@ impl World<'_> {
         Ok(StepPlan::new(Action::Convert))
     }
 
-    pub(super) fn forward(&mut self, model: usize) -> Result<StepPlan, Invalid> {
+    pub(super) fn forward(&mut self, model: usize) -> Valid<StepPlan> {
         let net = &self.nets[model];
         let pass = forward(net, &mut self.dice())?;
         net.check_hand_overs(pass.calls.iter().map(|(id, _)| *id))?;
@@ -154,7 +154,7 @@ impl World<'_> {
         self.adopt_map(model, DeviceMap::from([(String::new(), Target::Disk)]));
     }
 
-    pub(super) fn infer_map(&mut self, model: usize) -> Result<StepPlan, Invalid> {
+    pub(super) fn infer_map(&mut self, model: usize) -> Valid<StepPlan> {
         self.expect_own_map(model);
         self.own_map.take_if(|_| self.nets[model].has_torn_module());
         Ok(StepPlan::new(Action::InferMap))
@@ -166,7 +166,7 @@ impl World<'_> {
         budgets: &BTreeMap<Device, u64>,
         no_split: &[String],
         &dtype: &Option<DType>,
-    ) -> Result<StepPlan, Invalid> {
+    ) -> Valid<StepPlan> {
         let net = &self.nets[model];
         ensure!(matches!(net.hooks, Hooks::None(_)), "only a plain model can be planned for");
         net.check_has_parameter("", net.root)?;
@@ -189,7 +189,7 @@ impl World<'_> {
             .with(!no_split.is_empty(), Feature::NoSplit))
     }
 
-    pub(super) fn check_map(&self, model: usize, map: &DeviceMap) -> Result<StepPlan, Invalid> {
+    pub(super) fn check_map(&self, model: usize, map: &DeviceMap) -> Valid<StepPlan> {
         check_devices(map)?;
         let mut net = self.nets[model].clone();
         let mut plan = StepPlan::new(Action::CheckMap { map: map.clone() })
@@ -203,7 +203,7 @@ impl World<'_> {
         Ok(plan)
     }
 
-    fn module_with_tensors(&self, model: usize, module: &str) -> Result<usize, Invalid> {
+    fn module_with_tensors(&self, model: usize, module: &str) -> Valid<usize> {
         let id = self.nets[model].module(module)?;
         ensure!(
             self.nets[model].nodes[id].has_tensors(),
@@ -213,15 +213,15 @@ impl World<'_> {
         Ok(id)
     }
 
-    pub(super) fn usable_device(&self, model: usize, module: &str) -> Result<StepPlan, Invalid> {
+    pub(super) fn usable_device(&self, model: usize, module: &str) -> Valid<StepPlan> {
         let node = &self.nets[model].nodes[self.module_with_tensors(model, module)?];
         Ok(StepPlan::new(Action::UsableDevice { module: module.to_owned() })
             .answering(Answer::Device(node.runs_on)))
     }
 
-    pub(super) fn is_offloaded(&self, model: usize, module: &str) -> Result<StepPlan, Invalid> {
+    pub(super) fn is_offloaded(&self, model: usize, module: &str) -> Valid<StepPlan> {
         let node = &self.nets[model].nodes[self.module_with_tensors(model, module)?];
-        let hooked = node.policy.is_some_and(|policy| policy.tier.is_some());
+        let hooked = node.tier().is_some();
         ensure!(
             node.has_offloaded() || !hooked,
             "{} is hooked but has only resident tensors, so either answer is right",
@@ -231,28 +231,28 @@ impl World<'_> {
             .answering(Answer::Flag(node.has_offloaded())))
     }
 
-    pub(super) fn load_module(&mut self, model: usize, module: &str) -> Result<StepPlan, Invalid> {
+    pub(super) fn load_module(&mut self, model: usize, module: &str) -> Valid<StepPlan> {
         let scope = OpenScope::Load(self.module_with_tensors(model, module)?);
         self.open_scope(model, scope, Action::LoadModule { module: module.to_owned() })
     }
 
-    pub(super) fn keep_loaded(&mut self, model: usize) -> Result<StepPlan, Invalid> {
+    pub(super) fn keep_loaded(&mut self, model: usize) -> Valid<StepPlan> {
         self.open_scope(model, OpenScope::Keep, Action::KeepLoaded)
     }
 
-    fn open_scope(&mut self, model: usize, scope: OpenScope, action: Action) -> Result<StepPlan, Invalid> {
+    fn open_scope(&mut self, model: usize, scope: OpenScope, action: Action) -> Valid<StepPlan> {
         let scopes = &mut self.nets[model].scopes;
         scopes.push(scope);
         Ok(StepPlan::new(action).with(scopes.len() > 1, Feature::NestedScope))
     }
 
-    pub(super) fn exit_scope(&mut self, model: usize, &error: &bool) -> Result<StepPlan, Invalid> {
+    pub(super) fn exit_scope(&mut self, model: usize, &error: &bool) -> Valid<StepPlan> {
         ensure!(self.nets[model].scopes.pop().is_some(), "no scope is open");
         Ok(StepPlan::new(Action::ExitScope { error }).with(error, Feature::ErrorInScope))
     }
 }
 
-fn check_devices(map: &DeviceMap) -> Result<(), Invalid> {
+fn check_devices(map: &DeviceMap) -> Valid<()> {
     let mut present = accelerators_of(map).into_iter().filter(|device| *device < Device::Cuda(ABSENT_DEVICE));
     present
         .try_for_each(check_device)

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use offcheck_protocol::{Device, Role, Tier};
 
-use super::{Named, Net, Rest, World};
+use super::{Named, Net, Node, Rest, World};
 
 /// Room in a store for a tensor's header or index entry, beside twice the length of its name.
 pub(super) const DISK_OVERHEAD: u64 = 1024;
@@ -69,13 +69,10 @@ impl World<'_> {
     pub fn disk_allowance(&self) -> u64 {
         let mut total = 0;
         for net in &self.nets {
-            let on_disk = |policy: super::net::Policy| policy.tier == Some(Tier::Disk);
-            total += DISK_OVERHEAD
-                * net.live().filter(|(_, node)| node.policy.is_some_and(on_disk)).count().min(1) as u64;
+            let on_disk = |node: &Node| node.tier() == Some(Tier::Disk);
+            total += DISK_OVERHEAD * u64::from(net.has(on_disk));
             for named in net.names() {
-                if named.slot.rest == Rest::Offloaded(Tier::Disk)
-                    || net.nodes[named.node].policy.is_some_and(on_disk)
-                {
+                if named.slot.rest == Rest::Offloaded(Tier::Disk) || on_disk(&net.nodes[named.node]) {
                     total += net.cells[named.cell].bytes() + DISK_OVERHEAD + 2 * named.path.len() as u64;
                 }
             }

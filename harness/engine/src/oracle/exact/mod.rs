@@ -24,7 +24,7 @@ mod surgery;
 use std::path::{Path, PathBuf};
 
 use offcheck_protocol::{
-    Action, Answer, Device, DeviceMap, Feature, Operation, Property, Refusal, with_operations,
+    Action, Answer, Device, DeviceMap, Feature, Operation, Property, Refusal, Tier, with_operations,
 };
 
 pub use build::{Located, Place, build};
@@ -45,6 +45,8 @@ use crate::{
 /// Why a case or a step lies outside what any library promises.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Invalid(pub String);
+
+pub type Valid<T> = Result<T, Invalid>;
 
 macro_rules! ensure {
     ($condition:expr, $($message:tt)*) => {
@@ -124,6 +126,12 @@ impl StepPlan {
         if reasons.is_empty() { self } else { Self { expectation: Expectation::Refuse(reasons), ..self } }
     }
 
+    /// Lets a backend take the step, where it would have had to refuse.
+    fn leniently(self) -> Self {
+        let Expectation::Refuse(reasons) = &self.expectation else { return self };
+        Self { expectation: Expectation::Either(reasons.clone()), ..self }
+    }
+
     fn with(mut self, present: bool, feature: Feature) -> Self {
         self.tags.add_if(present, feature);
         self
@@ -140,7 +148,7 @@ macro_rules! take {
         $(step { $($key:ident: $type:ty $(= $default:ident)? => $about:literal,)* })? $(action $action:tt)?
     )*) => {
         /// Calls the method that the table names for this step.
-        fn take(&mut self, model: usize, op: &Op) -> Result<StepPlan, Invalid> {
+        fn take(&mut self, model: usize, op: &Op) -> Valid<StepPlan> {
             match op { $(Op::$name { $($($key,)*)? } => self.$method(model $($(, $key)*)?),)* }
         }
     };
@@ -177,7 +185,7 @@ impl<'a> World<'a> {
     }
 
     /// The state after a step, if the backend does as it should, and how to take that step.
-    pub fn after(&self, step: &Step) -> Result<(Self, StepPlan), Invalid> {
+    pub fn after(&self, step: &Step) -> Valid<(Self, StepPlan)> {
         ensure!(
             step.model < self.nets.len(),
             "there is no model {}: `copy` or `build` makes model 1",
@@ -226,7 +234,7 @@ impl<'a> World<'a> {
     with_operations!(take);
 
     /// A model in an unusual state takes only the steps whose meaning there is clear.
-    fn check_state(&self, step: &Step) -> Result<(), Invalid> {
+    fn check_state(&self, step: &Step) -> Valid<()> {
         use Property::*;
         let (net, op) = (&self.nets[step.model], step.op.operation());
         ensure!(net.scopes.is_empty() || op.is(InScope), "`{op}` cannot happen inside a scope");
@@ -245,7 +253,7 @@ impl<'a> World<'a> {
     }
 
     /// A map that must be refused says so, or a typo would turn a case into a test of refusal.
-    fn check_intent(&self, step: &Step) -> Result<(), Invalid> {
+    fn check_intent(&self, step: &Step) -> Valid<()> {
         let net = &self.nets[step.model];
         let fault = step.op.map().and_then(|map| net.map_faults(map).into_iter().next());
         let problem = match (fault, step.bad_map) {
@@ -254,11 +262,8 @@ impl<'a> World<'a> {
                 return Err(Invalid("`bad_map` is set, but the step has no map with a fault".into()));
             }
             (Some((Feature::UnknownKey, key)), _) => {
-                let names = net
-                    .modules()
-                    .into_iter()
-                    .map(|(at, _)| at)
-                    .chain(net.names().into_iter().map(|named| named.path));
+                let modules = net.modules().into_iter().map(|(at, _)| at);
+                let names = modules.chain(net.names().into_iter().map(|named| named.path));
                 format!("there is no module or tensor `{key}`{}", suggest(&key, names))
             }
             (Some((Feature::IncompleteMap, name)), _) => format!("the map leaves out `{name}`"),
@@ -267,7 +272,7 @@ impl<'a> World<'a> {
         Err(Invalid(format!("{problem} (to test that the backend refuses this map, set bad_map = true)")))
     }
 
-    fn check_fault(&self, step: &Step, plan: &mut StepPlan) -> Result<(), Invalid> {
+    fn check_fault(&self, step: &Step, plan: &mut StepPlan) -> Valid<()> {
         let Some(fault) = step.fault else {
             ensure!(step.at.is_none(), "`at` needs a `fault`");
             return Ok(());
@@ -281,15 +286,10 @@ impl<'a> World<'a> {
         );
         if fault == FaultKind::Kill {
             let net = &self.nets[0];
-            let on_disk = |cell| {
-                net.slots_of(cell)
-                    .iter()
-                    .any(|slot| slot.rest == Rest::Offloaded(offcheck_protocol::Tier::Disk))
-            };
+            let on_disk =
+                |cell| net.slots_of(cell).iter().any(|slot| slot.rest == Rest::Offloaded(Tier::Disk));
             ensure!(
-                self.nets.len() == 1
-                    && plan.written.is_some_and(on_disk)
-                    && !net.live().any(|(_, node)| node.is_wrapper()),
+                self.nets.len() == 1 && plan.written.is_some_and(on_disk) && !net.has(Node::is_wrapper),
                 "`kill` needs a write to a tensor on disk, in a case with one model and no wrapper"
             );
         }
@@ -317,7 +317,7 @@ impl<'a> World<'a> {
 }
 
 /// Whether the step names another main device than the one that its map would have anyway.
-fn names_later_main(step: &Step) -> Result<bool, Invalid> {
+fn names_later_main(step: &Step) -> Valid<bool> {
     let Some(main) = step.main else { return Ok(false) };
     let placing = step.op.map().filter(|_| step.op.operation().is(Property::Places));
     let accelerators = placing.map(accelerators_of).unwrap_or_default();

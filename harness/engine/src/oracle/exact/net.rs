@@ -7,14 +7,16 @@ use offcheck_protocol::{self as wire, DType, Device, Kind, Program, Role, Tier, 
 use rustc_hash::FxHashSet;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
+use strum::Display;
 
-use super::Invalid;
+use super::{Invalid, Valid};
 use crate::support::{path, suggest::suggest};
 
 pub type NodeId = usize;
 pub type CellId = usize;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Net {
     /// Deleted modules and tensors stay in these arenas, unreachable, so that ids never shift.
     pub nodes: Vec<Node>,
@@ -42,9 +44,10 @@ pub struct Net {
 }
 
 /// How much of a model the library has hooked.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, SmartDefault, PartialEq, Eq)]
 pub enum Hooks {
     /// Nothing, and all of it is on this device unless it is `scattered`.
+    #[default]
     None(Device),
     /// Some subtrees, and the rest is on this device.
     Partial(Device),
@@ -57,7 +60,7 @@ pub enum OpenScope {
     Keep,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Node {
     pub kind: Kind,
     pub class: String,
@@ -105,25 +108,18 @@ pub struct Slot {
 }
 
 /// Where a tensor's value is kept between steps.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema, Display)]
 #[serde(rename_all = "kebab-case")]
 pub enum Rest {
+    #[strum(to_string = "resident on {0}")]
     Resident(Device),
+    #[strum(to_string = "offloaded to {0}")]
     Offloaded(Tier),
 }
 
 impl Rest {
     pub fn is_offloaded(self) -> bool {
         matches!(self, Self::Offloaded(_))
-    }
-}
-
-impl std::fmt::Display for Rest {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Resident(device) => write!(f, "resident on {device}"),
-            Self::Offloaded(tier) => write!(f, "offloaded to {tier}"),
-        }
     }
 }
 
@@ -189,6 +185,11 @@ impl Node {
     /// The slots that hold a tensor.
     pub fn tensors(&self) -> impl Iterator<Item = (&Slot, CellId)> {
         self.slots.iter().filter_map(|slot| Some((slot, slot.cell?)))
+    }
+
+    /// Where a new parameter would be offloaded to.
+    pub fn tier(&self) -> Option<Tier> {
+        self.policy?.tier
     }
 
     pub fn has_tensors(&self) -> bool {
@@ -287,6 +288,24 @@ impl Net {
         self.slots().filter(|(_, _, each)| *each == cell).map(|(_, slot, _)| slot).collect()
     }
 
+    /// Whether any module is like this.
+    pub fn has(&self, fits: impl Fn(&Node) -> bool) -> bool {
+        self.live().any(|(_, node)| fits(node))
+    }
+
+    pub fn has_on_disk(&self) -> bool {
+        self.slots().any(|(_, slot, _)| slot.rest == Rest::Offloaded(Tier::Disk))
+    }
+
+    /// Its size, with a tie counted once.
+    pub fn bytes(&self) -> u64 {
+        self.aliases().keys().map(|cell| self.cells[*cell].bytes()).sum()
+    }
+
+    pub fn bytes_per_name(&self) -> u64 {
+        self.names().iter().map(|named| self.cells[named.cell].bytes()).sum()
+    }
+
     pub fn any_lost(&self) -> bool {
         self.cells.iter().any(|cell| cell.lost)
     }
@@ -327,13 +346,9 @@ impl Net {
         self.modules().into_iter().find(|(_, each)| *each == id).map(|(at, _)| at)
     }
 
-    pub fn module(&self, at: &str) -> Result<NodeId, Invalid> {
-        self.descend(self.root, at).ok_or_else(|| {
-            Invalid(format!(
-                "there is no module `{at}`{}",
-                suggest(at, self.modules().into_iter().map(|(at, _)| at))
-            ))
-        })
+    pub fn module(&self, at: &str) -> Valid<NodeId> {
+        let hint = || suggest(at, self.modules().into_iter().map(|(at, _)| at));
+        self.descend(self.root, at).ok_or_else(|| Invalid(format!("there is no module `{at}`{}", hint())))
     }
 
     /// The module, the index of the slot, and the tensor in it.
@@ -344,13 +359,9 @@ impl Net {
         Some((node, index, self.nodes[node].slots[index].cell?))
     }
 
-    pub fn tensor(&self, at: &str) -> Result<(NodeId, usize, CellId), Invalid> {
-        self.find_tensor(self.root, at).ok_or_else(|| {
-            Invalid(format!(
-                "there is no tensor `{at}`{}",
-                suggest(at, self.names().into_iter().map(|named| named.path))
-            ))
-        })
+    pub fn tensor(&self, at: &str) -> Valid<(NodeId, usize, CellId)> {
+        let hint = || suggest(at, self.names().into_iter().map(|named| named.path));
+        self.find_tensor(self.root, at).ok_or_else(|| Invalid(format!("there is no tensor `{at}`{}", hint())))
     }
 
     /// Whether an open scope lets this module's offloaded tensor be loaded. A scope on a module

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use offcheck_protocol::{Device, DeviceMap, Feature, Kind, Role, Target, Tier};
 
 use super::{
-    Invalid, StepPlan, ensure,
+    Invalid, StepPlan, Valid, ensure,
     net::{Hooks, Net, NodeId, Policy, Rest},
 };
 use crate::support::{path, suggest::suggest};
@@ -62,7 +62,7 @@ impl Net {
     }
 
     /// Places it by a map without faults. A map of the backend's own is taken as it comes.
-    pub fn dispatch(&mut self, map: &DeviceMap, how: &Hooking<'_>, own_map: bool) -> Result<(), Invalid> {
+    pub fn dispatch(&mut self, map: &DeviceMap, how: &Hooking<'_>, own_map: bool) -> Valid<()> {
         ensure!(!map.is_empty(), "a map needs at least one entry");
         self.check_has_parameter("", self.root)?;
         let main = how.main_device(map);
@@ -91,7 +91,7 @@ impl Net {
         map: &DeviceMap,
         main: Device,
         buffers: bool,
-    ) -> Result<Vec<Option<Target>>, Invalid> {
+    ) -> Valid<Vec<Option<Target>>> {
         let policy = |target| match target {
             Target::Disk => Policy { tier: Some(Tier::Disk), buffers },
             Target::CPU if main != Device::Cpu => Policy { tier: Some(Tier::Cpu), buffers },
@@ -114,13 +114,7 @@ impl Net {
     }
 
     /// Offloads the module at `at` and all below it.
-    pub fn offload(
-        &mut self,
-        at: &str,
-        tier: Tier,
-        device: Device,
-        how: &Hooking<'_>,
-    ) -> Result<(), Invalid> {
+    pub fn offload(&mut self, at: &str, tier: Tier, device: Device, how: &Hooking<'_>) -> Valid<()> {
         let top = self.module(at)?;
         ensure!(
             self.nodes[top].is_callable(),
@@ -144,7 +138,7 @@ impl Net {
     }
 
     /// A class that no module has would leave untested what the step was written for.
-    pub(super) fn check_classes(&self, classes: &[String]) -> Result<(), Invalid> {
+    pub(super) fn check_classes(&self, classes: &[String]) -> Valid<()> {
         let present = || self.live().map(|(_, node)| &node.class);
         for class in classes {
             ensure!(
@@ -157,7 +151,7 @@ impl Net {
     }
 
     /// Libraries find a model's device by its first parameter, and offload nothing else by default.
-    pub fn check_has_parameter(&self, at: &str, top: NodeId) -> Result<(), Invalid> {
+    pub fn check_has_parameter(&self, at: &str, top: NodeId) -> Valid<()> {
         let is_parameter =
             |id: &NodeId| self.nodes[*id].tensors().any(|(slot, _)| slot.role == Role::Parameter);
         ensure!(
@@ -169,7 +163,7 @@ impl Net {
     }
 
     /// Returns the device of the rest of the model.
-    fn check_part(&self, at: &str, top: NodeId, device: Device) -> Result<Device, Invalid> {
+    fn check_part(&self, at: &str, top: NodeId, device: Device) -> Valid<Device> {
         let (Hooks::None(home) | Hooks::Partial(home)) = self.hooks else {
             return Err(Invalid("a part cannot be offloaded once the whole model is placed".into()));
         };
@@ -195,7 +189,7 @@ impl Net {
     }
 
     /// A part that runs elsewhere may hand on its output there, and only a hook would move it back.
-    pub(super) fn check_hand_overs(&self, calls: impl Iterator<Item = NodeId>) -> Result<(), Invalid> {
+    pub(super) fn check_hand_overs(&self, calls: impl Iterator<Item = NodeId>) -> Valid<()> {
         let Hooks::Partial(home) = self.hooks else { return Ok(()) };
         let mut later = calls.map(|id| &self.nodes[id]).skip_while(|node| node.runs_on == home);
         ensure!(
@@ -207,15 +201,15 @@ impl Net {
     }
 
     pub(super) fn has_part_elsewhere(&self) -> bool {
-        matches!(self.hooks, Hooks::Partial(home) if self.live().any(|(_, node)| node.runs_on != home))
+        matches!(self.hooks, Hooks::Partial(home) if self.has(|node| node.runs_on != home))
     }
 
     fn has_graph(&self) -> bool {
-        self.live().any(|(_, node)| node.kind == Kind::Graph)
+        self.has(|node| node.kind == Kind::Graph)
     }
 
     /// Marks a step that aligns a graph for the second time. One that changes nothing is no `redispatch`.
-    pub(super) fn mark_again(&self, next: &Self, plan: &mut StepPlan) -> Result<(), Invalid> {
+    pub(super) fn mark_again(&self, next: &Self, plan: &mut StepPlan) -> Valid<()> {
         ensure!(
             plan.tags.has(Feature::Redispatch) && self.has_graph() && !self.self_placed,
             "`again` is for a `dispatch` or `offload` of a model that has a graph, and was placed before"
@@ -231,7 +225,7 @@ impl Net {
         Ok(())
     }
 
-    fn check_sealed(&self, at: &str, top: NodeId) -> Result<(), Invalid> {
+    fn check_sealed(&self, at: &str, top: NodeId) -> Valid<()> {
         let inside: HashSet<_> = self.ids_below(top).into_iter().collect();
         let sealed = self.modules().iter().all(|(other, id)| !inside.contains(id) || path::within(other, at));
         ensure!(sealed, "`{at}` shares a module with the rest of the model");
@@ -239,7 +233,7 @@ impl Net {
     }
 
     /// Gives the topmost offloaded modules of these classes a hook for their whole subtree.
-    fn hook_ancestors(&mut self, at: &str, top: NodeId, classes: &[String]) -> Result<(), Invalid> {
+    fn hook_ancestors(&mut self, at: &str, top: NodeId, classes: &[String]) -> Valid<()> {
         if classes.is_empty() {
             return Ok(());
         }
@@ -250,9 +244,7 @@ impl Net {
                 continue;
             }
             let below = self.ids_below(id);
-            let resident = |id: &NodeId| {
-                !self.nodes[*id].has_offloaded() && self.nodes[*id].policy.is_none_or(|p| p.tier.is_none())
-            };
+            let resident = |id: &NodeId| !self.nodes[*id].has_offloaded() && self.nodes[*id].tier().is_none();
             if below.iter().all(resident) {
                 continue;
             }

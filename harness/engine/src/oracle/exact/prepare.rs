@@ -3,7 +3,7 @@
 use offcheck_protocol::{Action, Device, Feature, Kind, NodeStyle, Operation};
 
 use super::{
-    CellId, Invalid, Net, Rest, StepPlan, World,
+    CellId, Net, Rest, StepPlan, Valid, World,
     devices::{check_device, device_features},
     ensure,
     net::Cell,
@@ -19,17 +19,12 @@ impl World<'_> {
         !self.touched
     }
 
-    fn check_untouched(&self, operation: Operation) -> Result<(), Invalid> {
+    fn check_untouched(&self, operation: Operation) -> Valid<()> {
         ensure!(self.is_untouched(), "`{operation}` comes before the library changes a model");
         Ok(())
     }
 
-    pub(super) fn move_module(
-        &mut self,
-        model: usize,
-        module: &str,
-        &device: &Device,
-    ) -> Result<StepPlan, Invalid> {
+    pub(super) fn move_module(&mut self, model: usize, module: &str, &device: &Device) -> Valid<StepPlan> {
         self.check_untouched(Operation::MoveModule)?;
         check_device(device)?;
         let net = &mut self.nets[model];
@@ -57,7 +52,7 @@ impl World<'_> {
         tensor: &str,
         of: &str,
         &transposed: &bool,
-    ) -> Result<StepPlan, Invalid> {
+    ) -> Valid<StepPlan> {
         self.check_untouched(Operation::BindView)?;
         let plan = self.reshape(model, |net| {
             let ((node, index, old), (other, other_index, base)) = (net.tensor(tensor)?, net.tensor(of)?);
@@ -90,12 +85,7 @@ impl World<'_> {
         Ok(plan.with(true, Feature::ViewTie))
     }
 
-    pub(super) fn retrace(
-        &mut self,
-        model: usize,
-        module: &str,
-        &style: &NodeStyle,
-    ) -> Result<StepPlan, Invalid> {
+    pub(super) fn retrace(&mut self, model: usize, module: &str, &style: &NodeStyle) -> Valid<StepPlan> {
         self.check_untouched(Operation::Retrace)?;
         let net = &self.nets[model];
         ensure!(net.nodes[net.module(module)?].kind == Kind::Graph, "{} is no graph", path::shown(module));
@@ -118,7 +108,7 @@ impl Net {
     /// Whether some module has tensors of its own on two devices, which no forward could use.
     pub(super) fn has_torn_module(&self) -> bool {
         self.scattered
-            && self.live().any(|(_, node)| {
+            && self.has(|node| {
                 let mut rests = node.tensors().map(|(slot, _)| slot.rest);
                 rests.next().is_some_and(|first| rests.any(|rest| rest != first))
             })
@@ -126,7 +116,7 @@ impl Net {
 
     /// Nothing aligns the parts of a scattered model, and torch itself parts a view from its base whenever
     /// it moves one. So it is open what a forward of the first does, and what a write to the second reaches.
-    pub(super) fn check_prepared(&self, op: &Op, plan: &StepPlan) -> Result<(), Invalid> {
+    pub(super) fn check_prepared(&self, op: &Op, plan: &StepPlan) -> Valid<()> {
         use Operation::*;
         let operation = op.operation();
         let whole = matches!(op, Op::Offload { module, .. } if module.is_empty());

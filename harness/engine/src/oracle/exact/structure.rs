@@ -3,7 +3,7 @@
 use offcheck_protocol::{Action, Feature, Kind, Role, WrapperStyle};
 
 use super::{
-    CellId, Invalid, Net, Node, NodeId, StepPlan, World,
+    CellId, Invalid, Net, Node, NodeId, StepPlan, Valid, World,
     build::build,
     ensure,
     features::{placement_features, tree_features},
@@ -22,8 +22,8 @@ impl World<'_> {
     pub(super) fn reshape(
         &mut self,
         model: usize,
-        change: impl FnOnce(&mut Net) -> Result<Action, Invalid>,
-    ) -> Result<StepPlan, Invalid> {
+        change: impl FnOnce(&mut Net) -> Valid<Action>,
+    ) -> Valid<StepPlan> {
         let features = |net: &Net| {
             let mut tags = tree_features(net);
             if !net.self_placed {
@@ -45,7 +45,7 @@ impl World<'_> {
         Ok(StepPlan { tags, ..plan }.with(preloaded(net) != preloaded_before, Feature::EditUnderAncestor))
     }
 
-    pub(super) fn replace(&mut self, model: usize, tensor: &str) -> Result<StepPlan, Invalid> {
+    pub(super) fn replace(&mut self, model: usize, tensor: &str) -> Valid<StepPlan> {
         let (node, slot, old) = self.nets[model].tensor(tensor)?;
         let old = &self.nets[model].cells[old];
         let new = Cell { value: self.fresh(old, tensor), writes: 0, view_of: None, ..old.clone() };
@@ -62,7 +62,7 @@ impl World<'_> {
         })
     }
 
-    pub(super) fn add_tensor(&mut self, model: usize, spec: &TensorSpec) -> Result<StepPlan, Invalid> {
+    pub(super) fn add_tensor(&mut self, model: usize, spec: &TensorSpec) -> Valid<StepPlan> {
         let mut dice = self.dice();
         self.reshape(model, |net| {
             let id = net.module(path::split(&spec.path).0)?;
@@ -80,15 +80,15 @@ impl World<'_> {
         })
     }
 
-    pub(super) fn delete_tensor(&mut self, model: usize, tensor: &str) -> Result<StepPlan, Invalid> {
+    pub(super) fn delete_tensor(&mut self, model: usize, tensor: &str) -> Valid<StepPlan> {
         self.clear_slot(model, tensor, true)
     }
 
-    pub(super) fn set_none(&mut self, model: usize, tensor: &str) -> Result<StepPlan, Invalid> {
+    pub(super) fn set_none(&mut self, model: usize, tensor: &str) -> Valid<StepPlan> {
         self.clear_slot(model, tensor, false)
     }
 
-    fn clear_slot(&mut self, model: usize, tensor: &str, delete: bool) -> Result<StepPlan, Invalid> {
+    fn clear_slot(&mut self, model: usize, tensor: &str, delete: bool) -> Valid<StepPlan> {
         self.reshape(model, |net| {
             let (id, slot, _) = net.tensor(tensor)?;
             let node = &mut net.nodes[id];
@@ -100,12 +100,7 @@ impl World<'_> {
     }
 
     /// Adds a layer, inside new blocks as far as its parents are missing.
-    pub(super) fn add_module(
-        &mut self,
-        model: usize,
-        module: &str,
-        &kind: &Kind,
-    ) -> Result<StepPlan, Invalid> {
+    pub(super) fn add_module(&mut self, model: usize, module: &str, &kind: &Kind) -> Valid<StepPlan> {
         ensure!(
             is_layer(kind),
             "`add-module` adds a linear, embedding or conv1d, with whatever parents it lacks"
@@ -123,7 +118,7 @@ impl World<'_> {
         })
     }
 
-    pub(super) fn delete_module(&mut self, model: usize, module: &str) -> Result<StepPlan, Invalid> {
+    pub(super) fn delete_module(&mut self, model: usize, module: &str) -> Valid<StepPlan> {
         self.close_transactions(model);
         self.reshape(model, |net| {
             ensure!(net.module(module)? != net.root, "the root cannot be deleted");
@@ -140,12 +135,7 @@ impl World<'_> {
         })
     }
 
-    pub(super) fn add_hook(
-        &mut self,
-        model: usize,
-        module: &str,
-        &before: &bool,
-    ) -> Result<StepPlan, Invalid> {
+    pub(super) fn add_hook(&mut self, model: usize, module: &str, &before: &bool) -> Valid<StepPlan> {
         let (id, hook) = (self.nets[model].module(module)?, self.clock);
         let node = &mut self.nets[model].nodes[id];
         ensure!(node.computes(), "only a layer or block takes a hook of the user's");
@@ -156,19 +146,14 @@ impl World<'_> {
     }
 
     /// Removes the oldest hook of a module, which is the harder one to get at.
-    pub(super) fn remove_hook(&mut self, model: usize, module: &str) -> Result<StepPlan, Invalid> {
+    pub(super) fn remove_hook(&mut self, model: usize, module: &str) -> Valid<StepPlan> {
         let id = self.nets[model].module(module)?;
         let hooks = &mut self.nets[model].nodes[id].hooks;
         ensure!(!hooks.is_empty(), "{} has no hook of the user's", path::shown(module));
         Ok(StepPlan::new(Action::RemoveHook { module: module.to_owned(), hook: hooks.remove(0) }))
     }
 
-    pub(super) fn wrap(
-        &mut self,
-        model: usize,
-        module: &str,
-        &style: &WrapperStyle,
-    ) -> Result<StepPlan, Invalid> {
+    pub(super) fn wrap(&mut self, model: usize, module: &str, &style: &WrapperStyle) -> Valid<StepPlan> {
         self.close_transactions(model);
         self.reshape(model, |net| {
             let (inner, id) = (net.module(module)?, net.nodes.len());
@@ -196,10 +181,10 @@ impl World<'_> {
         })
     }
 
-    pub(super) fn unwrap(&mut self, model: usize) -> Result<StepPlan, Invalid> {
+    pub(super) fn unwrap(&mut self, model: usize) -> Valid<StepPlan> {
         self.close_transactions(model);
         self.reshape(model, |net| {
-            ensure!(net.live().any(|(_, node)| node.is_wrapper()), "the model has no wrapper");
+            ensure!(net.has(Node::is_wrapper), "the model has no wrapper");
             let innermost = |id: NodeId| {
                 let inward =
                     |id: &NodeId| net.nodes[*id].child_ids().next().filter(|_| net.nodes[*id].is_wrapper());
@@ -214,27 +199,27 @@ impl World<'_> {
         })
     }
 
-    pub(super) fn copy(&mut self, _: usize) -> Result<StepPlan, Invalid> {
+    pub(super) fn copy(&mut self, _: usize) -> Valid<StepPlan> {
         self.second_model(self.nets[0].clone(), Action::Copy { from: 0 })
     }
 
-    pub(super) fn build(&mut self, _: usize) -> Result<StepPlan, Invalid> {
+    pub(super) fn build(&mut self, _: usize) -> Valid<StepPlan> {
         let net = build(self.case, 1).map_err(|(_, invalid)| invalid)?;
         let action = Action::Build { tree: net.to_wire(net.root, false), device: self.case.device };
         self.second_model(net, action)
     }
 
-    fn second_model(&mut self, net: Net, action: Action) -> Result<StepPlan, Invalid> {
+    fn second_model(&mut self, net: Net, action: Action) -> Valid<StepPlan> {
         ensure!(self.nets.len() == 1, "a case has at most two models");
         self.nets.push(net);
         Ok(StepPlan::new(action).with(true, Feature::TwoModels))
     }
 }
 
-fn check_can_grow(net: &Net, id: NodeId) -> Result<(), Invalid> {
+fn check_can_grow(net: &Net, id: NodeId) -> Valid<()> {
     let node = &net.nodes[id];
     ensure!(
-        !net.has_part_elsewhere() || node.policy.is_some_and(|policy| policy.tier.is_some()),
+        !net.has_part_elsewhere() || node.tier().is_some(),
         "with parts on several devices, only an offloaded module says where something new goes"
     );
     ensure!(

@@ -2,7 +2,7 @@
 
 use offcheck_protocol::{Action, Answer, DType, Feature, Refusal, Role, Value};
 
-use super::{CellId, Expectation, Invalid, NodeId, StepPlan, World, ensure, grow::check_shape, net::Cell};
+use super::{CellId, Invalid, NodeId, StepPlan, Valid, World, ensure, grow::check_shape, net::Cell};
 use crate::support::values;
 
 #[derive(Clone, Debug)]
@@ -46,11 +46,9 @@ impl World<'_> {
         usable.map(|txn| (&txn.key, txn.stage == Stage::Open))
     }
 
-    fn find_transaction(&self, model: usize, tensor: &str, number: usize) -> Result<usize, Invalid> {
-        let found = self
-            .txns
-            .iter()
-            .rposition(|txn| txn.model == model && txn.key.0 == tensor && txn.key.1 == number);
+    fn find_transaction(&self, model: usize, tensor: &str, number: usize) -> Valid<usize> {
+        let is_it = |txn: &Txn| txn.model == model && txn.key.0 == tensor && txn.key.1 == number;
+        let found = self.txns.iter().rposition(is_it);
         let index = found.ok_or_else(|| Invalid(format!("`{tensor}` is not checked out")))?;
         ensure!(
             self.txns[index].stage != Stage::Closed,
@@ -88,12 +86,7 @@ impl World<'_> {
             .with(!net.scopes.is_empty(), Feature::WriteInScope)
     }
 
-    pub(super) fn checkout(
-        &mut self,
-        model: usize,
-        tensor: &str,
-        &number: &usize,
-    ) -> Result<StepPlan, Invalid> {
+    pub(super) fn checkout(&mut self, model: usize, tensor: &str, &number: &usize) -> Valid<StepPlan> {
         let net = &self.nets[model];
         let (node, slot, cell) = net.tensor(tensor)?;
         ensure!(
@@ -101,23 +94,20 @@ impl World<'_> {
             "`{tensor}` is a buffer, and transactions are for parameters"
         );
         let Cell { value, writes, lost, .. } = net.cells[cell].clone();
-        let mut plan = StepPlan::new(Action::Checkout { txn: self.txns.len(), tensor: tensor.to_owned() })
+        let plan = StepPlan::new(Action::Checkout { txn: self.txns.len(), tensor: tensor.to_owned() })
             .answering(Answer::Value(value.clone()))
             .refused_if([
                 (is_packed(&net.cells[cell]), Refusal::Packed),
                 (self.is_read_only(model, cell), Refusal::ReadOnly),
                 (lost, Refusal::NoBacking),
             ]);
-        // What the commit must refuse, the check-out may.
-        if let (Expectation::Refuse(reasons), false) = (&plan.expectation, lost) {
-            plan.expectation = Expectation::Either(reasons.clone());
-        }
         let key = (tensor.to_owned(), number);
         self.txns.push(Txn { model, key, slot: (node, slot), cell, writes, held: value, stage: Stage::Open });
-        Ok(plan)
+        // What the commit must refuse, the check-out may.
+        Ok(if lost { plan } else { plan.leniently() })
     }
 
-    pub(super) fn edit(&mut self, model: usize, tensor: &str, &number: &usize) -> Result<StepPlan, Invalid> {
+    pub(super) fn edit(&mut self, model: usize, tensor: &str, &number: &usize) -> Valid<StepPlan> {
         let txn = self.find_transaction(model, tensor, number)?;
         let value = self.fresh(&self.nets[model].cells[self.txns[txn].cell], tensor);
         self.txns[txn].held = value.clone();
@@ -132,7 +122,7 @@ impl World<'_> {
         &edited: &bool,
         &dtype: &Option<DType>,
         shape: &Option<Vec<usize>>,
-    ) -> Result<StepPlan, Invalid> {
+    ) -> Valid<StepPlan> {
         let shape = shape.as_deref();
         let index = self.find_transaction(model, tensor, number)?;
         let txn = &self.txns[index];
@@ -164,12 +154,7 @@ impl World<'_> {
         Ok(plan)
     }
 
-    pub(super) fn rollback(
-        &mut self,
-        model: usize,
-        tensor: &str,
-        &number: &usize,
-    ) -> Result<StepPlan, Invalid> {
+    pub(super) fn rollback(&mut self, model: usize, tensor: &str, &number: &usize) -> Valid<StepPlan> {
         let index = self.find_transaction(model, tensor, number)?;
         let txn = &self.txns[index];
         let (id, cell) = (txn.cell, &self.nets[model].cells[txn.cell]);
@@ -181,12 +166,7 @@ impl World<'_> {
         ]);
         let Stage::Committed { overwritten } = txn.stage.clone() else {
             // With nothing to undo, refusing and doing nothing come to the same.
-            let expectation = if let Expectation::Refuse(reasons) = &plan.expectation {
-                Expectation::Either(reasons.clone())
-            } else {
-                Expectation::Accept
-            };
-            return Ok(StepPlan { expectation, ..plan });
+            return Ok(plan.leniently());
         };
         let plan = self.write(model, id, overwritten, plan);
         let txn = &mut self.txns[index];
@@ -194,7 +174,7 @@ impl World<'_> {
         Ok(plan)
     }
 
-    pub(super) fn update(&mut self, model: usize, tensor: &str) -> Result<StepPlan, Invalid> {
+    pub(super) fn update(&mut self, model: usize, tensor: &str) -> Valid<StepPlan> {
         let (_, _, id) = self.nets[model].tensor(tensor)?;
         let cell = &self.nets[model].cells[id];
         ensure!(!cell.lost && !cell.packed, "an update is not defined for a tensor that is lost or packed");
@@ -204,7 +184,7 @@ impl World<'_> {
         Ok(self.write(model, id, value, plan))
     }
 
-    pub(super) fn validate(&self, model: usize) -> Result<StepPlan, Invalid> {
+    pub(super) fn validate(&self, model: usize) -> Valid<StepPlan> {
         let net = &self.nets[model];
         let offloaded =
             net.slots().any(|(_, slot, _)| slot.role == Role::Parameter && slot.rest.is_offloaded());
@@ -214,7 +194,7 @@ impl World<'_> {
         ]))
     }
 
-    pub(super) fn protect(&mut self, model: usize) -> Result<StepPlan, Invalid> {
+    pub(super) fn protect(&mut self, model: usize) -> Valid<StepPlan> {
         let net = &mut self.nets[model];
         ensure!(
             net.slots().any(|(_, slot, _)| slot.rest.is_offloaded()),
@@ -224,7 +204,7 @@ impl World<'_> {
         Ok(StepPlan::new(Action::Protect))
     }
 
-    pub(super) fn lose(&mut self, model: usize, tensor: &str) -> Result<StepPlan, Invalid> {
+    pub(super) fn lose(&mut self, model: usize, tensor: &str) -> Valid<StepPlan> {
         let net = &mut self.nets[model];
         let (_, _, cell) = net.tensor(tensor)?;
         let alone = matches!(net.slots_of(cell)[..], [slot] if slot.role == Role::Parameter && slot.rest.is_offloaded());

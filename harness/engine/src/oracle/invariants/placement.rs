@@ -1,11 +1,11 @@
 //! Tensors rest where the map says, and modules run on their execution device.
 
-use offcheck_protocol::{Answer, Clause, Device, FunctionCall};
+use offcheck_protocol::{Answer, Clause, Device, FunctionCall, Role};
 
 use super::{StepRecord, Verdicts};
 use crate::oracle::{
     evidence::{Fact, Mismatch, Topic},
-    exact::Hooks,
+    exact::{Hooks, Node},
 };
 
 pub fn judge(record: &StepRecord<'_>, verdicts: &mut Verdicts) {
@@ -18,9 +18,7 @@ pub fn judge(record: &StepRecord<'_>, verdicts: &mut Verdicts) {
     }
     for call in &record.outcome.trace.calls {
         // A module whose only tensors are non-persistent is invisible to a map.
-        let placed = |node: &&crate::oracle::exact::Node| {
-            node.tensors().any(|(slot, _)| slot.role != offcheck_protocol::Role::NonPersistent)
-        };
+        let placed = |node: &&Node| node.tensors().any(|(slot, _)| slot.role != Role::NonPersistent);
         if let Some(node) = net.nodes.get(call.module).filter(placed) {
             let mismatch = || {
                 let input = Topic::Input { path: net.path_of(call.module) };
@@ -30,12 +28,9 @@ pub fn judge(record: &StepRecord<'_>, verdicts: &mut Verdicts) {
         }
     }
     if net.hooks == Hooks::Whole {
-        record
-            .outcome
-            .trace
-            .functions
-            .iter()
-            .for_each(|call| verdicts.check(Clause::PlacementFunctions, misaligned(call)));
+        for call in &record.outcome.trace.functions {
+            verdicts.check(Clause::PlacementFunctions, misaligned(call));
+        }
     }
     let (expected, observed) = match (&record.plan.answer, record.answer()) {
         (Some(Answer::Device(a)), Some(Answer::Device(b))) => (Fact::Device(*a), Fact::Device(*b)),

@@ -1,7 +1,6 @@
 //! A model on one device has the map `{"": device}`, and no hooks.
 
-use std::collections::BTreeSet;
-
+use itertools::Itertools;
 use offcheck_protocol::{Action, Answer, Clause, Device, DeviceMap, Target};
 
 use super::{StepRecord, Verdicts, clean_removal::library_hook};
@@ -14,16 +13,13 @@ pub fn judge(record: &StepRecord<'_>, verdicts: &mut Verdicts) {
     let net = record.net();
     match (&record.plan.action, record.answer()) {
         (Action::InferMap, Some(Answer::Map(map))) => {
-            let rests: Vec<_> =
-                net.slots().map(|(_, slot, _)| slot.rest).collect::<BTreeSet<_>>().into_iter().collect();
-            if let [Rest::Resident(device)] = rests[..] {
+            if let Ok(Rest::Resident(device)) = net.slots().map(|(_, slot, _)| slot.rest).all_equal_value() {
                 verdicts.check(Clause::CollapseInferred, uncollapsed(map, device));
             }
         }
         (Action::Plan { budgets, dtype: None, .. }, Some(Answer::Map(map))) => {
             let Some((device, budget)) = budgets.first_key_value() else { return };
-            let per_name: u64 = net.names().iter().map(|named| net.cells[named.cell].bytes()).sum();
-            let real: u64 = net.aliases().keys().map(|cell| net.cells[*cell].bytes()).sum();
+            let (real, per_name) = (net.bytes(), net.bytes_per_name());
             if real > 0 && *budget >= real {
                 // Planners may keep room for a layer or count a tie twice, but not more than this.
                 let clause = if *budget >= 2 * per_name {

@@ -159,11 +159,8 @@ impl StateDiff {
             )
         });
         if named.slot.role == Role::Parameter {
-            let mismatch = || {
-                subject()
-                    .mismatch(Fact::RequiresGrad(cell.requires_grad), Fact::RequiresGrad(seen.requires_grad))
-            };
-            self.requires_grad.expect(seen.requires_grad == cell.requires_grad, mismatch);
+            let [expected, observed] = [cell.requires_grad, seen.requires_grad].map(Fact::RequiresGrad);
+            self.requires_grad.expect(expected == observed, || subject().mismatch(expected, observed));
         }
         // Whether such a tensor can be had at all is for the forward to show.
         if !values || cell.lost || (net.loosely_placed && seen.value.is_none()) {

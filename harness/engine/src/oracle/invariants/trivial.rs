@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use itertools::Itertools;
 use offcheck_protocol::{Action, Answer, Clause, Device, Role};
 
 use super::{StepRecord, Verdicts};
@@ -26,17 +27,13 @@ pub fn is_trivial(clause: Clause, record: &StepRecord<'_>, verdicts: &Verdicts) 
             let rests: BTreeSet<_> = parameters.map(|(_, slot, _)| slot.rest).collect();
             rests.len() < 2 && !rests.iter().any(|rest| rest.is_offloaded())
         }
-        (Clause::MapTies | Clause::MapNoSplit, _, Some(Answer::Map(map))) => {
-            map.values().collect::<BTreeSet<_>>().len() < 2
-        }
+        (Clause::MapTies | Clause::MapNoSplit, _, Some(Answer::Map(map))) => map.values().all_equal(),
         (Clause::MapBudgets, Action::Plan { budgets, dtype, .. }, _) => {
             let bytes: u64 = net.aliases().keys().map(|cell| net.cells[*cell].planned_bytes(*dtype)).sum();
             budgets.values().all(|budget| *budget >= bytes)
         }
         (Clause::PlacementExecution, ..) => trace.calls.iter().all(|call| call.device == Device::Cpu),
-        (Clause::PlacementFunctions, ..) => {
-            trace.functions.iter().all(|call| call.given.iter().all(|device| *device == call.given[0]))
-        }
+        (Clause::PlacementFunctions, ..) => trace.functions.iter().all(|call| call.given.iter().all_equal()),
         (Clause::PlacementAnswers, _, Some(Answer::Device(device))) => {
             *device == Device::Cpu && net.live().all(|(_, node)| node.runs_on == Device::Cpu)
         }

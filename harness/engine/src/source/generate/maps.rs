@@ -29,12 +29,9 @@ fn unusual_accelerators(swarm: &Swarm<'_>) -> Option<Vec<Device>> {
 }
 
 fn first_accelerators(swarm: &Swarm<'_>) -> Vec<Device> {
-    let usable = [(Feature::Accelerator, 0), (Feature::SeveralDevices, 1)];
-    usable
-        .into_iter()
-        .take_while(|(feature, _)| swarm.capabilities.allows(*feature))
-        .map(|(_, index)| Device::Cuda(index))
-        .collect()
+    let features = [Feature::Accelerator, Feature::SeveralDevices];
+    let usable = features.into_iter().take_while(|feature| swarm.capabilities.allows(*feature));
+    (0..usable.count() as u8).map(Device::Cuda).collect()
 }
 
 pub fn any_device(swarm: &Swarm<'_>, dice: &mut Dice) -> Device {
@@ -55,11 +52,8 @@ fn palette(swarm: &Swarm<'_>, dice: &mut Dice) -> Vec<Target> {
         .zip(if unusual_accelerators(swarm).is_some() { [80; 4] } else { [75, 35, 0, 0] })
         .map(|(device, chance)| (chance, Target::Device(device)));
     let disk = swarm.capabilities.allows(Feature::Disk).then_some((70, Target::Disk));
-    let mut palette: Vec<_> = accelerators
-        .chain(disk)
-        .filter(|(chance, _)| dice.percent(*chance))
-        .map(|(_, target)| target)
-        .collect();
+    let drawn = accelerators.chain(disk).filter(|(chance, _)| dice.percent(*chance));
+    let mut palette: Vec<_> = drawn.map(|(_, target)| target).collect();
     if palette.len() < 2 || dice.percent(50) {
         palette.push(Target::CPU);
     }
@@ -72,19 +66,10 @@ pub fn valid_map(net: &Net, swarm: &Swarm<'_>, dice: &mut Dice) -> DeviceMap {
     let mut keys = Vec::new();
     choose_keys(net, "", net.root, swarm, dice, &mut keys);
     let palette = palette(swarm, dice);
-    let first = dice.below(palette.len());
+    let (count, first) = (palette.len(), dice.below(palette.len()));
     // The first keys go through the palette, so that a map of several targets really has several.
-    let target = |(index, key)| {
-        (
-            key,
-            palette[if index < palette.len() {
-                (first + index) % palette.len()
-            } else {
-                dice.below(palette.len())
-            }],
-        )
-    };
-    let mut map: DeviceMap = keys.into_iter().enumerate().map(target).collect();
+    let target = |index| palette[if index < count { (first + index) % count } else { dice.below(count) }];
+    let mut map: DeviceMap = keys.into_iter().zip((0..).map(target)).collect();
     if swarm.tries(Feature::EmptyDisk, 95, dice) {
         empty_the_disk(net, &mut map);
     }
@@ -193,8 +178,7 @@ pub fn any_map(net: &Net, swarm: &Swarm<'_>, faulty: usize, dice: &mut Dice) -> 
 /// Budgets from nothing to ample, and often exactly what some of the tensors take.
 pub fn budgets(net: &Net, swarm: &Swarm<'_>, dice: &mut Dice) -> BTreeMap<Device, u64> {
     let sizes: Vec<_> = net.aliases().keys().map(|cell| net.cells[*cell].bytes()).collect();
-    let (total, per_name): (u64, u64) =
-        (sizes.iter().sum(), net.names().iter().map(|named| net.cells[named.cell].bytes()).sum());
+    let (total, per_name) = (net.bytes(), net.bytes_per_name());
     let usual = first_accelerators(swarm).into_iter().take(dice.one_of([0, 1, 1, 2])).collect();
     let devices = unusual_accelerators(swarm).unwrap_or(usual);
     // Each of three or four devices gets a share, or the last would seldom be needed.

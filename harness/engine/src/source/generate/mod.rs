@@ -188,6 +188,12 @@ impl Choices {
         case
     }
 
+    /// The given tree with other steps.
+    pub(crate) fn resolve_on(&self, tree: &Case, capabilities: &Capabilities) -> Case {
+        let steps = self.steps(tree, &self.swarm(capabilities));
+        Case { steps, about: Default::default(), ..tree.clone() }
+    }
+
     fn steps(&self, tree: &Case, swarm: &Swarm<'_>) -> Vec<Step> {
         let mut steps = steps::resolve(tree, swarm, &self.steps);
         options::choose(&mut steps, swarm, self.options);
@@ -271,12 +277,4 @@ fn for_tree<T: std::fmt::Debug>(
 ) -> impl Strategy<Value = T> + use<T> {
     let (tree, capabilities) = (tree.clone(), capabilities.clone());
     Choices::strategy().prop_map(move |choices| resolve(&tree, &choices.swarm(&capabilities), &choices))
-}
-
-impl Choices {
-    /// The given tree with other steps.
-    pub(crate) fn resolve_on(&self, tree: &Case, capabilities: &Capabilities) -> Case {
-        let steps = self.steps(tree, &self.swarm(capabilities));
-        Case { steps, about: Default::default(), ..tree.clone() }
-    }
 }

@@ -1,6 +1,6 @@
 //! Proposals for each operation, made with an eye on the state but with no promise of being valid.
 
-use offcheck_protocol::{DType, Feature, Operation, Role, Tier, WrapperStyle};
+use offcheck_protocol::{DType, DeviceMap, Feature, Operation, Role, Tier, WrapperStyle};
 
 use super::{Swarm, maps, tensors::any_tensor, tree::layer_kind};
 use crate::{
@@ -36,32 +36,22 @@ impl<'a> Proposer<'a> {
     /// A tensor, and most often one that an earlier step, a tie or an unusual state makes delicate.
     fn tensor(&mut self, parameter: bool) -> Option<String> {
         let net = self.net();
-        let busy: Vec<_> = self
-            .world
-            .transactions(self.model)
-            .filter_map(|((at, _), _)| Some(net.find_tensor(net.root, at)?.2))
-            .collect();
-        let candidates = net.aliases().into_values().flat_map(|names| {
-            let (cell, tied) = (&net.cells[names[0].cell], names.len() > 1);
-            let delicate = busy.contains(&names[0].cell) || cell.lost || cell.packed;
-            names.into_iter().filter(|named| !parameter || named.slot.role == Role::Parameter).map(
-                move |named| {
-                    let weight = if delicate {
-                        20
-                    } else if tied {
-                        4
-                    } else {
-                        1
-                    };
-                    (
-                        weight
-                            * (1 + usize::from(named.slot.rest.is_offloaded())
-                                + 4 * usize::from(net.may_be_loaded(named.node, named.cell))),
-                        named.path,
-                    )
-                },
-            )
-        });
+        let begun = self.world.transactions(self.model);
+        let busy: Vec<_> = begun.filter_map(|((at, _), _)| Some(net.find_tensor(net.root, at)?.2)).collect();
+        let mut candidates = Vec::new();
+        for (id, names) in net.aliases() {
+            let delicate = busy.contains(&id) || net.cells[id].lost || net.cells[id].packed;
+            let weight = match names.len() {
+                _ if delicate => 20,
+                1 => 1,
+                _ => 4,
+            };
+            for named in names.into_iter().filter(|named| !parameter || named.slot.role == Role::Parameter) {
+                let (offloaded, loaded) = (named.slot.rest.is_offloaded(), net.may_be_loaded(named.node, id));
+                let boost = 1 + usize::from(offloaded) + 4 * usize::from(loaded);
+                candidates.push((weight * boost, named.path));
+            }
+        }
         self.dice.weighted(candidates)
     }
 
@@ -90,7 +80,7 @@ impl<'a> Proposer<'a> {
                     Op::RemoveHook { module },
                 ]);
             }
-            Unwrap if !net.live().any(|(_, node)| node.is_wrapper()) => {
+            Unwrap if !net.has(Node::is_wrapper) => {
                 return Some([self.propose(Wrap)?, vec![Op::Unwrap {}]].concat());
             }
             CheckMap => Op::CheckMap { map: maps::any_map(net, swarm, 70, self.dice) },
@@ -117,14 +107,8 @@ impl<'a> Proposer<'a> {
             Wrap => {
                 let module =
                     if self.dice.percent(40) { String::new() } else { self.module(Node::is_callable)? };
-                Op::Wrap {
-                    module,
-                    style: self.dice.one_of([
-                        WrapperStyle::DataParallel,
-                        WrapperStyle::DataParallel,
-                        WrapperStyle::Compiled,
-                    ]),
-                }
+                let styles = [WrapperStyle::DataParallel, WrapperStyle::DataParallel, WrapperStyle::Compiled];
+                Op::Wrap { module, style: self.dice.one_of(styles) }
             }
             _ => self.propose_plain(operation)?,
         };
@@ -168,13 +152,8 @@ impl<'a> Proposer<'a> {
                     Hooks::Partial(here) => (self.module(Node::is_callable)?, here),
                     _ => (String::new(), maps::any_device(swarm, self.dice)),
                 };
-                vec![Op::Offload {
-                    module,
-                    to: self.dice.one_of([Tier::Cpu, Tier::Disk]),
-                    device,
-                    buffers,
-                    preload,
-                }]
+                let to = self.dice.one_of([Tier::Cpu, Tier::Disk]);
+                vec![Op::Offload { module, to, device, buffers, preload }]
             }
             Operation::Plan => {
                 let no_split = maps::classes(net, Feature::NoSplit, swarm, self.dice);
@@ -214,13 +193,7 @@ impl<'a> Proposer<'a> {
         Some(ops)
     }
 
-    fn load(
-        &mut self,
-        map: Option<offcheck_protocol::DeviceMap>,
-        saved: bool,
-        buffers: bool,
-        preload: Vec<String>,
-    ) -> Op {
+    fn load(&mut self, map: Option<DeviceMap>, saved: bool, buffers: bool, preload: Vec<String>) -> Op {
         let own = self.net().dtype;
         let mut other = |feature, chance| {
             let dtype = self.dice.pick(

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use offcheck_protocol::{Clause, Device, Feature, Operation, Property, Role, Tier};
+use offcheck_protocol::{Clause, Device, Feature, Operation, Property, Role};
 use strum::VariantArray;
 
 use super::{Swarm, propose::Proposer};
@@ -86,10 +86,9 @@ impl<'a> Sequence<'a> {
         let plain = nets.iter().any(|net| matches!(net.hooks, Hooks::None(_)));
         let begun = usize::from((0..nets.len()).any(|model| self.world.transactions(model).next().is_some()));
         let scopes = usize::from(nets.iter().any(|net| !net.scopes.is_empty()));
-        let offloaded = usize::from(nets.iter().any(|net| net.live().any(|(_, node)| node.has_offloaded())));
+        let offloaded = usize::from(nets.iter().any(|net| net.has(|node| node.has_offloaded())));
         let lonely = usize::from(self.shared_folder && nets.len() == 1);
-        let user_hooks =
-            usize::from(nets.iter().any(|net| net.live().any(|(_, node)| !node.hooks.is_empty())));
+        let user_hooks = usize::from(nets.iter().any(|net| net.has(|node| !node.hooks.is_empty())));
         let buffers = usize::from(
             nets.iter()
                 .flat_map(Net::slots)
@@ -225,10 +224,8 @@ impl<'a> Sequence<'a> {
         use FaultKind::*;
         use Operation as Of;
         let (operation, capabilities) = (step.op.operation(), self.swarm.capabilities);
-        let on_disk =
-            net.slots().any(|(_, slot, _)| slot.rest == crate::oracle::exact::Rest::Offloaded(Tier::Disk));
         let (chance, kinds): (_, &[_]) = match operation {
-            Of::Commit | Of::Rollback | Of::Update if on_disk => {
+            Of::Commit | Of::Rollback | Of::Update if net.has_on_disk() => {
                 (90, &[OutOfMemory, DiskFull, ShortWrite, Kill, Kill])
             }
             Of::Commit | Of::Rollback | Of::Update => (90, &[OutOfMemory]),

@@ -57,14 +57,16 @@ fn owners(case: &Case, swarm: &Swarm<'_>) -> Vec<String> {
     real_modules(case).into_iter().filter(|at| takes_tensors(case, at) && wanted(at)).collect()
 }
 
+fn ballast(at: String) -> TensorSpec {
+    TensorSpec { shape: Some(LARGE.to_vec()), dtype: Some(DType::F32), cargo: true, ..TensorSpec::new(at) }
+}
+
 /// Gives two layers a large tensor each. With only one, loading everything at once would peak no
 /// higher than loading module by module.
 fn add_ballast(case: &mut Case, swarm: &Swarm<'_>, dice: &mut Dice) {
     let layers: Vec<_> = owners(case, swarm).into_iter().filter(|at| is_layer(kind_at(case, at))).collect();
     for layer in layers.iter().take(2) {
-        let plain = TensorSpec::new(free_path(case, layer, swarm, dice));
-        let (shape, dtype) = (Some(LARGE.to_vec()), Some(DType::F32));
-        case.tensors.push(TensorSpec { shape, dtype, cargo: true, ..plain });
+        case.tensors.push(ballast(free_path(case, layer, swarm, dice)));
     }
 }
 
@@ -179,12 +181,7 @@ fn choose_ends(
             let at = free_path(case, &dice.pick(owners(case, swarm))?, swarm, dice);
             let spec = match shape {
                 Shape::Buffers => TensorSpec { role: Role::Buffer, ..TensorSpec::new(at) },
-                _ => TensorSpec {
-                    shape: Some(LARGE.to_vec()),
-                    dtype: Some(DType::F32),
-                    cargo: true,
-                    ..TensorSpec::new(at)
-                },
+                _ => ballast(at),
             };
             case.tensors.push(spec.clone());
             spec

@@ -199,9 +199,7 @@ fn repeat_blocks(case: &mut Case, at: String, callable: bool, swarm: &Swarm<'_>,
 
 /// A path for something new in `parent`.
 pub fn free_path(case: &Case, parent: &str, swarm: &Swarm<'_>, dice: &mut Dice) -> String {
-    let paths =
-        || case.modules.iter().map(|spec| &spec.path).chain(case.tensors.iter().map(|spec| &spec.path));
-    let free = |name: &&str| !paths().any(|at| path::split(at) == (parent, name));
+    let free = |name: &&str| !case.paths().any(|at| path::split(at) == (parent, name));
     let indexed = matches!(kind_at(case, parent), Kind::Sequential | Kind::ModuleList);
     let pools = [
         (Feature::OverlappingNames, &OVERLAPPING_NAMES[..]),
@@ -209,8 +207,9 @@ pub fn free_path(case: &Case, parent: &str, swarm: &Swarm<'_>, dice: &mut Dice) 
         (Feature::SpecialName, &SPECIAL_NAMES),
     ];
     let pool = swarm.vary(&[][..], 70, dice, pools);
-    let unused =
-        |name: &&str| swarm.wants(Feature::RepeatedName) || !paths().any(|at| path::split(at).1 == *name);
+    let unused = |name: &&str| {
+        swarm.wants(Feature::RepeatedName) || !case.paths().any(|at| path::split(at).1 == *name)
+    };
     let name = dice
         .pick(pool.iter().copied().filter(free))
         .or_else(|| PLAIN_NAMES.into_iter().filter(free).find(unused));
@@ -221,7 +220,7 @@ pub fn free_path(case: &Case, parent: &str, swarm: &Swarm<'_>, dice: &mut Dice) 
     match name {
         _ if indexed => path::join(parent, &index),
         Some(name) => path::join(parent, name),
-        None => path::join(parent, &format!("n{}", paths().count())),
+        None => path::join(parent, &format!("n{}", case.paths().count())),
     }
 }
 

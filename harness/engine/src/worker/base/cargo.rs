@@ -3,7 +3,7 @@
 use std::{
     env,
     path::{Path, PathBuf},
-    process::{Command, Stdio},
+    process::Command,
 };
 
 use serde_json::Value;
@@ -12,6 +12,7 @@ use super::git::Commit;
 use crate::support::{
     assets,
     error::{Error, Result},
+    program,
 };
 
 /// Builds the test of this name in the baseline of the crate at `manifest_folder`, and returns its program.
@@ -32,27 +33,19 @@ pub fn build_test(base: &str, manifest_folder: &Path, test: &str) -> Result<Path
             .map(|folder| (folder.clone(), folder.to_string_lossy().replace('/', "-")))?,
     };
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+    cargo.args(["test", "--no-run", "--message-format=json-render-diagnostics"]);
     // A program's name has `_` where the test's may have `-`.
-    cargo.args([
-        "test",
-        "--no-run",
-        "--message-format=json-render-diagnostics",
-        "--test",
-        &test.replace('_', "?"),
-    ]);
+    cargo.arg("--test").arg(test.replace('_', "?"));
     cargo.arg("--manifest-path").arg(folder.join("Cargo.toml"));
     cargo.arg("--target-dir").arg(assets::cached(&format!("target-{key}"), |_| Ok(()))?);
-    let output = cargo.stdin(Stdio::null()).output().map_err(Error::io("run cargo for", &folder))?;
+    let output = program::run(&mut cargo)?;
     let program = |message: Value| {
         let is_test = message["target"]["kind"][0] == "test";
         message["executable"].as_str().filter(|_| is_test).map(PathBuf::from)
     };
-    let mut messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter().flatten();
+    let mut messages = serde_json::Deserializer::from_str(&output.stdout).into_iter().flatten();
     messages.find_map(program).ok_or_else(|| {
-        let said = String::from_utf8_lossy(&output.stderr);
-        Error::Usage(format!(
-            "cannot build the test `{test}` of the baseline {base}. cargo said:\n{}",
-            said.trim()
-        ))
+        let said = &output.stderr;
+        Error::Usage(format!("cannot build the test `{test}` of the baseline {base}. cargo said:\n{said}"))
     })
 }

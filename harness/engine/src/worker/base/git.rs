@@ -5,14 +5,14 @@ use std::{
     fs,
     io::{Seek, Write},
     path::{Component, Path, PathBuf},
-    process::{Command, Stdio},
+    process::Command,
 };
 
 use crate::support::{
     assets,
     dice::Dice,
     error::{Error, Result},
-    interrupt,
+    program,
 };
 
 pub struct Commit {
@@ -175,7 +175,7 @@ fn declared(checkout: &Path) -> Result<Vec<Submodule>> {
 
 fn git(folder: &Path, arguments: &[&str]) -> Command {
     let mut git = Command::new("git");
-    git.current_dir(folder).args(arguments).stdin(Stdio::null());
+    git.current_dir(folder).args(arguments);
     // Inside a hook of git's, these would turn every command on the user's repository.
     for variable in ["GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY"] {
         git.env_remove(variable);
@@ -184,12 +184,9 @@ fn git(folder: &Path, arguments: &[&str]) -> Command {
 }
 
 /// What git printed, or what it complained of.
-fn ask(git: &mut Command) -> Result<std::result::Result<String, String>> {
-    let output = git.output();
-    interrupt::check()?;
-    let output = output.map_err(Error::io("run git in", git.get_current_dir().unwrap_or(Path::new("."))))?;
-    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).trim().to_owned();
-    Ok(if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr)) })
+fn ask(git: &mut Command) -> Result<Result<String, String>> {
+    let output = program::run(git)?;
+    Ok(if output.status.success() { Ok(output.stdout) } else { Err(output.stderr) })
 }
 
 fn must(git: &mut Command) -> Result<String> {

@@ -1,9 +1,6 @@
 //! Where the code under test comes from, as `offcheck/worker/origin.py` finds it.
 
-use std::{
-    path::{Path, PathBuf},
-    process::Stdio,
-};
+use std::path::{Path, PathBuf};
 
 use offcheck_protocol::Devices;
 use serde::Deserialize;
@@ -11,7 +8,7 @@ use serde::Deserialize;
 use crate::{
     support::{
         error::{Error, Result},
-        interrupt,
+        program,
         version::rank,
     },
     worker::Launch,
@@ -40,14 +37,10 @@ impl Origin {
     /// `name` is a library, or an adapter's file.
     pub fn of(launch: &Launch, name: &str, devices: Devices) -> Result<Self> {
         let mut python = launch.bare_command();
-        python.args(["-P", "-m", "offcheck.worker.origin", name, &devices.to_string()]).stdin(Stdio::null());
-        let output = python.output().map_err(Error::io("run", Path::new(python.get_program())))?;
-        interrupt::check()?;
-        let answer = output.stdout.trim_ascii_end().rsplit(|byte| *byte == b'\n').next().unwrap_or_default();
-        serde_json::from_slice(answer).map_err(|_| {
-            let said = String::from_utf8_lossy(&output.stderr);
-            Error::Backend(format!("cannot tell where {name} comes from:\n{}", said.trim()))
-        })
+        let output =
+            program::run(python.args(["-P", "-m", "offcheck.worker.origin", name, &devices.to_string()]))?;
+        let lost = |_| Error::Backend(format!("cannot tell where {name} comes from:\n{}", output.stderr));
+        output.answer().map_err(lost)
     }
 
     /// The folder that has this release, if it is at hand.

@@ -9,7 +9,7 @@ use crate::{
 };
 
 /// The clauses that one step broke.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Failure {
     /// The case, with the point of any fault fixed.
     pub case: Case,
@@ -49,8 +49,7 @@ impl Failure {
         let follows =
             |clause: Clause| clause == Clause::StateValues || clause.invariant() == Invariant::BoundedMemory;
         breaches.sort_by_key(|(clause, _)| (clause.is_general(), follows(*clause), *clause));
-        let (case, stderr) = (case.clone(), String::new());
-        Self { case, step, breaches, raised: None, stderr, net: None, tags, unpromised: None, site: None }
+        Self { case: case.clone(), step, breaches, tags, ..Self::default() }
     }
 
     pub fn place(&self) -> Option<&str> {
@@ -63,6 +62,11 @@ impl Failure {
 
     pub fn breaks(&self, clause: Clause) -> bool {
         self.clauses().any(|each| each == clause)
+    }
+
+    /// Whether the worker crashed or hung.
+    pub fn is_breakdown(&self) -> bool {
+        self.breaks(Clause::ValidNoHang) || self.breaks(Clause::ValidNoCrash)
     }
 
     pub fn symptom(&self) -> Symptom<'_> {

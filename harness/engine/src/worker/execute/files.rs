@@ -105,7 +105,7 @@ fn serialize(shard: &BTreeMap<String, Value>) -> Vec<u8> {
 }
 
 /// What a backend saved in a folder, found as a user would: by the index, or else the single file.
-pub fn read_saved(folder: &Path) -> std::result::Result<BTreeMap<String, Value>, String> {
+pub fn read_saved(folder: &Path) -> Result<BTreeMap<String, Value>, String> {
     #[derive(serde::Deserialize)]
     struct Index {
         weight_map: BTreeMap<String, String>,
@@ -127,7 +127,7 @@ pub fn read_saved(folder: &Path) -> std::result::Result<BTreeMap<String, Value>,
     Ok(saved)
 }
 
-fn read_shard(folder: &Path, file: &str) -> std::result::Result<BTreeMap<String, Value>, String> {
+fn read_shard(folder: &Path, file: &str) -> Result<BTreeMap<String, Value>, String> {
     let bytes = fs::read(folder.join(file)).map_err(|error| format!("{file}: {error}"))?;
     let tensors = SafeTensors::deserialize(&bytes).map_err(|error| format!("{file}: {error}"))?;
     let value = |(name, view): (String, TensorView<'_>)| match DTYPES

@@ -5,7 +5,7 @@ use offcheck_protocol::{Line, Reply, Request};
 use super::Trial;
 use crate::{
     case::Case,
-    support::error::{Error, Result},
+    support::error::{Result, unless_broken},
     worker::Worker,
 };
 
@@ -30,13 +30,10 @@ pub fn traced(worker: &mut Worker, case: &Case) -> Result<Option<(Trial, Lines)>
     let mut work = || {
         switch(worker, true)?;
         let trial = super::run(worker, case)?;
-        Ok(Some((trial, switch(worker, false)?)).filter(|(_, lines)| !lines.is_empty()))
+        Ok((trial, switch(worker, false)?))
     };
-    match work() {
-        // The worker has been stopped, and its tracing with it. Lines only ever add to a verdict.
-        Err(Error::Backend(_)) => Ok(None),
-        result => result,
-    }
+    // A broken worker has been stopped, and its tracing with it. Lines only ever add to a verdict.
+    Ok(unless_broken(work())?.filter(|(_, lines)| !lines.is_empty()))
 }
 
 fn switch(worker: &mut Worker, on: bool) -> Result<Lines> {

@@ -67,9 +67,8 @@ pub fn run(worker: &mut Worker, case: &Case) -> Result<Trial, Error> {
         Err(Stop::Error(error)) => return Err(error),
         Err(Stop::Broke(breakdown)) => session.judge_breakdown(breakdown)?,
     }
-    let size = |net: &Net| net.names().iter().map(|named| net.cells[named.cell].bytes()).sum::<u64>();
     // A case may have a checkpoint, a store, a saved model and a draft of one, each in a wider dtype.
-    let needed = |failure: &Failure| 8 * failure.net.as_ref().map_or(0, size);
+    let needed = |failure: &Failure| 8 * failure.net.as_ref().map_or(0, Net::bytes_per_name);
     scratch::check_room(folder.parent().unwrap_or(&folder), &session.trial, needed)?;
     Ok(session.trial)
 }

@@ -3,9 +3,9 @@
 use std::{
     env,
     ffi::{OsStr, OsString},
-    hash::{DefaultHasher, Hash, Hasher},
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     path::Path,
-    process::{Command, Output, Stdio},
+    process::Command,
 };
 
 use serde::Deserialize;
@@ -13,7 +13,7 @@ use serde::Deserialize;
 use crate::support::{
     assets,
     error::{Error, Result},
-    interrupt,
+    program::{self, Ended},
 };
 
 /// The Python's own pip. Failing that uv, which has the user's settings, and failing that a pip in the cache.
@@ -29,12 +29,10 @@ enum Tool {
     Uv,
 }
 
-/// Runs pip with the arguments that `arguments` adds, for a question that uv has no command for.
-pub fn pip(python: &Path, arguments: impl FnOnce(&mut Command) -> &mut Command) -> Result<Output> {
-    let mut given = Command::new("pip");
-    let arguments = Vec::from_iter(arguments(&mut given).get_args());
+/// Runs pip, for a question that uv has no command for.
+pub fn pip(python: &Path, arguments: &[&str]) -> Result<Ended> {
     let ran = Installer::of(python)
-        .run(&arguments, |uv| uv.args(["tool", "run", "--python"]).arg(python).arg("pip").args(&arguments));
+        .run(arguments, |uv| uv.args(["tool", "run", "--python"]).arg(python).arg("pip").args(arguments));
     ran.map(|(_, output)| output)
 }
 
@@ -48,7 +46,7 @@ impl<'a> Installer<'a> {
     pub fn installed(&self) -> Result<String> {
         let list = ["list", "--format=freeze", "--disable-pip-version-check"];
         let (_, output) = self.succeed("list the installed packages", &list, &list[..2])?;
-        Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+        Ok(output.stdout)
     }
 
     /// Installs releases or project folders into `folder`, without their dependencies.
@@ -77,24 +75,28 @@ impl<'a> Installer<'a> {
         let for_uv = [&["install", "--dry-run"], wanted].concat();
         let (tool, output) = self.succeed(&format!("install {what}"), &for_pip, &for_uv)?;
         if tool == Tool::Uv {
-            let said = String::from_utf8_lossy(&output.stderr);
-            return Ok(said.lines().filter_map(|line| line.strip_prefix(" + ")).map(str::to_owned).collect());
+            let said = &output.stderr;
+            return Ok(said
+                .lines()
+                .filter_map(|line| line.trim().strip_prefix("+ "))
+                .map(str::to_owned)
+                .collect());
         }
-        let plan: Plan = serde_json::from_slice(&output.stdout)
+        let plan: Plan = serde_json::from_str(&output.stdout)
             .map_err(|error| Error::Backend(format!("cannot read pip's plan for {what}: {error}")))?;
         Ok(plan.install.iter().map(|it| format!("{}=={}", it.metadata.name, it.metadata.version)).collect())
     }
 
-    fn succeed<A: AsRef<OsStr>>(&self, action: &str, for_pip: &[A], for_uv: &[A]) -> Result<(Tool, Output)> {
+    fn succeed<A: AsRef<OsStr>>(&self, action: &str, for_pip: &[A], for_uv: &[A]) -> Result<(Tool, Ended)> {
         let (tool, output) =
             self.run(for_pip, |uv| uv.arg("pip").args(for_uv).arg("--python").arg(self.python))?;
-        let said = String::from_utf8_lossy(&output.stderr);
+        let said = &output.stderr;
         // The index knows the package, so the user asked for a release that there is not.
         let no_such_release = match tool {
             Tool::Pip => said.contains("(from versions: ") && !said.contains("(from versions: none"),
             Tool::Uv => said.contains("there is no version of"),
         };
-        let message = format!("cannot {action}. {tool} said:\n{}", said.trim());
+        let message = format!("cannot {action}. {tool} said:\n{said}");
         match output.status.success() {
             true => Ok((tool, output)),
             false if no_such_release => Err(Error::Usage(message)),
@@ -106,16 +108,16 @@ impl<'a> Installer<'a> {
         &self,
         for_pip: &[impl AsRef<OsStr>],
         for_uv: impl FnOnce(&mut Command) -> &mut Command,
-    ) -> Result<(Tool, Output)> {
-        let own = output(Command::new(self.python).args(["-m", "pip"]).args(for_pip))?;
+    ) -> Result<(Tool, Ended)> {
+        let own = program::run(Command::new(self.python).args(["-m", "pip"]).args(for_pip))?;
         // A build that lacks pip says the same, but further down and with the name in quotes.
-        if !own.stderr.trim_ascii_end().ends_with(b": No module named pip") {
+        if !own.stderr.ends_with(": No module named pip") {
             return Ok((Tool::Pip, own));
         }
         // What it prints is read, even where CI forces colours.
         let plainly = [("NO_COLOR", "1"), ("UV_NO_WRAP", "1")];
-        match output(for_uv(Command::new(&self.uv).envs(plainly))) {
-            Err(Error::Io { .. }) => Ok((Tool::Pip, output(self.spare_pip()?.args(for_pip))?)),
+        match program::run(for_uv(Command::new(&self.uv).envs(plainly))) {
+            Err(Error::Io { .. }) => Ok((Tool::Pip, program::run(self.spare_pip()?.args(for_pip))?)),
             ran => Ok((Tool::Uv, ran?)),
         }
     }
@@ -123,18 +125,16 @@ impl<'a> Installer<'a> {
     /// The pip that comes with Python, in an environment of its own, and told to work for the user's.
     fn spare_pip(&self) -> Result<Command> {
         let whoami = "import sys; print(sys.base_prefix, sys.version); print(sys.executable, end='')";
-        let answer = output(Command::new(self.python).args(["-c", whoami]))?.stdout;
-        let answer = String::from_utf8_lossy(&answer);
+        let answer = program::run(Command::new(self.python).args(["-c", whoami]))?.stdout;
         let (base, executable) = answer.rsplit_once('\n').unwrap_or_default();
-        let mut digest = DefaultHasher::new();
-        base.hash(&mut digest);
-        let folder = assets::cached(&format!("pip-{:016x}", digest.finish()), |folder| {
-            let made = output(Command::new(self.python).args(["-m", "venv"]).arg(folder))?;
+        let digest = BuildHasherDefault::<DefaultHasher>::new().hash_one(base);
+        let folder = assets::cached(&format!("pip-{digest:016x}"), |folder| {
+            let made = program::run(Command::new(self.python).args(["-m", "venv"]).arg(folder))?;
             made.status.success().then_some(()).ok_or_else(|| {
                 Error::Backend(format!(
                     "{} has no pip, and uv is not on the PATH: install one of them. Python cannot supply pip either:\n{}",
                     self.python.display(),
-                    String::from_utf8_lossy(&[made.stdout, made.stderr].concat()).trim()
+                    [made.stdout, made.stderr].join("\n").trim()
                 ))
             })
         })?;
@@ -142,11 +142,6 @@ impl<'a> Installer<'a> {
         pip.args(["-m", "pip", "--python", executable]);
         Ok(pip)
     }
-}
-
-fn output(command: &mut Command) -> Result<Output> {
-    let output = command.stdin(Stdio::null()).output();
-    interrupt::check().and(output.map_err(Error::io("run", Path::new(command.get_program()))))
 }
 
 #[cfg(test)]

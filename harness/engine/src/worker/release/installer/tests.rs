@@ -52,7 +52,7 @@ fn without_pip_or_uv_a_project_is_built_and_the_environment_stays_as_it_was() {
 
     installer.install(&[project], &target, "mine").unwrap();
     assert!(target.join("mine.py").is_file());
-    assert_eq!(installer.installed().unwrap(), "theirs==2\n");
+    assert_eq!(installer.installed().unwrap(), "theirs==2");
 }
 
 #[test]
