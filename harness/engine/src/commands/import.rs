@@ -1,20 +1,17 @@
 //! `offcheck import`.
 
-use std::{
-    path::PathBuf,
-    process::{Command, Stdio},
-};
+use std::{path::PathBuf, process::Stdio};
 
-use super::console::{say, write_for_user};
+use super::console::hand_over;
 use crate::{
     case::Case,
     findings::reduce::module_count,
     report::text::count,
     support::{
         error::{Error, Exit, Result},
-        interrupt,
+        program,
     },
-    worker::{find_python, python_environment},
+    worker::{find_python, python},
 };
 
 #[derive(clap::Args)]
@@ -41,24 +38,19 @@ pub fn command(arguments: &Import) -> Result<Exit> {
         Error::Usage(format!("{} cannot be written as a case: {error}", arguments.source))
     })?;
 
-    match &arguments.out {
-        Some(out) => write_for_user(out, &text)?,
-        None => say(text.trim_end()),
-    }
+    let exit = hand_over(&text, arguments.out.as_deref())?;
     eprintln!("Imported {} and {}", count(module_count(&case), "module"), count(case.ties.len(), "tie"));
-    Ok(Exit::Clean)
+    Ok(exit)
 }
 
 impl Import {
     /// Has Python build the model and describe it.
     fn describe(&self) -> Result<Case> {
         let python = self.python.clone().unwrap_or_else(find_python);
-        let mut command = Command::new(&python);
-        command.envs(python_environment(None)?).stdin(Stdio::null()).stderr(Stdio::inherit());
+        let mut command = python::command(&python, &[])?;
         command.args(["-P", "-m", "offcheck.importing", &self.source]).args(&self.map);
-        let output = command.output().map_err(Error::io("run", &python))?;
-        interrupt::check()?;
-        match serde_json::from_slice(&output.stdout) {
+        let output = program::run(command.stderr(Stdio::inherit()))?;
+        match output.answer() {
             Ok(Answer::Case(case)) => Ok(*case),
             Ok(Answer::BadInput(problem)) => Err(Error::Usage(problem)),
             Ok(Answer::Missing(problem)) => Err(Error::Backend(problem)),

@@ -3,10 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use offcheck_protocol::Clause;
 
 use super::{
-    console::{Console, Watcher, conclude, say},
+    console::{Console, conclude, say},
     ledger::Ledger,
     start::start_worker,
 };
@@ -54,18 +53,16 @@ impl Replay {
 pub fn command(options: &Replay) -> Result<Exit> {
     let report = replay_watched(options, &Console::new(None, None))?;
     for replayed in &report.replays {
-        let file = replayed.file.display();
-        match (&replayed.skipped, replayed.broken.first()) {
-            (_, Some(clause)) => say(format_args!("  FAILED   {file}: {clause}")),
-            (Some(reason), _) => say(format_args!("  skipped  {file}: {}", text::plain(reason))),
+        let (outcome, note) = match (replayed.broken.first(), &replayed.skipped, &replayed.caveat) {
+            (Some(clause), ..) => ("FAILED", format!(": {clause}")),
+            (_, Some(reason), _) => ("skipped", format!(": {}", text::plain(reason))),
             _ if replayed.held.is_empty() => {
-                say(format_args!("  skipped  {file}: it exercises nothing that the backend claims"))
+                ("skipped", ": it exercises nothing that the backend claims".into())
             }
-            _ => match &replayed.caveat {
-                Some(caveat) => say(format_args!("  partly   {file}: nothing failed, but {caveat}")),
-                None => say(format_args!("  passed   {file}")),
-            },
-        }
+            (.., Some(caveat)) => ("partly", format!(": nothing failed, but {caveat}")),
+            _ => ("passed", String::new()),
+        };
+        say(format_args!("  {outcome:9}{}{note}", replayed.file.display()));
     }
     say("");
     Ok(conclude(&report))
@@ -73,16 +70,16 @@ pub fn command(options: &Replay) -> Result<Exit> {
 
 /// Runs stored cases, each in a fresh process, and writes the report. No known failure excuses one.
 pub fn replay(options: &Replay) -> Result<Report> {
-    replay_watched(options, &())
+    replay_watched(options, &Console::default())
 }
 
-fn replay_watched(options: &Replay, watcher: &dyn Watcher) -> Result<Report> {
+fn replay_watched(options: &Replay, console: &Console) -> Result<Report> {
     let Replay { subject, out, .. } = options;
     Attempt::new(&subject.backend, subject.devices, out.as_deref())
-        .make(|attempt| replay_all(options, watcher, attempt))
+        .make(|attempt| replay_all(options, console, attempt))
 }
 
-fn replay_all(options: &Replay, watcher: &dyn Watcher, attempt: &mut Attempt) -> Result<Report> {
+fn replay_all(options: &Replay, console: &Console, attempt: &mut Attempt) -> Result<Report> {
     let Replay { subject, paths, same_process, no_scripts, .. } = options;
     let cases = stored::read_all(paths)?;
     let mut launch = subject.launch()?;
@@ -93,13 +90,13 @@ fn replay_all(options: &Replay, watcher: &dyn Watcher, attempt: &mut Attempt) ->
     let out = attempt.folder("replay")?;
     let mut worker = start_worker(subject, &launch)?;
     let mut ledger = Ledger::new(subject, &worker, out);
-    watcher.started(&ledger.save()?);
+    console.started(&ledger.save()?);
     let ending = cases.iter().try_for_each(|(file, case)| {
         interrupt::check()?;
         if !same_process {
             worker.refresh()?;
         }
-        match replay_one(&mut worker, case, file, !same_process, &mut ledger, watcher) {
+        match replay_one(&mut worker, case, file, !same_process, &mut ledger, console) {
             Err(Error::Backend(message)) => ledger.base.errors.push(format!("{}: {message}", file.display())),
             other => other?,
         }
@@ -115,7 +112,7 @@ fn replay_one(
     file: &Path,
     fresh: bool,
     ledger: &mut Ledger,
-    watcher: &dyn Watcher,
+    console: &Console,
 ) -> Result<()> {
     let tags = tags_of(case);
     if let Some(reason) = worker.capabilities.obstacle(&tags) {
@@ -124,10 +121,7 @@ fn replay_one(
     }
     let mut trial = execute::run(worker, case)?;
     // A busy machine can kill or starve a worker, and then it does not happen again.
-    let silent = |failure: &&execute::Failure| {
-        failure.breaks(Clause::ValidNoHang) || failure.breaks(Clause::ValidNoCrash)
-    };
-    if let Some(failure) = trial.failure.as_ref().filter(silent).filter(|_| fresh)
+    if let Some(failure) = trial.failure.as_ref().filter(|failure| fresh && failure.is_breakdown())
         && triage::confirm(worker, failure.clone(), &[])?.is_none()
     {
         worker.refresh()?;
@@ -138,9 +132,8 @@ fn replay_one(
     trial.advisories.iter().try_for_each(|advisory| ledger.note_advisory(advisory))?;
     if let Some(failure) = trial.failure {
         let cause = Cause { source: Some(file.to_owned()), ..Cause::new(failure) };
-        ledger.store(&cause)?;
-        watcher.found(&ledger.findings(&cause));
-        ledger.causes.push(cause);
+        console.found(&ledger.findings(&cause));
+        ledger.keep(cause)?;
     }
     Ok(())
 }

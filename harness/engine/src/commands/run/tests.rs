@@ -1,8 +1,9 @@
 //! Each safeguard against a false accusation, on each kind of case.
 
-use std::{fs, path::Path, sync::Mutex};
+use std::{fs, path::Path};
 
 use offcheck_protocol::Devices;
+use parking_lot::Mutex;
 
 use super::{
     Search,
@@ -60,7 +61,7 @@ fn judge_each_kind(now: &str, before: Option<&str>, check: impl Fn(&Report)) {
         let shared = Shared {
             search: &search,
             ledger: Mutex::new(Ledger::new(&search.subject, &worker, out)),
-            watcher: &(),
+            console: &Default::default(),
             baselines: baseline.clone().map(Baselines::chosen).unwrap_or_default(),
             older: None,
             untried: Vec::new(),
@@ -70,7 +71,7 @@ fn judge_each_kind(now: &str, before: Option<&str>, check: impl Fn(&Report)) {
         job.start_afresh().unwrap();
         let ending = job.examine(&case, Tally::Case(&tags_of(&case))).map(drop);
         worker = job.worker;
-        check(&shared.ledger.into_inner().unwrap().finish(ending).unwrap());
+        check(&shared.ledger.into_inner().finish(ending).unwrap());
     }
 }
 
