@@ -1,8 +1,12 @@
+import os
 from pathlib import Path
 
 import pytest
 from offcheck import simcuda
 from wire_client import Worker
+
+# Before torch is imported. The tensors here are small, and on a busy machine its threads mostly spin.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session")
