@@ -1,5 +1,6 @@
 //! The suites with fixed names, in one binary.
 
+mod deep_imports;
 mod reference;
 #[path = "../support/mod.rs"]
 mod support;

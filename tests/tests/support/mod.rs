@@ -1,9 +1,8 @@
 //! Searches and replays as every suite runs them: seeded, on one worker, in a folder of their own.
 #![allow(dead_code, reason = "each test binary uses a part")]
 
-use std::{env, path::PathBuf, process::ExitCode};
+use std::{env, path::PathBuf};
 
-use libtest_mimic::{Arguments, Trial};
 use offcheck::{
     Exit, Replay, Report, Search, Subject,
     protocol::{Clause, Devices},
@@ -14,7 +13,7 @@ use tempfile::TempDir;
 /// The seed of every search that needs only one.
 pub const SEED: u64 = 1;
 /// The cases of a default run.
-pub const DEFAULT_CASES: u64 = 2000;
+const DEFAULT_CASES: u64 = 2000;
 /// The parts in which [`hunt`] takes a default run.
 const SHARDS: u32 = 5;
 
@@ -126,16 +125,4 @@ pub fn hunt(backend: &str, devices: Devices, clause: Clause) -> (Run, Finding) {
         others.extend(run.report.findings.iter().map(|found| format!("{}: {}", found.clause, found.message)));
     }
     panic!("no finding of {clause} in {DEFAULT_CASES} cases. Other findings: {others:#?}")
-}
-
-/// A test that fails by panicking, as the usual ones do.
-pub fn trial(name: impl Into<String>, test: impl FnOnce() + Send + 'static) -> Trial {
-    Trial::test(name, move || {
-        test();
-        Ok(())
-    })
-}
-
-pub fn main(trials: impl IntoIterator<Item = Trial>) -> ExitCode {
-    libtest_mimic::run(&Arguments::from_args(), trials.into_iter().collect()).exit_code()
 }

@@ -197,7 +197,6 @@ fn deep_a_baseline_that_cannot_be_had_is_an_error() {
 #[test]
 fn deep_excuses_that_cannot_be_checked_are_said_to_be() {
     let desk = Desk::new();
-    desk.write("worker.py", WORKER);
     let run = format!("FROZEN_BUG=1 run 'cmd:python3 worker.py' {SEARCH}");
     desk.offcheck(&format!("{run} --update-known known.toml"), 0);
     assert_has(

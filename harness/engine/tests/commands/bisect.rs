@@ -1,8 +1,8 @@
 use std::{fs, os::unix::fs::PermissionsExt};
 
-use crate::support::{Desk, assert_has};
+use crate::support::{Desk, OFFLOADED, assert_has};
 
-/// A Python whose pip has five releases, and whose worker is the toy: 0.9 is too old, 0.39 is good, 0.40 does not
+/// A Python whose pip has five releases, and whose worker needs no torch: 0.9 is too old, 0.39 is good, 0.40 does not
 /// start, and the others are bad.
 const PYTHON: &str = r#"#!/bin/sh
 case "$*" in
@@ -13,17 +13,15 @@ esac
 case "$PYTHONPATH" in
   *diffusers-0.39*) ;;
   *diffusers-0.40*) echo "no such module" >&2; exit 1 ;;
-  *) export TOY_BUG=1 ;;
+  *) export FROZEN_BUG=1 ;;
 esac
-exec "${OFFCHECK_PYTHON:-python3}" -m offcheck.worker toy.py
+exec "${OFFCHECK_PYTHON:-python3}" worker.py
 "#;
-const CASE: &str =
-    "format = 1\ntensors = [{ path = 'b', role = 'buffer' }]\nsteps = [{ op = 'infer-map' }]\n";
 const BISECT: &str = "OFFCHECK_CACHE=cache bisect diffusers case.toml --python ./python --devices cpu";
 
 fn desk(about: &str) -> Desk {
     let desk = Desk::new();
-    desk.write("case.toml", &format!("{CASE}[about]\n{about}"));
+    desk.write("case.toml", &format!("{OFFLOADED}[about]\n{about}"));
     desk.write("python", PYTHON);
     fs::set_permissions(desk.path("python"), fs::Permissions::from_mode(0o755)).unwrap();
     desk
@@ -31,15 +29,14 @@ fn desk(about: &str) -> Desk {
 
 #[test]
 fn the_release_that_broke_a_case_is_found_past_an_untestable_one() {
-    let said = desk("clause = 'accepts-valid.no-error'").offcheck(&format!("{BISECT} --to 0.41"), 0);
+    let said = desk("clause = 'same-state.values'").offcheck(&format!("{BISECT} --to 0.41"), 0);
     let found = "Broken in 0.41, or in the untestable 0.40. The last good release is 0.39.";
     assert_has(&said, &["cannot drive diffusers 0.9:", found, "Still broken in 0.41"]);
 }
 
 #[test]
 fn a_failure_of_another_clause_is_neither_good_nor_bad() {
-    let said =
-        desk("clause = 'single-device-collapse.inferred'").offcheck(&format!("{BISECT} --releases 0.42"), 3);
+    let said = desk("clause = 'clean-removal.plain'").offcheck(&format!("{BISECT} --releases 0.42"), 3);
     assert_has(&said, &["fails in another way", "no release could be tested"]);
 }
 

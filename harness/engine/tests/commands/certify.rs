@@ -1,6 +1,8 @@
 use serde_json::json;
 
-use crate::support::{Desk, TOY, assert_has};
+use crate::support::{Desk, OFFLOADED, TOY, WORKER, assert_has};
+
+const CERTIFY: &str = "certify 'cmd:python3 worker.py' --devices cpu --jobs 1 --seed 1 --out out";
 
 #[test]
 fn claiming_little_earns_a_certificate_but_no_level() {
@@ -23,7 +25,8 @@ fn a_claim_that_falls_short_gets_no_certificate_nor_keeps_an_old_one() {
     let desk = Desk::new();
     desk.store("out", &crate::support::report(1, 1));
     desk.write("out/certificate.json", "{}");
-    let said = desk.offcheck(&format!("TOY_CLAIMS=recovers certify {TOY} --exercises 1 --time 0.5"), 3);
+    desk.write("worker.py", &WORKER.replace(r#""claims": ["#, r#""claims": ["recovers", "#));
+    let said = desk.offcheck(&format!("{CERTIFY} --exercises 1 --time 0.5"), 3);
     assert_has(&said, &["recovers (0)", "No certificate"]);
     assert!(!desk.path("out/certificate.json").exists());
     assert_has(&desk.read("out/summary.md"), &["no verdict", "recovers (0)"]);
@@ -32,22 +35,22 @@ fn a_claim_that_falls_short_gets_no_certificate_nor_keeps_an_old_one() {
 #[test]
 fn a_bug_denies_the_certificate_and_once_known_keeps_it_from_being_clean() {
     let desk = Desk::new();
-    desk.offcheck(&format!("TOY_BUG=1 certify {TOY} --exercises 40"), 1);
+    // Only a model with a buffer has the bug, so the other cases still exercise each claim.
+    let buffered = r#"any(slot["role"] == "buffer" for slot in module["slots"])"#;
+    desk.write("worker.py", &WORKER.replace(r#"os.environ.get("FROZEN_BUG")"#, buffered));
+    desk.offcheck(&format!("{CERTIFY} --exercises 40"), 1);
     assert!(!desk.path("out/certificate.json").exists());
 
-    desk.write(
-        "case.toml",
-        "format = 1\ntensors = [{ path = 'b', role = 'buffer' }]\nsteps = [{ op = 'infer-map' }]",
-    );
-    let entry = "id = 'buffers'\nversions = '*'\nreason = 'No buffers.'\nclauses = ['accepts-valid.no-error']\n\
-                 errors = ['Refused']\nneeds = ['infer-map']\nwitness = 'case.toml'";
+    desk.write("case.toml", &format!("{OFFLOADED}tensors = [{{ path = 'a.b', role = 'buffer' }}]"));
+    let entry = "id = 'buffers'\nversions = '*'\nreason = 'No buffers.'\nclauses = ['same-state.values']\n\
+                 needs = ['offload']\nwitness = 'case.toml'";
     desk.write("known.toml", &format!("format = 1\n[[known]]\n{entry}"));
-    desk.offcheck(&format!("TOY_BUG=1 certify {TOY} --exercises 3 --known known.toml"), 0);
+    desk.offcheck(&format!("{CERTIFY} --exercises 3 --known known.toml"), 0);
     let certificate = desk.json("out/certificate.json");
     assert_eq!(
         json!([certificate["clean"], certificate["known_failures"][0]["id"]]),
         json!([false, "buffers"])
     );
-    assert_eq!(certificate["unmet"]["offload"]["accepts-valid.no-error"], "known-to-fail");
+    assert_eq!(certificate["unmet"]["offload"]["same-state.values"], "known-to-fail");
     assert_has(&desk.read("out/certificate.md"), &["1 known failure", "No buffers."]);
 }

@@ -1,4 +1,4 @@
-use crate::support::{Desk, add_finding, assert_has, report, set_status};
+use crate::support::{Desk, QUICK, add_finding, assert_has, report, set_status};
 
 #[test]
 fn the_table_tells_the_six_outcomes_apart() {
@@ -32,10 +32,10 @@ fn the_table_tells_the_six_outcomes_apart() {
 fn a_backend_is_run_beside_a_stored_report() {
     let desk = Desk::new();
     desk.store("stored", &report(1, 1));
-    let said = desk.offcheck("compare stored toy.py --devices cpu --cases 20 --jobs 1 --seed 5 --out out", 0);
-    assert_has(&said, &["partly claimed (1/4)", "the CPU"]);
-    assert_has(&desk.read("out/compare.md"), &["| Seed | 7 | 5 |", "| Cases | 10 | 20 |"]);
-    assert_has(&desk.read("out/2/report.html"), &["toy 1.0"]);
+    let said = desk.offcheck(&format!("compare stored {QUICK} --out out"), 0);
+    assert_has(&said, &["partly claimed (1/2)", "the CPU"]);
+    assert_has(&desk.read("out/compare.md"), &["| Seed | 7 | 1 |", "| Cases | 10 | 20 |"]);
+    assert_has(&desk.read("out/2/report.html"), &["frozen-worker 1"]);
 }
 
 #[test]

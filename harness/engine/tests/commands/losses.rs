@@ -2,11 +2,9 @@
 
 use std::{fs, process::Command, thread, time::Duration};
 
-use crate::support::{ADAPTER, Desk, TOY, assert_has};
+use crate::support::{ADAPTER, Desk, OFFLOADED, TOY, assert_has};
 
 const PRECIOUS: &str = "precious = true\n";
-const BUFFER: &str =
-    "format = 1\ntensors = [{ path = 'b', role = 'buffer' }]\nsteps = [{ op = 'infer-map' }]";
 const ON_DISK: &str = "format = 1
 modules = [{ path = 'a', kind = 'linear' }]
 steps = [{ op = 'offload', to = 'disk' }, { op = 'update', tensor = 'a.weight', fault = 'disk-full' }]";
@@ -14,13 +12,13 @@ steps = [{ op = 'offload', to = 'disk' }, { op = 'update', tensor = 'a.weight', 
 #[test]
 fn a_file_in_the_way_of_out_is_set_aside() {
     let desk = Desk::new();
-    desk.write("case.toml", BUFFER);
+    desk.write("case.toml", OFFLOADED);
     desk.write("model.py", "from torch import nn\nmodel = lambda: nn.Sequential(nn.Linear(2, 2))");
     desk.store("one", &crate::support::report(1, 1));
     desk.write("mine.toml.previous", "older");
     for (line, file, copy) in [
         (
-            "TOY_BUG=1 reduce toy.py case.toml --devices cpu --out mine.toml",
+            "FROZEN_BUG=1 reduce 'cmd:python3 worker.py' case.toml --devices cpu --out mine.toml",
             "mine.toml",
             "mine.toml.previous-2",
         ),

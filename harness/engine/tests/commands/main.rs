@@ -1,22 +1,30 @@
-//! The commands, run as a user runs them, on canned reports and on a small Python adapter.
+//! The commands, run as a user runs them, on canned reports, on toys and on the real libraries.
 
+mod adapters;
 mod baseline;
 mod bisect;
 mod causes;
 mod certify;
 mod compare;
+mod deep_plants;
 mod formats;
 mod harmless;
 mod import;
+mod libraries;
 mod losses;
 mod merge;
 mod models;
 mod new_adapter;
 mod options;
+mod plants;
 mod races;
 mod recipes;
 mod releases;
+mod scripts;
+mod shapes;
+mod signals;
 mod support;
+mod unreached;
 mod unstarted;
 mod update_known;
 mod vacuous;

@@ -166,7 +166,6 @@ fn reports_that_are_not_of_one_run_are_refused_and_only_that_is_written() {
 #[test]
 fn shards_merge_only_if_their_options_would_give_one_verdict() {
     let desk = Desk::new();
-    desk.write("worker.py", WORKER);
     // A known failure of real models that neither shard meets leaves no other trace in their reports.
     let real =
         "layout = { way = 'auto', budgets = { cpu = 1 } }\nsteps = []\nmodel = { source = 'type:gpt2' }";

@@ -124,7 +124,7 @@ fn deep_a_step_of_an_adapters_own_holds_and_a_bug_planted_in_it_is_found() {
 #[test]
 fn shards_merge_into_the_whole_run() {
     let desk = desk();
-    let line = "run offloads.py --devices cpu --seed 1 --no-scripts --model m.py:Peeks --model m.py:PeeksToo";
+    let line = "run offloads.py --devices cpu --seed 1 --jobs 1 --no-scripts --model m.py:Peeks --model m.py:PeeksToo";
     (1..=2).for_each(|index| drop(desk.offcheck(&format!("{line} --shard {index}/2 --out {index}"), 1)));
     assert_eq!(desk.json("1/report.json")["models"].as_object().unwrap().len(), 1);
     desk.offcheck("merge 1 2 --out out", 1);

@@ -14,9 +14,12 @@ use strum::VariantArray;
 pub const ADAPTER: &str = include_str!("adapter.py");
 /// The toy adapter, on the devices and with the number of workers that start soonest.
 pub const TOY: &str = "toy.py --devices cpu --jobs 1 --seed 1 --out out";
-/// A worker without torch, and a short search of it once it is in `worker.py`.
+/// A worker without torch, which starts at once, and a short search of it. With `FROZEN_BUG` set, it loses values.
 pub const WORKER: &str = include_str!("../release_3193c86/worker.py");
 pub const QUICK: &str = "'cmd:python3 worker.py' --devices cpu --jobs 1 --seed 1 --cases 20";
+/// A case that shows that bug.
+pub const OFFLOADED: &str =
+    "format = 1\nmodules = [{ path = 'a', kind = 'linear' }]\nsteps = [{ op = 'offload' }]\n";
 
 pub struct Desk(tempfile::TempDir);
 
@@ -24,6 +27,7 @@ impl Desk {
     pub fn new() -> Self {
         let desk = Self(tempfile::tempdir().unwrap());
         desk.write("toy.py", ADAPTER);
+        desk.write("worker.py", WORKER);
         desk
     }
 

@@ -2,9 +2,7 @@
 
 use rstest::rstest;
 
-use crate::support::{Desk, QUICK, WORKER, assert_has};
-
-const CASE: &str = "format = 1\nmodules = [{ path = 'a', kind = 'linear' }]\nsteps = [{ op = 'offload' }]";
+use crate::support::{Desk, OFFLOADED, QUICK, assert_has};
 
 #[rstest]
 #[case::the_worker_dies("run 'cmd:python3 dies.py' --jobs 1", 3, "out of luck")]
@@ -18,7 +16,7 @@ const CASE: &str = "format = 1\nmodules = [{ path = 'a', kind = 'linear' }]\nste
 fn the_error_is_in_every_format(#[case] line: &str, #[case] status: i32, #[case] error: &str) {
     let desk = Desk::new();
     desk.write("dies.py", "exit('out of luck')");
-    desk.write("case.toml", CASE);
+    desk.write("case.toml", OFFLOADED);
     desk.offcheck(&format!("{line} --out out"), status);
     for file in ["summary.md", "junit.xml", "report.html"] {
         let text = desk.read(&format!("out/{file}"));
@@ -32,7 +30,6 @@ fn the_error_is_in_every_format(#[case] line: &str, #[case] status: i32, #[case]
 #[test]
 fn an_error_between_the_start_and_the_first_case_is_in_the_report() {
     let desk = Desk::new();
-    desk.write("worker.py", WORKER);
     let entry = "id = 'a'\nversions = '*'\nreason = 'old'\nclauses = []\nwitness = 'gone.toml'";
     desk.write("known.toml", &format!("format = 1\n[[known]]\n{entry}"));
     desk.offcheck(&format!("run {QUICK} --known known.toml --out out"), 2);
@@ -42,7 +39,6 @@ fn an_error_between_the_start_and_the_first_case_is_in_the_report() {
 #[test]
 fn mistakes_cost_no_results_and_leave_no_stray_folder() {
     let desk = Desk::new();
-    desk.write("worker.py", WORKER);
     desk.offcheck(&format!("run {QUICK} --out out"), 0);
     let results = desk.read("out/report.json");
     desk.write("mine/summary.md", "mine");

@@ -1,4 +1,4 @@
-use crate::support::{Desk, TOY, assert_has};
+use crate::support::{Desk, OFFLOADED, QUICK, TOY, WORKER, assert_has};
 
 const OTHER_VERSION: &str = "# Our own notes.
 format = 1
@@ -35,8 +35,9 @@ fn deep_findings_come_and_go_and_the_users_words_stay() {
 fn a_new_file_starts_from_the_shipped_entries() {
     let desk = Desk::new();
     // At this version no shipped entry applies to the toy, whatever its name.
-    desk.write("toy.py", &crate::support::ADAPTER.replace(r#""toy""#, r#""accelerate""#));
-    desk.offcheck(&format!("TOY_VERSION=0.0.1 run {TOY} --cases 5 --update-known new/known.toml"), 0);
+    let renamed = WORKER.replace("frozen-worker", "accelerate");
+    desk.write("worker.py", &renamed.replace(r#""version": "1""#, r#""version": "0.0.1""#));
+    desk.offcheck(&format!("run {QUICK} --update-known new/known.toml"), 0);
     let entries = |text: &str| {
         let known = text.parse::<toml::Table>().unwrap().remove("known");
         known.map_or(Vec::new(), |known| known.as_array().unwrap().clone())
@@ -107,12 +108,26 @@ fn deep_the_same_run_passes_with_the_updated_file(
 }
 
 #[test]
+fn a_stale_entry_fails_the_run_unless_it_is_for_other_versions() {
+    let desk = Desk::new();
+    desk.write("healthy.toml", OFFLOADED);
+    let entry = |id, versions| {
+        format!(
+            "[[known]]\nid = '{id}'\nversions = '{versions}'\nreason = 'none'\nclauses = ['stays-meta.parameters']\nneeds = ['offload']\nwitness = 'healthy.toml'\n"
+        )
+    };
+    desk.write("known.toml", &format!("format = 1\n{}{}", entry("mended", "*"), entry("to-come", ">=99")));
+    desk.offcheck(&format!("run {QUICK} --known known.toml --from healthy.toml --out out"), 1);
+    assert_eq!(desk.json("out/report.json")["stale"], serde_json::json!(["mended"]));
+}
+
+#[test]
 fn an_entry_whose_witness_cannot_run_is_named() {
     let desk = Desk::new();
     desk.write("ancient.toml", "format = 1\nmodules = [{ path = 'a', kind = 'linear' }]\nsteps = [{ op = 'offload' }, { op = 'infer-map' }]");
     desk.write("known.toml", &OTHER_VERSION.replace("<0.5", "*"));
-    let said = desk.offcheck(&format!("run {TOY} --cases 5 --known known.toml"), 0);
+    let said = desk.offcheck(&format!("run {QUICK} --known known.toml --out out"), 0);
     for text in [said, desk.read("out/summary.md"), desk.read("out/report.html")] {
-        assert_has(&text, &["ancient", "nothing", "does not offer `offload`"]);
+        assert_has(&text, &["ancient", "nothing", "does not offer `infer-map`"]);
     }
 }

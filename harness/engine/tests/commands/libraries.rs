@@ -1,13 +1,9 @@
-//! The command against real libraries: what it finds, what it excuses, and how it stops.
-
-mod unreached;
+//! The command against real libraries: what it finds, and what it excuses.
 
 use std::{
     fs,
     path::{Path, PathBuf},
-    process::{Command, Stdio},
-    thread::sleep,
-    time::Duration,
+    process::Command,
 };
 
 use offcheck::{
@@ -17,6 +13,8 @@ use offcheck::{
 };
 use rstest::rstest;
 use tempfile::{TempDir, tempdir};
+
+use crate::unreached;
 
 const CHECKOUT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
 
@@ -136,29 +134,6 @@ fn a_known_failure_does_not_hide_a_new_bug_of_the_same_clause_in_the_same_step()
 }
 
 #[test]
-fn a_stale_entry_fails_the_run_unless_it_is_for_other_versions() {
-    let folder = tempdir().unwrap();
-    let healthy = "format = 1\nmodules = [{ path = 'a', kind = 'linear' }]\nsteps = [{ op = 'offload' }]";
-    fs::write(folder.path().join("healthy.toml"), healthy).unwrap();
-    let entry = |id, versions| {
-        format!(
-            "[[known]]\nid = '{id}'\nversions = '{versions}'\nreason = 'none'\nclauses = ['stays-meta.parameters']\nneeds = ['offload']\nwitness = 'healthy.toml'\n"
-        )
-    };
-    fs::write(
-        folder.path().join("known.toml"),
-        format!("format = 1\n{}{}", entry("mended", "*"), entry("to-come", ">=99")),
-    )
-    .unwrap();
-    fs::write(folder.path().join("toy.py"), include_str!("../../python/offcheck/templates/adapter.py"))
-        .unwrap();
-    let arguments =
-        ["toy.py", "--known", "known.toml", "--from", "healthy.toml", "--cases", "1", "--devices", "cpu"];
-    let (exit, report) = finish(&folder, &mut run(&folder, &arguments));
-    assert_eq!((exit, report.stale), (Some(1), vec!["mended".to_owned()]));
-}
-
-#[test]
 fn the_model_agrees_with_plain_pytorch() {
     let folder = tempdir().unwrap();
     let adapter = r#"
@@ -179,32 +154,6 @@ class Idle(Adapter):
         finish(&folder, &mut run(&folder, &["idle.py", "--devices", "cpu", "--cases", "600"]));
     assert_eq!(exit, Some(0), "{report}");
     assert!(report.invariants[&Invariant::SameOutput].exercised > 200, "{report}");
-}
-
-#[rstest]
-fn a_signal_leaves_an_incomplete_report_with_its_findings_and_nothing_else(
-    #[values(libc::SIGINT, libc::SIGTERM)] signal: i32,
-) {
-    let (folder, scratch) = (tempdir().unwrap(), tempdir().unwrap());
-    fs::write(folder.path().join("toy.py"), include_str!("commands/adapter.py")).unwrap();
-    let mut command = run(&folder, &["toy.py", "--devices", "cpu", "--time", "600"]);
-    command.env("TOY_BUG", "1");
-    let mut child = command.env("TMPDIR", scratch.path()).stdout(Stdio::null()).spawn().unwrap();
-    let report = || Report::read(&folder.path().join("out"));
-    while !report().is_ok_and(|report| !report.findings.is_empty()) {
-        assert_eq!(child.try_wait().unwrap(), None);
-        sleep(Duration::from_millis(20));
-    }
-    // SAFETY: the process is our own child, and has not been waited for.
-    unsafe { libc::kill(child.id() as i32, signal) };
-
-    assert_eq!(child.wait().unwrap().code(), Some(1));
-    let report = report().unwrap();
-    assert!(!report.complete);
-    for finding in &report.findings {
-        offcheck::Case::read(&report.folder.join(&finding.case)).unwrap();
-    }
-    assert_eq!(fs::read_dir(scratch.path()).unwrap().count(), 0);
 }
 
 #[rstest]

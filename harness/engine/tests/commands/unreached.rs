@@ -1,4 +1,4 @@
-//! What searches leave of each library, against the excuses in this folder.
+//! What searches leave of each library, against the excuses in `tests/unreached`.
 
 use std::{collections::BTreeMap, fs};
 

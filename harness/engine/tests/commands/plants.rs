@@ -44,7 +44,7 @@ pub fn planted(library: &str, file: &str, old: &str, new: &str) -> TempDir {
 }
 
 pub fn all() -> Vec<Plant> {
-    serde_json::from_str(include_str!("plants.json")).unwrap()
+    serde_json::from_str(include_str!("../plants/plants.json")).unwrap()
 }
 
 impl Plant {

@@ -1,14 +1,14 @@
 //! The reference on a real model, against transformers. The first run downloads 550 MB.
 
-#[path = "../examples/support/gpt2.rs"]
+#[path = "../../examples/support/gpt2.rs"]
 mod gpt2;
-#[path = "support/python.rs"]
-mod python;
 
 use std::{fs, path::Path};
 
 use offcheck_reference::Target;
 use tch::Tensor;
+
+use crate::python;
 
 #[test]
 fn gpt2_matches_transformers_resident_offloaded_rolled_back_and_reloaded() {

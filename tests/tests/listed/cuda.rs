@@ -3,17 +3,20 @@
 //! A seed makes the same cases only for the same number of devices. So verdicts are compared by run,
 //! and then by replaying on simulated devices the very cases that failed on real ones.
 
-mod support;
+use std::{env, fs};
 
-use std::{env, fs, process::ExitCode};
-
+use libtest_mimic::Trial;
 use offcheck::{
     Exit, Report,
     protocol::{Devices, Invariant},
     report::{Finding, Shows, Status},
 };
 use offcheck_tests::Mutant;
-use support::{SEED, run, search, trial};
+
+use crate::{
+    support::{self, SEED, run, search},
+    trial,
+};
 
 const REFERENCE_CASES: u64 = 1500;
 const ACCELERATE_CASES: u64 = 500;
@@ -71,13 +74,13 @@ fn mutant_is_caught_on_both(name: &str) {
     support::hunt(&backend, Devices::Sim, clause);
 }
 
-fn main() -> ExitCode {
+pub fn trials() -> Vec<Trial> {
     let backends = [
-        trial("reference_holds", reference_holds),
-        trial("accelerate_gets_the_same_verdicts", accelerate_gets_the_same_verdicts),
+        trial("cuda::reference_holds", reference_holds),
+        trial("cuda::accelerate_gets_the_same_verdicts", accelerate_gets_the_same_verdicts),
     ];
     let mutants =
-        MUTANTS.map(|name| trial(format!("caught_on_both::{name}"), || mutant_is_caught_on_both(name)));
+        MUTANTS.map(|name| trial(format!("cuda::caught_on_both::{name}"), || mutant_is_caught_on_both(name)));
     let ignored = !has_gpu();
-    support::main(backends.into_iter().chain(mutants).map(|trial| trial.with_ignored_flag(ignored)))
+    backends.into_iter().chain(mutants).map(|trial| trial.with_ignored_flag(ignored)).collect()
 }

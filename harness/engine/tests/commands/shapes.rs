@@ -1,22 +1,19 @@
 //! The opt-in shapes that the reference does not take: each shows a fault that no other case does.
 
-use std::{fs, path::Path};
+use std::fs;
 
 use offcheck::{
     Exit, Report, Search,
     protocol::{Clause, Feature},
 };
 
-/// Runs a subclass of the adapter in shapes/aligner.py, which has this body.
+const ALIGNER: &str = include_str!("toys/aligner.py");
+
+/// Runs a subclass of that adapter, which has this body.
 fn run(body: &str, cases: u64) -> Report {
     let folder = tempfile::tempdir().unwrap();
-    let library = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/shapes/aligner.py");
     let adapter = folder.path().join("adapter.py");
-    fs::write(
-        &adapter,
-        format!("{}\n\nclass Variant(Aligner):\n{body}\n", fs::read_to_string(library).unwrap()),
-    )
-    .unwrap();
+    fs::write(&adapter, format!("{ALIGNER}\n\nclass Variant(Aligner):\n{body}\n")).unwrap();
     let mut search = Search::new(adapter.to_str().unwrap());
     (search.seed, search.cases, search.jobs) = (Some(1), Some(cases), Some(1));
     (search.out, search.no_scripts) = (Some(folder.path().join("out")), true);

@@ -1,8 +1,6 @@
 //! Neither a baseline nor the known failures let a planted regression pass, and what an adapter runs of its
 //! library is also judged.
 
-mod plants;
-
 use std::{
     collections::{BTreeSet, HashMap},
     fs,
@@ -12,6 +10,8 @@ use std::{
 
 use offcheck::{Report, protocol::Clause};
 use rstest::rstest;
+
+use crate::plants;
 
 /// A fault in a function that only the adapter's options reach, and a case that shows it.
 #[derive(serde::Deserialize)]

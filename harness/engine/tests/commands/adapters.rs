@@ -1,7 +1,7 @@
 //! The adapters that an author starts from work as they are, and a broken one is explained.
 
 use std::{
-    env, fs,
+    fs,
     path::{Path, PathBuf},
     process::{Command, Output},
 };
@@ -41,17 +41,9 @@ fn the_template_passes() {
 }
 
 #[test]
-fn an_adapter_for_one_operation_passes_through_the_pytest_entry_point() {
+fn an_adapter_for_one_operation_passes() {
     let (adapter, out) = (in_checkout("examples/infer_map.py"), tempfile::tempdir().unwrap());
-    let test =
-        "import sys, offcheck.testing as t; t.check(sys.argv[1], out=sys.argv[2], cases=100, seed=1, jobs=1)";
-    let output = Command::new(env::var_os("OFFCHECK_PYTHON").expect("cargo's configuration sets it"))
-        .args(["-c", test])
-        .args([&adapter, out.path()])
-        .env("PYTHONPATH", in_checkout("harness/python"))
-        .env("OFFCHECK_COMMAND", OFFCHECK)
-        .output();
-    let report = passed(&output.unwrap(), out.path());
+    let report = passed(&offcheck("run", &adapter, "--cases 100", out.path()), out.path());
     assert_held(&report, &["single-device-collapse.inferred"]);
 }
 

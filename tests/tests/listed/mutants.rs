@@ -1,9 +1,8 @@
 //! The judge can fail: each mutant is caught by the clause that it breaks, in a few lines.
 
-mod support;
+use std::collections::BTreeSet;
 
-use std::{collections::BTreeSet, process::ExitCode};
-
+use libtest_mimic::Trial;
 use offcheck::{
     Exit,
     protocol::{Devices, Invariant},
@@ -11,7 +10,8 @@ use offcheck::{
 };
 use offcheck_tests::Mutant;
 use strum::VariantArray;
-use support::trial;
+
+use crate::{support, trial};
 
 const MOST_MODULES: usize = 5;
 const MOST_STEPS: usize = 5;
@@ -44,15 +44,17 @@ fn every_invariant_has_a_mutant() {
     assert_eq!(covered, judged.collect());
 }
 
-fn main() -> ExitCode {
+pub fn trials() -> Vec<Trial> {
     // Each clause has its first mutant in the default profile.
     let mut clauses = BTreeSet::new();
     let mutants = Mutant::all().map(|mutant| {
         let profile = if clauses.insert(mutant.clause) { "" } else { "deep_" };
-        trial(format!("{profile}{}", mutant.name), || is_caught_and_reduced(mutant))
+        trial(format!("mutants::{profile}{}", mutant.name), || is_caught_and_reduced(mutant))
     });
-    support::main(mutants.chain([
-        trial("every_invariant_has_a_mutant", every_invariant_has_a_mutant),
-        trial("no_shape_is_met_without_its_feature", no_shape_is_met_without_its_feature),
-    ]))
+    mutants
+        .chain([
+            trial("mutants::every_invariant_has_a_mutant", every_invariant_has_a_mutant),
+            trial("mutants::no_shape_is_met_without_its_feature", no_shape_is_met_without_its_feature),
+        ])
+        .collect()
 }

@@ -1,17 +1,12 @@
 //! For any mutant and seed: if `--update-known` exits with 0, the same run passes with the file it wrote.
 
-mod support;
+use std::{env, process::Command};
 
-use std::{
-    env,
-    process::{Command, ExitCode},
-};
-
+use libtest_mimic::Trial;
 use offcheck_tests::Mutant;
-use support::trial;
 
-/// Has this binary act as the `offcheck` command, which cargo does not build for this package.
-const AS_COMMAND: &str = "OFFCHECK_TEST_AS_COMMAND";
+use crate::{AS_COMMAND, support, trial};
+
 /// Without `OFFCHECK_SEEDS`, one mutant in so many is tried, each with a seed of its own.
 const SAMPLE: usize = 32;
 
@@ -34,15 +29,16 @@ fn the_run_passes_with_what_it_wrote(mutant: &Mutant, seed: usize) {
     }
 }
 
-fn main() -> ExitCode {
-    if env::var_os(AS_COMMAND).is_some() {
-        return offcheck::main();
-    }
+pub fn trials() -> Vec<Trial> {
     let seeds: Option<usize> = env::var("OFFCHECK_SEEDS").ok().map(|seeds| seeds.parse().unwrap());
     let mutants = Mutant::all().enumerate().step_by(if seeds.is_some() { 1 } else { SAMPLE });
-    support::main(mutants.flat_map(|(index, mutant)| {
-        (0..seeds.unwrap_or(1)).map(move |round| 1000 * round + index).map(move |seed| {
-            trial(format!("{}::{seed}", mutant.name), move || the_run_passes_with_what_it_wrote(mutant, seed))
+    mutants
+        .flat_map(|(index, mutant)| {
+            (0..seeds.unwrap_or(1)).map(move |round| 1000 * round + index).map(move |seed| {
+                trial(format!("update_known::{}::{seed}", mutant.name), move || {
+                    the_run_passes_with_what_it_wrote(mutant, seed)
+                })
+            })
         })
-    }))
+        .collect()
 }

@@ -1,17 +1,17 @@
 //! Every tree in `corpora/` passes on the reference, and puts the clause of its bug to the test.
 
-mod support;
-
 use std::{
     fs,
     path::{Path, PathBuf},
-    process::ExitCode,
 };
 
+use libtest_mimic::Trial;
 use offcheck::{
     Case,
     protocol::{Devices, Invariant},
 };
+
+use crate::{support, trial};
 
 fn cases_below(folder: &Path) -> Vec<PathBuf> {
     let entries = fs::read_dir(folder).unwrap_or_else(|error| panic!("{}: {error}", folder.display()));
@@ -50,7 +50,7 @@ fn pass(files: &[PathBuf], devices: Devices) {
     }
 }
 
-fn main() -> ExitCode {
+fn trees() -> Vec<PathBuf> {
     let corpora = support::relocated("CARGO_MANIFEST_DIR", env!("CARGO_MANIFEST_DIR")).join("../corpora");
     let mut files = cases_below(&corpora);
     // The reference has no Python, which a real model needs, and lacks these steps. `deep_corpora` proves those cases.
@@ -58,8 +58,11 @@ fn main() -> ExitCode {
     let is_beyond = |line: &str| line == "[real]" || lacked.iter().any(|step| line.contains(step));
     files.retain(|file| !fs::read_to_string(file).unwrap().lines().any(is_beyond));
     files.sort();
-    support::main([Devices::Cpu, Devices::Sim].map(|devices| {
-        let files = files.clone();
-        support::trial(devices.to_string(), move || pass(&files, devices))
-    }))
+    files
+}
+
+pub fn trials() -> Vec<Trial> {
+    [Devices::Cpu, Devices::Sim]
+        .map(|devices| trial(format!("corpora::{devices}"), move || pass(&trees(), devices)))
+        .into()
 }
