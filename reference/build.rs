@@ -13,13 +13,13 @@ fn main() {
     // A RUNPATH, unlike an RPATH, yields to LD_LIBRARY_PATH, so a binary can move to another machine.
     println!("cargo::rustc-link-arg=-Wl,--enable-new-dtags,-rpath,{}", torch.join("lib").display());
     // No symbol of libtorch.so is used, but it is what pulls in libtorch_cuda where the build has one.
-    // Loading that slows every start, so the test binaries that use no GPU themselves go without.
+    // Loading that slows every start, so the binaries that use no GPU themselves go without.
     let targets = match env::var("CARGO_PKG_NAME").as_deref() {
-        Ok("offcheck-reference") => "-examples",
-        Ok("offcheck-tests") => "-bins",
-        _ => "",
+        Ok("offcheck-reference") => "-examples=",
+        Ok("offcheck-tests") => "-bin=offcheck-mutant=",
+        _ => "=",
     };
-    println!("cargo::rustc-link-arg{targets}=-Wl,--push-state,--no-as-needed,-ltorch,--pop-state");
+    println!("cargo::rustc-link-arg{targets}-Wl,--push-state,--no-as-needed,-ltorch,--pop-state");
 
     if let Some(version) = version(torch) {
         println!("cargo::rustc-env=LIBTORCH_VERSION={version}");

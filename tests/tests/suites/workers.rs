@@ -113,7 +113,7 @@ fn a_broken_protocol_is_an_error_and_no_finding(
 
 #[rstest]
 #[case::exits("exits-before-hello", 300, "ended before it said hello")]
-#[case::hangs("hangs-before-hello", 15, "--start-timeout")]
+#[case::hangs("hangs-before-hello", 5, "--start-timeout")]
 fn a_worker_that_does_not_start_is_an_error(
     #[case] habit: &str,
     #[case] seconds: u64,

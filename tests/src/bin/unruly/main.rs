@@ -1,7 +1,9 @@
 //! A worker that misbehaves as a process: `offcheck-unruly HABIT FOLDER`.
 //!
-//! It is the reference, cut down to offload and forward, until it is asked to offload to disk. It
+//! It is a correct offloader, until it is asked to offload to disk. It
 //! lists its processes and temporary folders in `FOLDER`, so that a test can see that they are gone.
+
+mod shelf;
 
 use std::{
     env,
@@ -15,10 +17,10 @@ use std::{
 };
 
 use offcheck_protocol::{
-    Action, AddressReuse, Backend, BackendError, Declaration, Devices, Fault, Memory, Operation, Outcome,
-    Snapshot, Tier, serve,
+    Action, AddressReuse, Backend, BackendError, Declaration, Devices, Fault, Memory, Outcome, Snapshot,
+    Tier, serve,
 };
-use offcheck_reference_backend::ReferenceBackend;
+use shelf::Shelf;
 
 /// Longer than any deadline, and yet an end for a process that a failed test left behind.
 const FOREVER: Duration = Duration::from_secs(600);
@@ -52,7 +54,7 @@ enum Habit {
 struct Unruly {
     habit: Habit,
     folder: PathBuf,
-    reference: ReferenceBackend,
+    shelf: Shelf,
     /// The stream of replies, which `serve` would keep prints away from.
     wire: File,
     /// Whether this case, and whether an earlier one of this process, offloaded to disk.
@@ -118,7 +120,7 @@ impl Unruly {
 }
 
 impl Backend for Unruly {
-    fn hello(&mut self, devices: Devices) -> Result<Declaration, BackendError> {
+    fn hello(&mut self, _: Devices) -> Result<Declaration, BackendError> {
         self.note("processes", process::id())?;
         self.note("folders", env::temp_dir().display())?;
         fs::write(env::temp_dir().join("litter"), "never cleaned up")?;
@@ -129,40 +131,39 @@ impl Backend for Unruly {
             }
             process::exit(0);
         }
-        // Forks make fresh processes cheap. These habits are about the death of the worker itself.
+        // These habits are about the death of the worker itself.
         let forks = !matches!(
             self.habit,
             Habit::Crashes | Habit::CrashesLeavingChild | Habit::Exits | Habit::EatsMemory
         );
-        let mut declaration = self.reference.hello(devices)?;
-        declaration.operations = vec![Operation::Build, Operation::Offload, Operation::Forward];
-        (declaration.accepts, declaration.forks) = (Vec::new(), forks);
+        let mut declaration = Shelf::declaration();
+        declaration.forks = forks;
         Ok(declaration)
     }
 
-    fn begin(&mut self, reuse: AddressReuse) -> Result<(), BackendError> {
+    fn begin(&mut self, _: AddressReuse) -> Result<(), BackendError> {
         self.note("processes", process::id())?;
         self.provoked_earlier |= std::mem::take(&mut self.provoked);
         if self.habit == Habit::ExitsInSetUp && self.provoked_earlier {
             self.last_words();
             process::exit(0);
         }
-        self.reference.begin(reuse)
+        Ok(())
     }
 
-    fn act(&mut self, model: usize, action: &Action, fault: Option<Fault>) -> Result<Outcome, BackendError> {
-        if matches!(action, Action::Offload { to: Tier::Disk, .. }) && !self.misbehave()? {
-            return Ok(Outcome::default());
+    fn act(&mut self, _: usize, action: &Action, _: Option<Fault>) -> Result<Outcome, BackendError> {
+        if !matches!(action, Action::Offload { to: Tier::Disk, .. }) || self.misbehave()? {
+            self.shelf.act(action)?;
         }
-        self.reference.act(model, action, fault)
+        Ok(Outcome::default())
     }
 
-    fn look(&mut self, values: bool) -> Result<Vec<Snapshot>, BackendError> {
-        self.reference.look(values)
+    fn look(&mut self, _: bool) -> Result<Vec<Snapshot>, BackendError> {
+        Ok(vec![self.shelf.look()])
     }
 
     fn end(&mut self) -> Result<Option<Memory>, BackendError> {
-        self.reference.end()
+        Ok(None)
     }
 }
 
@@ -173,7 +174,7 @@ fn main() -> Result<ExitCode, BackendError> {
     Ok(serve(Unruly {
         habit: habit.parse()?,
         folder: folder.into(),
-        reference: ReferenceBackend::default(),
+        shelf: Shelf::default(),
         wire: io::stdout().as_fd().try_clone_to_owned()?.into(),
         provoked: false,
         provoked_earlier: false,
