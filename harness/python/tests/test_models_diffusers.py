@@ -84,7 +84,7 @@ def test_bad_sources_are_explained(tmp_path):
     for source, full_size, message in [
         ("type:UNet2DModle", False, "did you mean UNet2DModel"),
         ("type:UNet2DModel", True, "has no weights"),
-        ("type:KandinskyPipeline", False, "give a hub id or a folder"),
+        ("type:AmusedPipeline", False, "give a hub id or a folder"),
         (str(tmp_path / "missing"), False, "no file or folder"),
         (str(tmp_path), False, "no model_index.json"),
     ]:

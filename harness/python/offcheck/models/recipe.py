@@ -52,7 +52,7 @@ def own_code(what: str) -> Unbuildable:
 
 
 def make_inputs(spec: Any) -> Any:
-    """{"randn": SHAPE} and {"tensor": VALUES} stand for tensors. All else stands for itself."""
+    """{"randn": SHAPE} and {"tensor": VALUES} are tensors, and {"picture": SIDE} is an image of noise."""
     if isinstance(spec, list):
         return [make_inputs(each) for each in spec]
     if not isinstance(spec, dict):
@@ -61,6 +61,11 @@ def make_inputs(spec: Any) -> Any:
         return torch.randn(spec["randn"], generator=torch.Generator().manual_seed(sum(spec["randn"])))
     if "tensor" in spec:
         return torch.tensor(spec["tensor"])
+    if "picture" in spec:
+        from PIL import Image
+
+        side, generator = spec["picture"], torch.Generator().manual_seed(0)
+        return Image.fromarray(torch.randint(256, (side, side, 3), generator=generator).byte().numpy())
     return {name: make_inputs(each) for name, each in spec.items()}
 
 

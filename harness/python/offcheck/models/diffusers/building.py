@@ -1,5 +1,6 @@
 """From a class's name and its settings to a model or a pipeline. Scripts hold a copy of these functions."""
 
+from importlib import import_module
 from typing import Any
 
 import diffusers
@@ -28,12 +29,20 @@ def load(architecture: str, folder: str, dtype: torch.dtype) -> Any:
     return getattr(diffusers, architecture).from_pretrained(folder, torch_dtype=dtype)
 
 
-def build_component(name: str, config: dict[str, Any]) -> Any:
+def class_named(name: str) -> Any:
+    """A class that only its pipelines use has the path of its module before it, as in `ltx2.vocoder.NAME`."""
     import transformers
 
-    cls: Any = getattr(diffusers, name, None) or getattr(transformers, name, None)
+    module, _, last = name.rpartition(".")
+    if module:
+        return getattr(import_module(f"diffusers.pipelines.{module}"), last, None)
+    return getattr(diffusers, name, None) or getattr(transformers, name, None)
+
+
+def build_component(name: str, config: dict[str, Any]) -> Any:
+    cls = class_named(name)
     bases = {base.__name__ for base in getattr(cls, "__mro__", ())}
-    if bases & {"SchedulerMixin", "PreTrainedTokenizerBase"}:
+    if bases & {"SchedulerMixin", "PreTrainedTokenizerBase", "ImageProcessingMixin", "BaseGuidance"}:
         return cls(**config)
     if not bases & {"ModelMixin", "PreTrainedModel"}:
         raise ValueError(f"{name} is no model, scheduler or tokenizer of diffusers or transformers")

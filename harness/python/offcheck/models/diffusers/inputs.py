@@ -9,7 +9,7 @@ from offcheck.wire import Json
 
 _WORDS = SIDE
 _ONE = {"tensor": [1.0]}
-_TEXT_WIDTH = (
+TEXT_WIDTH = (
     *("encoder_hid_dim", "caption_channels", "joint_attention_dim", "text_embed_dim", "text_dim"),
     *("cap_feat_dim", "in_text_dim", "text_in_dim", "context_in_dim", "cross_attention_input_dim"),
     *("cross_attention_dim", "text_hidden_dim", "dit_text_dim", "condition_dim", "embedding_dim"),
@@ -75,7 +75,7 @@ def _shapes(name: str, settings: Json) -> list[list[int]]:
 
 def _known(shape: list[int], settings: Json) -> Json:
     """What is passed whenever the forward takes it."""
-    text = {"randn": [1, _WORDS, _size(settings, *_TEXT_WIDTH)]}
+    text = {"randn": [1, _WORDS, _size(settings, *TEXT_WIDTH)]}
     axes = len(settings.get("axes_dims_rope") or "thw")
     sizes = {"tensor": [[16.0, 16.0]]}
     # A UNet's condition is an image in pixels. A transformer's is like its input.

@@ -1,23 +1,22 @@
-"""A small pipeline, and the arguments of a short call of it."""
+"""Small settings for each component of a pipeline."""
 
 import inspect
-import json
 from typing import Any
 
 import diffusers
 
+from offcheck.models.diffusers.building import class_named
+from offcheck.models.diffusers.components import TOKENIZER
 from offcheck.models.diffusers.shrinking import HEAD, SIDE, WIDTH, defaults, differing, shrink
-from offcheck.models.diffusers.trial import check_size
+from offcheck.models.diffusers.trial import building, check_size
 from offcheck.models.recipe import Unbuildable, own_code
 from offcheck.wire import Json
 
-_VOCABULARY = 128
-"""Enough for the special tokens, which are all that a tokenizer knows without its files."""
-# What is no part of an architecture, or what follows from the settings that shrink.
-_DROPPED = {
-    *("architectures", "auto_map", "transformers_version", "dtype", "torch_dtype", "id2label", "label2id"),
-    *("layer_types", "max_window_layers", "num_decoder_layers"),
-}
+_CHAT = "{% for message in messages %}{{ message.content }}{% endfor %}"
+_BYTES = 256
+"""A small vocabulary grows by a token for each byte, and its special tokens move up as far."""
+_VISION: Json = {"image_size": 224, "patch_size": 56}
+"""Image processors give this size by default, and some pipelines insist on it."""
 
 
 def small_pipeline(architecture: str, components: Json) -> Json:
@@ -28,11 +27,12 @@ def small_pipeline(architecture: str, components: Json) -> Json:
         part = components.get(key)
         if isinstance(part, dict):
             ((name, settings),) = part.items()
-            sizes: Json = {}
-            if key in clips[:2] and len(clips) > 1:
+            sizes = _VISION if name.startswith(("CLIPVision", "SiglipVision")) else {}
+            if key in clips and {"text_encoder", "text_encoder_2"} <= set(clips):
                 # Their outputs are joined side by side. Only a UNet takes one pooled output and not both.
                 sizes = {"hidden_size": HEAD, "projection_dim": WIDTH if "unet" in components else HEAD}
-            config[key] = {name: _small_component(name, settings, sizes)}
+            with building():
+                config[key] = _small_component(name, settings, sizes)
         elif key == "requires_safety_checker":
             config[key] = False
         elif parameter.default is parameter.empty or (key in components and part != parameter.default):
@@ -47,62 +47,35 @@ def _class_of(part: object) -> str:
 def _small_component(name: str, settings: Json, sizes: Json) -> Json:
     import transformers
 
-    cls: Any = getattr(diffusers, name, None) or getattr(transformers, name, None)
+    if "Tokenizer" in name and not hasattr(diffusers, name):
+        return {TOKENIZER: {"model_max_length": SIDE, "extra_ids": 0, "chat_template": _CHAT}}
+    cls = class_named(name)
     if not hasattr(cls, "__mro__"):
         raise own_code(f"neither diffusers nor transformers has {name}, so it needs")
-    if issubclass(cls, transformers.PreTrainedTokenizerBase):
-        return {"model_max_length": SIDE}
-    if issubclass(cls, diffusers.SchedulerMixin):
-        return differing(settings, defaults(cls))
+    if issubclass(cls, transformers.ImageProcessingMixin):
+        return {name: {}}
     if issubclass(cls, diffusers.ModelMixin):
         usual = defaults(cls)
         config = differing(shrink(usual | settings), usual)
     elif issubclass(cls, transformers.PreTrainedModel):
-        usual = _of_text_encoder(json.loads(cls.config_class().to_json_string(use_diff=False)))
-        config = differing(_few_words(shrink(usual | _of_text_encoder(settings))) | sizes, usual)
+        config = _small_encoder(cls.config_class, settings) | sizes
+    elif issubclass(cls, diffusers.ConfigMixin):
+        return {name: differing(settings, defaults(cls))}
     else:
         raise Unbuildable(f"no small form builds: {name} is no model, scheduler or tokenizer")
-    check_size(name, config, cls)
-    return config
+    check_size(cls, config)
+    return {name: config}
 
 
-def _of_text_encoder(settings: Json) -> Json:
-    kept = {key: value for key, value in settings.items() if key not in _DROPPED and key[:1] != "_"}
-    return {
-        key: _of_text_encoder(value) if key.endswith("_config") and value else value
-        for key, value in kept.items()
-    }
+def _small_encoder(kind: Any, settings: Json) -> Json:
+    """A model of transformers shrinks as it would alone."""
+    from offcheck.models.transformers import fields, released, shrinking
 
-
-def _few_words(settings: Json) -> Json:
-    small = dict(settings)
-    for key, value in settings.items():
-        if key == "vocab_size":
-            small[key] = _VOCABULARY
-        elif key.endswith("_token_id") and isinstance(value, int) and value >= _VOCABULARY:
-            small[key] = 2
-        elif key.endswith("_config") and isinstance(value, dict):
-            small[key] = _few_words(value)
-    return small
-
-
-def calls(architecture: str, full_size: bool) -> list[Json]:
-    """Guesses, the likeliest first."""
-    takes = inspect.signature(getattr(diffusers, architecture).__call__).parameters
-    sides = [256] if full_size else [32, 64]
-    guesses = [
-        {
-            "prompt": "a cat",
-            "class_labels": [1],
-            "height": side,
-            "width": side,
-            "num_frames": 5,
-            # The second step finds what the first left behind.
-            "num_inference_steps": 2,
-            **({} if full_size else {"max_sequence_length": SIDE}),
-            "use_resolution_binning": False,
-            "output_type": "pt",
-        }
-        for side in sides
-    ]
-    return [{key: value for key, value in guess.items() if key in takes} for guess in guesses]
+    real = fields.fields_of(fields.make(kind, settings))
+    small = shrinking.shrink(real if settings else released.with_features(real), shrinking.SCALES[0])
+    for part in fields.parts(small):
+        for key, value in part.items():
+            if type(value) is int and value > 2 and (key == "vocab_size" or shrinking.TOKEN.search(key)):
+                part[key] += _BYTES
+    small.pop("model_type", None)
+    return fields.shorten(kind, small)

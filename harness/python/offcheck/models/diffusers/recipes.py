@@ -1,12 +1,15 @@
 """From a source to a recipe that is known to run."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import diffusers
 
 from offcheck.importing import BadInput
+from offcheck.models.diffusers.calls import PROMPTS, calls
+from offcheck.models.diffusers.fitting import fitted
 from offcheck.models.diffusers.inputs import guesses
-from offcheck.models.diffusers.pipelines import calls, small_pipeline
+from offcheck.models.diffusers.pipelines import small_pipeline
 from offcheck.models.diffusers.shrinking import defaults, differing, shrink
 from offcheck.models.diffusers.sources import is_a, read
 from offcheck.models.diffusers.trial import check_size, first_that_runs
@@ -26,11 +29,19 @@ def recipe(source: str, full_size: bool, retie: bool) -> Recipe:
 
 
 def _pipeline(architecture: str, components: Json, full_size: bool) -> tuple[Json, Json]:
-    inputs = calls(architecture, full_size)
-    if full_size:
-        return {}, inputs[0]
-    config = small_pipeline(architecture, components)
-    return config, inputs[first_that_runs(architecture, config, inputs)]
+    cls = getattr(diffusers, architecture)
+
+    def small() -> tuple[Json, Json]:
+        return fitted(architecture, small_pipeline(architecture, components), calls(cls, full_size=False))
+
+    if not full_size:
+        return small()
+    whole = calls(cls, full_size)
+    # The small form, if there is one, shows cheaply whether the real one takes pictures.
+    with suppress(Unbuildable):
+        taken = {*small()[1], *PROMPTS}
+        return {}, next((each for each in whole if each.keys() <= taken), whole[0])
+    return {}, whole[0]
 
 
 def _model(architecture: str, given: Json, full_size: bool) -> tuple[Json, Json]:
@@ -39,7 +50,7 @@ def _model(architecture: str, given: Json, full_size: bool) -> tuple[Json, Json]
     real = usual | differing(given, usual)
     small = shrink(real)
     config = differing(small, usual)
-    check_size(architecture, config, cls)
+    check_size(cls, config)
     # The small form shows cheaply which layout the real one takes.
     place = first_that_runs(architecture, config, guesses(cls, small))
     inputs = list(guesses(cls, real if full_size else small))[place]

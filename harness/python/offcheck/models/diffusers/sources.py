@@ -10,19 +10,32 @@ import diffusers
 
 from offcheck.importing import BadInput
 from offcheck.models.diffusers import starts
+from offcheck.models.diffusers.components import components_of
 from offcheck.models.recipe import check_plain, own_code
 from offcheck.wire import Json
 
 
 def types() -> list[str]:
-    """The models, then the pipelines that need no download."""
+    """The models, then the pipelines that diffusers has not set aside as deprecated."""
     models = (name for name in dir(diffusers.models) if is_a(name, diffusers.ModelMixin))
-    pipelines = (name for name in starts.PIPELINES if hasattr(diffusers, name))
-    return [*sorted(set(models) - {"ModelMixin"}), *sorted(pipelines)]
+    return [*sorted(set(models) - {"ModelMixin"}), *sorted(_pipelines())]
+
+
+def _pipelines() -> dict[str, str]:
+    """Each with its package, from diffusers' own table. To import them all takes seconds, and may fail."""
+    return {
+        name: package
+        for name, package in diffusers.pipelines._class_to_module.items()
+        if name.endswith("Pipeline")
+        and not name.startswith(("Flax", "Onnx"))
+        and not package.startswith(("deprecated", "pipeline_"))
+    }
 
 
 def source_of(name: str) -> str:
     """How the paths of a type's own files start."""
+    if package := _pipelines().get(name):
+        return f"diffusers/pipelines/{package.replace('.', '/')}/"
     return f"{getattr(diffusers, name).__module__.replace('.', '/')}.py"
 
 
@@ -43,7 +56,8 @@ def read(source: str) -> tuple[str, Json]:
     """A pipeline's components are `{CLASS: SETTINGS}`."""
     if source.startswith("type:"):
         name = _type(source.removeprefix("type:"))
-        return name, starts.PIPELINES.get(name) or starts.MODELS.get(name, {})
+        is_pipeline = is_a(name, diffusers.DiffusionPipeline)
+        return name, components_of(getattr(diffusers, name)) if is_pipeline else starts.MODELS.get(name, {})
     config = _top(source)
     if "_class_name" not in config:
         raise BadInput(f"{source} is not a model of diffusers: its configuration has no `_class_name`")
@@ -65,7 +79,7 @@ def _type(asked: str) -> str:
     if asked.lower() in known:
         return known[asked.lower()]
     if is_a(asked, diffusers.DiffusionPipeline):
-        raise BadInput(f"{asked} does not say what its components are: give a hub id or a folder")
+        raise BadInput(f"{asked} is no type, as it is abstract or deprecated: give a hub id or a folder")
     close = difflib.get_close_matches(asked.lower(), known) or [key for key in known if asked.lower() in key]
     hint = f": did you mean {' or '.join(known[key] for key in close[:3])}?" if close else ""
     raise BadInput(f"diffusers {diffusers.__version__} has no type `{asked}`{hint}")

@@ -1,6 +1,7 @@
 """Trying a small form out."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,36 +13,52 @@ from offcheck.wire import Json
 _MOST_PARAMETERS = 20_000_000
 
 
-def check_size(architecture: str, config: Json, cls: Any) -> None:
+def on_meta(cls: Any, config: Json) -> Any:
+    with torch.device("meta"):
+        return cls(cls.config_class(**config)) if hasattr(cls, "config_class") else cls(**config)
+
+
+def check_size(cls: Any, config: Json) -> None:
     """A size that no rule knows could otherwise use up the memory."""
-    try:
-        with torch.device("meta"):
-            model = cls(cls.config_class(**config)) if hasattr(cls, "config_class") else cls(**config)
-    except Exception as error:
-        raise Unbuildable(f"no small form builds: {_brief(error)}") from error
-    count = sum(each.numel() for each in model.parameters())
+    with building():
+        count = sum(each.numel() for each in on_meta(cls, config).parameters())
     if count > _MOST_PARAMETERS:
-        raise Unbuildable(f"stays too large: {architecture} keeps {count:,} parameters")
+        raise Unbuildable(f"stays too large: {cls.__name__} keeps {count:,} parameters")
+
+
+@contextmanager
+def building() -> Iterator[None]:
+    """A model's code may raise anything at all."""
+    try:
+        yield
+    except Unbuildable:
+        raise
+    except Exception as error:
+        raise Unbuildable(f"no small form builds: {brief(error)}") from error
 
 
 def first_that_runs(architecture: str, config: Json, guesses: Iterable[Json]) -> int:
     """The place of the first of the inputs with which the plain model gives finite output."""
-    try:
+    with building():
         model = build(architecture, config)
-    except Exception as error:
-        raise Unbuildable(f"no small form builds: {_brief(error)}") from error
-    reasons = []
+    errors = []
     for place, inputs in enumerate(guesses):
-        try:
-            with torch.no_grad():
-                outputs = list(_tensors(model(**make_inputs(inputs))))
-        except Exception as error:
-            reasons.append(_brief(error))
-            continue
-        if any(each.numel() for each in outputs) and all(each.isfinite().all() for each in outputs):
+        if (error := error_of(model, inputs)) is None:
             return place
-        reasons.append("its output is empty or not finite")
-    raise Unbuildable(f"no inputs fit: {reasons[0]}")
+        errors.append(brief(error))
+    raise Unbuildable(f"no inputs fit: {errors[0]}")
+
+
+def error_of(model: Any, inputs: Json) -> Exception | None:
+    """None if the call gives finite output."""
+    try:
+        with torch.no_grad():
+            outputs = list(_tensors(model(**make_inputs(inputs))))
+    except Exception as error:
+        return error
+    if any(each.numel() for each in outputs) and all(each.isfinite().all() for each in outputs):
+        return None
+    return Unbuildable("its output is empty or not finite")
 
 
 def _tensors(output: object) -> Iterator[torch.Tensor]:
@@ -52,5 +69,6 @@ def _tensors(output: object) -> Iterator[torch.Tensor]:
         yield torch.as_tensor(output)
 
 
-def _brief(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:160]
+def brief(error: Exception) -> str:
+    kind = "" if isinstance(error, Unbuildable) else f"{type(error).__name__}: "
+    return f"{kind}{' '.join(str(error).split())}"[:160]
