@@ -34,8 +34,8 @@ def fitted(architecture: str, start: Json, guesses: list[Json]) -> tuple[Json, J
     """The components, and the first of the inputs with which they can be made to run."""
     with building():
         first = build(architecture, start)
-    reasons = []
-    for inputs in guesses:
+    reasons = {}
+    for place, inputs in enumerate(guesses):
         config, pipeline = start, first
         for _ in range(_MOST_CHANGES + 1):
             with _little_work():
@@ -44,12 +44,12 @@ def fitted(architecture: str, start: Json, guesses: list[Json]) -> tuple[Json, J
                 return config, inputs
             if isinstance(error, _TooMuch):
                 raise error
+            reasons[place] = brief(error)
             if not (change := _change(pipeline, config, error)):
                 break
             config = config | change
             with building():
                 pipeline = build(architecture, config)
-        reasons.append(brief(error))
     raise Unbuildable(f"no inputs fit: {reasons[0]}")
 
 
