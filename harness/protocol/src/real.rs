@@ -1,7 +1,10 @@
 //! What offcheck asks its own Python worker about real models. No other worker is asked, so this is not
 //! part of the protocol that stays fixed.
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -26,9 +29,12 @@ pub enum Ask {
         surgery: Option<String>,
     },
     /// Build a model. Its checkpoint goes to `checkpoint` in the folder, and the files of a case to `case`.
-    Open {
-        model: Model,
-        folder: PathBuf,
+    Open { model: Model, folder: PathBuf },
+    /// For the map that the library's planner makes of a layout's budgets, without loading anything.
+    Plan {
+        layout: Layout,
+        /// For the model as it would be had it not been shrunk.
+        full_size: bool,
     },
     /// Write the open model's checkpoint again.
     Restore {},
@@ -42,36 +48,28 @@ pub enum Ask {
         look: Look,
     },
     Step {
-        name: String,
+        /// As a case has it.
+        step: String,
         surgery: Option<String>,
         fault: Option<Fault>,
         look: Look,
     },
     /// Compare two outputs of the open model, given their digests.
-    Gap {
-        twin: String,
-        offloaded: String,
-    },
+    Gap { twin: String, offloaded: String },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Told {
-    Offer {
-        steps: Vec<OwnStep>,
-        /// The model to try them on if the user names none.
-        sample: String,
-        /// False for a library that only edits what another has offloaded.
-        offloads: bool,
-        /// Whether the adapter opts in to generated models.
-        generated: bool,
-    },
+    Offer(Offer),
     Warm(Vec<Kind>),
     Read {
         types: Vec<String>,
         map: Option<DeviceMap>,
     },
     Opened(Outline),
+    /// None if there is no planner to ask, or it fails.
+    Planned(Option<Planned>),
     Restored {},
     /// Why the model cannot be had.
     Unbuilt(String),
@@ -79,6 +77,30 @@ pub enum Told {
     Seen(Box<Seen>),
     /// The largest difference between two elements, unless it is not finite.
     Gap(Option<f64>),
+}
+
+/// What an adapter has for real models. An option is a word: `NAME` or `NAME=VALUE`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Offer {
+    pub steps: Vec<OwnStep>,
+    /// The model to try them on if the user names none.
+    pub sample: Option<String>,
+    /// False for a library that only edits what another has offloaded.
+    pub offloads: bool,
+    /// Whether the adapter opts in to generated models.
+    pub generated: bool,
+    /// Those of all steps.
+    pub names: Vec<String>,
+    /// Those of all ways and steps, and those of a checkpoint.
+    pub options: Vec<String>,
+    pub forms: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Planned {
+    pub map: DeviceMap,
+    /// The bytes of the model.
+    pub size: u64,
 }
 
 /// Which real model. docs/reference/cases.md describes the fields.
@@ -90,6 +112,9 @@ pub struct Model {
     pub full_size: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub retie: bool,
+    /// How its checkpoint is written.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub options: Vec<String>,
     pub recipe: Option<String>,
     /// The rest describe a generated model, as docs/reference/generated-models.md says.
     pub host: Option<String>,
@@ -144,8 +169,29 @@ pub struct Layout {
     /// The steps that a generated model takes before it is offloaded.
     #[serde(default, skip_serializing_if = "is_default")]
     pub before: Vec<String>,
+    /// Those of its way.
     #[serde(default, skip_serializing_if = "is_default")]
     pub options: Vec<String>,
+}
+
+impl Layout {
+    /// The accelerators that it may use.
+    pub fn accelerators(&self) -> BTreeSet<Device> {
+        let mapped = self.map.iter().flat_map(|map| map.values()).filter_map(|to| to.accelerator());
+        let planned = self.budgets.iter().flat_map(|budgets| budgets.keys().copied());
+        mapped.chain(planned).chain([self.device]).filter(|device| *device != Device::Cpu).collect()
+    }
+}
+
+impl Outline {
+    pub fn way(&self, layout: &Layout) -> Option<&Way> {
+        self.ways.iter().find(|way| way.name == layout.way)
+    }
+
+    /// The bytes of the model, were it loaded in this dtype.
+    pub fn size(&self, dtype: DType) -> u64 {
+        self.units.iter().map(|unit| unit.bytes).sum::<u64>() * dtype.size() as u64 / self.dtype.size() as u64
+    }
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -167,6 +213,7 @@ pub struct OwnStep {
     pub name: String,
     pub after: Option<String>,
     pub promised: bool,
+    pub built_in: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -181,7 +228,14 @@ pub struct Outline {
     pub modules: Vec<String>,
     /// The path of each tensor, and the first path of its tie.
     pub tensors: BTreeMap<String, String>,
-    pub decodes: bool,
+    /// The steps that it can take in some way, each with its options.
+    pub steps: BTreeMap<String, Vec<String>>,
+    /// The options that its checkpoint can have.
+    pub forms: Vec<String>,
+    /// Whether it cannot run on this machine's accelerators.
+    pub cpu_only: bool,
+    /// Why the backend cannot test it.
+    pub obstacle: Option<String>,
     /// Whether the library can be told to load a block whole.
     pub preloads: bool,
     pub ways: Vec<Way>,
@@ -214,12 +268,16 @@ pub enum UnitKind {
     Tensor,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Way {
     pub name: String,
     pub takes: Takes,
     /// Those that save the model, read it or make it plain.
     pub steps: Vec<String>,
+    /// Whether it can offload a model again once that is plain.
+    pub repeats: bool,
+    /// False if it leaves every parameter on the device.
+    pub offloads: bool,
     pub needs_accelerator: bool,
     /// Whether `preload` makes a difference to it.
     pub preloads: bool,
@@ -233,12 +291,13 @@ pub struct Way {
     pub options: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Takes {
     Map,
     Budgets,
     Tier,
+    #[default]
     Nothing,
 }
 
@@ -251,6 +310,8 @@ pub struct Seen {
     /// The type of the result, and its tensors.
     pub class: String,
     pub output: Vec<Summary>,
+    /// Whether any of those is on an accelerator.
+    pub on_accelerator: bool,
     pub slots: Option<Vec<Slot>>,
     /// Whether any of them does not lie in memory row by row.
     pub odd_strides: bool,

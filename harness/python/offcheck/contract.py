@@ -58,13 +58,18 @@ class Step:
 
     take: Callable[..., Any]
     """Edits the model that it is given in place, or returns the model to go on with. The step is named
-    after it. It may also take `folder`, an empty folder, and `fresh`, a new plain model."""
+    after it. It may also take `folder`, an empty folder, `fresh`, a new plain model, `options`, and `lora`,
+    the settings of the LoRA that the user named, if any."""
     plain: Callable[..., Any] | None = None
     """Does the same to the twin, if `take` works only on an offloaded model."""
     after: Step | None = None
     """The step that must come first."""
     unpromised: str | None = None
     """If the library does not promise it on an offloaded model, why. What breaks is then an advisory."""
+    options: tuple[str, ...] = ()
+    """What a case may choose, each as `NAME` or `NAME=VALUE`. Both sides get the chosen ones as a dict."""
+    applies: Callable[[Any], bool] = lambda model: True
+    """Whether the library offers it for this plain model."""
 
     @property
     def name(self) -> str:

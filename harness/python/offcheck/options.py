@@ -1,5 +1,7 @@
 """The options of a library's calls, which cases choose among."""
 
+import json
+from collections.abc import Iterable
 from typing import Any
 
 
@@ -42,3 +44,15 @@ class Options:
             for value in values
             if name in chosen and repr(label(value)) == repr(chosen[name])
         }
+
+
+def chosen_in(words: Iterable[str]) -> dict[str, Any]:
+    """The options of a way or a step, from `NAME` and `NAME=VALUE` as a case has them."""
+
+    def value_of(text: str) -> Any:
+        try:
+            return json.loads(text or "true")
+        except ValueError:
+            return text
+
+    return {name: value_of(text) for name, _, text in (word.partition("=") for word in words)}

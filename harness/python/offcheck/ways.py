@@ -22,7 +22,7 @@ class Way:
     - `device_map`, or `budgets` for a planner, or `to`: `"cpu"` or `"disk"`. With none, all goes to the CPU
     - `folder`: an empty folder
     - `blocks`: the names of the classes to load whole: none, unless the model fails without them
-    - `options`: those of `options` that the case has chosen
+    - `options`: a dict of those of `options` that the case has chosen
     - `adapter`
     """
     steps: tuple[Step, ...] = ()
@@ -35,9 +35,14 @@ class Way:
     before: tuple[Step, ...] = ()
     """For a generated model: any one of these may be done to it first. They may take `device`."""
     options: tuple[str, ...] = ()
-    """For a generated model: any of these may be chosen."""
+    """What a case may choose, each as `NAME` or `NAME=VALUE`."""
     plain: Callable[..., Any] | None = None
     """What the twin goes through, if `place` does more than offload."""
+    plan: Callable[..., Any] | None = None
+    """If `place` takes `budgets`: returns the map that it would make, without loading anything. It is given
+    `model`, which may be on the meta device, and what else it names."""
+    offloads: bool = True
+    """False if it only puts the model on `device`, where every parameter must then stay."""
 
 
 @dataclass(frozen=True)

@@ -130,8 +130,8 @@ def test_a_skip_has_its_reason(name, retie, reason):
     [
         ("FluxTransformer2DModel", "group-leaf group-block sequential-alone from-pretrained auto"),
         ("DiTTransformer2DModel", "sequential-alone"),
-        ("DDPMPipeline", "group-leaf group-block model sequential"),
-        ("DiTPipeline", "model sequential"),
+        ("DDPMPipeline", "group-leaf group-block model sequential resident"),
+        ("DiTPipeline", "model sequential resident"),
     ],
 )
 def test_only_ways_that_diffusers_offers_apply(name, offered):
@@ -149,6 +149,7 @@ def test_a_way_reaches_the_disk_and_keeps_the_output(tmp_path, name):
     offered = {
         **{"model": model, "cls": type(model), "checkpoint": str(tmp_path / "saved"), "dtype": torch.float32},
         **{"device": "cpu", "to": "disk", "folder": str(tmp_path / "disk"), "budgets": {"cpu": 400_000}},
+        "options": {},
         "device_map": {name: "disk" if "blocks" in name else "cpu" for name, _ in model.named_children()},
     }
     torch.testing.assert_close(output(way.place(**arguments(way.place, offered)), inputs), expected)

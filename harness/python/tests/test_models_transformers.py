@@ -81,7 +81,7 @@ def test_decoding_from_the_cache_agrees_with_a_whole_forward(name):
     key = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
     longer = inputs | {key: torch.cat([inputs[key], inputs[key][:, -1:]], dim=1)}
     torch.testing.assert_close(decode(model, inputs), model(**longer).logits[:, -1:], atol=1e-4, rtol=1e-4)
-    assert len(generate(model, inputs)["logits"]) == 3
+    assert len(generate(model, inputs, {})["logits"]) == 3
 
 
 def test_an_image_reaches_the_vision_tower():
@@ -171,7 +171,7 @@ def test_weights_that_there_is_no_room_to_copy_are_refused(tmp_path, monkeypatch
     ("text", "message"),
     [
         ("{", "is not JSON"),
-        ("[]", "cannot be read"),
+        ("[]", "no JSON object"),
         ("{}", "no model_type"),
         ('{"model_type": "lama"}', "did you mean llama"),
         ('{"model_type": "llama", "hidden_size": "wide"}', "not valid"),

@@ -121,7 +121,10 @@ impl Capabilities {
     /// The first of these tags that cases may not have.
     pub(crate) fn objection(&self, tags: &Tags) -> Option<Tag> {
         let avoidable = |tag: &Tag| matches!(tag, Tag::Feature(feature) if feature.is_avoidable());
-        tags.iter().find(|tag| !self.allows(*tag) && !avoidable(tag))
+        // The options of a real model depend on the model, so they are checked once that is built.
+        let has_operations = tags.iter().any(|tag| matches!(tag, Tag::Operation(_)));
+        let is_checked = |tag: &Tag| has_operations || !matches!(tag, Tag::Option(_));
+        tags.iter().find(|tag| !self.allows(*tag) && !avoidable(tag) && is_checked(tag))
     }
 
     /// Whether a generated case may have all of these tags.

@@ -1,6 +1,7 @@
 //! The case of a real model: which one, how it is offloaded, and the steps that it and its twin take.
 
 pub mod traits;
+pub mod words;
 
 use std::sync::Arc;
 
@@ -16,6 +17,8 @@ use crate::support::path;
 pub const FORWARD: &str = "forward";
 pub const SURGERY: &str = "surgery";
 pub const REMOVE: &str = "remove";
+/// The step that makes a model plain, and then offloads it as before.
+pub const AGAIN: &str = "remove offload_again";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -72,7 +75,8 @@ pub enum Purpose {
 
 impl Purpose {
     pub fn of(step: &str) -> Self {
-        match step {
+        match words::name(step) {
+            _ if step == AGAIN => Self::Place,
             FORWARD | "decode" | "generate" | "execution-device" => Self::Run,
             "read-state" => Self::Read,
             "save" | "save-pretrained" => Self::Save,
@@ -85,11 +89,16 @@ impl Purpose {
 /// Placing is step 0, so the listed steps count from 1.
 impl RealCase {
     pub fn name(&self, step: usize) -> &str {
+        if step == 0 { &self.layout.way } else { words::name(self.written(step)) }
+    }
+
+    /// With its options.
+    pub fn written(&self, step: usize) -> &str {
         step.checked_sub(1).map_or(&self.layout.way, |index| &self.steps[index])
     }
 
     pub fn purpose(&self, step: usize) -> Purpose {
-        if step == 0 { Purpose::Place } else { Purpose::of(self.name(step)) }
+        if step == 0 { Purpose::Place } else { Purpose::of(self.written(step)) }
     }
 
     /// The last step up to this one that edits the model.
@@ -105,17 +114,33 @@ impl RealCase {
         }
     }
 
+    /// What can still be tried if a step fails, or cannot be taken. Nothing can without a plain forward.
+    pub fn without(&self, step: usize) -> Option<Self> {
+        let mut rest = (step > 0 && self.written(step) != FORWARD).then(|| self.clone())?;
+        rest.steps.remove(step - 1);
+        Some(rest)
+    }
+
     pub fn tags(&self) -> Tags {
         let mut tags = Tags::default();
         self.fault.into_iter().for_each(|fault| tags.add(fault.feature()));
         self.options.iter().flat_map(|(name, value)| Tag::of_option(name, value)).for_each(|it| tags.add(it));
+        // Those of a generated model's way are among its traits.
+        let of_way = self.layout.options.iter().filter(|_| !self.is_generated());
+        let of_steps = self.steps.iter().flat_map(|step| words::options(step));
+        let chosen = of_way.chain(&self.model.options).map(String::as_str).chain(of_steps);
+        chosen.flat_map(Tag::of_word).for_each(|it| tags.add(it));
         self.implied_traits().iter().for_each(|word| tags.add(Tag::of_trait(word)));
         tags
     }
 
     /// The file or module of a model that a user's function gives.
     pub fn own_code(&self) -> Option<&str> {
-        let (place, _) = self.model.source.rsplit_once(':').filter(|(place, _)| *place != "type")?;
+        Self::own_code_of(&self.model)
+    }
+
+    pub fn own_code_of(model: &Model) -> Option<&str> {
+        let (place, _) = model.source.rsplit_once(':').filter(|(place, _)| *place != "type")?;
         Some(place.trim_start_matches("./"))
     }
 
@@ -151,6 +176,8 @@ impl RealCase {
         let Layout { map, budgets, to, .. } = &self.layout;
         if [map.is_some(), budgets.is_some(), to.is_some()].iter().filter(|given| **given).count() > 1 {
             Some("a layout has at most one of `map`, `budgets` and `to`")
+        } else if self.steps.iter().any(|step| step.trim().is_empty()) {
+            Some("a step is a name and then its options, such as \"generate num_beams=3\"")
         } else if self.surgery.is_none() && self.steps.iter().any(|step| step == SURGERY) {
             Some("the step `surgery` needs its function: add surgery = \"FILE.py:FUNCTION\"")
         } else if !matches!(self.fault, None | Some(FaultKind::Forward | FaultKind::OutOfMemory)) {

@@ -61,6 +61,11 @@ impl Tag {
         [Self::option(name)].into_iter().chain(valued.as_deref().map(Self::option))
     }
 
+    /// The same for an option of a real model, which is `NAME` or `NAME=VALUE`.
+    pub fn of_word(word: &str) -> impl Iterator<Item = Self> + use<> {
+        word.split_once('=').map(|(name, _)| Self::option(name)).into_iter().chain([Self::option(word)])
+    }
+
     /// Whether a small case would only have this if its bug needed it. Nearly any has one or
     /// another of the rest, whatever its bug.
     pub fn is_unusual(self) -> bool {

@@ -296,7 +296,8 @@ impl Ledger {
         let mut causes: Vec<_> = joined.iter().chain(&self.drafts).chain(self.old.values()).collect();
         causes.sort_by_key(|cause| {
             let rare = cause.known.as_ref().is_some_and(|entry| entry.real_models != Some(true));
-            (!cause.is_new(), rare || cause.old, cause.failure.breaches[0].0, cause.id())
+            let is_met = cause.max_memory.as_ref().is_some_and(|budgets| !budgets.is_empty());
+            (!cause.is_new(), rare || cause.old, !is_met, cause.failure.breaches[0].0, cause.id())
         });
         report.findings = causes.into_iter().flat_map(|cause| self.findings(cause)).collect();
         report.advisories = self.advisories.values().flat_map(|cause| self.findings(cause)).collect();

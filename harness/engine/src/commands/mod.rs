@@ -42,7 +42,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Generate cases, run them on a backend, and reduce those that fail
-    Run(run::Run),
+    Run(Box<run::Run>),
     /// Run stored cases as they stand
     Replay(replay::Replay),
     /// Make a failing case as small as it can be
@@ -78,7 +78,7 @@ pub fn main() -> ExitCode {
 fn execute(command: Command) -> Result<Exit> {
     interrupt::watch().map_err(|source| Error::Io { action: "watch for signals".into(), source })?;
     match command {
-        Command::Run(arguments) => run::command(arguments),
+        Command::Run(arguments) => run::command(*arguments),
         Command::Replay(options) => replay::command(&options),
         Command::Reduce(arguments) => reduce::command(&arguments),
         Command::Certify(arguments) => certify::command(arguments),

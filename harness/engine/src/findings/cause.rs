@@ -91,6 +91,8 @@ pub struct Cause {
     /// The real models that show it, and the layouts in which they do.
     pub models: BTreeSet<String>,
     pub layouts: BTreeSet<String>,
+    /// The budgets with which the planner meets it at full size, if that was tried.
+    pub max_memory: Option<Vec<String>>,
 }
 
 impl Cause {

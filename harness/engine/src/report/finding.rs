@@ -53,6 +53,8 @@ pub struct Finding {
     pub models: Vec<String>,
     #[serde(default)]
     pub layouts: Vec<String>,
+    #[serde(default)]
+    pub max_memory: Option<Vec<String>>,
     pub site: Option<Site>,
     pub steps: Vec<String>,
     pub step: usize,
@@ -98,6 +100,7 @@ pub fn findings_of(cause: &Cause, subject: &Subject, out: &Path) -> Vec<Finding>
             suspects: cause.suspects.iter().take(MOST_SUSPECTS).cloned().collect(),
             models: cause.models.iter().cloned().collect(),
             layouts: cause.layouts.iter().cloned().collect(),
+            max_memory: cause.max_memory.clone(),
             site: site.clone().zip(cause.site()).map(|(site, key)| Site { key, ..site }),
             steps: case.listed(),
             step: step + 1,

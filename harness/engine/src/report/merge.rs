@@ -282,7 +282,8 @@ fn join_causes(
     }
     kept.sort_by_key(|(_, group, _)| {
         let first = &group[0];
-        (first.known, first.known && first.real_models != Some(true), first.clause, &first.cause)
+        let is_met = first.max_memory.as_ref().is_some_and(|budgets| !budgets.is_empty());
+        (first.known, first.known && first.real_models != Some(true), !is_met, first.clause, &first.cause)
     });
     let mut joined = Vec::new();
     for (report, group, count) in kept {

@@ -221,8 +221,20 @@ pub fn whereabouts(finding: &Finding) -> Vec<(&'static str, String)> {
         ("", line.map(|line| line.text.clone())),
         ("models", some_of(&finding.models)),
         ("layouts", some_of(&finding.layouts)),
+        ("at full size", finding.max_memory.as_deref().map(at_full_size)),
     ];
     rows.into_iter().filter_map(|(label, text)| Some((label, text?))).collect()
+}
+
+fn at_full_size(budgets: &[String]) -> String {
+    match budgets {
+        [] => "the planner did not meet it with eight budgets from 10% to 100% of the model".into(),
+        [only] => format!("the planner meets it with --max-memory {only}"),
+        [first, .., last] => format!(
+            "the planner meets it with {} budgets, from --max-memory {first} to {last}",
+            budgets.len()
+        ),
+    }
 }
 
 /// The first of some names, and how many more there are.

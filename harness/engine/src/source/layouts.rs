@@ -2,6 +2,7 @@
 //! block, and keep ties together.
 
 pub mod generated;
+pub mod given;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -13,51 +14,77 @@ use offcheck_protocol::{
     real::{Layout, Outline, Takes, Unit, UnitKind, Way},
 };
 
+use super::sequences::Steps;
 use crate::{
-    case::real::{RealCase, target_of},
-    support::{dice::Dice, path, suggest::suggest},
+    case::{
+        Capabilities, Tag,
+        real::{AGAIN, RealCase, target_of, words},
+    },
+    support::{dice::Dice, path},
 };
 
-const CUDA: Device = Device::Cuda(0);
+pub const CUDA: Device = Device::Cuda(0);
+pub const OTHER: Device = Device::Cuda(1);
+/// The column of the layouts that the seed chooses.
+pub const RANDOM: &str = "random";
+/// The percentage of a way's options that such a layout sets.
+const RANDOM_OPTIONS: usize = 25;
 
 /// A layout, with the name of its column in the report.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Named {
     pub name: String,
     pub layout: Layout,
-    /// Whether the model is built with its embeddings tied the other way than by default.
-    pub retie: bool,
+    /// How the model differs from its usual form: [`RETIED`], or an option of its checkpoint.
+    pub form: Option<String>,
     /// Whether it is among those that every architecture of a library is tried in.
     pub core: bool,
 }
 
-/// The layouts that do not depend on the seed. What the library does not promise comes last.
-pub fn fixed(outline: &Outline, accelerator: bool) -> Vec<Named> {
-    let mut all: Vec<_> = outline.ways.iter().flat_map(|way| of_way(way, outline)).collect();
-    all.retain(|named| accelerator || named.layout.device == Device::Cpu);
-    if let Some(first) = all.first().cloned() {
-        let dtype = if outline.dtype == DType::F32 { DType::Bf16 } else { DType::F32 };
-        let layout = Layout { dtype, ..first.layout.clone() };
-        all.push(Named { name: format!("{} {dtype}", first.name), layout, core: false, ..first.clone() });
-        if outline.ways.iter().any(|way| way.name == first.layout.way && way.loads) {
-            let layout = Layout { relative: true, ..first.layout.clone() };
-            all.push(Named {
-                name: format!("{} relative", first.name),
-                layout,
-                core: false,
-                ..first.clone()
-            });
-        }
-        all.push(Named { name: format!("{} retied", first.name), retie: true, core: false, ..first });
+/// The form of a model whose embeddings are tied the other way than by default.
+pub const RETIED: &str = "retied";
+
+impl Named {
+    pub fn new(name: String, layout: Layout) -> Self {
+        Self { name, layout, form: None, core: false }
     }
-    let promised =
-        |named: &Named| outline.ways.iter().any(|way| way.name == named.layout.way && way.promised);
-    all.sort_by_key(|named| (!promised(named), named.retie));
+}
+
+/// The layouts that do not depend on the seed. What the library does not promise comes last.
+pub fn fixed(outline: &Outline, accelerators: u8) -> Vec<Named> {
+    let mut all: Vec<_> = outline.ways.iter().flat_map(|way| of_way(way, outline)).collect();
+    all.retain(|named| named.layout.accelerators().len() <= accelerators.into());
+    if let Some(Named { name, layout, .. }) = all.first().cloned() {
+        let varied = |how: &str, layout| Named::new(format!("{name} {how}"), layout);
+        let dtype = if outline.dtype == DType::F32 { DType::Bf16 } else { DType::F32 };
+        all.push(varied(&dtype.to_string(), Layout { dtype, ..layout.clone() }));
+        if outline.way(&layout).is_some_and(|way| way.loads) {
+            all.push(varied("relative", Layout { relative: true, ..layout.clone() }));
+        }
+        for form in [RETIED].into_iter().chain(outline.forms.iter().map(String::as_str)) {
+            all.extend(in_form(&all, form));
+        }
+    }
+    all.sort_by_key(|it| (outline.way(&it.layout).is_none_or(|way| !way.promised), it.form.is_some()));
     all
 }
 
+/// The first of some layouts that suits another form of the model.
+pub fn in_form(layouts: &[Named], form: &str) -> Option<Named> {
+    let has_disk =
+        |it: &Named| it.layout.map.as_ref().is_none_or(|map| map.values().any(|to| *to == Target::Disk));
+    let Named { name, layout, .. } = match form.strip_prefix("quantization=") {
+        // bitsandbytes' layers are documented to stay unquantized if they are offloaded, so it is only on request.
+        Some(method) if method.starts_with("bnb") => None,
+        // The disk is refused as not supported.
+        Some(_) => layouts.iter().find(|it| !has_disk(it)),
+        None => layouts.first(),
+    }?;
+    Some(Named { form: Some(form.into()), ..Named::new(format!("{name} {form}"), layout.clone()) })
+}
+
 fn of_way(way: &Way, outline: &Outline) -> Vec<Named> {
-    let (units, size) = (&outline.units, size(outline));
+    let (units, size) = (&outline.units, outline.size(outline.dtype));
     let on = |device| Layout { way: way.name.clone(), device, dtype: outline.dtype, ..Layout::default() };
     let mapped = |device, map| Layout { map: Some(map), ..on(device) };
     let planned = |budgets: &[(Device, u64)]| Layout {
@@ -75,12 +102,19 @@ fn of_way(way: &Way, outline: &Outline) -> Vec<Named> {
                 mapped(Device::Cpu, alternate(units, Device::Cpu, Target::Disk, [false, true])),
             ),
             ("cuda disk", false, mapped(CUDA, alternate(units, CUDA, Target::Disk, [false, false]))),
+            ("two", false, mapped(CUDA, in_turn(units, &[CUDA, OTHER].map(Target::Device)))),
+            (
+                "two disk",
+                false,
+                mapped(CUDA, in_turn(units, &[Target::Device(CUDA), Target::Device(OTHER), Target::Disk])),
+            ),
         ],
         Takes::Budgets => vec![
             ("1/2", true, planned(&[(Device::Cpu, size / 2)])),
             ("1/10", true, planned(&[(Device::Cpu, size / 10)])),
             ("9/10", false, planned(&[(Device::Cpu, size / 10 * 9)])),
-            ("cuda", false, planned(&[(CUDA, size / 4 * 3), (Device::Cpu, size)])),
+            ("cuda", true, planned(&[(CUDA, size / 4 * 3), (Device::Cpu, size)])),
+            ("two", true, planned(&[(CUDA, size), (OTHER, size)])),
         ],
         Takes::Tier => vec![
             ("cuda", true, to(Tier::Cpu, CUDA)),
@@ -95,8 +129,7 @@ fn of_way(way: &Way, outline: &Outline) -> Vec<Named> {
         layouts.push(("split", true, planned(&[(Device::Cpu, budget)])));
     }
     let usable = layouts.into_iter().filter(|(.., layout)| !way.needs_accelerator || layout.device == CUDA);
-    let named =
-        |(name, core, layout)| Named { name: format!("{} {name}", way.name), layout, retie: false, core };
+    let named = |(name, core, layout)| Named { core, ..Named::new(format!("{} {name}", way.name), layout) };
     usable.map(named).collect()
 }
 
@@ -116,8 +149,11 @@ fn between_tensors(units: &[Unit]) -> impl Iterator<Item = u64> {
     })
 }
 
-pub fn size(outline: &Outline) -> u64 {
-    outline.units.iter().map(|unit| unit.bytes).sum()
+/// Fills the targets one after another with as many parts each, as a planner would.
+fn in_turn(units: &[Unit], targets: &[Target]) -> DeviceMap {
+    let parts = units.iter().filter(|unit| unit.kind != UnitKind::Tensor).count();
+    let mut turns = (0..parts).map(|part| targets[part * targets.len() / parts]);
+    map_of(units, CUDA, |_| turns.next().unwrap_or(targets[0]))
 }
 
 /// Sends every other block and every other layer away. `first` says of each kind whether its first goes.
@@ -158,31 +194,45 @@ pub fn shortened(map: &DeviceMap, main: Device) -> DeviceMap {
     map.iter().map(|(old, target)| (key(old), *target)).collect()
 }
 
-/// A layout that the dice choose, if the library takes maps or budgets.
-pub fn random(outline: &Outline, accelerator: bool, dice: &mut Dice) -> Option<Named> {
-    let varies = |way: &&Way| way.promised && matches!(way.takes, Takes::Map | Takes::Budgets);
-    let way =
-        dice.pick(outline.ways.iter().filter(varies).filter(|way| accelerator || !way.needs_accelerator))?;
-    let device = if way.needs_accelerator || (accelerator && dice.percent(50)) { CUDA } else { Device::Cpu };
+/// A layout that the dice choose.
+pub fn random(outline: &Outline, accelerators: u8, dice: &mut Dice) -> Option<Named> {
+    let is_usable = |way: &&Way| way.promised && way.offloads && (accelerators > 0 || !way.needs_accelerator);
+    let way = dice.pick(outline.ways.iter().filter(is_usable))?;
+    let device =
+        if way.needs_accelerator || (accelerators > 0 && dice.percent(65)) { CUDA } else { Device::Cpu };
     let dtype = dice.one_of([outline.dtype, outline.dtype, DType::Bf16, DType::F16]);
     let mut layout = Layout { way: way.name.clone(), device, dtype, ..Layout::default() };
-    if way.takes == Takes::Map {
-        let (share, mut any_resident) = (dice.one_of([30, 60, 90]), false);
-        layout.map = Some(map_of(&outline.units, device, |_| {
-            // With nothing on the accelerator, the model would run on the CPU.
-            match std::mem::replace(&mut any_resident, true) || device == Device::Cpu {
-                true if dice.percent(share) => {
-                    dice.one_of([Target::Disk, if device == CUDA { Target::CPU } else { Target::Disk }])
-                }
-                _ => Target::Device(device),
-            }
-        }));
-    } else {
-        let size = size(outline) * dtype.size() as u64 / outline.dtype.size() as u64;
-        let budgets = [device, Device::Cpu].map(|device| (device, size * (5 + dice.below(90) as u64) / 100));
-        layout.budgets = Some(budgets.into());
+    let more = (1..accelerators).take(if device == CUDA { dice.one_of([0, 0, 1, 2]) } else { 0 });
+    let devices = Vec::from_iter([device].into_iter().chain(more.map(Device::Cuda)));
+    let away = |dice: &mut Dice| {
+        dice.one_of([Target::Disk, if device == CUDA { Target::CPU } else { Target::Disk }])
+    };
+    match way.takes {
+        Takes::Map if devices.len() > 1 => {
+            let last = dice.percent(50).then(|| away(dice));
+            let targets = Vec::from_iter(devices.into_iter().map(Target::Device).chain(last));
+            layout.map = Some(in_turn(&outline.units, &targets));
+        }
+        Takes::Map => {
+            let (share, mut any_resident) = (dice.one_of([30, 60, 90]), false);
+            layout.map = Some(map_of(&outline.units, device, |_| {
+                // With nothing on the accelerator, the model would run on the CPU.
+                let may_go = std::mem::replace(&mut any_resident, true) || device == Device::Cpu;
+                if may_go && dice.percent(share) { away(dice) } else { Target::Device(device) }
+            }));
+        }
+        Takes::Budgets => {
+            let budget = |device| (device, outline.size(dtype) * (5 + dice.below(90) as u64) / 100);
+            layout.budgets = Some(devices.into_iter().chain([Device::Cpu]).map(budget).collect());
+        }
+        Takes::Tier => layout.to = Some(dice.one_of([Tier::Cpu, Tier::Disk])),
+        Takes::Nothing => {}
     }
-    Some(Named { name: "random".into(), layout, retie: false, core: false })
+    for option in way.options.iter().filter(|_| dice.percent(RANDOM_OPTIONS)) {
+        layout.options.retain(|other| words::key(other) != words::key(option));
+        layout.options.push(option.clone());
+    }
+    Some(Named::new(RANDOM.into(), layout))
 }
 
 /// The case for the model as this worker has built it, which a reducer may have changed, or other code named
@@ -210,40 +260,43 @@ pub fn fitted(case: &RealCase, outline: &Arc<Outline>) -> RealCase {
     case
 }
 
-/// Why a model cannot be had in a layout, on a machine with so many accelerators.
-pub fn obstacle(layout: &Layout, outline: &Outline, accelerators: u8) -> Option<String> {
-    let Some(way) = outline.ways.iter().find(|way| way.name == layout.way) else {
+/// Why a backend cannot take a model through a case.
+pub fn obstacle(case: &RealCase, outline: &Outline, backend: &Capabilities) -> Option<String> {
+    let (layout, accelerators) = (&case.layout, backend.accelerators);
+    let Some(way) = outline.way(layout) else {
         return Some(format!("the backend has no way `{}` for this model", layout.way));
     };
-    if let Some(problem) = layout.map.as_ref().and_then(|map| misfit(map, outline)) {
+    if let Some(problem) = layout.map.as_ref().and_then(|map| given::misfit(map, outline)) {
         return Some(format!("the map does not fit the model: {problem}"));
     }
-    if let Some(option) = layout.options.iter().find(|option| !way.options.contains(option)) {
-        return Some(format!("the way `{}` has no option `{option}`", way.name));
+    let of_methods = case.options.iter().flat_map(|(name, value)| Tag::of_option(name, value));
+    if let Some(option) = of_methods.into_iter().find(|tag| !backend.allows(*tag)) {
+        return Some(format!("the backend does not declare `{option}`"));
     }
-    let mapped = layout.map.iter().flat_map(|map| map.values()).filter_map(|target| target.accelerator());
+    let of_steps = case.steps.iter().filter(|step| *step != AGAIN).flat_map(|step| {
+        let offered = outline.steps.get(words::name(step)).map_or(&[][..], Vec::as_slice);
+        words::options(step).map(move |option| (words::name(step), option, offered))
+    });
+    let of_way = layout.options.iter().map(|option| (&*way.name, &**option, &way.options[..]));
+    let mut all = of_way.chain(of_steps);
+    if let Some((name, option, _)) =
+        all.find(|(_, option, offered)| offered.iter().all(|it| words::key(it) != words::key(option)))
+    {
+        return Some(format!("`{name}` has no option `{option}` for this model"));
+    }
+    let steps = Steps { outline, layout, accelerators };
+    if let Some(option) = case.steps.iter().flat_map(|step| words::options(step)).find(|it| !steps.suits(it))
+    {
+        return Some(format!("the option `{option}` does not suit these devices"));
+    }
     let absent = |device: &Device| matches!(device, Device::Cuda(index) if *index >= accelerators);
     match way.takes {
         Takes::Map if layout.map.is_none() => Some(format!("the way `{}` needs a `map`", way.name)),
         Takes::Budgets if layout.budgets.is_none() => Some(format!("the way `{}` needs `budgets`", way.name)),
-        _ => mapped.chain([layout.device]).find(absent).map(|device| {
+        _ => layout.accelerators().into_iter().find(absent).map(|device| {
             format!("it needs {}, which is not there: try --devices sim", Target::Device(device))
         }),
     }
-}
-
-/// Why no library would take a map that somebody wrote.
-pub fn misfit(map: &DeviceMap, outline: &Outline) -> Option<String> {
-    let names = || outline.modules.iter().chain(outline.tensors.keys());
-    if let Some(key) = map.keys().find(|key| names().all(|name| name != *key)) {
-        let shrunk = "A shrunk model has fewer layers than the real one, which --full-size loads";
-        return Some(format!("it has no `{key}`{}\n{shrunk}.", suggest(key, names())));
-    }
-    let uncovered = outline.tensors.keys().find(|name| target_of(map, name).is_none());
-    let split = || outline.tensors.iter().find(|(name, tie)| target_of(map, name) != target_of(map, tie));
-    let apart =
-        || split().map(|(name, tie)| format!("it sends `{name}` and `{tie}`, which are tied, to two places"));
-    uncovered.map(|name| format!("no key covers `{name}`")).or_else(apart)
 }
 
 /// Whether a map sends the tensors of some block to several places.
@@ -252,24 +305,6 @@ pub fn splits_a_block(map: &DeviceMap, outline: &Outline) -> bool {
         let inside = outline.tensors.keys().filter(|name| path::within(name, &block.path));
         inside.map(|name| target_of(map, name)).collect::<BTreeSet<_>>().len() > 1
     })
-}
-
-/// The user's own map, in each way that takes one.
-pub fn given(outline: &Outline, map: &DeviceMap) -> Vec<Named> {
-    let device = map.values().find_map(|target| target.accelerator()).unwrap_or_default();
-    let named = |way: &Way| Named {
-        name: format!("{} given", way.name),
-        layout: Layout {
-            way: way.name.clone(),
-            device,
-            dtype: outline.dtype,
-            map: Some(map.clone()),
-            ..Layout::default()
-        },
-        retie: false,
-        core: true,
-    };
-    outline.ways.iter().filter(|way| way.takes == Takes::Map).map(named).collect()
 }
 
 #[cfg(test)]
@@ -289,23 +324,12 @@ mod tests {
         ];
         let units =
             units.map(|(path, kind, group)| Unit { path: path.into(), kind, bytes: 64, lead: None, group });
-        let way = Way {
-            name: "map".into(),
-            takes: Takes::Map,
-            steps: Vec::new(),
-            needs_accelerator: false,
-            preloads: false,
-            promised: true,
-            loads: false,
-            operations: Vec::new(),
-            before: Vec::new(),
-            options: Vec::new(),
-        };
+        let way =
+            Way { name: "map".into(), takes: Takes::Map, promised: true, offloads: true, ..Way::default() };
         let outline = Outline { units: units.into(), ways: vec![way], ..Outline::default() };
         let mut dice = Dice::new(1);
-        let all = fixed(&outline, true)
-            .into_iter()
-            .chain((0..200).filter_map(|_| random(&outline, true, &mut dice)));
+        let all =
+            fixed(&outline, 2).into_iter().chain((0..200).filter_map(|_| random(&outline, 2, &mut dice)));
         let mut distinct = BTreeSet::new();
         for Layout { map, device, .. } in all.map(|named| named.layout) {
             let map = map.unwrap();

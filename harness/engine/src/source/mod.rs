@@ -4,6 +4,7 @@ pub mod generate;
 pub mod layouts;
 mod numbered;
 mod read;
+pub mod sequences;
 mod shard;
 pub mod stored;
 mod untaken;

@@ -69,7 +69,10 @@ fn a_library_is_green_with_its_known_failures_but_never_clean(
     let (exit, report) = finish(&folder, &mut run(&folder, &[library, cases]));
     assert_eq!(exit, Some(0), "{report}");
     let file = fs::read_to_string(format!("{CHECKOUT}/known/{library}.toml")).unwrap();
-    let entries = file.split("[[known]]").filter(|entry| entry.contains("\nneeds = ")).count();
+    let has_a_tree = |entry: &&str| {
+        entry.split("[[known.also]]").any(|it| it.contains("\nneeds = ") && !it.contains("\nsite = "))
+    };
+    let entries = file.split("[[known]]").filter(has_a_tree).count();
     let witnessed: std::collections::BTreeSet<_> =
         report.findings.iter().filter(|it| it.site.is_none()).map(|finding| &finding.cause).collect();
     assert_eq!(witnessed.len(), entries, "every witness ran, and failed as its entry says");
@@ -157,7 +160,7 @@ class Idle(Adapter):
 }
 
 #[rstest]
-#[case("transformers", "llama", "rwkv")]
+#[case("transformers", "vit", "rwkv")]
 #[case("peft", "llama", "gpt2")]
 #[case("diffusers", "DDPMPipeline", "SD3Transformer2DModel")]
 fn deep_real_models_hold_or_fail_as_is_known(
@@ -182,7 +185,7 @@ fn a_sample_of_the_real_models_witnesses_fail_at_their_sites() {
         fs::read_to_string(format!("{CHECKOUT}/known/transformers.toml")).unwrap().parse().unwrap();
     let entries = file["known"].as_array().unwrap().iter().filter(|entry| entry.get("site").is_some());
     let text = |entry: &toml::Value, key: &str| entry[key].as_str().unwrap().to_owned();
-    let (mut sites, witnesses): (Vec<_>, Vec<PathBuf>) = entries
+    let (sites, witnesses): (Vec<_>, Vec<PathBuf>) = entries
         .step_by(10)
         .map(|entry| (text(entry, "site"), format!("{CHECKOUT}/known/{}", text(entry, "witness")).into()))
         .unzip();
@@ -190,6 +193,11 @@ fn a_sample_of_the_real_models_witnesses_fail_at_their_sites() {
     (replay.out, replay.no_scripts) = (Some(out.path().to_owned()), true);
     let report = offcheck::replay(&replay).unwrap();
     let found = report.findings.iter().map(|finding| finding.site.clone().unwrap().key);
+    // ci/test does not install timm.
+    let lacks_timm =
+        report.replays.iter().map(|it| it.skipped.as_ref().is_some_and(|why| why.contains("timm")));
+    let mut sites =
+        Vec::from_iter(sites.into_iter().zip(lacks_timm).filter_map(|(it, lacks)| (!lacks).then_some(it)));
     sites.sort();
     assert!(sites.len() > 4);
     assert_eq!(Vec::from_iter(std::collections::BTreeSet::from_iter(found)), sites, "{report}");

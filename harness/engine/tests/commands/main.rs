@@ -18,6 +18,7 @@ mod new_adapter;
 mod options;
 mod plants;
 mod races;
+mod real_use;
 mod recipes;
 mod releases;
 mod scripts;

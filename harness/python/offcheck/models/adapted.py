@@ -35,6 +35,12 @@ def dispatch(
     return model if placed is None else placed
 
 
+def plan(adapter: Adapter, model: nn.Module, budgets: dict[Target, int]) -> DeviceMap:
+    answer = adapter.plan(model, budgets, blocks_of(model), None)
+    # A planner may answer with `torch.device`s, which a map does not hold.
+    return decode_map({key: encode_target(target) for key, target in answer.items()})
+
+
 def plan_and_dispatch(
     adapter: Adapter,
     model: nn.Module,
@@ -43,9 +49,7 @@ def plan_and_dispatch(
     blocks: list[str],
     folder: str,
 ) -> Any:
-    answer = adapter.plan(model, budgets, blocks_of(model), None)
-    # A planner may answer with `torch.device`s, which a map does not hold.
-    planned = decode_map({key: encode_target(target) for key, target in answer.items()})
+    planned = plan(adapter, model, budgets)
     if not any(isinstance(target, int) for target in planned.values()):
         device = "cpu"
     placed = dispatch(adapter, model, planned, device, blocks, folder)
@@ -89,7 +93,8 @@ def ways_from_methods(operations: Collection[str]) -> Iterator[Way]:
     }
     for name, (place, needs) in ways.items():
         if needs.issubset(operations):
-            yield Way(name, place, offered, applies=lambda model: isinstance(model, nn.Module))
+            planner = plan if "plan" in needs else None
+            yield Way(name, place, offered, lambda model: isinstance(model, nn.Module), plan=planner)
 
 
 def operations_of(way: Way) -> list[str]:

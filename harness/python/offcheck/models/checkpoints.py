@@ -8,8 +8,10 @@ import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from offcheck.importing import BadInput
+from offcheck.models import hub
 from offcheck.models.recipe import Unbuildable
 
 _READ_ONLY = "OFFCHECK_READ_ONLY"
@@ -76,13 +78,17 @@ def _downloaded(hub_id: str) -> Path:
     """The hub's cache gets only what `from_pretrained` would put there."""
     from huggingface_hub import hf_hub_download, list_repo_files, try_to_load_from_cache
 
+    if not (address := hub.address_of(hub_id)):
+        raise BadInput(f"there is no folder {hub_id}: run this where that is the model")
+    at: dict[str, Any] = {"repo_id": address.repository, "revision": address.revision}
     try:
-        names = list_repo_files(hub_id)
+        inside = (name for name in list_repo_files(**at) if name.startswith(address.below("")))
+        names = [name.removeprefix(address.below("")) for name in inside]
     except Exception as error:
         for file in (_PIPELINE, "config.json"):
-            if isinstance(cached := try_to_load_from_cache(hub_id, file), str):
+            if isinstance(cached := try_to_load_from_cache(filename=address.below(file), **at), str):
                 return Path(cached).parent
-        raise BadInput(f"the weights of {hub_id} cannot be fetched: {error}") from error
+        raise Unbuildable(f"the weights of {hub_id} cannot be fetched: {error}") from error
 
     def matching(patterns: Iterable[str]) -> list[str]:
         return [name for pattern in patterns for name in fnmatch.filter(names, pattern)]
@@ -99,7 +105,9 @@ def _downloaded(hub_id: str) -> Path:
         if below
         else ["config.json", "generation_config.json"]
     )
-    files = [hf_hub_download(hub_id, name) for name in (*matching(texts), *(safe or pickled))]
+    files = [
+        hf_hub_download(filename=address.below(name), **at) for name in (*matching(texts), *(safe or pickled))
+    ]
     return Path(files[0]).parent
 
 
@@ -109,5 +117,7 @@ def _add_tokenizer(hub_id: str, folder: str) -> None:
 
     with suppress(Exception), tempfile.TemporaryDirectory() as cache:
         had = ["*/*", "*.index.json", *os.listdir(folder)]
-        fetched = snapshot_download(hub_id, allow_patterns=list(_TEXTS), ignore_patterns=had, cache_dir=cache)
+        name, _, revision = hub.address_of(hub_id) or hub.Address(hub_id, "", None)
+        wanted = {"allow_patterns": list(_TEXTS), "ignore_patterns": had}
+        fetched = snapshot_download(name, revision=revision, cache_dir=cache, **wanted)
         shutil.copytree(fetched, folder, dirs_exist_ok=True)

@@ -15,8 +15,11 @@ from torch import nn
 from offcheck.importing import BadInput
 from offcheck.importing.sources import find_function
 from offcheck.models.recipe import make_inputs
-from offcheck.models.steps import dtype_of, forward, moved, root_of
+from offcheck.models.steps import arguments, dtype_of, forward, moved, root_of
 from offcheck.wire import Json
+
+FOR_SURGERY = ("fresh", "folder")
+"""What a user's edit may ask for besides the model."""
 
 
 def is_function(source: str) -> bool:
@@ -41,9 +44,10 @@ def function_at(source: str) -> Callable[..., Any]:
 
 def check_surgery(source: str) -> None:
     try:
-        inspect.signature(function_at(source)).bind(None)
+        function = function_at(source)
+        inspect.signature(function).bind(None, **arguments(function, dict.fromkeys(FOR_SURGERY), skip=1))
     except TypeError:
-        raise BadInput(f"{source} must take one argument, the model") from None
+        raise BadInput(f"{source} must take the model, and may take `fresh` and `folder`") from None
 
 
 def model_from(function: Callable[[], Any]) -> tuple[Any, Any]:
@@ -69,10 +73,17 @@ def build(source: str) -> tuple[Any, Any]:
     return model, inputs
 
 
+def can_copy(model: Any) -> bool:
+    with suppress(Exception):
+        return copy.deepcopy(model) is not model
+    return False
+
+
 def guess_inputs(source: str, model: Any) -> Json:
     for inputs in _guesses(model):
         with suppress(Exception):
-            forward(copy.deepcopy(model), moved(make_inputs(inputs), "cpu", dtype_of(model)))
+            spare = copy.deepcopy(model) if can_copy(model) else build(source)[0]
+            forward(spare, moved(make_inputs(inputs), "cpu", dtype_of(model)))
             return inputs
     raise BadInput(f"no input was found that {source} takes: return the model and a dict of its inputs")
 

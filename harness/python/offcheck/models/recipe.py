@@ -1,12 +1,17 @@
 """All that is needed to build a model again, as data that a case file can hold."""
 
-from dataclasses import dataclass
+import json
+from collections.abc import Collection
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
 from offcheck.wire import Json
+
+QUANTIZERS = ("bitsandbytes", "torchao", "compressed-tensors")
+"""The methods with which a shrunk model can be quantized, with no data and no GPU."""
 
 
 class Unbuildable(Exception):
@@ -27,16 +32,26 @@ class Recipe:
     """At full size, the hub id or folder that it is loaded from. `config` is then empty."""
     dtype: str = "float32"
     """The one that the library loads it in unless told otherwise. `auto` leaves that to the weights."""
+    generation: Json | None = None
+    """How its `generation_config.json` says to choose tokens."""
+    quantization: Json | None = None
+    """Its `quantization_config`, with which the small model is quantized too."""
+    lora: Json | None = None
+    """The `adapter_config.json` of the LoRA that goes on it. At full size, `weights` is its file."""
+
+    def text(self) -> str:
+        return json.dumps({key: value for key, value in asdict(self).items() if value is not None})
 
 
-def check_plain(config: Json) -> None:
+def check_plain(config: Json, quantizers: Collection[str] = ()) -> None:
     """Refuses a configuration whose model is not the one that its library's class builds from the rest."""
     if quantization := config.get("quantization_config") or config.get("compression_config"):
         method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        raise Unbuildable(
-            f"it is quantized{f' with {method}' * bool(method)}, and offcheck cannot yet test quantized "
-            "checkpoints: without its `quantization_config` it would be another model"
-        )
+        if method not in quantizers:
+            raise Unbuildable(
+                f"it is quantized{f' with {method}' * bool(method)}, and without that it would be another "
+                f"model. offcheck can quantize only transformers' models, with one of {', '.join(QUANTIZERS)}"
+            )
     if any(str(name).startswith(("AutoModel", "AutoConfig")) for name in config.get("auto_map") or ()):
         raise own_code("its `auto_map` names")
     for part in config.values():

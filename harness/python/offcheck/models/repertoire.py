@@ -8,20 +8,24 @@ from typing import Any
 from offcheck.adapter import Adapter
 from offcheck.contract import Step
 from offcheck.inheritance import overridden
-from offcheck.models import functions, specimen, steps
+from offcheck.models import functions, running, specimen, steps
 from offcheck.models.adapted import ways_from_methods
 from offcheck.models.generated import kinds
 from offcheck.models.generated.compiling import counted_forward
 from offcheck.networks.values import DTYPES, decode_map, decode_target
+from offcheck.options import chosen_in
 from offcheck.ways import Generated, Way
 from offcheck.wire import Broken, Json
 
 RUNS = ("forward", "decode", "generate", "execution-device")
 READS = ("read-state", "save", "save-pretrained")
 RESERVED = (*RUNS, *READS, "remove", "surgery")
+AGAIN = "offload_again"
+"""The option of `remove` with which the model is then offloaded as before."""
 # The methods that `ways_from_methods` calls. An inherited way would pass them by.
 _PLACING, _AFTER_PLACING = {"dispatch", "offload", "plan"}, {"read_state", "save", "remove"}
 _GIVEN = ("model", "cls", "checkpoint", "dtype", "device", "folder", "blocks", "options", "adapter")
+_FOR_STEPS = ("folder", "fresh", "budgets", "options", "lora", "adapter")
 
 
 def takes(way: Way, parameter: str) -> bool:
@@ -38,7 +42,23 @@ def placing_of(layout: Json) -> dict[str, Any]:
         placing["device_map"] = decode_map(layout["map"])
     if "budgets" in layout:
         placing["budgets"] = {decode_target(device): size for device, size in layout["budgets"].items()}
-    return placing | {"to": layout.get("to", "cpu"), "options": layout.get("options", [])}
+    return placing | {"to": layout.get("to", "cpu"), "options": chosen_in(layout.get("options", ()))}
+
+
+def split(step: str) -> tuple[str, Json]:
+    """The name and the options of a step, as a case has it."""
+    name, *words = step.split() or [""]
+    return name, chosen_in(words)
+
+
+def device_for(options: Json, device: str) -> str:
+    """Where a step's inputs or its assistant start, for a model that runs on `device`."""
+    if "method" in options:
+        return device  # Its arguments come from a plain model, which takes them nowhere else.
+    other = "cuda:1" if device == "cuda:0" else "cuda:0"
+    return {"cpu": "cpu", "other-gpu": other}.get(
+        options.get("inputs") or options.get("assistant") or "", device
+    )
 
 
 class Repertoire:
@@ -57,11 +77,18 @@ class Repertoire:
         self.compiled = False
         """Whether `step` has given one that compiles, after which a forward counts its compiled blocks."""
 
-    def step(self, name: str, way: Way, surgery: str | None) -> Step | None:
+    @property
+    def loads(self) -> bool:
+        return any(takes(way, "checkpoint") for way in self.ways.values())
+
+    def step(self, name: str, way: Way, surgery: str | None, options: Collection[str] = ()) -> Step | None:
         if name == "forward":
-            return Step(steps.forward)
+            usual = running.train if "training" in options else steps.forward
+            return Step(running.call if "method" in options else usual)
         if name in ("decode", "generate"):
-            return Step(getattr(specimen.library("transformers"), name))
+            return Step(
+                getattr(specimen.library("transformers"), "assist" if "assistant" in options else name)
+            )
         if name == "surgery" and surgery:
             return Step(functions.function_at(surgery))
         if name == "remove" and (removal := next((each for each in way.steps if each.name == name), None)):
@@ -80,14 +107,14 @@ class GeneratedRepertoire(Repertoire):
         self.unpromised = offer.unpromised
         self.preloads &= offer.preloads
 
-    def step(self, name: str, way: Way, surgery: str | None) -> Step | None:
+    def step(self, name: str, way: Way, surgery: str | None, options: Collection[str] = ()) -> Step | None:
         if name in self.kinds and self.kinds[name].role == "compile":
             self.compiled = True
             return Step(self.kinds[name].function)
         if name == "forward" and self.compiled:
             return Step(counted_forward)
         return next((step for step in way.before if step.name == name), None) or super().step(
-            name, way, surgery
+            name, way, surgery, options
         )
 
 
@@ -140,7 +167,7 @@ def _own_steps(adapter: Adapter) -> dict[str, Step]:
                 f"`{step.name}` comes after `{step.after.name}`, so `own_steps` must list that first"
             )
         for function in filter(None, (step.take, step.plain)):
-            offered = steps.arguments(function, dict.fromkeys(("folder", "fresh", "budgets")), skip=1)
+            offered = steps.arguments(function, dict.fromkeys(_FOR_STEPS), skip=1)
             try:
                 inspect.signature(function).bind(None, **offered)
             except TypeError:

@@ -3,8 +3,9 @@
 import difflib
 import shutil
 import sys
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 
 from offcheck.importing import BadInput
-from offcheck.models import checkpoints, functions
+from offcheck.models import checkpoints, functions, loras
 from offcheck.models.generated.kinds import SOURCE, Design
 from offcheck.models.generated.layers import WIDTH
 from offcheck.models.recipe import Recipe, Unbuildable, make_inputs
@@ -20,6 +21,7 @@ from offcheck.models.steps import (
     copied,
     dtype_of,
     forward,
+    in_dtype,
     loader_of,
     moved,
     pretrained,
@@ -27,6 +29,7 @@ from offcheck.models.steps import (
     state_of,
     tensors_in,
 )
+from offcheck.wire import Json
 
 FUNCTION = "function"
 """The `library` of a recipe whose `architecture` is a user's function."""
@@ -80,6 +83,8 @@ def recipe_for(source: str, preferred: str, full_size: bool, retie: bool) -> Rec
         if retie:
             raise Unbuildable("its ties are as its function made them")
         return Recipe(FUNCTION, source, {}, {})
+    if found := loras.read(source, full_size):
+        return replace(recipe_for(found[0], "transformers", full_size, retie), lora=found[1])
     checkpoints.guard(source)
     if source.startswith("type:"):
         chosen, source = _type_of(source, preferred)
@@ -91,6 +96,17 @@ def recipe_for(source: str, preferred: str, full_size: bool, retie: bool) -> Rec
     return recipe
 
 
+def skeleton_of(source: str, opened: "Specimen") -> Any:
+    """The model at its full size, for a planner. None if that cannot be had."""
+    recipe = opened.recipe
+    if recipe.library == FUNCTION or recipe.weights:
+        return opened.model
+    if recipe.library != "transformers" or recipe.quantization:
+        return None
+    base = found[0] if (found := loras.read(source, False)) else source
+    return library(recipe.library).skeleton(base, type(opened.model).__name__)
+
+
 @dataclass(frozen=True)
 class Specimen:
     recipe: Recipe
@@ -99,6 +115,10 @@ class Specimen:
     inputs: Any
     checkpoint: str | None
     """Where `from_pretrained` finds it, if plain models are to be loaded and not copied."""
+    save: Callable[[], object] = field(default=lambda: None, kw_only=True)
+    """Writes that checkpoint."""
+    rebuilt: bool = field(default=False, kw_only=True)
+    """Whether it cannot be copied, so that its function is called for each plain model."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -112,6 +132,8 @@ class Specimen:
         return torch.float32 if not self.recipe.inputs and dtype == self.dtype else dtype
 
     def plain(self, dtype: torch.dtype) -> Any:
+        if self.checkpoint is None and self.rebuilt:
+            return in_dtype(functions.build(self.recipe.architecture)[0], dtype)
         if self.checkpoint is None:
             return copied(self.model, dtype)
         return pretrained(loader_of(self.model), self.checkpoint, dtype)
@@ -120,10 +142,7 @@ class Specimen:
         """Makes it anew, whatever has been done to it."""
         if self.checkpoint:
             shutil.rmtree(self.checkpoint, ignore_errors=True)
-            if self.recipe.weights:
-                checkpoints.copy(self.recipe.weights, self.checkpoint)
-            else:
-                self.model.save_pretrained(self.checkpoint)
+            self.save()
 
 
 @dataclass(frozen=True)
@@ -141,38 +160,60 @@ def designed(design: Design) -> Designed:
     return Designed(recipe, design.build(), make_inputs(recipe.inputs), None, design)
 
 
-def specimen_of(recipe: Recipe, folder: str, loads: bool) -> Specimen:
-    """The checkpoint goes to `folder`. A model has one at full size, or if a library `loads` it and can."""
-    inputs = None
-    if recipe.library == FUNCTION:
-        model, inputs = functions.build(recipe.architecture)
-        for part in (model, *root_of(model).modules()):
-            checkpoints.guard(getattr(part, "name_or_path", None))
-        if inputs is None and not recipe.inputs:
-            recipe = replace(recipe, inputs=functions.guess_inputs(recipe.architecture, model))
-    elif recipe.weights:
-        package = library(recipe.library)
-        checkpoints.guard(recipe.weights)
-        checkpoints.copy(recipe.weights, folder)
-        try:
-            model = package.load(recipe.architecture, folder, getattr(torch, recipe.dtype, recipe.dtype))
-        except OSError as error:
-            why = str(error).replace(folder, recipe.weights)
-            raise BadInput(f"the weights of {recipe.weights} cannot be read: {why}") from error
-        recipe = recipe if recipe.inputs else replace(recipe, inputs=package.inputs_at_full_size(model))
-        return Specimen(recipe, model, make_inputs(recipe.inputs), folder)
+def specimen_of(recipe: Recipe, folder: str, loads: bool, form: Json | None = None) -> Specimen:
+    """A model has a checkpoint at full size, if it is quantized, or if a library `loads` it and can.
+
+    That goes to `folder`, and `form` says how. A library that does not load gets the model with its LoRA on.
+    """
+    if recipe.weights:
+        opened = _at_full_size(recipe, recipe.weights, folder)
     else:
+        recipe, model, inputs = _built(recipe, loads)
+        form = (form or {}) | ({"quantization": recipe.quantization} if recipe.quantization else {})
+        rebuilt = recipe.library == FUNCTION and not functions.can_copy(model)
+        opened = Specimen(recipe, model, inputs, None, rebuilt=rebuilt)
+        if (loads or form) and hasattr(model, "save_pretrained"):
+            write = library("transformers").write_checkpoint if form else None
+            save = partial(write, model, folder, form) if write else partial(model.save_pretrained, folder)
+            saved = save()
+            opened = replace(opened, model=saved if form else model, checkpoint=folder, save=save)
+            if recipe.library == FUNCTION and not form and not _comes_back(opened):
+                shutil.rmtree(folder)
+                opened = replace(opened, checkpoint=None)
+    if not opened.recipe.lora or loads:
+        return opened
+    return replace(opened, model=loras.with_lora(opened.model, opened.recipe.lora).eval(), checkpoint=None)
+
+
+def _at_full_size(recipe: Recipe, weights: str, folder: str) -> Specimen:
+    package, save = library(recipe.library), partial(checkpoints.copy, weights, folder)
+    checkpoints.guard(weights)
+    save()
+    try:
+        model = package.load(recipe.architecture, folder, getattr(torch, recipe.dtype, recipe.dtype))
+    except OSError as error:
+        raise BadInput(
+            f"the weights of {weights} cannot be read: {str(error).replace(folder, weights)}"
+        ) from error
+    recipe = recipe if recipe.inputs else replace(recipe, inputs=package.inputs_at_full_size(model))
+    return Specimen(recipe, model, make_inputs(recipe.inputs), folder, save=save)
+
+
+def _built(recipe: Recipe, loads: bool) -> tuple[Recipe, Any, Any]:
+    """The recipe with what building has shown, the model and its inputs."""
+    if recipe.library != FUNCTION:
         model = library(recipe.library).build(recipe.architecture, recipe.config)
+        if recipe.generation and model.can_generate():
+            model.generation_config.update(**recipe.generation)
         model = model if recipe.dtype == "float32" else model.to(getattr(torch, recipe.dtype))
-    inputs = make_inputs(recipe.inputs) if inputs is None else inputs
-    if not loads or not hasattr(model, "save_pretrained"):
-        return Specimen(recipe, model, inputs, None)
-    loaded = Specimen(recipe, model, inputs, folder)
-    loaded.write_checkpoint()
-    if recipe.library != FUNCTION or _comes_back(loaded):
-        return loaded
-    shutil.rmtree(folder)
-    return replace(loaded, checkpoint=None)
+        return recipe, model, make_inputs(recipe.inputs)
+    model, inputs = functions.build(recipe.architecture)
+    for part in (model, *root_of(model).modules()):
+        checkpoints.guard(getattr(part, "name_or_path", None))
+    if inputs is None and not recipe.inputs:
+        recipe = replace(recipe, inputs=functions.guess_inputs(recipe.architecture, model))
+    model, lora = loras.taken_off(model) if loads else (model, None)
+    return replace(recipe, lora=lora), model, make_inputs(recipe.inputs) if inputs is None else inputs
 
 
 def _comes_back(specimen: Specimen) -> bool:
@@ -191,7 +232,8 @@ def _comes_back(specimen: Specimen) -> bool:
 
     try:
         torch.testing.assert_close(
-            seen(specimen.plain(specimen.dtype)), seen(copied(specimen.model, specimen.dtype))
+            seen(specimen.plain(specimen.dtype)),
+            seen(replace(specimen, checkpoint=None).plain(specimen.dtype)),
         )
     except Exception:
         return False

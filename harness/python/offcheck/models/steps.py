@@ -43,10 +43,12 @@ def loader_of(model: Any) -> Any:
     return next(fitting, type(model))
 
 
-def pretrained(cls: Any, checkpoint: str, dtype: torch.dtype) -> Any:
-    # transformers and diffusers name this differently.
-    is_diffusers = hasattr(cls, "config_name")
-    return cls.from_pretrained(checkpoint, **{"torch_dtype" if is_diffusers else "dtype": dtype})
+def pretrained(cls: Any, checkpoint: str, dtype: torch.dtype | str, **given: Any) -> Any:
+    if hasattr(cls, "config_name"):  # It is diffusers'.
+        return cls.from_pretrained(checkpoint, torch_dtype=dtype)
+    if any(b'"quantization_config"' in file.read_bytes() for file in Path(checkpoint).glob("config.json")):
+        given["device_map"] = "cpu"  # By default it would go to a GPU.
+    return cls.from_pretrained(checkpoint, dtype=dtype, **given)
 
 
 def dtype_of(model: Any) -> torch.dtype:
@@ -55,7 +57,11 @@ def dtype_of(model: Any) -> torch.dtype:
 
 
 def copied(model: Any, dtype: torch.dtype) -> Any:
-    return copy.deepcopy(model) if dtype == dtype_of(model) else copy.deepcopy(model).to(dtype)
+    return in_dtype(copy.deepcopy(model), dtype)
+
+
+def in_dtype(model: Any, dtype: torch.dtype) -> Any:
+    return model if dtype == dtype_of(model) else model.to(dtype)
 
 
 def moved(inputs: Any, device: str, dtype: torch.dtype) -> Any:
@@ -95,6 +101,11 @@ def forward(model: Any, inputs: Mapping[str, Any]) -> Any:
     return model(**inputs)
 
 
+def on_device(model: Any, device: str) -> Any:
+    """Some quantized models refuse any move."""
+    return model if device == "cpu" and getattr(model, "is_quantized", False) else model.to(device)
+
+
 def state_of(model: Any) -> dict[str, Tensor]:
     return root_of(model).state_dict()
 
@@ -110,11 +121,12 @@ def reloaded(model: Any, folder: str) -> dict[str, Tensor]:
     if Path(folder, "adapter_config.json").exists():
         return saved_in(folder)
     torch.manual_seed(2)  # Whatever the checkpoint lacks is drawn at random.
-    return state_of(loader_of(model).from_pretrained(folder))
+    given = {"device_map": "cpu"} if getattr(model, "is_quantized", False) else {}
+    return state_of(loader_of(model).from_pretrained(folder, **given))
 
 
-def save_pretrained(model: Any, folder: str) -> dict[str, Tensor]:
-    model.save_pretrained(folder)
+def save_pretrained(model: Any, folder: str, options: Mapping[str, Any] | None = None) -> dict[str, Tensor]:
+    model.save_pretrained(folder, **options or {})
     return reloaded(model, folder)
 
 

@@ -1,5 +1,6 @@
 """Writing the scripts of a run, trying each, and offering those that show their finding."""
 
+import gc
 import json
 import linecache
 import os
@@ -121,6 +122,8 @@ def _set_up(job: _Job, where: Where) -> None:
     # A fork cannot use a real GPU once its parent has, which importing a library may do.
     if where != "real":
         _import_library(job.backend)
+    gc.freeze()
+    gc.enable()
 
 
 def _try_trees(job: _Job, batch: dict[int, Brief], where: Where) -> list[int]:

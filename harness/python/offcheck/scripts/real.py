@@ -12,12 +12,22 @@ from typing import Any
 import torch
 
 from offcheck.adapter import Adapter
-from offcheck.models import functions, specimen, steps
+from offcheck.models import functions, hub, loras, specimen, steps
 from offcheck.models.generated.kinds import SOURCE, Design, design_of
 from offcheck.models.generated.layers import marked
 from offcheck.models.generated.net import seeded
 from offcheck.models.recipe import Recipe, make_inputs
-from offcheck.models.repertoire import READS, RUNS, Repertoire, for_generated, placing_of, takes
+from offcheck.models.repertoire import (
+    AGAIN,
+    READS,
+    RUNS,
+    Repertoire,
+    device_for,
+    for_generated,
+    placing_of,
+    split,
+)
+from offcheck.options import chosen_in
 from offcheck.scripts import twins
 from offcheck.scripts.brief import Unscriptable
 from offcheck.scripts.definitions import Definitions
@@ -62,13 +72,14 @@ class RealScript:
     def text(self) -> str:
         if self._case.get("fault") or self._clause.startswith(("no-race", "bounded-memory.peak")):
             raise Unscriptable(f"there is no check of a real model for {self._clause}")
-        with_checkpoint = any(takes(way, "checkpoint") for way in self._repertoire.ways.values())
+        self._form = chosen_in(self._case["model"].get("options", ()))
         with tempfile.TemporaryDirectory() as folder:
             if self._design:
                 self._specimen: specimen.Specimen = specimen.designed(self._design)
             else:
                 recipe = Recipe(**json.loads(self._case["model"]["recipe"]))
-                self._specimen = specimen.specimen_of(recipe, f"{folder}/checkpoint", with_checkpoint)
+                loads = self._repertoire.loads
+                self._specimen = specimen.specimen_of(recipe, f"{folder}/checkpoint", loads, self._form)
                 self._files = sorted({each.name for each in Path(folder).glob("checkpoint/**/*")})
         self._recipe = self._specimen.recipe
         names = self._case["steps"][: self._finding["step"]]
@@ -114,12 +125,15 @@ class RealScript:
             lines.append(
                 f"source, inputs = {self._name(functions.model_from)}({self._users(recipe.architecture)})"
             )
+            lines += [f"source, _ = {self._name(loras.taken_off)}(source)"] * bool(recipe.lora)
         elif recipe.weights:
             original = repr(recipe.weights)
             if not Path(recipe.weights).is_dir():
                 lines.append("import huggingface_hub")
                 top = "model_index.json" if "model_index.json" in self._files else "config.json"
-                original = f"os.path.dirname(huggingface_hub.hf_hub_download({original}, {top!r}))"
+                at = hub.address_of(recipe.weights) or hub.Address(recipe.weights, "", None)
+                file = f"{at.repository!r}, {at.below(top)!r}, revision={at.revision!r}"
+                original = f"os.path.dirname(huggingface_hub.hf_hub_download({file}))"
             lines += ["scratch = tempfile.TemporaryDirectory()", "tempfile.tempdir = scratch.name"]
             lines.append("# The library gets a copy, as it may write to it.")
             lines.append(f"others = lambda _, names: set(names).difference({_literal(self._files)})")
@@ -130,10 +144,23 @@ class RealScript:
             build = self._name(specimen.library(recipe.library).build)
             cast = f".to(torch.{recipe.dtype})" * (recipe.dtype != "float32")
             lines.append(f"source = {build}({recipe.architecture!r}, {_literal(recipe.config)}){cast}")
+            if recipe.generation and self._specimen.model.can_generate():
+                lines.append(f"source.generation_config.update(**{_literal(recipe.generation)})")
         if recipe.inputs or recipe.library != specimen.FUNCTION:
             lines.append(f"inputs = {made}({_literal(recipe.inputs)})")
-        if self._specimen.checkpoint and not recipe.weights:
+        if form := self._form | ({"quantization": recipe.quantization} if recipe.quantization else {}):
+            write = self._name(specimen.library("transformers").write_checkpoint)
+            written = [
+                "checkpoint = tempfile.mkdtemp()",
+                f"source = {write}(source, checkpoint, {_literal(form)})",
+            ]
+            lines += written * (not recipe.weights)
+        elif self._specimen.checkpoint and not recipe.weights:
             lines += ["checkpoint = tempfile.mkdtemp()", "source.save_pretrained(checkpoint)"]
+        if recipe.lora and not self._repertoire.loads:
+            if recipe.weights:
+                raise Unscriptable("there is no script for a LoRA at full size with this backend")
+            lines.append(f"source = {self._name(loras.with_lora)}(source, {_literal(recipe.lora)}).eval()")
         if self._specimen.checkpoint and "surgery" not in self._case["steps"]:
             lines.append("os.chdir(tempfile.mkdtemp())  # for what the library leaves in the current folder")
         if options := self._case.get("options"):
@@ -158,24 +185,33 @@ class RealScript:
     def _plain(self) -> str:
         if self._design:
             return "build()" if self._placing["dtype"] == torch.float32 else "build().to(dtype)"
+        if self._specimen.checkpoint is None and self._specimen.rebuilt:
+            built = f"{self._name(functions.model_from)}({self._users(self._recipe.architecture)})[0]"
+            return f"{self._name(steps.in_dtype)}({built}, dtype)"
         if self._specimen.checkpoint is None:
             return f"{self._name(steps.copied)}(source, dtype)"
         return f"{self._name(steps.pretrained)}({self._class()}, checkpoint, dtype)"
 
     def _call(
-        self, function: Callable[..., Any], first: list[str], name: str | None = None, **more: str
+        self, function: Callable[..., Any], first: list[str], name: str | None = None, /, **more: str
     ) -> str:
         blocks = steps.blocks_of(self._specimen.model) if self._case["layout"].get("preload") else []
         offered = {
             key: _literal(value)
-            for key, value in ({"budgets": None, "blocks": blocks} | self._placing).items()
+            for key, value in (
+                {"budgets": None, "blocks": blocks, "lora": self._recipe.lora} | self._placing
+            ).items()
         }
         offered |= {key: key for key in ("device", "dtype", "adapter", "checkpoint")}
         offered |= {"cls": self._class(), "folder": "tempfile.mkdtemp()", "model": self._plain()}
         dtype = self._placing["dtype"]
         cast = "dtype" if self._specimen.dtype_of_inputs(dtype) == dtype else "torch.float32"
-        offered |= {"fresh": self._plain(), "inputs": f"{self._name(steps.moved)}(inputs, device, {cast})"}
-        given = {} if name else steps.arguments(function, offered | more, skip=len(first))
+        offered |= {
+            "fresh": self._plain(),
+            "inputs": f"{self._name(steps.moved)}(inputs, {more.pop('start', 'device')}, {cast})",
+        }
+        offered = {key: offered[key] for key in functions.FOR_SURGERY} if name else offered | more
+        given = steps.arguments(function, offered, skip=len(first))
         return f"{name or self._name(function)}({', '.join([*first, *map('='.join, given.items())])})"
 
     def _prepared(self, side: str) -> tuple[list[str], str]:
@@ -187,29 +223,36 @@ class RealScript:
 
     def _twin(self) -> list[str]:
         lines, model = self._prepared("twin")
-        return [
-            *lines,
-            f"twin = {self._call(self._way.plain, [model]) if self._way.plain else model}.to(device)",
-        ]
+        model = self._call(self._way.plain, [model]) if self._way.plain else model
+        stays = self._placing["device"] == "cpu" and getattr(self._specimen.model, "is_quantized", False)
+        return [*lines, f"twin = {model}" + ".to(device)" * (not stays)]
 
     def _place(self) -> list[str]:
         lines, model = self._prepared("model")
         return [*lines, f"model = {self._call(self._way.place, [], model=model)}"]
 
-    def _step(self, name: str, side: str) -> list[str]:
-        step = self._repertoire.step(name, self._way, self._case.get("surgery"))
+    def _step(self, written: str, side: str) -> list[str]:
+        name, options = split(written)
+        step = self._repertoire.step(name, self._way, self._case.get("surgery"), options)
         if step is None:
             raise Unscriptable(f"there is no step `{name}`")
         function = step.plain if side == "twin" and step.plain else step.take
         surgery = self._users(self._case["surgery"]) if name == "surgery" else None
-        call = self._call(function, [side], surgery)
+        elsewhere = "device" if side == "twin" else repr(device_for(options, self._placing["device"]))
+        start = elsewhere if "inputs" in options else "device"
+        call = self._call(
+            function, [side], surgery, options=_literal(options), elsewhere=elsewhere, start=start
+        )
         seed = [] if self._design else ["torch.manual_seed(1)"]
         seed += ["random.seed(1)", f"{self._name(import_module('numpy'))}.random.seed(1)"] * (
             name == "surgery"
         )
         if name in (*RUNS, *READS):
             return [*seed, f"{'expected' if side == 'twin' else 'observed'} = {call}"]
-        return [*seed, f"{side} = {self._name(steps.edited)}({side}, {call})"]
+        lines = [*seed, f"{side} = {self._name(steps.edited)}({side}, {call})"]
+        if AGAIN in options and side == "model":
+            lines.append(f"model = {self._call(self._way.place, [], model='model')}")
+        return lines
 
     def _judged(self, last: list[str]) -> list[str]:
         subject = self._finding["breach"]["evidence"]["subject"]
@@ -235,6 +278,8 @@ class RealScript:
             more = "f'BUG: {kept} more bytes stay on the device than for the twin'"
             grown = ["del observed", "if (kept := allocated(device) - before - allowed) > 0:"]
             return [*last, *grown, f"    sys.exit({more})"]
+        if self._clause == "placement.execution":
+            return [*last, f"{self._name(twins.check_accelerated)}(observed)"]
         if subject["kind"] != "tensor":
             raise Unscriptable(f"there is no check for {self._clause}")
         expected = self._finding["breach"]["evidence"]["expected"]

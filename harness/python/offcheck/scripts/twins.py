@@ -53,6 +53,11 @@ def check_result(expected: Any, observed: Any, name: str | None) -> None:
         sys.exit(f"BUG: the output is a {type(observed)}, and the twin's a {type(expected)}")
 
 
+def check_accelerated(observed: Any) -> None:
+    if not any(each.is_cuda for _, each in tensors_in(observed)):
+        sys.exit("BUG: the model now computes on the CPU")
+
+
 def last_written(folder: str) -> dict[Path, int]:
     return {file: file.stat().st_mtime_ns for file in Path(folder).rglob("*") if file.is_file()}
 

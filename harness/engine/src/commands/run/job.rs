@@ -12,6 +12,7 @@ use crate::{
     findings::{
         Cause, Shows,
         baseline::Baseline,
+        full_size,
         known::Known,
         neighbour,
         triage::{self, Explanation},
@@ -193,6 +194,7 @@ impl<'a> Job<'a> {
         let mut kin = Vec::new();
         if let Some(cause) = reduced.as_mut().filter(|cause| cause.reduced) {
             neighbour::locate(&mut self.worker, cause)?;
+            cause.max_memory = full_size::budgets_that_show(&mut self.worker, &cause.failure)?;
             kin = self.kin_of(cause)?;
         }
         self.worker.refresh()?;

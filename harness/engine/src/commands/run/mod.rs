@@ -80,9 +80,25 @@ pub struct Search {
     /// Load the real weights, and do not shrink the model
     #[arg(long, requires = "model", help_heading = "Real models")]
     pub full_size: bool,
-    /// Try only this device map: JSON, as Python prints hf_device_map, or a file that holds one
+    /// Try only this device map: JSON, as Python prints hf_device_map, a file that holds one, or a planner's
+    /// name such as auto. It is shrunk with the model
     #[arg(long, value_name = "MAP_OR_FILE", requires = "model", help_heading = "Real models")]
     pub map: Option<String>,
+    /// The planner's budgets for the model at its full size, such as 0=20GiB,cpu=30GiB
+    #[arg(long, value_name = "DEVICE=SIZE,...", requires = "model", help_heading = "Real models")]
+    pub max_memory: Option<String>,
+    /// Take only these steps, such as forward,generate
+    #[arg(
+        long,
+        value_name = "STEP,...",
+        value_delimiter = ',',
+        requires = "model",
+        help_heading = "Real models"
+    )]
+    pub steps: Vec<String>,
+    /// Set this option in every case, such as num_beams=3, dtype=bfloat16 or use_stream=true. Repeat it for several
+    #[arg(long, value_name = "NAME=VALUE", requires = "model", help_heading = "Real models")]
+    pub option: Vec<String>,
     /// Run this edit on the offloaded model and on its twin, in every layout
     #[arg(long, value_name = "FILE.py:FUNCTION", requires = "model", help_heading = "Real models")]
     pub surgery: Option<String>,

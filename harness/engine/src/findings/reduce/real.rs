@@ -13,8 +13,9 @@ use crate::{
     case::{
         Case,
         real::{
-            RealCase, target_of,
+            AGAIN, RealCase, target_of,
             traits::{self, PLAIN},
+            words,
         },
     },
     source::layouts::{generated::simplest, map_of, shortened},
@@ -46,7 +47,7 @@ fn measure_named(case: &mut Case) -> Measures {
     let recast = outline.is_some_and(|outline| outline.dtype != layout.dtype);
     let settings = [recast, layout.relative, case.model.retie].map(usize::from).iter().sum();
     let away = outline.filter(|_| layout.map.is_some()).map_or(usize::MAX, |it| groups_away(case, it).len());
-    let size = [case.steps.len(), tags.total(), settings, away, usize::from(layout.device != Device::Cpu), 0];
+    let size = [case.steps.len(), tags.total(), settings, away, layout.accelerators().len(), 0];
     Some((tags, size))
 }
 
@@ -92,6 +93,10 @@ fn settings(case: &Case) -> Vec<Edit> {
         add(&|it| (it.fault, it.at) = (None, None));
         case.options.keys().for_each(|name| add(&|it| drop(it.options.remove(name))));
         (0..case.layout.options.len()).for_each(|index| add(&|it| drop(it.layout.options.remove(index))));
+        for (index, step) in case.steps.iter().enumerate().filter(|(_, step)| *step != AGAIN) {
+            words::options(step).for_each(|option| add(&|it| it.steps[index] = words::without(step, option)));
+        }
+        (0..case.model.options.len()).for_each(|index| add(&|it| drop(it.model.options.remove(index))));
         add(&|it| it.layout.relative = false);
         case.context.outline.iter().for_each(|outline| add(&|it| it.layout.dtype = outline.dtype));
         if case.model.retie {
@@ -120,6 +125,7 @@ fn fewer_parts(case: &Case) -> Vec<Edit> {
         else {
             return;
         };
+        let options = Vec::from_iter(layout.options.iter().filter(|it| way.options.contains(it)).cloned());
         let mut offload = |groups: &[usize], device: Device| {
             let map = map_of(&outline.units, device, |unit| {
                 let given = layout.map.as_ref().and_then(|map| target_of(map, &unit.path));
@@ -130,7 +136,15 @@ fn fewer_parts(case: &Case) -> Vec<Edit> {
                 }
             });
             let (way, map) = (way.name.clone(), Some(shortened(&map, device)));
-            let layout = Layout { way, device, map, budgets: None, to: None, ..layout.clone() };
+            let layout = Layout {
+                way,
+                device,
+                map,
+                options: options.clone(),
+                budgets: None,
+                to: None,
+                ..layout.clone()
+            };
             add(&|it| it.layout = layout.clone());
         };
         let groups = groups_away(case, outline);

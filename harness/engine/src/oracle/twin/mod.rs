@@ -59,7 +59,7 @@ impl<'a> Sides<'a> {
             return verdicts;
         }
         match self.case.purpose(step) {
-            Purpose::Run => verdicts.extend(outputs(twin, seen)),
+            Purpose::Run => verdicts.extend(self.execution().into_iter().chain(outputs(twin, seen))),
             Purpose::Read => verdicts.push((Clause::TripState, state(twin, seen, false))),
             Purpose::Save => verdicts.push((Clause::TripSaved, state(twin, seen, true))),
             _ => {}

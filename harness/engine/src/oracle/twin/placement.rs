@@ -9,7 +9,7 @@ use offcheck_protocol::{
 
 use super::{Sides, Verdicts, by_name, is_resident, tensor};
 use crate::{
-    case::real::{Purpose, SURGERY, target_of},
+    case::real::{FORWARD, Purpose, SURGERY, target_of},
     oracle::{
         evidence::{Fact, Mismatch, Topic, When},
         exact::Rest,
@@ -42,6 +42,7 @@ impl<'a> Sides<'a> {
         }
         // Without a map a library chooses what to offload, but it may not choose nothing.
         let whole = match (layout.to, layout.device) {
+            (_, device) if !self.should_offload() => Some(Target::Device(device)),
             _ if layout.budgets.is_some() || self.offloaded_something() => None,
             (Some(Tier::Disk), _) => Some(Target::Disk),
             (_, device) => (device != Device::Cpu).then_some(Target::CPU),
@@ -118,10 +119,12 @@ impl<'a> Sides<'a> {
         (is_edit || map.is_some()).then_some((2 * largest + held) * wider)
     }
 
-    /// Hooks keep a module's inputs for longer than the twin does, so its rise counts twice.
+    /// Hooks keep a module's inputs for longer than the twin does, so its rise counts once more than there are
+    /// accelerators.
     pub(super) fn peak(&self) -> Option<(Clause, Option<Mismatch>)> {
         let (twin, seen) = self.now();
-        let (bound, rise) = (2 * twin.rise? + self.room_to_load()?, seen.rise?);
+        let times = 1 + self.case.layout.accelerators().len() as u64;
+        let (bound, rise) = (times * twin.rise? + self.room_to_load()?, seen.rise?);
         let size: u64 = self.case.context.outline.as_ref()?.units.iter().map(|unit| unit.bytes).sum();
         // It could not have failed if the whole model is within the bound.
         (bound < size.max(rise)).then(|| (Clause::MemoryPeak, self.memory(When::Peak).exceeds(bound, rise)))
@@ -141,6 +144,22 @@ impl<'a> Sides<'a> {
             .into_iter()
             .chain(leak.map(|it| (Clause::RecoversMemory, it)))
             .collect()
+    }
+
+    pub fn should_offload(&self) -> bool {
+        let outline = self.case.context.outline.as_ref();
+        outline.and_then(|outline| outline.way(&self.case.layout)).is_none_or(|way| way.offloads)
+    }
+
+    /// An edit may end offloading and leave the model on the CPU, where all of its values are right.
+    pub(super) fn execution(&self) -> Option<(Clause, Option<Mismatch>)> {
+        let ((twin, seen), step) = (self.now(), self.step());
+        // A result goes back to where the inputs came from.
+        let is_plain = self.case.written(step) == FORWARD && !self.case.is_generated();
+        let observed = if seen.on_accelerator { self.case.layout.device } else { Device::Cpu };
+        let mismatch = Topic::Output.differs(Fact::Device(self.case.layout.device), Fact::Device(observed));
+        (is_plain && twin.on_accelerator && self.case.last_edit(step).is_some())
+            .then_some((Clause::PlacementExecution, mismatch))
     }
 
     /// Whether placing was seen to offload anything.

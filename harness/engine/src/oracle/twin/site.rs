@@ -1,6 +1,11 @@
 //! Where in a real model a failure lies, and what tells its cause from others.
 
-use offcheck_protocol::{Clause, Invariant, Line, Status, Tier, real::Spot};
+use std::collections::BTreeSet;
+
+use offcheck_protocol::{
+    Clause, DeviceMap, Invariant, Line, Status, Tier,
+    real::{Seen, Spot},
+};
 use serde::{Deserialize, Serialize};
 
 use super::{SCALES, Sides, by_name, tensor, values};
@@ -43,9 +48,12 @@ impl Site {
         let lost = lost_value(close).map(|mismatch| mismatch.subject);
         let named = [&breach.1.subject].into_iter().chain(&lost).find_map(tensor_of);
         let tensor = named.or_else(|| spot?.tensor.clone());
+        let map = case.layout.map.as_ref().or(sides.offloaded[0].map.as_ref());
+        let mixing = map.and_then(|map| mixing(seen, map));
         let symptom = match (&seen.status, differing) {
             _ if breach.0 == Clause::TripUntouched => "it writes to the checkpoint".to_owned(),
             _ if is_enough(breach.0) => breach.0.to_string(),
+            _ if mixing.is_some() => mixing.unwrap_or_default(),
             (Status::Raised { error, origin, .. }, _) => {
                 let line = seen
                     .raised_at
@@ -53,6 +61,14 @@ impl Site {
                     .filter(|_| case.purpose(step) == Purpose::Run && case.last_edit(step).is_none());
                 let line = line.map_or(String::new(), |spot| format!(", at `{}`", spot.line.text));
                 format!("{error} in {}{line}", origin.as_deref().unwrap_or(case.name(step)))
+            }
+            _ if case.last_edit(step).is_some() && matches!(breach.1.observed, Fact::Unreadable(_)) => {
+                let name = tensor.as_deref().unwrap_or("an output");
+                let slots = sides.twin[step].slots.iter().flatten();
+                let is_tied = slots
+                    .filter(|it| it.tie != it.tensor.name)
+                    .any(|it| [&it.tie, &it.tensor.name].iter().any(|it| *it == name));
+                format!("no value behind {}", if is_tied { "a tied tensor" } else { last_names(name) })
             }
             _ if case.last_edit(step).is_some() && !is_of_values(breach.0) => breach.0.to_string(),
             _ if case.last_edit(step).is_some() => "other values than the twin's".to_owned(),
@@ -72,7 +88,6 @@ impl Site {
             Some(Tier::Disk) => format!("{symptom}, under {} to disk", case.layout.way),
             _ => format!("{symptom}, under {}", case.layout.way),
         };
-        let map = case.layout.map.as_ref().or(sides.offloaded[0].map.as_ref());
         let has_own_key =
             |spot: &Spot| map.zip(spot.tensor.as_ref()).is_some_and(|(map, it)| map.contains_key(it));
         let key = match (case.last_edit(step).map(|edit| case.name(edit)), touch) {
@@ -109,9 +124,28 @@ impl Site {
     }
 }
 
+/// Where a model has raised because its tensors are on two accelerators. A layer that is cut can do so in
+/// many of its lines.
+fn mixing(seen: &Seen, map: &DeviceMap) -> Option<String> {
+    let Status::Raised { message, origin, .. } = &seen.status else { return None };
+    let Spot { module, line, .. } =
+        seen.raised_at.as_ref().filter(|_| message.matches("cuda:").count() > 1)?;
+    let is_cut = |layer: &str| {
+        let inside = map.iter().filter(|(key, _)| path::within(key, layer));
+        path::split(layer).1.parse::<usize>().is_ok()
+            && BTreeSet::from_iter(inside.map(|(_, to)| to)).len() > 1
+    };
+    if path::ancestors(module).any(is_cut) {
+        return Some("tensors on two accelerators in a layer that the map cuts".into());
+    }
+    let is_the_models = origin.as_ref().is_none_or(|origin| origin.ends_with(&line.function));
+    is_the_models.then(|| format!("tensors on two accelerators in `{}`", line.text))
+}
+
 /// Whether what broke is the library's own doing, in whatever model and line it shows.
 fn is_enough(clause: Clause) -> bool {
-    matches!(clause.invariant(), Invariant::NoRace | Invariant::Recovers) || clause == Clause::MemoryPeak
+    matches!(clause.invariant(), Invariant::NoRace | Invariant::Recovers)
+        || matches!(clause, Clause::MemoryPeak | Clause::PlacementExecution)
 }
 
 /// Whether it is about what the model holds or computes, and not about where that rests.

@@ -173,3 +173,14 @@ def transposed():
     for layer in model[::2]:
         layer.weight = nn.Parameter(layer.weight.detach().t().contiguous().t())
     return model, {"input": torch.randn(2, 200)}
+
+
+class PeeksAside(Sound):
+    """Only its plain forward calls every layer that it uses."""
+
+    def forward(self, x):
+        x = super().forward(x)
+        return x + self.middle.bias if self.training else x
+
+    def summarise(self, x):
+        return self.first(x) * self.last.bias

@@ -11,7 +11,7 @@ from diffusers.hooks import HookRegistry, apply_group_offloading
 from diffusers.utils import USE_PEFT_BACKEND, torch_utils
 from torch import Tensor, nn
 
-from offcheck import Adapter, Declined, Layout, Options, Stored, Target, Tier, UserHook
+from offcheck import Adapter, Declined, Layout, Options, Step, Stored, Target, Tier, UserHook
 from offcheck.adapters.diffusers.arguments import VALUES, arguments_for
 from offcheck.adapters.diffusers.generated import GENERATED
 from offcheck.adapters.diffusers.groups import (
@@ -23,6 +23,7 @@ from offcheck.adapters.diffusers.groups import (
     read_from_disk,
     tensors_of,
 )
+from offcheck.adapters.diffusers.lora_steps import STEPS
 from offcheck.adapters.diffusers.real import WAYS
 from offcheck.adapters.diffusers.user_hooks import (
     STYLES,
@@ -112,6 +113,7 @@ class Diffusers(Adapter):
         "work-on-compiled",
     )
     ways = WAYS
+    own_steps: Collection[Step] = STEPS if USE_PEFT_BACKEND else ()
     generated_models = GENERATED
 
     _offloading = Options(

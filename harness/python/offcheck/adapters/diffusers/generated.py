@@ -7,51 +7,35 @@ import torch
 from torch import nn
 
 from offcheck import Declined, Generated, Kind, Step, Way
-from offcheck.adapters.diffusers.real import offload_groups, offload_models, offload_sequentially, remove
+from offcheck.adapters.diffusers.real import (
+    IN_GROUPS,
+    group_block,
+    group_leaf,
+    offload_models,
+    offload_sequentially,
+    remove,
+)
 from offcheck.adapters.trees import AFTER_COMPILING
 from offcheck.models import adapted
 from offcheck.models.generated.compiling import compile_blocks, compile_whole
 from offcheck.models.steps import state_of, unchanged
 
 
-def group_leaf(model: Any, device: str, to: str, folder: str, options: list[str]) -> Any:
-    return in_groups(model, device, options, folder if to == "disk" else None, offload_type="leaf_level")
-
-
-def group_block(model: Any, device: str, to: str, folder: str, options: list[str]) -> Any:
-    # With a stream, a group is documented to be one block.
-    level = {"offload_type": "block_level", "num_blocks_per_group": 1 if "use_stream" in options else 2}
-    return in_groups(model, device, options, folder if to == "disk" else None, **level)
-
-
-def in_groups(model: Any, device: str, options: list[str], folder: str | None, **given: Any) -> Any:
-    given |= dict.fromkeys({"non_blocking", "use_stream"} & {*options}, True)
-    if "use_stream" in options:
-        given |= dict.fromkeys({"record_stream", "low_cpu_mem_usage"} & {*options}, True)
-    if (
-        "exclude_modules" in options
-        and hasattr(model, "components")
-        and hasattr(model, "enable_group_offload")
-    ):
-        given["exclude_modules"] = "second"
-    return offload_groups(model, device, offload_to_disk_path=folder, **given)
-
-
-def device_arguments(device: str, options: list[str]) -> dict[str, Any]:
+def device_arguments(device: str, options: dict[str, Any]) -> dict[str, Any]:
     return {"gpu_id": torch.device(device).index} if "gpu_id" in options else {"device": device}
 
 
-def by_model(model: Any, device: str, options: list[str]) -> Any:
+def by_model(model: Any, device: str, options: dict[str, Any]) -> Any:
     model.enable_model_cpu_offload(**device_arguments(device, options))
     return model
 
 
-def by_layer(model: Any, device: str, options: list[str]) -> Any:
+def by_layer(model: Any, device: str, options: dict[str, Any]) -> Any:
     model.enable_sequential_cpu_offload(**device_arguments(device, options))
     return model
 
 
-def managed(model: Any, device: str, options: list[str]) -> Any:
+def managed(model: Any, device: str, options: dict[str, Any]) -> Any:
     from diffusers import ComponentsManager
 
     manager = ComponentsManager()
@@ -136,7 +120,6 @@ _OFFLOADED = tuple(
 )
 _BEFORE_HOOKS = (_MOVED, *_LOADED, *_OFFLOADED, *_WRAPPED)
 _OF_MODULES = (Step(adapted.read_state, state_of), Step(adapted.remove, unchanged))
-_IN_GROUPS = ("non_blocking", "use_stream", "record_stream", "low_cpu_mem_usage")
 
 
 def _way(name: str, place: Any, applies: Any, steps: tuple[Step, ...], **more: Any) -> Way:
@@ -155,8 +138,11 @@ GENERATED = Generated(
         "sequential offloading makes parameters anew, and nothing is documented for their attributes": (
             "+* same-state.metadata sequential|before-offload-sequentially"
         ),
-        "of tensor subclasses, only those of torchao are supported": "wrapper-subclass",
         "offloading torchao's tensors to disk is refused as not supported": "torchao-* disk ValueError",
+        "offloading a wrapper subclass to disk is refused as not supported": "wrapper-subclass disk",
+        "sequential offloading makes a parameter anew as `cls(value, requires_grad)`": (
+            "wrapper-subclass sequential|before-offload-sequentially TypeError"
+        ),
         "a stream needs pinned weights, and torchao cannot pin these": (
             "torchao-int4 use_stream NotImplementedError"
         ),
@@ -186,16 +172,16 @@ GENERATED = Generated(
     ),
     ways=(
         *_groups(
-            "", lambda model: isinstance(model, nn.Module), _OF_MODULES, before=(_MOVED,), options=_IN_GROUPS
+            "", lambda model: isinstance(model, nn.Module), _OF_MODULES, before=(_MOVED,), options=IN_GROUPS
         ),
         *_groups(
             "-pipeline",
             _is_classic,
             (_WHERE,),
             before=(_MOVED, *_LOADED),
-            options=(*_IN_GROUPS, "exclude_modules"),
+            options=(*IN_GROUPS, "exclude_modules"),
         ),
-        *_groups("-components", _is_modular, (_WHERE,), before=(_MOVED,), options=_IN_GROUPS),
+        *_groups("-components", _is_modular, (_WHERE,), before=(_MOVED,), options=IN_GROUPS),
         _way(
             "model", by_model, _is_classic, (_WHERE, Step(remove)), before=_BEFORE_HOOKS, options=("gpu_id",)
         ),

@@ -9,17 +9,31 @@ from diffusers.hooks import apply_group_offloading
 from offcheck import Step, Way
 from offcheck.models.steps import root_of, save_pretrained
 
-
-def group_leaf(model: Any, device: str, to: str, folder: str) -> Any:
-    disk = folder if to == "disk" else None
-    return offload_groups(model, device, offload_type="leaf_level", offload_to_disk_path=disk)
+IN_GROUPS = ("non_blocking", "use_stream", "record_stream", "low_cpu_mem_usage")
 
 
-def group_block(model: Any, device: str, to: str, folder: str) -> Any:
-    disk = folder if to == "disk" else None
-    return offload_groups(
-        model, device, offload_type="block_level", num_blocks_per_group=2, offload_to_disk_path=disk
-    )
+def group_leaf(model: Any, device: str, to: str, folder: str, options: dict[str, Any]) -> Any:
+    return in_groups(model, device, options, folder if to == "disk" else None, offload_type="leaf_level")
+
+
+def group_block(model: Any, device: str, to: str, folder: str, options: dict[str, Any]) -> Any:
+    # With a stream, a group is documented to be one block.
+    size = 1 if "use_stream" in options else options.get("num_blocks_per_group", 2)
+    level = {"offload_type": "block_level", "num_blocks_per_group": size}
+    return in_groups(model, device, options, folder if to == "disk" else None, **level)
+
+
+def in_groups(model: Any, device: str, options: dict[str, Any], folder: str | None, **given: Any) -> Any:
+    given |= dict.fromkeys({"non_blocking", "use_stream"} & {*options}, True)
+    if "use_stream" in options:
+        given |= dict.fromkeys({"record_stream", "low_cpu_mem_usage"} & {*options}, True)
+    if (
+        "exclude_modules" in options
+        and hasattr(model, "components")
+        and hasattr(model, "enable_group_offload")
+    ):
+        given["exclude_modules"] = "second"
+    return offload_groups(model, device, offload_to_disk_path=folder, **given)
 
 
 def offload_groups(model: Any, device: str, **options: Any) -> Any:
@@ -53,6 +67,15 @@ def offload_as_a_component(model: Any, device: str) -> Any:
     return cpu_offload(model, torch.device(device), offload_buffers=len(model._parameters) > 0)
 
 
+def keep_resident(model: Any, device: str) -> Any:
+    """Hooks that only move inputs, as a load of 8-bit weights leaves them."""
+    from accelerate import dispatch_model
+
+    for part in root_of(model.to(device)).children():
+        dispatch_model(part, {"": torch.device(device).index}, force_hooks=True)
+    return model
+
+
 def from_pretrained(cls: Any, checkpoint: str, dtype: torch.dtype, device_map: Any, folder: str) -> Any:
     return cls.from_pretrained(checkpoint, torch_dtype=dtype, device_map=device_map, offload_folder=folder)
 
@@ -61,6 +84,13 @@ def auto(cls: Any, checkpoint: str, dtype: torch.dtype, budgets: Any, folder: st
     return cls.from_pretrained(
         checkpoint, torch_dtype=dtype, device_map="auto", max_memory=dict(budgets), offload_folder=folder
     )
+
+
+def plan(model: Any, budgets: Any, dtype: torch.dtype) -> Any:
+    """What `from_pretrained` calls."""
+    from diffusers.models.model_loading_utils import _determine_device_map
+
+    return _determine_device_map(model, "auto", dict(budgets), dtype)
 
 
 def remove(model: Any) -> None:
@@ -89,8 +119,15 @@ def _takes_a_map(model: Any) -> bool:
 _GROUP_STEPS = (Step(save_pretrained, unpromised="saving is not documented under group offloading"),)
 
 WAYS: tuple[Way, ...] = (
-    Way("group-leaf", group_leaf, _GROUP_STEPS, _takes_groups, needs_accelerator=True),
-    Way("group-block", group_block, _GROUP_STEPS, _takes_groups, needs_accelerator=True),
+    Way("group-leaf", group_leaf, _GROUP_STEPS, _takes_groups, needs_accelerator=True, options=IN_GROUPS),
+    Way(
+        "group-block",
+        group_block,
+        _GROUP_STEPS,
+        _takes_groups,
+        needs_accelerator=True,
+        options=(*IN_GROUPS, "num_blocks_per_group=1"),
+    ),
     Way(
         "model",
         offload_models,
@@ -108,5 +145,6 @@ WAYS: tuple[Way, ...] = (
         unpromised="sequential offloading is documented for pipelines, not for a model alone",
     ),
     Way("from-pretrained", from_pretrained, applies=_takes_a_map),
-    Way("auto", auto, applies=_takes_a_map),
+    Way("auto", auto, applies=_takes_a_map, plan=plan),
+    Way("resident", keep_resident, applies=_is_pipeline, needs_accelerator=True, offloads=False),
 )

@@ -1,14 +1,13 @@
 """Reading what a source is: a class's name and its settings at full size. Only JSON is downloaded."""
 
 import difflib
-import json
-import re
 from pathlib import Path
 from typing import Any
 
 import diffusers
 
 from offcheck.importing import BadInput
+from offcheck.models import hub
 from offcheck.models.diffusers import starts
 from offcheck.models.diffusers.components import components_of
 from offcheck.models.recipe import check_plain, own_code
@@ -102,7 +101,7 @@ def _component(root: str, key: str, entry: Any) -> Any:
         return None
     file = "scheduler_config.json" if "Scheduler" in name else "config.json"
     # The oldest pipelines have no folders.
-    config = _json(root, f"{key}/{file}") or _json(root, file)
+    config = hub.json_of(root, f"{key}/{file}") or hub.json_of(root, file)
     if config is None:
         raise BadInput(f"{root} has no configuration for its {key}")
     check_plain(config)
@@ -110,38 +109,7 @@ def _component(root: str, key: str, entry: Any) -> Any:
 
 
 def _top(source: str) -> Json:
-    if Path(source).is_file():
-        return _parse(Path(source))
-    is_hub_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source) and not source.endswith(".json")
-    if not (is_hub_id or Path(source).is_dir()):
-        raise BadInput(f"there is no file or folder {source}")
-    config = _json(source, "model_index.json") or _json(source, "config.json")
-    if config is None:
-        lacks = "has" if Path(source).is_dir() else "is no folder, and the hub gives"
-        raise BadInput(f"{source} {lacks} no model_index.json and no config.json")
-    return config
-
-
-def _json(root: str, file: str) -> Json | None:
-    if Path(root).is_dir():
-        return _parse(Path(root, file)) if Path(root, file).is_file() else None
-    from huggingface_hub import errors, hf_hub_download
-
-    try:
-        fetched = hf_hub_download(root, file)
-    except errors.EntryNotFoundError:
-        return None
-    except Exception as error:
-        reason = str(error).partition("\n")[0]
-        raise BadInput(f"{root} is no folder, and cannot be fetched from the hub: {reason}") from error
-    return _parse(Path(fetched))
-
-
-def _parse(file: Path) -> Json:
-    try:
-        config = json.loads(file.read_bytes())
-    except (OSError, ValueError) as error:
-        raise BadInput(f"cannot read {file}: {error}") from error
-    if not isinstance(config, dict):
-        raise BadInput(f"{file} holds no JSON object")
-    return config
+    file = Path(source) if Path(source).is_file() else hub.file_of(source, "model_index.json", "config.json")
+    if file is None:
+        raise BadInput(f"{source} has no model_index.json and no config.json")
+    return hub.parse(file)

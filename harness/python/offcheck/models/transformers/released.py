@@ -7,6 +7,21 @@ from offcheck.wire import Json
 
 _TOWERS: Json = {"vision_config": {}, "audio_config": {}}
 _FORECAST = {"prediction_length": 4, "context_length": 10, "num_time_features": 1}
+# Each convolution has a kernel, a stride and a padding.
+_TEXT_DETECTOR: Json = {
+    "scale_factor_list": [1, 2, 4, 8],
+    "kernel_list": [3, 2, 2],
+    "intraclass_block_config": {"reduce_channel": [1, 1, 0], "return_channel": [1, 1, 0]}
+    | {
+        f"{shape}_{ratio}ratio": [kernel, 1, [side // 2 for side in kernel]]
+        for ratio, size in (("long", 7), ("mid", 5), ("short", 3))
+        for shape, kernel in (
+            ("vertical_long_to_small_conv", [size, 1]),
+            ("horizontal_small_to_long_conv", [1, size]),
+            ("symmetric_conv_long", [size, size]),
+        )
+    },
+}
 # Arguments from which a default configuration works out more, such as the whole of an optional part.
 ARGUMENTS: dict[str, Json] = {
     **dict.fromkeys(("gemma4", "gemma4_unified", "embedding_gemma2"), _TOWERS),
@@ -19,6 +34,12 @@ ARGUMENTS: dict[str, Json] = {
         }
     },
     "lw_detr": {"projector_scale_factors": [1.0]},
+    # With transformers' own Swin, which can shrink, and has its channels where this norm does not look.
+    "omdet-turbo": {"use_timm_backbone": False, "apply_layernorm_after_vision_backbone": False},
+    "perception_lm": {"vision_config": {"architecture": "vit_pe_core_large_patch14_336"}},
+    **dict.fromkeys(("pp_ocrv5_server_det", "pp_ocrv6_medium_det"), _TEXT_DETECTOR),
+    # It passes no sizes on to timm, so it gets a network that is small already.
+    "timm_backbone": {"backbone": "test_resnet"},
 }
 
 # Switches that add weights or change which ones are read. Each is turned on wherever it is off.
@@ -68,6 +89,7 @@ FEATURES: dict[str, Json] = {
     },
     "deepseek_ocr2_text": {"num_hidden_layers": 3, "mlp_layer_types": ["dense", "sparse", "sparse"]},
     "dinov2_with_registers": {"use_swiglu_ffn": True},
+    "edgetam_vision_model": {"backbone_config": {"architecture": "repvit_m1"}},
     "emu3": {
         "vocabulary_map": {"<image>": 127, "<|extra_200|>": 126}
         | {f"<|visual token {i:06}|>": 64 + i for i in range(4)}

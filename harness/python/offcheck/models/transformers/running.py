@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from offcheck.models.recipe import fill
+from offcheck.models.steps import pretrained
 
 
 def build(architecture: str, config: dict[str, Any]) -> Any:
@@ -24,7 +25,7 @@ def build(architecture: str, config: dict[str, Any]) -> Any:
 def load(architecture: str, folder: str, dtype: torch.dtype | str) -> Any:
     """With the configuration's own class, which shows whether its type borrows the model's class."""
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    return getattr(transformers, architecture).from_pretrained(folder, config=config, dtype=dtype)
+    return pretrained(getattr(transformers, architecture), folder, dtype, config=config)
 
 
 def can_decode(model: Any) -> bool:
@@ -46,8 +47,18 @@ def decode(model: Any, inputs: dict[str, Any]) -> Any:
     return model(**step, use_cache=True).logits
 
 
-def generate(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
-    """Three greedy tokens, and the logits from which each was chosen."""
-    greedy = {"do_sample": False, "num_beams": 1, "use_cache": True, "min_new_tokens": 3, "max_new_tokens": 3}
-    output = model.generate(**inputs, **greedy, return_dict_in_generate=True, output_logits=True)
+def generate(model: Any, inputs: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    """Three tokens, and the logits from which each was chosen. The model's `generation_config` says how."""
+    given = {"min_new_tokens": 3, "max_new_tokens": 3, "use_cache": True} | options
+    if given.pop("forbid_tokens", False):
+        given |= {"bad_words_ids": [[3], [4, 5]], "suppress_tokens": [6], "sequence_bias": [[[7], -9.0]]}
+    if given.get("cache_implementation", model.generation_config.cache_implementation) == "static":
+        given["disable_compile"] = True
+    output = model.generate(**inputs, **given, return_dict_in_generate=True, output_logits=True)
     return {"sequences": output.sequences, "logits": output.logits}
+
+
+def assist(model: Any, inputs: dict[str, Any], options: dict[str, Any], fresh: Any, elsewhere: str) -> Any:
+    """Generates with a plain copy of the model as its assistant."""
+    others = {name: value for name, value in options.items() if name != "assistant"}
+    return generate(model, inputs, others | {"assistant_model": fresh.to(elsewhere)})

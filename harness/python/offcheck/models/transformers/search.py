@@ -43,8 +43,9 @@ def recipe(source: str, full_size: bool, retie: bool) -> Recipe:
         if name is None:
             with _failing_as(INVALID):
                 config = sources.read_config(source)
+            quantization = vars(config).pop("quantization_config", None)
             if full_size:
-                return _full_size(source, config, retie)
+                return replace(_full_size(source, config, retie), quantization=quantization)
         else:
             sources.check_type(name)
         with sources.offline():
@@ -53,7 +54,19 @@ def recipe(source: str, full_size: bool, retie: bool) -> Recipe:
                     config = sources.default_config(name)
             small = _small(config, name is not None, retie)
             small = _under_its_own_name(small, config.model_type)
-            return small if name else replace(small, dtype=_dtype_of(config) or "float32")
+        if name:
+            return small
+        dtype, generation = _dtype_of(config) or "float32", sources.read_generation(source)
+        return replace(small, dtype=dtype, generation=generation, quantization=quantization)
+
+
+def skeleton(source: str, architecture: str) -> Any:
+    """The model at its full size, on the meta device."""
+    with _quiet():
+        is_type = source.startswith("type:")
+        config = sources.default_config(source[5:].lower()) if is_type else sources.read_config(source)
+        with sources.offline(), torch.device("meta"):
+            return getattr(transformers, architecture)(config)
 
 
 def _dtype_of(config: Any) -> str | None:
@@ -166,7 +179,8 @@ def _full_size(source: str, config: Any, retie: bool) -> Recipe:
 def inputs_at_full_size(model: Any) -> Json:
     with _quiet(), _failing_as(NO_INPUT):
         # Inputs are guessed in float32.
-        return find_inputs(model if dtype_of(model) == torch.float32 else copied(model, torch.float32)).inputs
+        as_it_is = dtype_of(model) == torch.float32 or getattr(model, "is_quantized", False)
+        return find_inputs(model if as_it_is else copied(model, torch.float32)).inputs
 
 
 @contextmanager

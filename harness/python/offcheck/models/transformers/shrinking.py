@@ -8,7 +8,7 @@ from typing import Any
 from offcheck.models.transformers.fields import merged, parts
 from offcheck.models.transformers.layers import fewer_layers
 from offcheck.models.transformers.relations import keep_relations
-from offcheck.models.transformers.small import SMALL
+from offcheck.models.transformers.small import SMALL, TIMM
 from offcheck.wire import Json
 
 LAYERS, VOCABULARY = 3, 128
@@ -99,7 +99,10 @@ def _part(fields: Json, scale: Scale, moved: dict[int, int], layers: int) -> Jso
 
     small = {name: smaller(name, value) for name, value in shallow.items()}
     keep_relations(fields, small, scale.patch)
-    return merged(small, SMALL.get(fields.get("model_type", ""), {})) if scale == SCALES[0] else small
+    if scale != SCALES[0]:
+        return small
+    small = merged(small, TIMM.get(str(fields.get("architecture")), {}))
+    return merged(small, SMALL.get(fields.get("model_type", ""), {}))
 
 
 @cache

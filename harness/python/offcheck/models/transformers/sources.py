@@ -13,13 +13,19 @@ from transformers.models.auto import configuration_auto, modeling_auto
 
 from offcheck.importing import BadInput
 from offcheck.importing.sources import in_utf8
-from offcheck.models.recipe import check_plain
+from offcheck.models import hub
+from offcheck.models.recipe import QUANTIZERS, check_plain
 from offcheck.models.transformers.released import ARGUMENTS
+from offcheck.wire import Json
 
 # The richest first. The last is the model without a head.
 HEADS = (
     *("FOR_SPEECH_SEQ_2_SEQ_", "FOR_SEQ_TO_SEQ_CAUSAL_LM_", "FOR_IMAGE_TEXT_TO_TEXT_", "FOR_MASKED_LM_"),
     *("FOR_CAUSAL_LM_", "FOR_CTC_", "FOR_OBJECT_DETECTION_", ""),
+)
+_STRATEGY = (
+    *("do_sample", "num_beams", "early_stopping", "length_penalty", "cache_implementation", "guidance_scale"),
+    *("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty", "no_repeat_ngram_size"),
 )
 
 
@@ -60,33 +66,29 @@ def default_config(name: str) -> Any:
 
 def read_config(source: str) -> Any:
     """The configuration of a hub id, a folder or a config.json. No code of theirs runs."""
-    path = Path(source)
-    if path.is_dir() and not (path / "config.json").is_file():
-        raise BadInput(f"{source} has no config.json")
-    if not path.exists() and (source.startswith(("/", ".", "~")) or source.endswith((".json", "/"))):
-        raise BadInput(f"there is no file or folder {source}")
-    with in_utf8(source) as readable:
-        return _read_config(source, readable)
-
-
-def _read_config(source: str, readable: str) -> Any:
-    try:
-        fields, _ = transformers.PretrainedConfig.get_config_dict(readable)
-        name = fields.get("model_type")
-    except Exception as error:
-        what = "cannot be read" if Path(source).exists() else "is not a folder, and the hub does not give it"
-        raise BadInput(f"{source} {what}: {first_line(error)}") from error
-    check_plain(fields)
-    if not isinstance(name, str):
+    file = Path(source) if Path(source).is_file() else hub.file_of(source, "config.json")
+    if file is None:
+        lacks = "has" if Path(source).is_dir() else "is no folder, and at that name and revision the hub has"
+        raise BadInput(f"{source} {lacks} no config.json")
+    fields = hub.parse(file)
+    check_plain(fields, QUANTIZERS)
+    if not isinstance(name := fields.get("model_type"), str):
         raise BadInput(f"the configuration of {source} has no model_type")
     if name not in transformers.CONFIG_MAPPING:
         check_type(name)
     try:
-        return transformers.AutoConfig.from_pretrained(readable, trust_remote_code=False)
+        with in_utf8(str(file)) as readable:
+            return transformers.AutoConfig.from_pretrained(readable, trust_remote_code=False)
     except ImportError:
         raise
     except Exception as error:
         raise BadInput(f"the configuration of {source} is not valid: {first_line(error)}") from error
+
+
+def read_generation(source: str) -> Json | None:
+    """The settings that choose among tokens. Those that name tokens or lengths are for the full size."""
+    settings = None if Path(source).is_file() else hub.json_of(source, "generation_config.json")
+    return {name: value for name, value in (settings or {}).items() if name in _STRATEGY} or None
 
 
 def classes(config: Any) -> list[Any]:

@@ -80,7 +80,7 @@ def unusual_form(guesses: Guesses) -> Json | None:
             return {"pixel_values": randn(4, channels * patch * patch)}
         case "oneformer":
             return {"pixel_values": image, "task_inputs": randn(1, field("task_seq_len"))}
-        case "sam" | "sam_hq" | "sam2" | "sam3_tracker":
+        case "sam" | "sam_hq" | "sam2" | "sam3_tracker" | "edgetam":
             prompts = {"input_points": tensor([[[[3.0, 5.0]]]]), "input_labels": tensor([[[1]]])}
             return {"pixel_values": image, "input_boxes": tensor([[[1.0, 2.0, 9.0, 8.0]]])} | prompts
         case "seggpt":
@@ -129,8 +129,21 @@ def unusual_form(guesses: Guesses) -> Json | None:
             return {"hidden_states": randn(1, 1, 3200)}
         case "vibevoice_acoustic_tokenizer_decoder":
             return {"hidden_states": randn(1, hidden, 2)}
-        case "mimi_decoder":
+        case "mimi_decoder" | "pocket_tts_audio_tokenizer_decoder":
             return {"latents": randn(1, hidden, 2)}
+        case "liquid_codec_decoder":
+            return {"latents": randn(1, field("num_codebooks") * field("codebook_dim"), 4)}
+        case "inkling2_vision" | "inkling2_loop":
+            side = patch * field("spatial_merge_size")
+            return {"pixel_values": randn(4, side, side, channels), "image_grid_thw": tensor([[1, 2, 2]])}
+        case "omdet-turbo":
+            mask = tensor([[1] * len(TEXT)])
+            return {
+                **{"pixel_values": image, "classes_input_ids": ids, "classes_attention_mask": mask},
+                **{"tasks_input_ids": ids, "tasks_attention_mask": mask, "classes_structure": tensor([1])},
+            }
+        case "pe_audio_video" | "pe_audio_video_encoder":
+            return next(guesses.videos()) | {"input_values": randn(1, 1, 3840)}
         case "nemotron3_5_transcribe_word_timestamp":
             return {"inputs_embeds": randn(1, 8, hidden)}
     return None

@@ -37,7 +37,7 @@ def _is_dense(value: Any) -> bool:
     return type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_nested
 
 
-class RowByRow(TorchDispatchMode):
+class RowByRow(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Gives the kernels that sum their operands row by row, as strides decide the order of a sum.
 
     The model keeps its strides, and so does all that a library does with them.

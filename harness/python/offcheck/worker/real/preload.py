@@ -18,4 +18,4 @@ def preload() -> None:
     with suppress(Exception), tempfile.TemporaryDirectory() as folder:
         library = specimen.library("transformers")
         small = specimen.specimen_of(library.recipe("type:llama", False, False), folder, loads=True)
-        library.generate(small.plain(torch.float32), moved(small.inputs, "cpu", torch.float32))
+        library.generate(small.plain(torch.float32), moved(small.inputs, "cpu", torch.float32), {})

@@ -8,7 +8,6 @@ import re
 import tempfile
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, chdir, contextmanager, nullcontext
-from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -17,22 +16,42 @@ from offcheck.adapter import Adapter
 from offcheck.contract import UNPROMISED, Declined, Step
 from offcheck.importing import BadInput, maps
 from offcheck.models import checkpoints, functions, specimen
-from offcheck.models.adapted import operations_of
+from offcheck.models.functions import FOR_SURGERY
 from offcheck.models.generated.kinds import SOURCE, design_of
 from offcheck.models.recipe import Recipe, Unbuildable
-from offcheck.models.repertoire import READS, RUNS, Repertoire, for_generated, placing_of, takes
-from offcheck.models.steps import arguments, blocks_of, edited, loader_of, moved, not_restored, root_of
+from offcheck.models.repertoire import (
+    AGAIN,
+    READS,
+    RUNS,
+    Repertoire,
+    device_for,
+    for_generated,
+    placing_of,
+    split,
+    takes,
+)
+from offcheck.models.steps import (
+    arguments,
+    blocks_of,
+    edited,
+    loader_of,
+    moved,
+    not_restored,
+    on_device,
+    root_of,
+    tensors_in,
+)
 from offcheck.networks.trace import TRACE
-from offcheck.networks.values import DTYPES
-from offcheck.ways import Way
+from offcheck.options import chosen_in
 from offcheck.wire import Broken, Json, printable
 from offcheck.worker import choices, folders
 from offcheck.worker.blame import Blame
 from offcheck.worker.loading import BUILT_IN_PACKAGE
-from offcheck.worker.machine import Machine
+from offcheck.worker.machine import Machine, Simulated
 from offcheck.worker.races import Tracker
 from offcheck.worker.real import arithmetic, conditions, digests, warm
-from offcheck.worker.real.outline import names_of, units_of
+from offcheck.worker.real.outline import choices_in, outline_of
+from offcheck.worker.real.planning import Planner
 from offcheck.worker.real.watch import Watch, raised_at
 
 _NEVER = 2**64 - 1
@@ -52,7 +71,10 @@ class Session:
     def answer(self, request: Json) -> Json:
         ((name, fields),) = request.items()
         try:
-            with torch.no_grad(), chdir(folders.USERS if name in ("read", "open", "restore") else os.curdir):
+            with (
+                torch.no_grad(),
+                chdir(folders.USERS if name in ("read", "open", "plan", "restore") else os.curdir),
+            ):
                 answer: Json = getattr(self, f"_{name}")(**fields)
             return answer
         except BadInput as error:
@@ -63,15 +85,19 @@ class Session:
         return any(self._machine.accelerators or not way.needs_accelerator for way in ways)
 
     def _offer(self) -> Json:
-        own = self._for_named.own.values()
+        repertoire = self._for_named
         steps = [
             {"name": step.name, "after": step.after and step.after.name, "promised": not step.unpromised}
-            for step in own
+            | {"built_in": _is_built_in(step)}
+            for step in repertoire.own.values()
         ]
-        loads = all(takes(way, "checkpoint") or way.unpromised for way in self._for_named.ways.values())
-        sample = "type:llama" if loads else "offcheck.models.sample:model"
+        loads = all(takes(way, "checkpoint") or way.unpromised for way in repertoire.ways.values())
+        # A built-in adapter's steps are for its library's own models.
+        is_users = not all(map(_is_built_in, repertoire.own.values()))
+        sample = "type:llama" if loads else "offcheck.models.sample:model" if is_users else None
         offloads, generated = bool(self._adapter.offloads), self._can_generate()
-        return {"offer": {"steps": steps, "sample": sample, "offloads": offloads, "generated": generated}}
+        offer = {"steps": steps, "sample": sample, "offloads": offloads, "generated": generated}
+        return {"offer": offer | choices_in(repertoire)}
 
     def _warm(self) -> Json:
         kinds = warm.try_kinds(self._for_generated) if self._for_generated else []
@@ -104,40 +130,20 @@ class Session:
         if not arithmetic.is_even():
             return {"unbuilt": arithmetic.UNEVEN}
         self._repertoire = generated or self._for_named
-        ways = self._repertoire.ways.values()
-        loads = any(takes(way, "checkpoint") for way in ways)
+        loads, form = self._repertoire.loads, chosen_in(model.get("options", ()))
         try:
             self._specimen = opened = (
                 specimen.designed(design_of(model, generated.kinds))
                 if generated
-                else specimen.specimen_of(self._recipe(model), f"{folder}/checkpoint", loads)
+                else specimen.specimen_of(self._recipe(model), f"{folder}/checkpoint", loads, form)
             )
         except BadInput:
             raise
         except Exception as error:
             own = isinstance(error, Unbuildable)
             return {"unbuilt": self._tidied(str(error) if own else f"it cannot be built: {_named(error)}")}
-        plain = opened.model
-        usable = (
-            way for way in ways if way.applies(plain) and (opened.checkpoint or not takes(way, "checkpoint"))
-        )
-        decodes = hasattr(plain, "config_class") and specimen.library("transformers").can_decode(plain)
-        outline = {
-            "architecture": type(plain).__name__,
-            "dtype": next(name for name, dtype in DTYPES.items() if dtype == opened.dtype),
-            "recipe": None if generated else json.dumps(asdict(opened.recipe)),
-            "unpromised": list(generated.unpromised.items()) if generated else [],
-            "simpler": {it.name: it.simpler for it in generated.kinds.values() if it.simpler}
-            if generated
-            else {},
-            "units": units_of(plain),
-            **names_of(plain),
-            "decodes": bool(decodes),
-            "preloads": self._repertoire.preloads,
-            "ways": [_described(way, self._repertoire.preloads and bool(blocks_of(plain))) for way in usable],
-        }
-        if self._machine.forks and not generated:
-            gc.freeze()
+        self._planner = Planner(self._adapter, model["source"], opened)
+        outline = outline_of(opened, self._repertoire, isinstance(self._machine, Simulated))
         return {"opened": outline}
 
     def _recipe(self, model: Json) -> Recipe:
@@ -154,6 +160,9 @@ class Session:
             )
         return recipe
 
+    def _plan(self, layout: Json, full_size: bool) -> Json:
+        return {"planned": self._planner.plan(self._repertoire.ways[layout["way"]], layout, full_size)}
+
     def _restore(self) -> Json:
         self._model = None
         self._specimen.write_checkpoint()
@@ -167,19 +176,21 @@ class Session:
         if self._races:
             self._races.begin(lambda: {0: root_of(self._model)} if self._model else {})
         gc.collect()
-        if self._machine.forks and self._repertoire is self._for_generated:
+        self._live = self._bytes()[0]
+        if self._machine.forks:
             # What libraries import late would make each collection cost more than a case.
             gc.freeze()
         self._way, self._plain, self._options = self._repertoire.ways[layout["way"]], plain, options
-        self._placing = placing = placing_of(layout)
-        self._repertoire.compiled = self._edited = False
+        self._layout, self._placing = layout, (placing := placing_of(layout))
+        self._repertoire.compiled = self._in_any_order = False
+        self._edits: list[str] = []
         opened = self._specimen
 
         def prepared() -> Any:
             model = opened.plain(placing["dtype"])
             for name in layout.get("before", ()):
                 step = self._repertoire.step(name, self._way, None)
-                model = edited(model, self._take(name, step, model))
+                model = edited(model, self._take(name, {}, step, model))
             return model
 
         def place() -> None:
@@ -187,27 +198,35 @@ class Session:
                 model = prepared()
                 if through := self._way.plain:
                     model = through(model, **arguments(through, self._offered(), skip=1))
-                self._model = model.to(placing["device"])
-                return
-            blocks = blocks_of(opened.model) if layout.get("preload") else []
-            offered = placing | self._offered() | {"cls": loader_of(opened.model), "blocks": blocks}
-            if layout.get("relative") and opened.checkpoint:
-                offered["checkpoint"] = folders.relative(opened.checkpoint)
-            offered["model"] = prepared() if takes(self._way, "model") else None
-            self._model = self._way.place(**arguments(self._way.place, offered))
+                self._model = on_device(model, placing["device"])
+            else:
+                self._model = self._offload(prepared() if takes(self._way, "model") else None)
 
         with chdir(self._private):
             seen = self._observe(place, look, "place", self._way.unpromised)
         planned = getattr(self._model, "hf_device_map", None) if "budgets" in placing else None
         return {"seen": seen | {"map": planned and {key: str(to) for key, to in planned.items()}}}
 
-    def _step(self, name: str, surgery: str | None, fault: Json | None, look: Json) -> Json:
+    def _offload(self, model: Any) -> Any:
+        opened = self._specimen
+        blocks = blocks_of(opened.model) if self._layout.get("preload") else []
+        offered = self._placing | self._offered() | {"cls": loader_of(opened.model), "blocks": blocks}
+        if self._layout.get("relative") and opened.checkpoint:
+            offered["checkpoint"] = folders.relative(opened.checkpoint)
+        return self._way.place(**arguments(self._way.place, offered | {"model": model}))
+
+    def _step(self, step: str, surgery: str | None, fault: Json | None, look: Json) -> Json:
+        name, options = split(step)
         with chdir(folders.USERS):
-            step = self._repertoire.step(name, self._way, surgery)
-        self._edited |= name not in (*RUNS, *READS, "remove")
+            found = self._repertoire.step(name, self._way, surgery, options)
+        needed = [each.name for each in _leading_to(found)]
+        self._in_any_order = name in self._repertoire.own and self._edits != needed
+        self._edits += [name] * (name not in (*RUNS, *READS, "remove"))
 
         def take() -> Any:
-            result = self._take(name, step, self._model)
+            result = self._take(name, options, found, self._model)
+            if AGAIN in options and not self._plain:
+                result = self._offload(edited(self._model, result))
             if self._plain and name == "save-pretrained" and (lost := not_restored(self._model, result)):
                 raise Declined(f"even without offloading, its own save does not give `{lost}` back")
             if name in (*RUNS, *READS):
@@ -215,29 +234,34 @@ class Session:
             self._model = edited(self._model, result)
             return None
 
-        with chdir(self._current_folder(name, step)):
-            return {"seen": self._observe(take, look, name, step.unpromised if step else None, fault)}
+        with chdir(self._current_folder(name, found)):
+            return {"seen": self._observe(take, look, name, found.unpromised if found else None, fault)}
 
     def _current_folder(self, name: str, step: Step | None) -> str:
         """The user's for their own code. A model may keep a relative path, so a folder in use is not left."""
-        is_own = (
-            name in self._repertoire.own and step and not step.take.__module__.startswith(BUILT_IN_PACKAGE)
-        )
-        self._in_users_edit |= name == "surgery" or bool(is_own)
+        is_own = name in self._repertoire.own and step is not None and not _is_built_in(step)
+        self._in_users_edit |= name == "surgery" or is_own
         runs_users_model = name in RUNS and self._specimen.recipe.library == specimen.FUNCTION
         in_users = self._in_users_edit or (runs_users_model and not os.listdir(self._private))
         return folders.USERS if in_users else self._private
 
-    def _take(self, name: str, step: Step | None, model: Any) -> Any:
+    def _take(self, name: str, options: Json, step: Step | None, model: Any) -> Any:
         if step is None:
             raise Declined(f"the adapter has no step `{name}` here")
         function, placing = step.plain if self._plain and step.plain else step.take, self._placing
-        offered = {"inputs": None, "budgets": placing.get("budgets"), "device": placing["device"]}
-        given = {} if name == "surgery" else arguments(function, self._offered() | offered, skip=1)
+        # The twin has all that it needs on its one device.
+        elsewhere = placing["device"] if self._plain else device_for(options, placing["device"])
+        offered = self._offered() | {"budgets": placing.get("budgets"), "device": placing["device"]}
+        offered |= {"inputs": None, "fresh": None, "options": options, "elsewhere": elsewhere}
+        offered |= {"lora": self._specimen.recipe.lora}
+        given = arguments(function, dict.fromkeys(FOR_SURGERY) if name == "surgery" else offered, skip=1)
+        given = {key: offered[key] for key in given}
         if "inputs" in given:
-            dtype = self._specimen.dtype_of_inputs(placing["dtype"])
-            given["inputs"] = moved(self._specimen.inputs, placing["device"], dtype)
-        if "fresh" in arguments(function, {"fresh": None}, skip=1):
+            device = elsewhere if "inputs" in options else placing["device"]
+            given["inputs"] = moved(
+                self._specimen.inputs, device, self._specimen.dtype_of_inputs(placing["dtype"])
+            )
+        if "fresh" in given:
             given["fresh"] = self._specimen.plain(placing["dtype"])
         # Seeding every device takes longer than a generated model's step, which draws nothing.
         with nullcontext() if self._repertoire is self._for_generated else conditions.seeded():
@@ -265,6 +289,7 @@ class Session:
             with self._measuring(seen, fault), watch.watching() if watch else nullcontext():
                 result = action()
             seen |= {"class": type(result).__name__, "output": self._outputs.describe(result, name in RUNS)}
+            seen["on_accelerator"] = any(each.is_cuda for _, each in tensors_in(result))
             del result
         except Exception as error:
             seen["status"] = self._status(error)
@@ -277,14 +302,15 @@ class Session:
             seen |= {"touch": watch.touch, "calls": watch.calls}
         if look["slots"] and (seen["status"]["is"] == "done" or seen["fired"]):
             store = (
-                None if self._plain else digests.Store(self._adapter, None if self._edited else self._blame)
+                None if self._plain else digests.Store(self._adapter, None if self._edits else self._blame)
             )
             inside = self._repertoire is self._for_generated
             seen["slots"] = digests.slots(self._model, store, look["values"], inside)
             seen["odd_strides"] = not inside and arithmetic.has_odd_strides(root_of(self._model))
             if self._counts_memory():
-                gc.collect()
-                seen["live"] = self._bytes()[0]
+                if self._bytes()[0] != self._live:
+                    gc.collect()
+                seen["live"] = self._live = self._bytes()[0]
         return seen
 
     @contextmanager
@@ -332,6 +358,9 @@ class Session:
                 }
         if isinstance(error, (BadInput, Broken)):
             raise error
+        if self._plain and self._in_any_order:
+            # Its author need not have thought of this order.
+            return {"is": "declined", "reason": self._tidied(_named(error))}
         status = self._blame.status(error)
         if os.strerror(errno.EROFS) in status.get("message", ""):
             status["message"] += f" ({checkpoints.GUARDED})"
@@ -349,17 +378,9 @@ def _named(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def _described(way: Way, has_blocks: bool) -> Json:
-    kinds = {"device_map": "map", "budgets": "budgets", "to": "tier"}
-    return {
-        "name": way.name,
-        "takes": next((kind for parameter, kind in kinds.items() if takes(way, parameter)), "nothing"),
-        "steps": [step.name for step in way.steps],
-        "needs_accelerator": way.needs_accelerator,
-        "preloads": has_blocks and takes(way, "blocks"),
-        "promised": way.unpromised is None,
-        "loads": takes(way, "checkpoint"),
-        "operations": operations_of(way),
-        "before": [step.name for step in way.before],
-        "options": list(way.options),
-    }
+def _is_built_in(step: Step) -> bool:
+    return step.take.__module__.startswith(BUILT_IN_PACKAGE)
+
+
+def _leading_to(step: Step | None) -> list[Step]:
+    return [*_leading_to(step.after), step.after] if step and step.after else []

@@ -3,30 +3,37 @@
 use std::{path::Path, sync::Arc};
 
 use offcheck_protocol::{
-    Chosen, Device, Offered,
-    real::{Model, Outline},
+    Chosen, Device, Feature, Offered,
+    real::{Layout, Model, Outline, Way},
 };
 
-use super::Models;
+use super::{Models, budgets};
 use crate::{
     case::{
         Capabilities, FaultKind, Tag,
-        real::{Context, FORWARD, RealCase},
+        real::{Context, FORWARD, RealCase, words},
     },
     commands::run::{campaign::Variations, job::Job},
     report::ModelStatus,
-    source::layouts::{self, Named},
+    source::{
+        layouts::{self, Named, RETIED, given},
+        sequences::Steps,
+    },
     support::{
         dice::Dice,
         error::{Error, Result},
     },
-    worker::execute::real::open,
+    worker::{Worker, execute::real::open},
 };
 
 /// The layouts that the seed chooses for a model that the user named, unless `--cases` says otherwise.
-const RANDOM_LAYOUTS: usize = 4;
+const RANDOM_LAYOUTS: usize = 6;
 /// The percentage of the adapter's options that such a layout sets.
 const RANDOM_OPTIONS: usize = 25;
+/// The percentage of the steps' options that each of a planner's maps over two accelerators gets.
+const SHARE_OF_OPTIONS: usize = 25;
+/// With fewer `--cases`, a model gets only its layouts, and the usual steps in each.
+pub const THOROUGH_FROM: usize = 10;
 /// About as many as it has layouts.
 const MOST_VARIATIONS: u64 = 16;
 
@@ -44,125 +51,217 @@ pub fn backend_of(job: &Job<'_>) -> Capabilities {
 
 /// The model as the user asked for it.
 pub fn model_of(models: &Models<'_>, source: &str) -> Model {
-    Model { source: source.to_owned(), full_size: models.search.full_size, ..Model::default() }
+    let (full_size, options) = (models.search.full_size, models.plan.pins.forms.clone());
+    Model { source: source.to_owned(), full_size, options, ..Model::default() }
 }
 
-/// Each with the steps that its way has.
-pub fn cases_for(
-    models: &Models<'_>,
-    (model, named): (&Model, bool),
-    outline: &Arc<Outline>,
-    backend: &Capabilities,
-) -> Result<Vec<(Named, RealCase)>> {
-    let Models { search, plan } = models;
-    let with_case = |named: Named| (named.clone(), case_of(model, &named, outline));
-    if let Some(map) = &plan.map {
-        return match layouts::misfit(map, outline) {
-            Some(problem) => Err(Error::Usage(format!("--map does not fit {}: {problem}", model.source))),
-            None => Ok(layouts::given(outline, map).into_iter().map(with_case).collect()),
+/// The same model in one of its other forms.
+pub fn in_form(model: &Model, form: &str, outline: &Outline) -> Model {
+    let mut options = model.options.clone();
+    options.extend((form != RETIED).then(|| form.to_owned()));
+    let recipe = outline.recipe.clone().filter(|_| form != RETIED);
+    Model { retie: form == RETIED, options, recipe, ..model.clone() }
+}
+
+/// Makes the cases of one model.
+pub struct Chooser<'a> {
+    pub models: &'a Models<'a>,
+    pub model: &'a Model,
+    pub outline: &'a Arc<Outline>,
+    pub backend: &'a Capabilities,
+}
+
+impl Chooser<'_> {
+    pub fn accelerators(&self) -> u8 {
+        let most = if self.backend.allows(Feature::SeveralDevices) { u8::MAX } else { 1 };
+        if self.outline.cpu_only { 0 } else { self.backend.accelerators.min(most) }
+    }
+
+    pub fn steps<'a>(&'a self, layout: &'a Layout) -> Steps<'a> {
+        Steps { outline: self.outline, layout, accelerators: self.accelerators() }
+    }
+
+    /// Whoever gives a map or steps asks about their own way.
+    fn varies_steps(&self) -> bool {
+        let plan = self.models.plan;
+        plan.map.is_none() && plan.budgets.is_none() && plan.pins.steps.is_empty()
+    }
+
+    pub fn dice(&self, purpose: &str) -> Dice {
+        Dice::new(self.models.plan.seed).with(&self.model.source).with(purpose)
+    }
+
+    /// All of its layouts, each with its steps. `worker` has the model open.
+    pub fn all(&self, worker: &mut Worker, named: bool) -> Result<Vec<(Named, RealCase)>> {
+        let Models { search, plan } = self.models;
+        // Without --model, the model is the sample, and --cases counts trees.
+        let cases = search.cases.filter(|_| !search.model.is_empty()).map(|cases| cases.min(10_000) as usize);
+        let few = !named || search.full_size || (plan.only_edits && search.surgery.is_none());
+        let is_thorough = !few && !plan.only_edits && cases.is_none_or(|cases| cases >= THOROUGH_FROM);
+        let with_case = |named: Named| {
+            let steps = self.steps(&named.layout);
+            let varies = is_thorough && self.varies_steps() && named.layout.accelerators().len() > 1;
+            let (mut steps, mut dice) =
+                (if varies { steps.thorough() } else { steps.usual() }, self.dice(&format!("{named:?}")));
+            // There are many of the planner's maps, so they share the options out.
+            steps.retain(|step| {
+                !named.name.ends_with("budgets")
+                    || step == words::name(step)
+                    || dice.percent(SHARE_OF_OPTIONS)
+            });
+            self.case_of(&named, steps).map(|case| (named, case))
         };
+        if let Some(given) = self.given(worker)? {
+            return Ok(given.into_iter().filter_map(with_case).collect());
+        }
+        let mut all = layouts::fixed(self.outline, self.accelerators());
+        all.retain(|it| it.core || !few || cases.is_some() || (named && it.layout.relative));
+        all.retain(|it| {
+            it.form.is_none()
+                || (plan.pins.forms.is_empty() && (!plan.only_edits || it.form.as_deref() == Some(RETIED)))
+        });
+        // The user's own way comes first.
+        let is_relative =
+            Path::new(&self.model.source).is_relative() && Path::new(&self.model.source).is_dir();
+        all.sort_by_key(|it| !(is_relative && it.layout.relative));
+        for way in budgets::planners(self.outline).filter(|_| is_thorough) {
+            all.extend(budgets::sweep(
+                worker,
+                self.outline,
+                &self.pinned(way),
+                self.accelerators(),
+                &mut self.dice("budgets"),
+            )?);
+        }
+        let is_asked = |(it, _): &(Named, RealCase)| !plan.planned || it.layout.budgets.is_some();
+        let mut all = Vec::from_iter(all.into_iter().filter_map(with_case).filter(is_asked));
+        let wanted = cases.unwrap_or(all.len() + if few { 0 } else { RANDOM_LAYOUTS });
+        let mut dice = self.dice("random");
+        let random = (0..wanted * 8).filter_map(|_| self.random(&mut dice)).filter(is_asked);
+        all = all.into_iter().chain(random).take(wanted).collect();
+        // Each other form has to be built.
+        all.sort_by_key(|(it, _)| it.form.is_some());
+        Ok(all)
     }
-    let mut all = layouts::fixed(outline, backend.accelerators > 0);
-    let few = !named || search.full_size || (plan.only_edits && search.surgery.is_none());
-    // Without --model, the model is the sample, and --cases counts trees.
-    let cases = search.cases.filter(|_| !search.model.is_empty());
-    all.retain(|it| it.core || !few || cases.is_some() || (named && it.layout.relative));
-    // The user's own way comes first.
-    let is_relative = Path::new(&model.source).is_relative() && Path::new(&model.source).is_dir();
-    all.sort_by_key(|it| !(is_relative && it.layout.relative));
-    let usual = all.len() + if few { 0 } else { RANDOM_LAYOUTS };
-    let wanted = cases.map_or(usual, |cases| cases.min(10_000) as usize);
-    let mut dice = Dice::new(plan.seed).with(&model.source);
-    let random = std::iter::from_fn(|| random(model, outline, backend, &mut dice));
-    Ok(all.into_iter().map(with_case).chain(random).take(wanted).collect())
-}
 
-fn case_of(model: &Model, named: &Named, outline: &Arc<Outline>) -> RealCase {
-    let way = outline.ways.iter().find(|way| way.name == named.layout.way);
-    let decoding = ["decode", "generate"].into_iter().filter(|_| outline.decodes);
-    let own = way.into_iter().flat_map(|way| &way.steps).map(String::as_str);
-    RealCase {
-        model: Model { recipe: outline.recipe.clone(), ..model.clone() },
-        layout: named.layout.clone(),
-        steps: [FORWARD, FORWARD].into_iter().chain(decoding).chain(own).map(str::to_owned).collect(),
-        context: Context {
-            outline: Some(outline.clone()),
-            column: Some(named.name.clone()),
-            ..Context::default()
-        },
-        ..RealCase::default()
+    /// The layouts that `--map` or `--max-memory` come to, if either was given.
+    fn given(&self, worker: &mut Worker) -> Result<Option<Vec<Named>>> {
+        let (plan, outline, source) = (self.models.plan, self.outline, &self.model.source);
+        if let Some(map) = &plan.map {
+            let is_shrunk = !self.model.full_size && RealCase::own_code_of(self.model).is_none();
+            let maps = if is_shrunk { given::shrunk(map, outline) } else { vec![map.clone()] };
+            return match maps.iter().find_map(|map| given::misfit(map, outline)) {
+                Some(problem) => Err(Error::Usage(format!("--map does not fit {source}: {problem}"))),
+                None => Ok(Some(maps.iter().flat_map(|map| given::layouts(outline, map)).collect())),
+            };
+        }
+        let Some((budgets, way)) = plan.budgets.clone().zip(budgets::planners(outline).next()) else {
+            return Ok(None);
+        };
+        let unplanned = || {
+            let why =
+                "its planner gives no map for it at full size, so --max-memory cannot be shrunk with it";
+            Error::Usage(format!("{source}: {why}. Give the map itself"))
+        };
+        budgets::of_user(worker, outline, &budgets::layout_of(&self.pinned(way), budgets))?
+            .ok_or_else(unplanned)
+            .map(Some)
     }
-}
 
-fn random(
-    model: &Model,
-    outline: &Arc<Outline>,
-    backend: &Capabilities,
-    dice: &mut Dice,
-) -> Option<(Named, RealCase)> {
-    let named = layouts::random(outline, backend.accelerators > 0, dice)?;
-    let mut case = case_of(model, &named, outline);
-    for option in options_of(&case, backend) {
-        let value = dice.pick(&option.values).filter(|_| dice.percent(RANDOM_OPTIONS));
-        case.options.extend(value.map(|value| (option.name.clone(), value.clone())));
+    /// A layout of a way with what the user has fixed, and nothing else.
+    fn pinned(&self, way: &Way) -> Layout {
+        let layout = Layout { way: way.name.clone(), dtype: self.outline.dtype, ..Layout::default() };
+        self.case_of(&Named::new(String::new(), layout.clone()), Vec::new())
+            .map_or(layout, |case| case.layout)
     }
-    Some((named, case))
+
+    pub fn case_of(&self, named: &Named, steps: Vec<String>) -> Option<RealCase> {
+        let (outline, column) = (Some(self.outline.clone()), Some(named.name.clone()));
+        self.as_asked(RealCase {
+            model: Model { recipe: self.outline.recipe.clone(), ..self.model.clone() },
+            layout: named.layout.clone(),
+            steps,
+            context: Context { outline, column, ..Context::default() },
+            ..RealCase::default()
+        })
+    }
+
+    pub fn as_asked(&self, case: RealCase) -> Option<RealCase> {
+        self.models.plan.pins.apply(case, self.accelerators())
+    }
+
+    fn random(&self, dice: &mut Dice) -> Option<(Named, RealCase)> {
+        let named = layouts::random(self.outline, self.accelerators(), dice)?;
+        let steps = self.steps(&named.layout);
+        let mut case =
+            self.case_of(&named, if self.varies_steps() { steps.random(dice) } else { steps.usual() })?;
+        for option in options_of(&case, self.backend) {
+            let value = dice.pick(&option.values).filter(|_| dice.percent(RANDOM_OPTIONS));
+            case.options.extend(value.map(|value| (option.name.clone(), value.clone())));
+        }
+        Some((named, self.as_asked(case)?))
+    }
+
+    /// A case that has held: with its steps in every form, with each value of each option, with all the
+    /// switches or all the options for streams, and with each fault.
+    pub fn stresses(&self, held: &RealCase) -> Vec<RealCase> {
+        let in_column = |column: &str| RealCase {
+            context: Context { column: Some(column.into()), ..held.context.clone() },
+            ..held.clone()
+        };
+        let varied = in_column("with options");
+        let is_held = |step: &String| held.steps.iter().any(|it| words::name(it) == words::name(step));
+        let thorough = || self.steps(&held.layout).thorough().into_iter().filter(is_held).collect();
+        let steps = if self.varies_steps() { thorough() } else { held.steps.clone() };
+        let offered = options_of(held, self.backend);
+        let each = offered
+            .iter()
+            .flat_map(|it| it.values.iter().map(|value| Chosen::from([(it.name.clone(), value.clone())])));
+        let streams =
+            offered.iter().filter(|it| it.for_streams).map(|it| (it.name.clone(), it.values[0].clone()));
+        let of_methods =
+            each.chain([streams.collect()]).map(|options| RealCase { options, ..varied.clone() });
+        let words = self.outline.way(&held.layout).map_or(&[][..], |way| &way.options);
+        let switches = words.iter().filter(|it| !it.contains('=')).cloned().collect();
+        let of_way = words.iter().map(|it| vec![it.clone()]).chain([switches]);
+        let of_way = of_way
+            .map(|options| RealCase { layout: Layout { options, ..held.layout.clone() }, ..varied.clone() });
+        let can_strike = |kind: &FaultKind| {
+            let has_points = *kind == FaultKind::Forward || held.layout.device != Device::Cpu;
+            self.backend.allows(kind.feature()) && has_points && self.models.plan.pins.takes(FORWARD)
+        };
+        // The first forward may change a model for good.
+        let with_fault =
+            |kind| RealCase { fault: Some(kind), steps: vec![FORWARD.into(); 2], ..in_column("with faults") };
+        let faults =
+            [FaultKind::Forward, FaultKind::OutOfMemory].into_iter().filter(can_strike).map(with_fault);
+        let all =
+            [RealCase { steps, ..varied.clone() }].into_iter().chain(of_methods).chain(of_way).chain(faults);
+        let mut distinct = Vec::new();
+        for case in all.filter_map(|case| self.as_asked(case)).filter(|case| case != held) {
+            distinct.extend((!distinct.contains(&case)).then_some(case));
+        }
+        distinct
+    }
 }
 
 /// The adapter's options for the calls of a case's way.
 fn options_of<'a>(case: &RealCase, backend: &'a Capabilities) -> Vec<&'a Offered> {
-    let ways = case.context.outline.iter().flat_map(|outline| &outline.ways);
-    let calls =
-        Vec::from_iter(ways.filter(|way| way.name == case.layout.way).flat_map(|way| &way.operations));
-    backend
-        .options
-        .iter()
-        .filter(|option| !option.stored_only && calls.contains(&&option.operation))
-        .collect()
-}
-
-/// A case that has held, with each value of each option, with all the options for streams, and with each fault.
-pub fn stresses(held: &RealCase, backend: &Capabilities) -> Vec<RealCase> {
-    let in_column = |column: String| RealCase {
-        context: Context { column: Some(column), ..held.context.clone() },
-        ..held.clone()
-    };
-    let offered = options_of(held, backend);
-    let each = offered
-        .iter()
-        .flat_map(|it| it.values.iter().map(|value| Chosen::from([(it.name.clone(), value.clone())])));
-    let streams = Chosen::from_iter(
-        offered.iter().filter(|it| it.for_streams).map(|it| (it.name.clone(), it.values[0].clone())),
-    );
-    let mut chosen = Vec::new();
-    for options in each.chain([streams]).filter(|it| !it.is_empty()) {
-        chosen.extend((!chosen.contains(&options)).then_some(options));
-    }
-    let with_options =
-        chosen.into_iter().map(|options| RealCase { options, ..in_column("with options".into()) });
-    let can_strike = |kind: &FaultKind| {
-        backend.allows(kind.feature()) && (*kind == FaultKind::Forward || held.layout.device != Device::Cpu)
-    };
-    // The first forward may change a model for good.
-    let with_fault = |kind| RealCase {
-        fault: Some(kind),
-        steps: vec![FORWARD.into(); 2],
-        ..in_column("with faults".into())
-    };
-    with_options
-        .chain([FaultKind::Forward, FaultKind::OutOfMemory].into_iter().filter(can_strike).map(with_fault))
-        .collect()
+    let way = case.context.outline.as_ref().and_then(|outline| outline.way(&case.layout));
+    let calls = way.map_or(&[][..], |way| &way.operations);
+    backend.options.iter().filter(|option| !option.stored_only && calls.contains(&option.operation)).collect()
 }
 
 /// More random layouts, where those are quick and what was asked for.
-pub fn variations(models: &Models<'_>, job: &mut Job<'_>, source: &str) -> Result<Variations<'static>> {
-    let (model, backend) = (model_of(models, source), backend_of(job));
+pub fn variations<'a>(models: &'a Models<'a>, job: &mut Job<'_>, source: &str) -> Result<Variations<'a>> {
+    let (model, backend, plan) = (model_of(models, source), backend_of(job), models.plan);
     let was_judged = job.ledger().base.models.get(source).is_some_and(|it| it.status != ModelStatus::Skipped);
-    let is_free = was_judged && !model.full_size && models.plan.map.is_none() && !models.plan.only_edits;
+    let is_free = was_judged && !model.full_size && plan.map.is_none() && !plan.planned && !plan.only_edits;
     let outline = is_free.then(|| open::open(&mut job.worker, &model)).transpose()?.and_then(|it| it.ok());
-    let mut dice = Dice::new(models.plan.seed).with(source).with("variations");
+    let mut dice = Dice::new(plan.seed).with(source).with("variations");
     let mut left = 0..models.search.cases.unwrap_or(MOST_VARIATIONS);
     Ok(Box::new(move |_| {
-        Some(random(&model, left.next().and(outline.as_ref())?, &backend, &mut dice)?.1.into())
+        let chooser = Chooser { models, model: &model, outline: outline.as_ref()?, backend: &backend };
+        left.find_map(|_| chooser.random(&mut dice)).map(|(_, case)| case.into())
     }))
 }

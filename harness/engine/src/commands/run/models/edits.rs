@@ -6,13 +6,15 @@ use offcheck_protocol::real::{Layout, Look, OwnStep};
 
 use super::{
     Models,
+    choice::Chooser,
     model::{Stop, Visit},
 };
 use crate::{
-    case::real::{FORWARD, Purpose, RealCase, SURGERY},
+    case::real::{Context, FORWARD, RealCase, SURGERY, words},
+    source::layouts::RANDOM,
     support::error::Result,
     worker::execute::{
-        Failure,
+        Failure, Trial,
         real::{open, twin_failure, unsteady},
     },
 };
@@ -48,39 +50,80 @@ impl Visit<'_, '_> {
         Ok((sights[0] == sights[1]).then(|| "the edit changes nothing on the twin".to_owned()))
     }
 
-    /// Puts each edit, after those that it needs, before the steps of a case that has held.
-    pub fn edit(&mut self, held: &RealCase) -> Result<Stop> {
+    /// Puts each edit, after those that it needs, before the steps of a case that has held. With `options`,
+    /// each of its options gets a case too.
+    pub fn edit(&mut self, chooser: &Chooser<'_>, held: &RealCase, options: bool) -> Result<Stop> {
         let Models { search, plan } = self.models;
-        let surgery = [OwnStep { name: SURGERY.into(), after: None, promised: true }];
+        let surgery = [OwnStep { name: SURGERY.into(), after: None, promised: true, built_in: false }];
         let edits = if search.surgery.is_some() { &surgery[..] } else { &plan.own_steps };
-        // For each edit that another can follow: the edits up to it, and how its save failed if it did.
-        let mut taken = BTreeMap::<&str, (Vec<String>, Option<Failure>)>::new();
-        let named = self.named;
-        for edit in edits.iter().filter(|edit| edit.promised || named) {
-            let before =
-                edit.after.as_deref().map_or(Some(Default::default()), |name| taken.get(name).cloned());
-            let Some((mut chain, earlier)) = before else { continue };
-            chain.push(edit.name.clone());
-            let steps = [&chain[..], &held.steps].concat();
-            let (mut ran, mut trial) =
-                self.run(RealCase { steps, surgery: search.surgery.clone(), ..held.clone() })?;
-            let broken = trial.broken().cloned();
-            let in_save = broken.as_ref().filter(|it| ran.purpose(it.step) == Purpose::Save);
-            // That is the doing of the edit before.
-            if let Some((now, _)) = in_save
-                .zip(earlier)
-                .filter(|(now, earlier)| now.raised.is_some() && now.raised == earlier.raised)
-            {
-                ran.steps.truncate(now.step - 1);
-                (ran, trial) = self.run(ran)?;
-            }
-            if let Some(stop) = self.note(&ran, &trial)? {
-                return Ok(Some(stop));
-            }
-            if trial.declined.is_none() && (broken.is_none() || in_save.is_some()) {
-                taken.insert(&edit.name, (chain, broken));
+        let (steps, named) = (chooser.steps(&held.layout), self.named);
+        let plain = Vec::from_iter(
+            held.steps.iter().filter(|step| **step == words::name(step) || !plan.pins.is_empty()).cloned(),
+        );
+        // For each edit that another can follow, the edits up to it.
+        let mut taken = BTreeMap::<&str, Vec<String>>::new();
+        let applies =
+            |edit: &&OwnStep| edit.name == SURGERY || chooser.outline.steps.contains_key(&edit.name);
+        for edit in edits.iter().filter(applies).filter(|edit| edit.promised || named) {
+            let before = edit.after.as_deref().map_or(Some(Vec::new()), |name| taken.get(name).cloned());
+            let Some(before) = before else { continue };
+            let varied = steps.options(&edit.name).filter(|_| options).map(|it| words::with(&edit.name, it));
+            for step in [edit.name.clone()].into_iter().chain(varied) {
+                let chain = [&before[..], &[step]].concat();
+                let case = RealCase {
+                    steps: [&chain[..], &plain].concat(),
+                    surgery: search.surgery.clone(),
+                    ..held.clone()
+                };
+                match chooser.as_asked(case).map(|case| self.through(case)).transpose()? {
+                    Some(Ok(_)) => drop(taken.entry(&edit.name).or_insert(chain)),
+                    Some(Err(Some(stop))) => return Ok(Some(stop)),
+                    _ => {}
+                }
             }
         }
         Ok(None)
+    }
+
+    /// A sequence of the edits that the library promises, as the seed chooses.
+    pub fn edit_in_any_order(&mut self, chooser: &Chooser<'_>, held: &RealCase, index: usize) -> Result<()> {
+        let applies = |edit: &&OwnStep| edit.promised && chooser.outline.steps.contains_key(&edit.name);
+        let edits = Vec::from_iter(self.models.plan.own_steps.iter().filter(applies));
+        if edits.len() < 2
+            || edits.iter().all(|edit| edit.after.is_some())
+            || self.models.search.surgery.is_some()
+        {
+            return Ok(());
+        }
+        let steps = chooser.steps(&held.layout).with_edits(
+            &edits,
+            &held.steps,
+            &mut chooser.dice(&index.to_string()),
+        );
+        let context = Context { column: Some(RANDOM.into()), ..held.context.clone() };
+        let case = chooser.as_asked(RealCase { steps, context, ..held.clone() });
+        case.map(|case| self.through(case)).transpose().map(drop)
+    }
+
+    /// A failure is laid at the last edit before it, so the last edits are left out while it stays the same.
+    pub fn with_fewer_edits(&mut self, case: &RealCase, trial: &Trial) -> Result<Option<(RealCase, Trial)>> {
+        let (Some(broken), mut best) = (trial.broken(), None) else { return Ok(None) };
+        let (mut case, mut step) = (case.up_to(broken.step), broken.step);
+        while let Some(fewer) = case
+            .last_edit(step)
+            .filter(|it| *it < step && case.last_edit(it - 1).is_some())
+            .and_then(|it| case.without(it))
+        {
+            let again = self.job.run(&fewer.clone().into())?;
+            let is_alike = |it: &Failure| {
+                it.step == step - 1
+                    && (&it.raised, it.breaches[0].0) == (&broken.raised, broken.breaches[0].0)
+            };
+            if !again.broken().is_some_and(is_alike) {
+                break;
+            }
+            (case, step, best) = (fewer.clone(), step - 1, Some((fewer, again)));
+        }
+        Ok(best)
     }
 }

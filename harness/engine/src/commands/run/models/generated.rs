@@ -10,7 +10,7 @@ use offcheck_protocol::real::{Kind, Role};
 use super::Search;
 use crate::{
     case::real::{
-        FORWARD, Purpose, RealCase,
+        Purpose, RealCase,
         traits::{self, GENERATED},
     },
     commands::run::{
@@ -152,13 +152,12 @@ impl Visit<'_, '_> {
 
     /// What is left of a case without what fails, so that this hides nothing else.
     fn rest_of(&self, failure: &Failure) -> Option<RealCase> {
-        let mut case = failure.case.real.clone()?;
+        let case = failure.case.real.as_ref()?;
         // The steps after one that only looks at the model can still be tried on all of it.
         if matches!(case.purpose(failure.step), Purpose::Read | Purpose::Save)
             && failure.step < case.steps.len()
         {
-            case.steps.remove(failure.step - 1);
-            return Some(case);
+            return case.without(failure.step);
         }
         let ledger = self.job.ledger();
         let cause = ledger.causes.iter().find(|it| it.describes(failure) && failure.tags.has_all(&it.needs));
@@ -175,11 +174,12 @@ impl Visit<'_, '_> {
     /// Has a case judged, without what its twin or the adapter cannot do.
     fn run(&mut self, mut case: RealCase) -> Result<Option<Trial>> {
         loop {
-            let trial = match self.job.run(&case.clone().into()) {
+            let whole = case.clone().into();
+            let trial = match self.job.run(&whole) {
                 Err(Error::Usage(problem)) => return Err(Error::Backend(problem)),
                 trial => trial?,
             };
-            self.job.judge(&case.clone().into(), &trial, Tally::Extra(&case.tags()))?;
+            self.job.judge(&whole, &trial, Tally::Extra(&case.tags()))?;
             let Some(why) = &trial.declined else {
                 let taken = case.up_to(trial.broken().map_or(usize::MAX, |it| it.step));
                 self.note(&taken, true, trial.broken().is_none());
@@ -187,9 +187,9 @@ impl Visit<'_, '_> {
             };
             self.skipped = Some(why.clone());
             let step = trial.cut_at.unwrap_or(0);
-            match case.last_edit(step).unwrap_or(step) {
+            match case.without(case.last_edit(step).unwrap_or(step)) {
                 _ if trial.declined_by == Decline::Model => return Ok(None),
-                step if step > 0 && case.name(step) != FORWARD => drop(case.steps.remove(step - 1)),
+                Some(rest) => case = rest,
                 _ if case.layout.before.pop().is_some() => {}
                 _ => return Ok(None),
             }

@@ -1,18 +1,22 @@
 //! The sources of real models: those of `--model`, each in its layouts, and generated ones.
 
+mod budgets;
 mod choice;
 mod edits;
 mod generated;
 mod model;
+mod onward;
+mod pins;
 
 use std::{collections::BTreeSet, time::Duration};
 
 pub use generated::Generated;
 use generated::Share;
 use offcheck_protocol::{
-    DeviceMap,
-    real::{Ask, OwnStep, Told},
+    Device, DeviceMap,
+    real::{Ask, Offer, OwnStep, Told},
 };
+use pins::Pins;
 
 use super::{
     Search,
@@ -31,13 +35,20 @@ use crate::{
 
 const TOO_LATE: &str = "the run ended before its turn";
 const EVERY_TYPE: &str = "type:all";
+/// What `--map` takes in place of a map.
+const PLANNERS: [&str; 4] = ["auto", "balanced", "balanced_low_0", "sequential"];
 
 /// What the user asked for, checked by a worker.
+#[derive(Default)]
 pub struct Plan {
     seed: u64,
     /// Each source, and whether the user named it.
     sources: Vec<(String, bool)>,
     map: Option<DeviceMap>,
+    /// Whether only planners are tried, and with which budgets.
+    planned: bool,
+    budgets: Option<budgets::Budgets>,
+    pins: Pins,
     own_steps: Vec<OwnStep>,
     /// Whether the question is about edits alone, so that what fails without them is no finding.
     only_edits: bool,
@@ -70,33 +81,52 @@ impl Plan {
         if worker.launch.python.is_none() {
             return Ok(None);
         }
-        let Told::Offer { steps: own_steps, sample, offloads, generated } = ask(worker, Ask::Offer {})?
-        else {
-            return Err(open::owes(worker));
-        };
+        let Told::Offer(offer) = ask(worker, Ask::Offer {})? else { return Err(open::owes(worker)) };
+        let planner = search.map.as_deref().map(|it| it.trim().trim_matches(['"', '\'']).to_lowercase());
+        let planner = planner.filter(|it| PLANNERS.contains(&it.as_str()));
+        let other = planner.iter().filter(|it| *it != "auto").map(|it| format!("device_map={it}"));
+        let options = Vec::from_iter(search.option.iter().cloned().chain(other));
+        let pins = Pins::new(&search.steps, &options, &offer, &worker.capabilities.options)?;
+        let (map, budgets) = (search.map.clone().filter(|_| planner.is_none()), search.max_memory.as_deref());
+        if map.is_some() && budgets.is_some() {
+            return Err(Error::Usage(
+                "--max-memory is for a planner: give --map auto, or leave it out".into(),
+            ));
+        }
+        let (planned, budgets) =
+            (planner.is_some() || budgets.is_some(), budgets.map(budgets::parse).transpose()?);
+        let accelerators = worker.capabilities.accelerators;
+        if let Some(absent) = budgets
+            .iter()
+            .flat_map(|it| it.keys())
+            .find(|it| matches!(it, Device::Cuda(index) if *index >= accelerators))
+        {
+            let has = format!("this backend runs with {accelerators} accelerators here");
+            return Err(Error::Usage(format!("--max-memory names {absent}, but {has}")));
+        }
+        let Offer { steps: mut own_steps, sample, offloads, generated, .. } = offer;
+        own_steps.retain(|step| pins.takes(&step.name));
         let generated = Share::of(search).filter(|_| generated);
+        let plan = Self { seed, planned, budgets, pins, own_steps, generated, ..Self::default() };
         let mut named: Vec<_> = search.model.iter().map(|source| tidy(source)).collect();
         if named.is_empty() {
-            // A built-in adapter's steps are for its library's own models.
             let is_users = worker.launch.adapter().is_some_and(|adapter| adapter.ends_with(".py"));
-            if own_steps.is_empty() || !is_users {
-                let plan =
-                    Self { seed, sources: Vec::new(), map: None, own_steps, only_edits: false, generated };
+            let Some(sample) = sample.filter(|_| is_users && !plan.own_steps.is_empty()) else {
                 return Ok(generated.map(|_| plan));
-            }
+            };
             named.push(sample);
         }
         let every_type = named.iter().any(|source| source == EVERY_TYPE);
-        if every_type && (search.full_size || search.map.is_some()) {
+        if every_type && (search.full_size || map.is_some() || plan.budgets.is_some()) {
             return Err(Error::Usage(format!(
-                "--full-size and --map are for a model that you name, not {EVERY_TYPE}"
+                "--full-size, --max-memory and a map of your own are for a model that you name, not {EVERY_TYPE}"
             )));
         }
         let request = Ask::Read {
             sources: named.iter().filter(|source| *source != EVERY_TYPE).cloned().collect(),
             every_type,
             changed: worker.watch.as_ref().map(|watch| watch.edits.files.clone()).unwrap_or_default(),
-            map: search.map.clone(),
+            map,
             surgery: search.surgery.clone(),
         };
         let Told::Read { mut types, map } = ask(worker, request.clone())? else {
@@ -114,7 +144,7 @@ impl Plan {
         let mut seen = BTreeSet::new();
         sources.retain(|(source, _)| seen.insert(source.clone()));
         let only_edits = !offloads || search.surgery.is_some() || search.model.is_empty();
-        Ok(Some(Self { seed, sources, map, own_steps, only_edits, generated }))
+        Ok(Some(Self { sources, map, only_edits, ..plan }))
     }
 
     /// Whether a known failure of real models can be met.
@@ -127,8 +157,9 @@ impl Plan {
 
     /// Shards are of one run only if they have the same digest.
     pub fn digest(&self, search: &Search) -> String {
+        let placing = (&self.map, self.planned, &self.budgets, &self.pins);
         let asked =
-            format!("{:?}", (&self.sources, &self.map, &search.surgery, search.full_size, search.cases));
+            format!("{:?}", (&self.sources, placing, &search.surgery, search.full_size, search.cases));
         format!("{:016x}", Dice::new(0).with(&asked).roll())
     }
 }
@@ -162,7 +193,7 @@ impl Models<'_> {
         }
         // With no model named, the sample is all that there is to test the adapter's own steps.
         let is_sample = self.search.model.is_empty() && self.search.shard.is_none();
-        for OwnStep { name, .. } in self.plan.own_steps.iter().filter(|_| is_sample) {
+        for OwnStep { name, .. } in self.plan.own_steps.iter().filter(|step| is_sample && !step.built_in) {
             if model.layouts.get(&model::column_of(name)).is_none_or(|it| *it == Outcome::Unjudged) {
                 let why = model.untested.get(name).map_or("no layout got as far", String::as_str);
                 base.errors.push(format!("the step `{name}` got no verdict, so try it with --model: {why}"));

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     case::{
         Stance, Tag,
-        real::{Purpose, RealCase, SURGERY, traits},
+        real::{Purpose, RealCase, SURGERY, traits, words},
     },
     oracle::{
         evidence::{Breakdown, Fact, Mismatch, Topic},
@@ -26,6 +26,8 @@ use crate::{
 
 const SPLIT_BLOCK: &str = "the map splits a module of the model's `_no_split_modules`";
 const CHILD_READ: &str = "a module reads a child's tensor, and the adapter does not accept `ancestor-hook`";
+const INPUTS_ELSEWHERE: &str =
+    "the inputs start on another device, and without `ancestor-hook` only layers move them";
 
 impl Run<'_> {
     /// Returns whether the verdicts end the case. If any is a breach, it first makes sure that the twin agrees
@@ -171,6 +173,10 @@ impl Run<'_> {
             self.trial.release(backend, step, SPLIT_BLOCK, &broken);
         } else if close.now().1.touch.as_ref().is_some_and(reads_child) {
             self.trial.release(backend, step, CHILD_READ, &broken);
+        } else if !self.outline.preloads
+            && words::options(case.written(step)).any(|it| words::key(it) == "inputs")
+        {
+            self.trial.release(backend, step, INPUTS_ELSEWHERE, &broken);
         }
     }
 

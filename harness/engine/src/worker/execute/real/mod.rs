@@ -17,7 +17,7 @@ use std::sync::Arc;
 
 pub use explain::unsteady;
 use offcheck_protocol::{
-    Clause, DeviceMap, Status, Target,
+    Clause, Device, Status, Target,
     real::{Layout, Look, Outline, Seen},
 };
 use open::{Fallible, Stop};
@@ -86,7 +86,7 @@ fn run_as_it_is(worker: &mut Worker, case: &RealCase, about: &About) -> Result<T
     if let Err(stop) = run.all(&case)? {
         run.trial.decline(0, Decline::Model, stop.to_string());
     }
-    scratch::check_room(&folder, &run.trial, |_| layouts::size(&run.outline))?;
+    scratch::check_room(&folder, &run.trial, |_| run.outline.size(run.outline.dtype))?;
     Ok(run.trial)
 }
 
@@ -104,9 +104,7 @@ impl Run<'_> {
     }
 
     fn all(&mut self, case: &RealCase) -> Fallible<()> {
-        if let Some(reason) =
-            layouts::obstacle(&case.layout, &self.outline, self.worker.capabilities.accelerators)
-        {
+        if let Some(reason) = layouts::obstacle(case, &self.outline, &self.worker.capabilities) {
             return self.decline(0, Decline::Adapter, reason);
         }
         let (last, edit) = (case.steps.len(), case.last_edit(case.steps.len()));
@@ -160,7 +158,7 @@ impl Run<'_> {
             let verdicts = if faulted { sides.judge_fault() } else { as_retry(sides.judge(), retry) };
             if or_stop!(self.record(sides, verdicts)) {
                 break;
-            } else if step == 0 && !sides.offloaded_something() {
+            } else if step == 0 && sides.should_offload() && !sides.offloaded_something() {
                 (self.trial.exercised, self.trial.checked) = Default::default();
                 return self.decline(0, Decline::Idle, "nothing was offloaded".into());
             } else if faulted {
@@ -177,7 +175,7 @@ impl Run<'_> {
             self.trial.released.clear();
             self.trial.imposed.push(Clause::MemoryPeak);
             if let Some(rise) = seen.rise.filter(|_| twin.rise > sides.room_to_load()) {
-                let size = layouts::size(&self.outline);
+                let size = self.outline.size(self.outline.dtype);
                 let why = format!(
                     "the edit takes {rise} bytes of the accelerator for a model of {size}, but much of that \
                      without offloading too"
@@ -223,12 +221,20 @@ pub fn twin_failure(case: &RealCase, plain: &[Seen]) -> Option<String> {
 /// Why the last step says nothing about offloading.
 fn unjudged(sides: Sides<'_>) -> Option<(Decline, String)> {
     let (_, seen) = sides.now();
-    let on_device = |map: &DeviceMap| map.values().any(|to| to.accelerator().is_some());
+    let device = sides.case.layout.device;
+    let holds_some = match (&seen.map, &seen.slots) {
+        (Some(map), _) => map.values().any(|to| *to == Target::Device(device)),
+        // A library may keep no map of a model that is all in one place.
+        (None, Some(slots)) if sides.step() == 0 && sides.case.layout.budgets.is_some() => {
+            slots.iter().any(|slot| slot.parameter && slot.device == Some(device))
+        }
+        _ => true,
+    };
     match &seen.status {
         Status::Declined { reason } => Some((Decline::Adapter, reason.clone())),
         // The twin ran on the accelerator.
-        _ if sides.case.offloads(Target::CPU) && seen.map.as_ref().is_some_and(|map| !on_device(map)) => {
-            Some((Decline::Idle, "the planner put nothing on the accelerator".into()))
+        _ if device != Device::Cpu && !holds_some => {
+            Some((Decline::Idle, "the planner put nothing on the first accelerator".into()))
         }
         _ => None,
     }

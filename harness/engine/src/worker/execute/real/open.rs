@@ -10,7 +10,7 @@ use std::{
 
 use offcheck_protocol::{
     Fault, Reply, Request, Status,
-    real::{Ask, Kind, Look, Model, Outline, Seen, Told},
+    real::{Ask, Kind, Layout, Look, Model, Outline, Planned, Seen, Told},
 };
 
 use crate::{
@@ -141,12 +141,21 @@ pub fn take(
         let (layout, options) = (case.layout.clone(), case.options.clone());
         Ask::Place { layout, options, plain, row_by_row: case.context.row_by_row, look }
     } else {
-        Ask::Step { name: case.name(step).to_owned(), surgery: case.surgery.clone(), fault, look }
+        Ask::Step { step: case.written(step).to_owned(), surgery: case.surgery.clone(), fault, look }
     };
     match ask(worker, request)? {
         Ok(Told::Seen(seen)) => Ok(Ok(Seen { written: opened(worker).written(), ..*seen })),
         Ok(_) => Err(owes(worker)),
         Err(stop) => Ok(Err(stop)),
+    }
+}
+
+/// What the library's planner would make of a layout's budgets, for the open model or for that at its full size.
+pub fn plan(worker: &mut Worker, layout: &Layout, full_size: bool) -> Result<Option<Planned>> {
+    match ask(worker, Ask::Plan { layout: layout.clone(), full_size })? {
+        Ok(Told::Planned(planned)) => Ok(planned),
+        Ok(_) => Err(owes(worker)),
+        Err(stop) => Err(worker.broken(&format!("its planner has stopped: {stop}"))),
     }
 }
 

@@ -1,0 +1,24 @@
+//! A step as a case has it: its name, and then its options, each as `NAME` or `NAME=VALUE`.
+
+pub fn name(step: &str) -> &str {
+    step.split_whitespace().next().unwrap_or_default()
+}
+
+pub fn options(step: &str) -> impl Iterator<Item = &str> {
+    step.split_whitespace().skip(1)
+}
+
+/// The name of an option.
+pub fn key(option: &str) -> &str {
+    option.split_once('=').map_or(option, |(name, _)| name)
+}
+
+/// The step without any value of an option.
+pub fn without(step: &str, option: &str) -> String {
+    let others = options(step).filter(|other| key(other) != key(option));
+    Vec::from_iter([name(step)].into_iter().chain(others)).join(" ")
+}
+
+pub fn with(step: &str, option: &str) -> String {
+    format!("{} {option}", without(step, option))
+}
