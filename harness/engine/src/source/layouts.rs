@@ -65,7 +65,13 @@ pub fn fixed(outline: &Outline, accelerators: u8) -> Vec<Named> {
             all.extend(in_form(&all, form));
         }
     }
-    all.sort_by_key(|it| (outline.way(&it.layout).is_none_or(|way| !way.promised), it.form.is_some()));
+    all.sort_by_key(|it| {
+        (
+            outline.way(&it.layout).is_none_or(|way| !way.promised),
+            it.form.is_some(),
+            it.layout.accelerators().len() > 1,
+        )
+    });
     all
 }
 

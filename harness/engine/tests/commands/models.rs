@@ -160,7 +160,7 @@ fn deep_bad_input_is_refused_with_its_cause() {
         ("offloads.py --surgery m.py:swap", "--model"),
         ("offloads.py --model m.py:Absent", "has no function `Absent`"),
         ("offloads.py --model m.py", "m.py:function"),
-        ("offloads.py --model m.py:Sound --surgery m.py:crashes", "must take one argument"),
+        ("offloads.py --model m.py:Sound --surgery m.py:crashes", "must take the model"),
         ("accelerate --model m.py:Sound --map \"{'frist': 'disk'}\"", "did you mean `first`?"),
         ("accelerate --model m.py:Sound --map \"{'first': 'disk'}\"", "no key covers `last.bias`"),
         (

@@ -9,8 +9,12 @@ use super::{
     choice::{self, Chooser, THOROUGH_FROM},
 };
 use crate::{
-    case::real::{Purpose, RealCase},
+    case::{
+        Tag,
+        real::{Purpose, RealCase},
+    },
     commands::run::{campaign::Source, job::Job},
+    findings::known::Known,
     report::{Model, ModelStatus, Outcome},
     source::layouts::{self, Named, RANDOM, RETIED},
     support::{
@@ -158,6 +162,14 @@ impl Visit<'_, '_> {
     /// A model in another form has other tensors, and so other maps.
     fn in_form(&mut self, chooser: &Chooser<'_>, named: &Named, case: RealCase) -> Result<Option<RealCase>> {
         let Some(form) = &named.form else { return Ok(Some(case)) };
+        // It is not the model that the user named, so that is not failed for a bug which any model has in this form.
+        let needs_it =
+            |known: &&Known| Tag::of_word(form).last().is_some_and(|it| known.entry.needs.contains(&it));
+        if let Some(known) = self.job.untried.iter().find(needs_it) {
+            let why = format!("it has the known bug {}: try it with --option {form}", known.entry.id);
+            self.result.untested.insert(named.name.clone(), why);
+            return Ok(None);
+        }
         let model = &choice::in_form(chooser.model, form, chooser.outline);
         let outline = &match open::open(&mut self.job.worker, model)? {
             Ok(outline) => outline,
