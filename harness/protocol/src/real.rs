@@ -313,7 +313,7 @@ pub struct Seen {
     /// Whether any of those is on an accelerator.
     pub on_accelerator: bool,
     pub slots: Option<Vec<Slot>>,
-    /// Whether any of them does not lie in memory row by row.
+    /// Of the twin: whether any of them does not lie in memory row by row.
     pub odd_strides: bool,
     /// The bytes on all accelerators.
     pub live: Option<u64>,

@@ -80,9 +80,10 @@ def can_copy(model: Any) -> bool:
 
 
 def guess_inputs(source: str, model: Any) -> Json:
+    copies = can_copy(model)
     for inputs in _guesses(model):
         with suppress(Exception):
-            spare = copy.deepcopy(model) if can_copy(model) else build(source)[0]
+            spare = copy.deepcopy(model) if copies else build(source)[0]
             forward(spare, moved(make_inputs(inputs), "cpu", dtype_of(model)))
             return inputs
     raise BadInput(f"no input was found that {source} takes: return the model and a dict of its inputs")

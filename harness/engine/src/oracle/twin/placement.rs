@@ -125,7 +125,7 @@ impl<'a> Sides<'a> {
         let (twin, seen) = self.now();
         let times = 1 + self.case.layout.accelerators().len() as u64;
         let (bound, rise) = (times * twin.rise? + self.room_to_load()?, seen.rise?);
-        let size: u64 = self.case.context.outline.as_ref()?.units.iter().map(|unit| unit.bytes).sum();
+        let size = self.case.context.outline.as_ref().map(|outline| outline.size(outline.dtype))?;
         // It could not have failed if the whole model is within the bound.
         (bound < size.max(rise)).then(|| (Clause::MemoryPeak, self.memory(When::Peak).exceeds(bound, rise)))
     }

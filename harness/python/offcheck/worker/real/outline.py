@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from offcheck.models import running
 from offcheck.models.adapted import operations_of
 from offcheck.models.repertoire import GeneratedRepertoire, Repertoire, takes
-from offcheck.models.specimen import Specimen
+from offcheck.models.specimen import Specimen, library
 from offcheck.models.steps import blocks_of, root_of
 from offcheck.networks.values import DTYPES
 from offcheck.ways import Way
@@ -78,7 +78,7 @@ def _runs_of(opened: Specimen, is_transformers: bool) -> Json:
     model = opened.model
     methods = [] if opened.recipe.weights else running.methods_of(model, opened.inputs)
     forward = [*_FORWARD, *(f"method={name}" for name in methods)] if isinstance(model, nn.Module) else []
-    decodes = is_transformers and model.can_generate()
+    decodes = is_transformers and library("transformers").can_decode(model)
     return {"forward": forward} | ({"decode": (), "generate": _GENERATE} if decodes else {})
 
 

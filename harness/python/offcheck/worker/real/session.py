@@ -306,7 +306,8 @@ class Session:
             )
             inside = self._repertoire is self._for_generated
             seen["slots"] = digests.slots(self._model, store, look["values"], inside)
-            seen["odd_strides"] = not inside and arithmetic.has_odd_strides(root_of(self._model))
+            if self._plain and not inside:
+                seen["odd_strides"] = arithmetic.has_odd_strides(root_of(self._model))
             if self._counts_memory():
                 if self._bytes()[0] != self._live:
                     gc.collect()

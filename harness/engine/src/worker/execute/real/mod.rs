@@ -43,12 +43,12 @@ const SWEPT_POINTS: u64 = 12;
 /// what breaks only without it is an advisory.
 pub fn run(worker: &mut Worker, case: &RealCase, about: &About) -> Result<Trial> {
     let mut trial = run_as_it_is(worker, case, about)?;
-    let mut ways = worker.open.iter().flat_map(|open| &open.outline.ways);
+    let way = worker.open.as_ref().and_then(|open| open.outline.way(&case.layout));
     // For a generated model that is one of the choices.
     let can_preload = !case.layout.preload
         && !case.is_generated()
         && case.at.is_none()
-        && ways.any(|way| way.name == case.layout.way && way.preloads);
+        && way.is_some_and(|way| way.preloads);
     let in_a_run = |it: &mut Failure| {
         case.purpose(it.step) == Purpose::Run
             && case.last_edit(it.step).is_none()
