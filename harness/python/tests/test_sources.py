@@ -3,7 +3,7 @@ import json
 import pytest
 from offcheck.importing import BadInput
 from offcheck.models import hub, loras, specimen
-from offcheck.models.recipe import Unbuildable
+from offcheck.models.recipe import Recipe, Unbuildable
 
 
 @pytest.mark.parametrize(
@@ -60,3 +60,16 @@ def test_a_model_that_cannot_be_copied_is_built_again(tmp_path):
     plain = opened.plain(opened.dtype)
     assert plain is not opened.model
     assert plain.weight.equal(opened.model.weight)
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        Recipe("transformers", "LlamaForCausalLM", {}, {}, weights="folder"),
+        Recipe("transformers", "LlamaForCausalLM", {}, {}, quantization={"quant_method": "torchao"}),
+        Recipe(specimen.FUNCTION, "offcheck.models.sample:model", {}, {}),
+    ],
+)
+def test_an_option_that_a_checkpoint_cannot_have_is_not_dropped(tmp_path, recipe):
+    with pytest.raises(Unbuildable, match="the option quantization"):
+        specimen.specimen_of(recipe, f"{tmp_path}/copy", True, {"quantization": "bnb-nf4"})

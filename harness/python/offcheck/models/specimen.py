@@ -165,11 +165,15 @@ def specimen_of(recipe: Recipe, folder: str, loads: bool, form: Json | None = No
 
     That goes to `folder`, and `form` says how. A library that does not load gets the model with its LoRA on.
     """
+    if form and (recipe.weights or recipe.quantization):
+        raise Unbuildable(f"its checkpoint is used as it is, so it cannot have the option {next(iter(form))}")
     if recipe.weights:
         opened = _at_full_size(recipe, recipe.weights, folder)
     else:
         recipe, model, inputs = _built(recipe, loads)
         form = (form or {}) | ({"quantization": recipe.quantization} if recipe.quantization else {})
+        if form and not hasattr(model, "config_class"):
+            raise Unbuildable(f"only a model of transformers can have the option {next(iter(form))}")
         rebuilt = recipe.library == FUNCTION and not functions.can_copy(model)
         opened = Specimen(recipe, model, inputs, None, rebuilt=rebuilt)
         if (loads or form) and hasattr(model, "save_pretrained"):
