@@ -36,6 +36,8 @@ pub enum Ask {
         /// For the model as it would be had it not been shrunk.
         full_size: bool,
     },
+    /// For the changes that may cure the open model's failures in a layout, the most modest first.
+    Cures { clues: Vec<Clue>, way: String, accelerators: usize },
     /// Write the open model's checkpoint again.
     Restore {},
     /// Start a case with a new copy of the open model: the twin if `plain` is set, and else the offloaded one.
@@ -45,6 +47,7 @@ pub enum Ask {
         plain: bool,
         /// Whether its sums are kept from depending on strides.
         row_by_row: bool,
+        cure: Option<Cure>,
         look: Look,
     },
     Step {
@@ -70,6 +73,7 @@ pub enum Told {
     Opened(Outline),
     /// None if there is no planner to ask, or it fails.
     Planned(Option<Planned>),
+    Cures(Vec<Cure>),
     Restored {},
     /// Why the model cannot be had.
     Unbuilt(String),
@@ -101,6 +105,29 @@ pub struct Planned {
     pub map: DeviceMap,
     /// The bytes of the model.
     pub size: u64,
+}
+
+/// Where a failure lies, as far as that is known.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Clue {
+    pub module: Option<String>,
+    pub tensor: Option<String>,
+    /// The text of the line.
+    pub line: Option<String>,
+}
+
+/// A change that the worker makes as it places a model.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Cure {
+    /// Later clues give a cure of the same kind, which covers those too.
+    pub kind: String,
+    pub advice: String,
+    /// Python that is run on the placed `model`.
+    pub lines: String,
+    /// The classes that are loaded whole.
+    pub whole: Vec<String>,
+    /// Another that is worth a mention, if it works too.
+    pub also: Option<Box<Cure>>,
 }
 
 /// Which real model. docs/reference/cases.md describes the fields.
@@ -204,7 +231,7 @@ pub struct Look {
     pub slots: bool,
     /// The digests of the slots too.
     pub values: bool,
-    /// `touch` and `calls`, which slow a forward down.
+    /// `touch`, `calls`, `writes` and `handled`, which slow a step down.
     pub closely: bool,
 }
 
@@ -330,6 +357,10 @@ pub struct Seen {
     pub touch: Option<Spot>,
     /// The modules that ran, in the order in which they returned.
     pub calls: Vec<Returned>,
+    /// Where the user's own code first wrote to each tensor.
+    pub writes: Vec<Spot>,
+    /// Where that code raised, or else first computed with a placeholder.
+    pub handled: Option<Spot>,
     /// If the model has a checkpoint, its files that have changed, come or gone. The engine sees to this.
     #[serde(skip)]
     pub written: Option<Vec<String>>,

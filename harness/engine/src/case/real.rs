@@ -1,5 +1,6 @@
 //! The case of a real model: which one, how it is offloaded, and the steps that it and its twin take.
 
+mod told;
 pub mod traits;
 pub mod words;
 
@@ -7,7 +8,7 @@ use std::sync::Arc;
 
 use offcheck_protocol::{
     Chosen, Device, DeviceMap, Target,
-    real::{Layout, Model, Outline},
+    real::{Cure, Layout, Model, Outline},
 };
 use serde::{Deserialize, Serialize};
 
@@ -16,6 +17,8 @@ use crate::support::path;
 
 pub const FORWARD: &str = "forward";
 pub const SURGERY: &str = "surgery";
+/// What reports call step 0.
+pub const LOADING: &str = "loading";
 pub const REMOVE: &str = "remove";
 /// The step that makes a model plain, and then offloads it as before.
 pub const AGAIN: &str = "remove offload_again";
@@ -52,6 +55,10 @@ pub struct Context {
     pub culprit: Option<String>,
     /// Whether the twin has a weight with odd strides, so that both sides must sum row by row.
     pub row_by_row: bool,
+    /// Whether the seed chose its steps, so that many are not valid.
+    pub random: bool,
+    /// What is tried against its failure.
+    pub cure: Option<Cure>,
 }
 
 /// It never makes a case another case.
@@ -95,6 +102,20 @@ impl RealCase {
     /// With its options.
     pub fn written(&self, step: usize) -> &str {
         step.checked_sub(1).map_or(&self.layout.way, |index| &self.steps[index])
+    }
+
+    /// The step that a failure is laid at: the last edit, if there is one.
+    pub fn blamed(&self, step: usize) -> &str {
+        match self.last_edit(step) {
+            Some(edit) => self.name(edit),
+            None if step == 0 => LOADING,
+            None => self.written(step),
+        }
+    }
+
+    /// Whether the user's own edit has run by this step.
+    pub fn follows_surgery(&self, step: usize) -> bool {
+        self.last_edit(step).is_some_and(|edit| self.name(edit) == SURGERY)
     }
 
     pub fn purpose(&self, step: usize) -> Purpose {
@@ -147,28 +168,6 @@ impl RealCase {
     /// Whether what a map sends here is offloaded, and not resident.
     pub fn offloads(&self, target: Target) -> bool {
         target == Target::Disk || (target == Target::CPU && self.layout.device != Device::Cpu)
-    }
-
-    /// Every step, as a report lists them.
-    pub fn listed(&self) -> Vec<String> {
-        let mut layout = toml::Value::try_from(&self.layout).map(|it| it.to_string()).unwrap_or_default();
-        if let Some(model) = toml::Value::try_from(&self.model).ok().filter(|_| self.is_generated()) {
-            layout = format!("{layout} on {model}");
-        }
-        if let Some(options) = toml::Value::try_from(&self.options).ok().filter(|_| !self.options.is_empty())
-        {
-            layout = format!("{layout} with {options}");
-        }
-        let shown = |step: &String| match &self.surgery {
-            Some(function) if step == SURGERY => format!("{step} {function}"),
-            _ => step.clone(),
-        };
-        let mut listed = Vec::from_iter([layout].into_iter().chain(self.steps.iter().map(shown)));
-        if let Some(fault) = self.fault {
-            let at = self.at.map_or(String::new(), |at| format!(" at {at}"));
-            listed[self.steps.len()] += &format!(", with the fault {fault}{at}");
-        }
-        listed
     }
 
     /// What is wrong with a case as it was written.

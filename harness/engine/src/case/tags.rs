@@ -66,6 +66,11 @@ impl Tag {
         word.split_once('=').map(|(name, _)| Self::option(name)).into_iter().chain([Self::option(word)])
     }
 
+    /// The `NAME` or `NAME=VALUE` of an option.
+    pub fn as_option(self) -> Option<&'static str> {
+        if let Self::Option(Spelling(text)) = self { Some(text) } else { None }
+    }
+
     /// Whether a small case would only have this if its bug needed it. Nearly any has one or
     /// another of the rest, whatever its bug.
     pub fn is_unusual(self) -> bool {

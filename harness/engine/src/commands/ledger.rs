@@ -6,14 +6,15 @@ use itertools::Itertools;
 use offcheck_protocol::{Clause, Feature, Invariant, Operation};
 use strum::VariantArray;
 
+use super::start::side_by_side;
 use crate::{
     case::{Capabilities, Case, Stance, Tag, Tags},
-    findings::{Cause, known::Entry, script},
-    report::{
-        Change, Finding, Fixed, Library, OutFolder, Replayed, Report, Status, Tally, findings_of,
-        merge::add_counts,
+    findings::{Cause, cure, known::Entry, script},
+    report::{Change, Finding, Fixed, Library, OutFolder, Replayed, Report, Status, Tally, findings_of},
+    support::{
+        counts::add_counts,
+        error::{Error, Result},
     },
-    support::error::{Error, Result},
     worker::{
         Subject, Worker,
         execute::{Failure, Trial},
@@ -293,13 +294,8 @@ impl Ledger {
             }
         }
         joined.retain(|cause| cause.face_of.is_none() && !is_idle(cause));
-        let mut causes: Vec<_> = joined.iter().chain(&self.drafts).chain(self.old.values()).collect();
-        causes.sort_by_key(|cause| {
-            let rare = cause.known.as_ref().is_some_and(|entry| entry.real_models != Some(true));
-            let is_met = cause.max_memory.as_ref().is_some_and(|budgets| !budgets.is_empty());
-            (!cause.is_new(), rare || cause.old, !is_met, cause.failure.breaches[0].0, cause.id())
-        });
-        report.findings = causes.into_iter().flat_map(|cause| self.findings(cause)).collect();
+        let causes = joined.iter().chain(&self.drafts).chain(self.old.values()).map(|it| self.findings(it));
+        report.findings = causes.sorted_by_key(|group| group[0].weight()).concat();
         report.advisories = self.advisories.values().flat_map(|cause| self.findings(cause)).collect();
         crate::report::models::mark_broken(&mut report.models, &report.findings);
         for finding in &report.findings {
@@ -310,13 +306,19 @@ impl Ledger {
         report
     }
 
-    /// Gives each new finding its plain script. This comes last, so that it takes no time from the search.
-    pub fn add_scripts(&mut self, worker: &Worker) -> Result<()> {
+    /// Gives each new finding its cure, and with `scripts` its plain script. This comes last, so that it takes no
+    /// time from the search.
+    pub fn add_remedies(&mut self, workers: &mut [Worker], scripts: bool) -> Result<()> {
         self.save()?;
         let is_new = |cause: &Cause| cause.is_new() && cause.face_of.is_none();
         let new = self.causes.iter().positions(is_new).collect_vec();
-        let causes: Vec<_> = new.iter().map(|index| &self.causes[*index]).collect();
-        for (index, script) in new.iter().zip(script::write_and_check(worker, &causes)?) {
+        let (all, share) = (&self.causes, new.len().div_ceil(workers.len()).max(1));
+        let cures = side_by_side(workers.iter_mut().zip(new.chunks(share)), |(worker, some)| {
+            some.iter().map(|index| cure::find(worker, &all[*index], all)).collect::<Result<Vec<_>>>()
+        })?;
+        new.iter().zip(cures.concat()).for_each(|(index, cure)| self.causes[*index].cure = cure);
+        let causes: Vec<_> = new.iter().filter(|_| scripts).map(|index| &self.causes[*index]).collect();
+        for (index, script) in new.iter().zip(script::write_and_check(&workers[0], &causes)?) {
             self.causes[*index].script = script;
             self.store(&self.causes[*index])?;
         }

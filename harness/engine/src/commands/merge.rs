@@ -6,7 +6,7 @@ use offcheck_protocol::Devices;
 
 use super::console::{conclude, say};
 use crate::{
-    report::{self, Attempt, Report, by_cause, show_cause, text},
+    report::{self, Attempt, Report, text},
     support::error::{Error, Exit, Result},
 };
 
@@ -27,8 +27,7 @@ pub fn command(Merge { reports, out }: &Merge) -> Result<Exit> {
     let (backend, devices) = first.map_or(("unknown", Devices::Sim), |it| (&it.backend, it.devices));
     let merged = Attempt::new(backend, devices, out.as_deref())
         .make(|attempt| report::merge::merge(read.into_iter().collect::<Result<_>>()?, attempt))?;
-    say(format_args!("{}\n", text::setting(&merged.library, merged.devices)));
-    by_cause(&merged.findings).filter(|group| !group[0].known).for_each(|group| say(show_cause(group)));
+    say(text::setting_and_seed(&merged));
     let exit = conclude(&merged);
     Ok(if merged.complete || merged.errors.is_empty() { exit } else { Exit::Error })
 }

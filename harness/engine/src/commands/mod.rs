@@ -4,6 +4,7 @@ mod bisect;
 mod certify;
 mod compare;
 mod console;
+mod github;
 mod import;
 mod ledger;
 mod merge;
@@ -16,7 +17,7 @@ mod start;
 pub mod suite;
 mod update_known;
 
-use std::{path::PathBuf, process::ExitCode};
+use std::{path::PathBuf, process::ExitCode, sync::atomic::Ordering::Relaxed};
 
 use clap::{Parser, Subcommand};
 
@@ -37,12 +38,17 @@ use crate::{
 struct Cli {
     #[command(subcommand)]
     command: Command,
+    /// Print every finding in full, the known failures, the advisories and the table of invariants
+    #[arg(long, short, global = true)]
+    verbose: bool,
 }
 
 #[derive(Subcommand)]
 enum Command {
     /// Generate cases, run them on a backend, and reduce those that fail
     Run(Box<run::Run>),
+    /// Run a search in GitHub Actions, with the baseline that the event calls for
+    Github(github::Github),
     /// Run stored cases as they stand
     Replay(replay::Replay),
     /// Make a failing case as small as it can be
@@ -67,7 +73,9 @@ enum Command {
 
 /// Runs the command with the arguments of this process.
 pub fn main() -> ExitCode {
-    execute(Cli::parse().command)
+    let Cli { command, verbose } = Cli::parse();
+    console::VERBOSE.store(verbose, Relaxed);
+    execute(command)
         .unwrap_or_else(|error| {
             eprint!("{}", indented(&format!("error: {error}"), ""));
             error.exit()
@@ -79,6 +87,7 @@ fn execute(command: Command) -> Result<Exit> {
     interrupt::watch().map_err(|source| Error::Io { action: "watch for signals".into(), source })?;
     match command {
         Command::Run(arguments) => run::command(*arguments),
+        Command::Github(arguments) => github::command(&arguments),
         Command::Replay(options) => replay::command(&options),
         Command::Reduce(arguments) => reduce::command(&arguments),
         Command::Certify(arguments) => certify::command(arguments),

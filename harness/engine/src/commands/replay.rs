@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 
 use super::{
-    console::{Console, conclude, say},
+    console::{Console, conclude},
     ledger::Ledger,
     start::start_worker,
 };
@@ -13,7 +13,7 @@ use crate::{
     case::Case,
     findings::{Cause, triage},
     oracle::tags_of,
-    report::{Attempt, Report, text},
+    report::{Attempt, Report},
     source::stored,
     support::{
         error::{Error, Exit, Result},
@@ -51,21 +51,7 @@ impl Replay {
 }
 
 pub fn command(options: &Replay) -> Result<Exit> {
-    let report = replay_watched(options, &Console::new(None, None))?;
-    for replayed in &report.replays {
-        let (outcome, note) = match (replayed.broken.first(), &replayed.skipped, &replayed.caveat) {
-            (Some(clause), ..) => ("FAILED", format!(": {clause}")),
-            (_, Some(reason), _) => ("skipped", format!(": {}", text::plain(reason))),
-            _ if replayed.held.is_empty() => {
-                ("skipped", ": it exercises nothing that the backend claims".into())
-            }
-            (.., Some(caveat)) => ("partly", format!(": nothing failed, but {caveat}")),
-            _ => ("passed", String::new()),
-        };
-        say(format_args!("  {outcome:9}{}{note}", replayed.file.display()));
-    }
-    say("");
-    Ok(conclude(&report))
+    replay_watched(options, &Console::new(None, None)).map(|report| conclude(&report))
 }
 
 /// Runs stored cases, each in a fresh process, and writes the report. No known failure excuses one.
@@ -102,7 +88,7 @@ fn replay_all(options: &Replay, console: &Console, attempt: &mut Attempt) -> Res
         }
         Ok(())
     });
-    let ending = ending.and_then(|()| if *no_scripts { Ok(()) } else { ledger.add_scripts(&worker) });
+    let ending = ending.and_then(|()| ledger.add_remedies(&mut [worker], !no_scripts));
     ledger.finish(ending)
 }
 
@@ -132,7 +118,7 @@ fn replay_one(
     trial.advisories.iter().try_for_each(|advisory| ledger.note_advisory(advisory))?;
     if let Some(failure) = trial.failure {
         let cause = Cause { source: Some(file.to_owned()), ..Cause::new(failure) };
-        console.found(&ledger.findings(&cause));
+        console.found();
         ledger.keep(cause)?;
     }
     Ok(())

@@ -29,10 +29,10 @@ pub fn start_worker(subject: &Subject, launch: &Launch) -> Result<Worker> {
 }
 
 /// Gives each item a thread, and waits for all of them.
-pub fn side_by_side<T: Send>(
+pub fn side_by_side<T: Send, R: Send>(
     items: impl IntoIterator<Item = T>,
-    work: impl Fn(T) -> Result<Worker> + Sync,
-) -> Result<Vec<Worker>> {
+    work: impl Fn(T) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
     thread::scope(|threads| {
         let running: Vec<_> = items.into_iter().map(|item| threads.spawn(|| work(item))).collect();
         let ended = running.into_iter().map(|thread| thread.join());

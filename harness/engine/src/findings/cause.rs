@@ -8,12 +8,15 @@ use std::{
 use offcheck_protocol::Line;
 use serde::{Deserialize, Serialize};
 
-use super::known::Entry;
+use super::{cure::Cure, known::Entry};
 use crate::{
     case::{Case, Tag, real::traits},
     support::dice::Dice,
     worker::execute::Failure,
 };
+
+/// A cure is tried on so many failing cases, beside the reduced one.
+const MOST_EXAMPLES: usize = 6;
 
 /// When a finding shows in a fresh process.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -93,6 +96,9 @@ pub struct Cause {
     pub layouts: BTreeSet<String>,
     /// The budgets with which the planner meets it at full size, if that was tried.
     pub max_memory: Option<Vec<String>>,
+    /// Some of its real models' cases as they failed, each in another layout.
+    pub examples: Vec<Case>,
+    pub cure: Option<Cure>,
 }
 
 impl Cause {
@@ -114,6 +120,15 @@ impl Cause {
         if let Some((model, layout)) = failure.case.origin() {
             self.models.insert(model.clone());
             self.layouts.extend(layout.cloned());
+            self.keep_example(failure);
+        }
+    }
+
+    pub fn keep_example(&mut self, failure: &Failure) {
+        let is_other = |example: &Case| example.origin() != failure.case.origin();
+        let is_wanted = self.is_new() && failure.site.is_some() && self.examples.len() < MOST_EXAMPLES;
+        if is_wanted && self.examples.iter().all(is_other) {
+            self.examples.push(failure.case.up_to(failure.step));
         }
     }
 

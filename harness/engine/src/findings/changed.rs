@@ -1,7 +1,7 @@
 //! The lines that differ from a baseline's, among those that a case runs.
 
 use std::{
-    collections::{BTreeSet, HashSet},
+    collections::{BTreeSet, HashMap},
     fs,
     path::PathBuf,
 };
@@ -18,10 +18,13 @@ use crate::{
 /// A rewrite of the whole library says nothing about one finding.
 const MOST_LINES: usize = 12;
 
+/// In the order of a diff.
 pub fn changed_lines(tested: &mut Worker, baseline: &Baseline, case: &Case) -> Result<Vec<ChangedLine>> {
     let now = execute::lines(tested, case)?.unwrap_or_default();
     let before = execute::lines(&mut *baseline.worker()?, case)?.unwrap_or_default();
-    let mut edited = HashSet::new();
+    let ran = now.iter().map(|line| (false, line)).chain(before.iter().map(|line| (true, line)));
+    let ran = HashMap::<_, _>::from_iter(ran.map(|(old, it)| ((old, &*it.file, it.line as usize), it)));
+    let mut changed = Vec::new();
     for file in now.iter().chain(&before).map(|line| line.file.as_str()).collect::<BTreeSet<_>>() {
         let read =
             |folders: &[PathBuf]| folders.iter().find_map(|each| fs::read_to_string(each.join(file)).ok());
@@ -30,14 +33,15 @@ pub fn changed_lines(tested: &mut Worker, baseline: &Baseline, case: &Case) -> R
         // A checkout may have other line endings than a release.
         let (old, new): (Vec<_>, Vec<_>) = (old.lines().collect(), new.lines().collect());
         for change in TextDiff::from_slices(&old, &new).iter_all_changes() {
-            match change.tag() {
-                ChangeTag::Delete => edited.extend(change.old_index().map(|index| (true, file, index + 1))),
-                ChangeTag::Insert => edited.extend(change.new_index().map(|index| (false, file, index + 1))),
-                ChangeTag::Equal => {}
-            }
+            let (removed, index) = match change.tag() {
+                ChangeTag::Delete => (true, change.old_index()),
+                ChangeTag::Insert => (false, change.new_index()),
+                ChangeTag::Equal => continue,
+            };
+            let line = index.and_then(|index| ran.get(&(removed, file, index + 1)));
+            changed.extend(line.map(|&line| ChangedLine { removed, line: line.clone() }));
         }
     }
-    let ran = now.iter().map(|line| (false, line)).chain(before.iter().map(|line| (true, line)));
-    let changed = ran.filter(|(removed, line)| edited.contains(&(*removed, &line.file, line.line as usize)));
-    Ok(changed.take(MOST_LINES).map(|(removed, line)| ChangedLine { removed, line: line.clone() }).collect())
+    changed.truncate(MOST_LINES);
+    Ok(changed)
 }

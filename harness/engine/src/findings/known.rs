@@ -40,6 +40,15 @@ pub struct Entry {
     /// Whether models that people use have what it needs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub real_models: Option<bool>,
+    /// The real models in which it has been seen.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub models: Vec<String>,
+    /// What has been seen to avoid it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cure: Option<String>,
+    /// The public report or fix that its first witness names.
+    #[serde(skip)]
+    pub link: Option<String>,
     /// All that the bug can break at one step.
     pub clauses: Vec<Clause>,
     /// The types of error that it can raise.
@@ -183,11 +192,16 @@ impl KnownFile {
     pub fn for_version(&self, path: &Path, version: &str) -> Result<Vec<Known>> {
         let mut applicable = Vec::new();
         let forms = self.known.iter().enumerate().flat_map(|(index, it)| repeat(index).zip(it.forms()));
-        for (index, entry) in forms {
+        let mut link = None;
+        for (index, mut entry) in forms {
+            let witness = Case::read(&path.parent().unwrap_or(Path::new("")).join(&entry.witness))?;
+            if entry.form == 0 {
+                link.clone_from(&witness.about.link);
+            }
+            entry.link = witness.about.link.clone().or(link.clone());
             let wrong = |problem: &str| {
                 Error::Usage(format!("{}: the entry `{}`: {problem}", path.display(), entry.name()))
             };
-            let witness = Case::read(&path.parent().unwrap_or(Path::new("")).join(&entry.witness))?;
             let tags = tags_of(&witness);
             if self.known[..index].iter().any(|other| other.id == entry.id) {
                 return Err(wrong("another entry has this id"));

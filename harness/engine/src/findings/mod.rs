@@ -4,6 +4,7 @@
 pub mod baseline;
 mod cause;
 pub mod changed;
+pub mod cure;
 pub mod full_size;
 pub mod known;
 pub mod neighbour;

@@ -1,6 +1,7 @@
 //! A cause as a report gives it.
 
 use std::{
+    cmp::Reverse,
     env,
     path::{Path, PathBuf},
 };
@@ -10,12 +11,16 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     drawing::{Row, draw},
+    title::title,
     wording::words,
 };
 use crate::{
     case::real::traits,
-    findings::{Cause, ChangedLine, Shows, reduce::module_count},
-    oracle::{evidence::Mismatch, twin::Site},
+    findings::{Cause, ChangedLine, Shows, cure::Cure, reduce::module_count},
+    oracle::{
+        evidence::Mismatch,
+        twin::{Party, Site},
+    },
     worker::{
         Subject,
         execute::{Failure, Raised, Symptom},
@@ -31,7 +36,10 @@ const MOST_SUSPECTS: usize = 8;
 pub struct Finding {
     pub invariant: Invariant,
     pub clause: Clause,
+    pub title: Option<String>,
     pub message: String,
+    pub cure: Option<Cure>,
+    pub link: Option<String>,
     pub known: bool,
     pub case: PathBuf,
     pub cause: String,
@@ -73,6 +81,38 @@ pub struct Finding {
     pub alike: Vec<Finding>,
 }
 
+impl Finding {
+    /// A report from an older offcheck has no titles.
+    pub(crate) fn heading(&self) -> &str {
+        self.title.as_ref().or(self.reason.as_ref()).unwrap_or(&self.message)
+    }
+
+    /// The text of its bug report.
+    pub(crate) fn bug_report(&self) -> Option<PathBuf> {
+        let is_users = self.site.as_ref().is_some_and(|site| site.at_fault == Some(Party::Edit));
+        (!self.known && !is_users).then(|| self.case.with_extension("md"))
+    }
+
+    /// The least comes first: what is new, what people meet, and then what does the most harm.
+    pub(crate) fn weight(&self) -> impl Ord + use<> {
+        let named = self.models.iter().filter(|it| *it != traits::GENERATED).count();
+        let is_rare = self.known && named == 0 && self.real_models != Some(true);
+        let is_met = self.max_memory.as_ref().is_some_and(|budgets| !budgets.is_empty());
+        let harm = match self.clause {
+            Clause::OutputValues | Clause::StateValues | Clause::TripSaved | Clause::TripLoaded => 0,
+            Clause::TripUntouched | Clause::TiesWrite | Clause::CommitApplied => 0,
+            _ if self.error.is_some()
+                || matches!(self.invariant, Invariant::AcceptsValid | Invariant::NoRace) =>
+            {
+                1
+            }
+            _ => 2,
+        };
+        let reach = (!is_met, Reverse(named), Reverse(self.layouts.len()), self.needs.len() > 1);
+        (self.known, is_rare, self.passes_on.is_none(), reach, harm, self.needs.len(), self.cause.clone())
+    }
+}
+
 /// One finding for each clause that a cause breaks.
 pub fn findings_of(cause: &Cause, subject: &Subject, out: &Path) -> Vec<Finding> {
     let Failure { case, step, breaches, raised, stderr, net, site, .. } = &cause.failure;
@@ -82,6 +122,12 @@ pub fn findings_of(cause: &Cause, subject: &Subject, out: &Path) -> Vec<Finding>
         Finding {
             invariant: clause.invariant(),
             clause: *clause,
+            title: Some(title(cause)),
+            cure: cause
+                .cure
+                .clone()
+                .or_else(|| Some(Cure { advice: cause.known.as_ref()?.cure.clone()?, ..Cure::default() })),
+            link: cause.entry().and_then(|entry| entry.link.clone()).or(case.about.link.clone()),
             message: format!("{what}: expected {expected}, observed {observed}"),
             known: !cause.is_new() && !cause.advisory,
             case: cause.file(),

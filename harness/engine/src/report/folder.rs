@@ -12,7 +12,7 @@ use rustix::{
     io::Errno,
 };
 
-use super::{FORMAT, Report, View, junit};
+use super::{FORMAT, Report, View, by_cause, junit};
 use crate::support::{
     error::{Error, Result},
     files::{numbered, write_and_keep, write_whole},
@@ -104,6 +104,13 @@ impl OutFolder {
         self.write(Path::new(REPORT), &(json + "\n"))?;
         self.write(Path::new(JUNIT), &junit::render(report))?;
         let view = View::of(report);
+        // Until then a finding may be one that is still being reduced.
+        for group in by_cause(&report.findings).filter(|_| report.complete) {
+            group[0]
+                .bug_report()
+                .into_iter()
+                .try_for_each(|file| self.write(&file, &view.bug_report(group)))?;
+        }
         self.write(Path::new(SUMMARY), &view.markdown())?;
         self.write(Path::new(PAGE), &view.page())
     }

@@ -16,10 +16,23 @@ pub fn code(text: &str) -> String {
     format!("{ticks}{pad}{text}{pad}{ticks}")
 }
 
+/// A sentence that may hold a backend's text. Each word that could be taken for markup becomes a code span.
+pub fn words(text: &str) -> String {
+    let word = |word: &str| {
+        let core = word.trim_end_matches(['.', ',', ';', ':', ')']);
+        let (lead, core) = core.split_at(usize::from(core.starts_with('(')));
+        let is_plain = core.chars().all(|c| c.is_alphanumeric() || "-'".contains(c));
+        let inner = core.strip_prefix('`').and_then(|it| it.strip_suffix('`')).unwrap_or(core);
+        let shown = if is_plain { core.to_owned() } else { code(inner) };
+        format!("{lead}{shown}{}", &word[lead.len() + core.len()..])
+    };
+    plain(text).split(' ').map(word).join(" ")
+}
+
 /// Several lines from a backend, in a fence that none of them can close.
-pub fn fenced(text: &str) -> String {
+pub fn fenced(text: &str, language: &str) -> String {
     let fence = "`".repeat((longest_run_of_ticks(text) + 1).max(3));
-    format!("{fence}text\n{}{fence}", indented(text, ""))
+    format!("{fence}{language}\n{}{fence}", indented(text, ""))
 }
 
 fn longest_run_of_ticks(text: &str) -> usize {

@@ -11,7 +11,10 @@ use itertools::Itertools;
 use super::{Attempt, Finding, Fixed, Report, Status, Tally, by_cause, finding::symptom_of, text};
 use crate::{
     source::Shard,
-    support::error::{Error, Exit, Result},
+    support::{
+        counts::add_counts,
+        error::{Error, Exit, Result},
+    },
 };
 
 /// Joins reports and writes the result, with the files that it names. None of that is written until all
@@ -194,10 +197,6 @@ fn cut_short(report: &Report) -> Option<u64> {
     (report.cases < share).then_some(share)
 }
 
-pub fn add_counts<K: Ord + Clone>(sum: &mut BTreeMap<K, u64>, more: &BTreeMap<K, u64>) {
-    more.iter().for_each(|(key, count)| *sum.entry(key.clone()).or_default() += count);
-}
-
 fn add_tallies(sum: &mut Report, report: &Report) -> Result<()> {
     fn tallies<K: Ord + Copy>(sum: &mut BTreeMap<K, Tally>, more: &BTreeMap<K, Tally>) {
         for (key, tally) in more {
@@ -280,11 +279,6 @@ fn join_causes(
             None => kept.push((report, group, group[0].count)),
         }
     }
-    kept.sort_by_key(|(_, group, _)| {
-        let first = &group[0];
-        let is_met = first.max_memory.as_ref().is_some_and(|budgets| !budgets.is_empty());
-        (first.known, first.known && first.real_models != Some(true), !is_met, first.clause, &first.cause)
-    });
     let mut joined = Vec::new();
     for (report, group, count) in kept {
         for finding in group[..1].iter().chain(&group[0].alike) {
@@ -293,9 +287,10 @@ fn join_causes(
         let same = all.iter().filter(|(_, other)| explains(group, other)).map(|(_, other)| &other[0]);
         let (models, layouts) = (union(same.clone().map(|it| &it.models)), union(same.map(|it| &it.layouts)));
         let whole = |it| Finding { count, models: models.clone(), layouts: layouts.clone(), ..it };
-        joined.extend(group.iter().cloned().map(whole));
+        joined.push(group.iter().cloned().map(whole).collect_vec());
     }
-    Ok(joined)
+    joined.sort_by_key(|group| group[0].weight());
+    Ok(joined.concat())
 }
 
 fn join_fixed(reports: &[Report], files: &mut BTreeMap<PathBuf, String>) -> Result<Vec<Fixed>> {

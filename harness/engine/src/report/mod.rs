@@ -18,7 +18,9 @@ pub(crate) mod merge;
 pub(crate) mod models;
 mod phrases;
 mod standing;
+mod steps;
 pub(crate) mod text;
+mod title;
 mod view;
 pub(crate) mod wording;
 
@@ -45,8 +47,11 @@ pub(crate) use view::{View, show_cause};
 
 use crate::{case::FaultKind, source::Shard, support::error::Exit};
 pub use crate::{
-    findings::{ChangedLine, Shows},
-    oracle::{evidence::Mismatch, twin::Site},
+    findings::{ChangedLine, Shows, cure::Cure},
+    oracle::{
+        evidence::Mismatch,
+        twin::{Party, Site, Slip},
+    },
 };
 
 /// The version of the report format that this release writes.
@@ -166,6 +171,24 @@ pub struct Replayed {
     pub caveat: Option<String>,
     pub held: Vec<Clause>,
     pub broken: Vec<Clause>,
+}
+
+impl Replayed {
+    /// A word, and why.
+    fn outcome(&self) -> (&'static str, String) {
+        match (self.broken.first(), &self.skipped, &self.caveat) {
+            (Some(clause), ..) => ("FAILED", format!(": it {}", clause.symptom())),
+            (_, Some(reason), _) => ("skipped", format!(": {}", phrases::plain(reason))),
+            _ if self.held.is_empty() => ("skipped", ": it exercises nothing that the backend claims".into()),
+            (.., Some(caveat)) => ("partly", format!(": nothing failed, but {}", phrases::plain(caveat))),
+            _ => ("passed", String::new()),
+        }
+    }
+
+    fn line(&self) -> String {
+        let (word, why) = self.outcome();
+        format!("  {word:9}{}{why}", phrases::printable(&self.file.to_string_lossy()))
+    }
 }
 
 impl Report {

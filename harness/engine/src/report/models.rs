@@ -9,7 +9,11 @@ use super::{
     Finding,
     phrases::{columns, count, plain},
 };
-use crate::{case::real::traits::GENERATED, support::path};
+use crate::{
+    case::real::traits::GENERATED,
+    oracle::twin::Party,
+    support::{counts::add_counts, path},
+};
 
 /// With more models than this, a terminal's table has only those in which something broke.
 const MOST_ROWS: usize = 40;
@@ -28,6 +32,10 @@ pub struct Model {
     pub layouts: BTreeMap<String, Outcome>,
     pub steps: Vec<String>,
     pub untested: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub results: BTreeMap<String, BTreeMap<Outcome, u64>>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub maps: BTreeMap<String, String>,
     /// Set if this stands for all the generated models that have one kind.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub generated: Option<Counts>,
@@ -99,6 +107,10 @@ impl Model {
         *cell = outcome.max(*cell);
     }
 
+    pub(crate) fn count_step(&mut self, step: &str, outcome: Outcome) {
+        *self.results.entry(step.to_owned()).or_default().entry(outcome).or_default() += 1;
+    }
+
     /// Takes in the layouts of another shard.
     pub(crate) fn join(&mut self, other: &Self) {
         if other.status > self.status {
@@ -109,6 +121,10 @@ impl Model {
         other.layouts.iter().for_each(|(layout, outcome)| self.note(layout, *outcome));
         other.steps.iter().for_each(|step| self.took(step));
         self.untested.extend(other.untested.clone());
+        for (step, counts) in &other.results {
+            add_counts(self.results.entry(step.clone()).or_default(), counts);
+        }
+        self.maps.extend(other.maps.clone());
     }
 
     pub(crate) fn took(&mut self, step: &str) {
@@ -159,13 +175,17 @@ pub fn aligned(models: &BTreeMap<String, Model>) -> String {
     columns(&rows, "  ")
 }
 
-/// Such as "3 models: 1 held, 1 violated, 1 skipped", and the same of generated ones by kind.
-pub fn tally(models: &BTreeMap<String, Model>) -> String {
+/// Such as "3 models: 1 held, 1 violated, 1 skipped".
+pub fn named_tally(models: &BTreeMap<String, Model>) -> Option<String> {
     let named: Vec<_> = models.values().filter(|model| model.generated.is_none()).collect();
     let of = |status| format!("{} {status}", named.iter().filter(|model| model.status == status).count());
     let counts = [ModelStatus::Held, ModelStatus::Violated, ModelStatus::Skipped].map(of);
-    let named =
-        (!named.is_empty()).then(|| format!("{}: {}", count(named.len(), "model"), counts.join(", ")));
+    (!named.is_empty()).then(|| format!("{}: {}", count(named.len(), "model"), counts.join(", ")))
+}
+
+/// That, and the same of generated models by kind.
+pub fn tally(models: &BTreeMap<String, Model>) -> String {
+    let named = named_tally(models);
     let generated = models.get(GENERATED).and_then(|all| all.generated).map(|all| {
         let by_kind = models.iter().filter_map(|(name, model)| {
             let Counts { judged, held, .. } = model.generated.filter(|it| it.judged > 0)?;
@@ -214,6 +234,7 @@ pub fn whereabouts(finding: &Finding) -> Vec<(&'static str, String)> {
     let line = site.line.as_ref();
     let rows = [
         ("architecture", Some(site.architecture.clone())),
+        ("at fault", site.at_fault.map(|party| whose(party).to_owned())),
         ("offloaded", some_of(&Vec::from_iter(site.offloaded.iter().map(|it| path::shown(it).to_owned())))),
         ("module", site.module.as_deref().map(|module| path::shown(module).to_owned())),
         ("tensor", site.tensor.clone()),
@@ -226,7 +247,7 @@ pub fn whereabouts(finding: &Finding) -> Vec<(&'static str, String)> {
     rows.into_iter().filter_map(|(label, text)| Some((label, text?))).collect()
 }
 
-fn at_full_size(budgets: &[String]) -> String {
+pub fn at_full_size(budgets: &[String]) -> String {
     match budgets {
         [] => "the planner did not meet it with eight budgets from 10% to 100% of the model".into(),
         [only] => format!("the planner meets it with --max-memory {only}"),
@@ -234,6 +255,14 @@ fn at_full_size(budgets: &[String]) -> String {
             "the planner meets it with {} budgets, from --max-memory {first} to {last}",
             budgets.len()
         ),
+    }
+}
+
+pub fn whose(party: Party) -> &'static str {
+    match party {
+        Party::Library => "the library",
+        Party::Model => "the model's own code",
+        Party::Edit => "your code",
     }
 }
 
@@ -258,9 +287,9 @@ mod tests {
             model.count(Counts { models: 2, judged, held: 0 }, why);
             model
         };
-        let mut joined = shard(0, Some("its twin fails"));
+        let mut joined = shard(0, Some("it cannot run"));
         let omitted = |model: &Model| omissions(&[(Model::of_kind("tie"), model.clone())].into());
-        assert_eq!(omitted(&joined), [("Skipped".into(), "generated tie: its twin fails".into())]);
+        assert_eq!(omitted(&joined), [("Skipped".into(), "generated tie: it cannot run".into())]);
         joined.join(&shard(1, None));
         assert_eq!(
             (joined.generated, omitted(&joined)),

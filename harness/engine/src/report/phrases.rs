@@ -12,8 +12,13 @@ fn unprintable(c: char) -> bool {
 
 /// Text from a backend, made safe for a terminal: one line, with no control characters.
 pub fn plain(text: &str) -> String {
+    cut(text, LINE)
+}
+
+/// The same with at most so many of its characters.
+pub fn cut(text: &str, most: usize) -> String {
     let line = text.split(unprintable).map(str::trim).filter(|part| !part.is_empty()).join(" ");
-    if line.chars().count() > LINE { line.chars().take(LINE).chain("...".chars()).collect() } else { line }
+    if line.chars().count() > most { line.chars().take(most).chain("...".chars()).collect() } else { line }
 }
 
 /// The same with its spaces kept, and at any length.

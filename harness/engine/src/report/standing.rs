@@ -6,7 +6,7 @@ use serde::Serialize;
 use super::{Finding, Report, Status, Tally};
 
 /// A status, with what a bare "held" or "violated" would hide.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, strum::Display)]
 #[serde(rename_all = "kebab-case")]
 pub enum Standing {
     #[strum(serialize = "not claimed")]

@@ -4,13 +4,19 @@ use itertools::Itertools;
 use offcheck_protocol::Devices;
 
 pub use super::phrases::{count, indented, plain};
-use super::{Baseline, Library, Report, by_cause};
+use super::{Baseline, Finding, Library, Party, Report, by_cause};
 use crate::support::error::Exit;
 
 /// Such as "accelerate 1.16.0 on 2 simulated CUDA devices".
 pub fn setting(library: &Library, devices: Devices) -> String {
     let torch = library.torch.as_ref().map_or(String::new(), |torch| format!(" with torch {}", plain(torch)));
     format!("{}{torch} on {}", title(library), hardware(library, devices))
+}
+
+/// The first line that a command prints.
+pub fn setting_and_seed(report: &Report) -> String {
+    let seed = report.seed.map_or(String::new(), |seed| format!(", seed {seed}"));
+    setting(&report.library, report.devices) + &seed
 }
 
 /// Such as "accelerate 1.16.0".
@@ -41,7 +47,7 @@ pub fn caveats(library: &Library) -> Vec<String> {
     vec![observer.to_owned(), adapter]
 }
 
-const UNCHECKED: &str =
+pub const UNCHECKED: &str =
     "The excuses of known failures went unchecked, and may hide a regression that --baseline would show. Why";
 pub const STALE: &str = "its witness no longer fails that way. Remove the entry, or narrow its versions.";
 const UNCLEAR: &str = "The baseline does not pass this case either, so the change may only have uncovered it";
@@ -76,10 +82,14 @@ pub fn effort(report: &Report) -> String {
     format!("{} in {:.1} s{seed}{shard}", count(report.cases as usize, "case"), report.seconds)
 }
 
+/// The answer, and then what did not count towards it.
 pub fn verdict(report: &Report) -> String {
-    let causes = |known| by_cause(&report.findings).filter(|group| group[0].known == known).count();
-    let explained = by_cause(&report.findings).filter(|it| !it[0].known && it[0].reason.is_some()).count();
-    let mut parts = vec![match (report.exit(), causes(false)) {
+    [answer(report)].into_iter().chain(excused(report)).join(", ")
+}
+
+pub fn answer(report: &Report) -> String {
+    let new = by_cause(&report.findings).filter(|group| !group[0].known).map(|group| &group[0]).collect_vec();
+    let found = match (report.exit(), new.iter().filter(|it| it.reason.is_some()).count()) {
         (Exit::Error, _) if !report.errors.is_empty() => {
             format!("no verdict, after {}", count(report.errors.len(), "error"))
         }
@@ -88,23 +98,31 @@ pub fn verdict(report: &Report) -> String {
         }
         (Exit::Error, _) if report.complete => "no verdict, as nothing was exercised".to_owned(),
         (Exit::Error, _) => "no verdict".to_owned(),
-        (_, 0) => "no new findings".to_owned(),
-        (_, new) if explained == 0 => count(new, "new finding"),
-        (_, all) => format!("{}, {explained} of them known", count(all, "finding")),
-    }];
-    let broken = report.new_findings().filter(|it| it.site.is_some()).flat_map(|it| &it.models);
+        _ if new.is_empty() => "no new findings".to_owned(),
+        (_, 0) => count(new.len(), "new finding"),
+        (_, known) if known == new.len() => count(known, "known bug"),
+        (_, known) => format!("{}, {known} of them known", count(new.len(), "finding")),
+    };
     let is_named = |name: &&String| report.models.get(*name).is_some_and(|it| it.generated.is_none());
-    match broken.filter(is_named).unique().collect_vec()[..] {
-        [] => {}
-        [only] => parts[0] = format!("{} fails when offloaded, with {}", plain(only), parts[0]),
-        ref all => parts[0] = format!("{} models fail when offloaded, with {}", all.len(), parts[0]),
-    }
-    let old = by_cause(&report.findings).filter(|group| group[0].known && group[0].reason.is_none()).count();
-    parts.extend((causes(true) > old).then(|| count(causes(true) - old, "known failure")));
-    if let Some(Baseline { name, fixed, .. }) = &report.baseline {
-        parts.push(format!("{old} old and {} fixed since {}", fixed.len(), plain(name)));
-    }
-    parts.extend((!report.stale.is_empty()).then(|| format!("{} stale", report.stale.len())));
-    parts.extend((!report.complete).then(|| "incomplete".to_owned()));
-    parts.join(", ")
+    let is_users = |it: &&Finding| it.site.as_ref().is_some_and(|site| site.at_fault == Some(Party::Edit));
+    let lead = match new.iter().flat_map(|it| &it.models).filter(is_named).unique().collect_vec()[..] {
+        [] => String::new(),
+        _ if new.iter().all(is_users) => "your code goes wrong on offloaded weights, with ".into(),
+        [only] => format!("{} fails when offloaded, with ", plain(only)),
+        ref all => format!("{} models fail when offloaded, with ", all.len()),
+    };
+    let stale = (!report.stale.is_empty()).then(|| format!("{} stale", report.stale.len()));
+    let incomplete = (!report.complete).then(|| "incomplete".to_owned());
+    [lead + &found].into_iter().chain(stale).chain(incomplete).join(", ")
+}
+
+/// The counts of the failures that fail no run.
+pub fn excused(report: &Report) -> Vec<String> {
+    let known = by_cause(&report.findings).filter(|group| group[0].known);
+    let (listed, old): (Vec<_>, Vec<_>) = known.partition(|group| group[0].reason.is_some());
+    let since = |Baseline { name, fixed, .. }: &Baseline| {
+        format!("{} old and {} fixed since {}", old.len(), fixed.len(), plain(name))
+    };
+    let listed = (!listed.is_empty()).then(|| count(listed.len(), "known failure"));
+    listed.into_iter().chain(report.baseline.as_ref().map(since)).collect()
 }

@@ -150,7 +150,7 @@ fn fact(topic: &Topic, fact: &Fact, wanted: bool) -> String {
         (Fact::Error(None), _) => "no error".into(),
         (Fact::Error(Some(Thrown { r#type, message, .. })), _) => format!("{type}: {message}"),
         (Fact::Breakdown(breakdown), _) => breakdown.to_string(),
-        (Fact::AsTwin, _) => "the values of the plain twin".into(),
+        (Fact::AsTwin, _) => "the same values as without offloading".into(),
         (Fact::Unlike { by }, _) => {
             or(by.map(|by| format!("{by:.2e}")), "values that differ by up to ", "other values")
         }

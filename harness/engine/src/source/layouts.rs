@@ -39,6 +39,16 @@ pub struct Named {
     pub form: Option<String>,
     /// Whether it is among those that every architecture of a library is tried in.
     pub core: bool,
+    pub origin: Origin,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Origin {
+    #[default]
+    Listed,
+    /// It is one of the many maps that a planner makes as its budgets grow.
+    Swept,
+    Random,
 }
 
 /// The form of a model whose embeddings are tied the other way than by default.
@@ -46,7 +56,7 @@ pub const RETIED: &str = "retied";
 
 impl Named {
     pub fn new(name: String, layout: Layout) -> Self {
-        Self { name, layout, form: None, core: false }
+        Self { name, layout, form: None, core: false, origin: Origin::Listed }
     }
 }
 
@@ -238,7 +248,7 @@ pub fn random(outline: &Outline, accelerators: u8, dice: &mut Dice) -> Option<Na
         layout.options.retain(|other| words::key(other) != words::key(option));
         layout.options.push(option.clone());
     }
-    Some(Named::new(RANDOM.into(), layout))
+    Some(Named { origin: Origin::Random, ..Named::new(RANDOM.into(), layout) })
 }
 
 /// The case for the model as this worker has built it, which a reducer may have changed, or other code named

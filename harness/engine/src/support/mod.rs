@@ -1,6 +1,7 @@
 //! Small things that know nothing of cases or backends.
 
 pub mod assets;
+pub mod counts;
 pub mod dice;
 pub mod error;
 pub mod files;

@@ -69,8 +69,12 @@ fn a_regression_beside_an_old_bug_is_new_and_its_function_is_named() {
     };
     let before = state();
 
-    let said = desk.offcheck(&format!("run adapter.py --baseline git:HEAD {SEARCH}"), 1);
-    assert_has(&said, &["This case passes on git:HEAD", "in spoil", "+ if isinstance(module, nn.Conv1d):"]);
+    let in_github = "GITHUB_STEP_SUMMARY=out/job.md github adapter.py --baseline git:HEAD --out out";
+    let said = desk.offcheck(&format!("{in_github} --args '{}'", SEARCH.replace(" --out out", "")), 1);
+    assert_has(&said, &["This case passes on git:HEAD", "in spoil", "  if isinstance(module, nn.Conv1d):"]);
+    let line = desk.read("src/mylib/__init__.py").lines().position(|it| it.contains("nn.Conv1d):")).unwrap();
+    assert_has(&said, &[&format!("\n::error file=src/mylib/__init__.py,line={},title=", line + 1)]);
+    assert_eq!(desk.read("out/job.md"), desk.read("out/summary.md"));
     assert!(!findings(&desk, true).is_empty());
     let suspects = findings(&desk, false)[0]["suspects"].to_string();
     assert_has(&suspects, &["spoil", "flip(0)"]);

@@ -11,7 +11,7 @@ const HOSTILE: &str = "EVIL <script>x</script> \"q' ]]> a|b \\| `c` ``` [l](http
 fn render(report: &Value, status: i32) -> (Desk, String) {
     let desk = Desk::new();
     desk.store("in", report);
-    let said = desk.offcheck("merge in --out out", status);
+    let said = desk.offcheck("merge in --out out --verbose", status);
     (desk, said)
 }
 
@@ -131,7 +131,7 @@ fn the_page_draws_a_finding_and_fetches_nothing() {
         &page,
         &[arc, failing, "hook: loads its own", "offloaded to disk", "offcheck replay", "fresh.py of in"],
     );
-    for fetch in ["src=", "href=", "url(", "@import", "<script"] {
+    for fetch in ["src=", "href=\"h", "href=\"/", "url(", "@import", "<script"] {
         assert!(!page.contains(fetch), "{fetch}");
     }
 }
@@ -141,9 +141,10 @@ fn hostile_report() -> Value {
     for (cause, clause, known) in [("fresh", "same-output.values", false), ("old", "same-state.names", true)]
     {
         let finding = add_finding(&mut report, cause, clause, known);
-        for field in
-            ["message", "cause", "reason", "subject", "expected", "observed", "error", "origin", "stderr"]
-        {
+        for field in [
+            "title", "link", "message", "cause", "reason", "subject", "expected", "observed", "error",
+            "origin", "stderr",
+        ] {
             finding[field] = format!("{HOSTILE}{cause}").into();
         }
     }
@@ -179,7 +180,8 @@ fn what_a_backend_says_stays_text() {
     let (desk, said) = render(&hostile_report(), 1);
     let (page, summary) = (desk.read("out/report.html"), desk.read("out/summary.md"));
     let (table, markdown) = (desk.offcheck("compare in", 1), desk.offcheck("compare in --markdown", 1));
-    for text in [&said, &page, &summary, &desk.read("out/junit.xml"), &table, &markdown] {
+    let (screen, bug) = (desk.offcheck("merge in --out short", 1), desk.read("out/findings/fresh.md"));
+    for text in [&said, &screen, &bug, &page, &summary, &desk.read("out/junit.xml"), &table, &markdown] {
         assert_has(text, &["EVIL"]);
         let unprintable = |c: &char| (c.is_control() && *c != '\n') || matches!(c, '\u{202e}' | '\u{ffff}');
         assert_eq!(text.chars().find(unprintable), None, "{text}");

@@ -99,13 +99,17 @@ fn an_edit_is_lost_holds_or_gets_no_verdict() {
     let (said, report) = edit("in_slot", 1);
     assert_eq!(report["models"]["m.py:Sound"]["layouts"]["offload cpu"], "lost", "{said}");
     assert_eq!(report["findings"][0]["site"]["tensor"], "middle.weight");
+    assert_has(
+        &said,
+        &["At fault: your code, at m.py:", "model.middle.weight.data.mul_(2)", "docs/models.md"],
+    );
     assert!(report["findings"][0]["script"].is_string());
     let (said, report) =
         run(&desk, "offloads.py --devices cpu --model m.py:Spare --surgery m.py:in_spare", 1);
     assert_eq!(report["findings"][0]["clause"], "same-state.values", "{said}");
     assert!(report["findings"][0]["script"].is_string());
     edit("swap", 0);
-    assert_has(&edit("nothing", 3).0, &["the edit changes nothing on the twin"]);
+    assert_has(&edit("nothing", 3).0, &["the edit changes nothing even without offloading"]);
 }
 
 #[test]

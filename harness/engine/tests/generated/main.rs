@@ -1,6 +1,7 @@
-//! The files that are made from the protocol's tables and types, and from the corpora. The test fails if a
+//! The files that are made from the protocol's tables and types, the corpora and the known failures. The test fails if a
 //! copy is stale, and `ci/generate` runs it to write them.
 
+mod broken;
 mod corpus;
 mod docs;
 mod pages;
@@ -43,6 +44,7 @@ fn pretty(mut schema: Value) -> String {
 #[test]
 fn no_generated_file_is_stale() {
     let files = [
+        ("docs/reference/broken.md", broken::page()),
         ("docs/reference/clauses.md", pages::clauses()),
         ("docs/reference/corpus-cases.md", corpus::page()),
         ("docs/reference/features.md", pages::features()),

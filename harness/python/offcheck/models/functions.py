@@ -69,7 +69,7 @@ def build(source: str) -> tuple[Any, Any]:
         wanted = "it must return a module, or a module and a dict of its inputs"
         raise BadInput(f"cannot build {source} ({wanted}): {type(error).__name__}: {error}") from error
     if any(tensor.device.type != "cpu" for tensor in root_of(model).parameters()):
-        raise BadInput(f"{source} must return a plain model with its weights on the CPU, which is the twin")
+        raise BadInput(f"{source} must return a plain model with its weights on the CPU, to compare with")
     return model, inputs
 
 

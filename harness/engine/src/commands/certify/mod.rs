@@ -59,7 +59,6 @@ pub struct Certify {
 pub fn command(arguments: Certify) -> Result<Exit> {
     let Certify { subject, exercises, time, level, seed, jobs, out, no_known, known } = arguments;
     let (quota, seed) = (Quota(exercises), seed.unwrap_or_else(search::random_seed));
-    say(format_args!("seed {seed}"));
     let defaults = Search::new(&subject.backend);
     let search =
         Search { subject, time: Some(time), seed: Some(seed), jobs, out, no_known, known, ..defaults };

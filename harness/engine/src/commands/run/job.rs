@@ -170,7 +170,7 @@ impl<'a> Job<'a> {
         let Some(failure) = self.unexplained(failure)? else { return Ok(()) };
         let history = std::mem::take(&mut self.history);
         let earlier = &history[..history.len().saturating_sub(1)];
-        let Some(mut cause) = triage::confirm(&mut self.worker, failure, earlier)? else {
+        let Some(mut cause) = triage::confirm(&mut self.worker, failure.clone(), earlier)? else {
             self.was_fluke = true;
             return Ok(());
         };
@@ -184,6 +184,7 @@ impl<'a> Job<'a> {
             cause.file()
         };
         let mut reduced = self.reduce(&cause)?;
+        reduced.iter_mut().for_each(|reduced| reduced.keep_example(&failure));
         if let Some((cause, baseline)) = reduced.as_mut().zip(against) {
             self.trace(baseline, cause)?;
         }
@@ -210,7 +211,7 @@ impl<'a> Job<'a> {
             ledger.store(&cause)?;
             if !ledger.causes.iter_mut().any(|other| other.absorb(&cause)) {
                 if kin.is_empty() {
-                    self.console.found(&ledger.findings(&cause));
+                    self.console.found();
                 }
                 ledger.add(cause, &kin);
             }

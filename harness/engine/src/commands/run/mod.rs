@@ -73,7 +73,7 @@ pub struct Search {
     /// Keep the tree of this case, and vary only the maps and steps
     #[arg(long, value_name = "CASE")]
     pub from: Option<PathBuf>,
-    /// Test a real model against its plain twin, in place of generated trees: a hub id, a folder, a config,
+    /// Test a real model with and without offloading, in place of generated trees: a hub id, a folder, a config,
     /// FILE.py:FUNCTION, type:llama or type:all. Repeat it for several. --cases then counts the layouts of each
     #[arg(long, value_name = "SOURCE", conflicts_with = "from", help_heading = "Real models")]
     pub model: Vec<String>,
@@ -99,7 +99,7 @@ pub struct Search {
     /// Set this option in every case, such as num_beams=3, dtype=bfloat16 or use_stream=true. Repeat it for several
     #[arg(long, value_name = "NAME=VALUE", requires = "model", help_heading = "Real models")]
     pub option: Vec<String>,
-    /// Run this edit on the offloaded model and on its twin, in every layout
+    /// Run this edit on the model with and without offloading, in every layout
     #[arg(long, value_name = "FILE.py:FUNCTION", requires = "model", help_heading = "Real models")]
     pub surgery: Option<String>,
     /// Report which statements, branches and parameters of the library's offloading code ran
@@ -130,6 +130,19 @@ impl Search {
         attempt
     }
 
+    /// Runs it, and shows how far it is.
+    pub(super) fn watched(&self) -> Result<Report> {
+        let shards = self.shard.map_or(1, |shard| u64::from(shard.count));
+        let cases = self.cases_asked().map(|cases| cases.div_ceil(shards));
+        let console =
+            if self.model.is_empty() { Console::new(cases, self.time) } else { Console::for_models() };
+        search::run_watched(self, &Extras::default(), &console)
+    }
+
+    pub(super) fn is_about_users_code(&self) -> bool {
+        self.surgery.is_some()
+    }
+
     fn cases_asked(&self) -> Option<u64> {
         self.cases.or(self.time.is_none().then_some(search::DEFAULT_CASES)).filter(|_| self.model.is_empty())
     }
@@ -148,13 +161,8 @@ pub fn command(Run { mut search, update_known }: Run) -> Result<Exit> {
     if let Some(file) = &update_known {
         search.known = search.attempt().make(|_| update_known::existing(file))?;
     }
-    say(format_args!("seed {}", search.seed.get_or_insert_with(search::random_seed)));
-    let shards = search.shard.map_or(1, |shard| u64::from(shard.count));
-    let cases = search.cases_asked().map(|cases| cases.div_ceil(shards));
-    let console =
-        if search.model.is_empty() { Console::new(cases, search.time) } else { Console::for_models() };
-    let report = search::run_watched(&search, &Extras::default(), &console)?;
-    drop(console);
+    search.seed.get_or_insert_with(search::random_seed);
+    let report = search.watched()?;
     let exit = conclude(&report);
     update_known.map_or(Ok(exit), |file| update(&file, &search, report))
 }

@@ -169,8 +169,10 @@ fn run_in(attempt: &mut Attempt, search: &Search, extras: &Extras<'_>, console: 
     let ending = match workers {
         // A source is only read when its turn comes.
         Err(Error::Usage(problem)) if of_models => return ledger.save().and(Err(Error::Usage(problem))),
-        Ok(workers) if !search.no_scripts => ledger.add_scripts(&workers[0]),
-        workers => workers.map(drop),
+        workers => workers.and_then(|mut workers| {
+            console.searched();
+            ledger.add_remedies(&mut workers, !search.no_scripts)
+        }),
     };
     ledger.finish(ending)
 }

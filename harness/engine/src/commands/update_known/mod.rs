@@ -109,8 +109,10 @@ fn entry(id: &str, group: &[Finding], version: &str, witness: &str) -> Table {
     let mut entry = Table::new();
     entry["id"] = value(id);
     entry["versions"] = value(range.as_deref().unwrap_or("*"));
-    let place = group[0].site.as_ref().map_or(String::new(), |site| format!("in {}, ", site.architecture));
-    entry["reason"] = value(plain(&(place + &group[0].message)));
+    entry["reason"] = value(plain(group[0].heading()));
+    let models = Array::from_iter(group[0].models.iter().filter(|it| *it != traits::GENERATED));
+    entry.extend((!models.is_empty()).then(|| ("models", value(models))));
+    entry.extend(group[0].cure.as_ref().map(|cure| ("cure", value(&cure.advice))));
     entry["clauses"] = value(group.iter().map(|finding| finding.clause.to_string()).collect::<Array>());
     if let Some(error) = &group[0].error {
         entry["errors"] = value(Array::from_iter([error]));

@@ -1,6 +1,7 @@
 //! The oracle for a real model: its twin, which has the same weights, is never offloaded, and takes the
 //! same steps. All is compared bit for bit.
 
+mod blame;
 mod placement;
 mod site;
 #[cfg(test)]
@@ -8,6 +9,7 @@ mod tests;
 
 use std::collections::HashMap;
 
+pub use blame::{Party, Slip};
 use offcheck_protocol::{
     Clause, Device, Status,
     real::{Seen, Slot, Summary},

@@ -54,6 +54,10 @@ impl<'a> Sides<'a> {
         if misplaced.peek().is_some() {
             verdicts.push((Clause::PlacementParameters, misplaced.flatten().next()));
         }
+        // A cure may keep loaded what the layout offloads.
+        if self.case.context.cure.is_some() {
+            verdicts.clear();
+        }
         let growth = |side: &[Seen]| Some(side[self.step()].live?.saturating_sub(side[start].live?));
         if let Some((allowed, grown)) =
             growth(self.twin).zip(growth(self.offloaded)).filter(|_| self.step() > start)
@@ -146,7 +150,12 @@ impl<'a> Sides<'a> {
             .collect()
     }
 
-    pub fn should_offload(&self) -> bool {
+    /// Whether placing should have offloaded something, and has not.
+    pub fn is_idle(&self) -> bool {
+        self.should_offload() && !self.offloaded_something() && self.case.context.cure.is_none()
+    }
+
+    fn should_offload(&self) -> bool {
         let outline = self.case.context.outline.as_ref();
         outline.and_then(|outline| outline.way(&self.case.layout)).is_none_or(|way| way.offloads)
     }
@@ -163,7 +172,7 @@ impl<'a> Sides<'a> {
     }
 
     /// Whether placing was seen to offload anything.
-    pub fn offloaded_something(&self) -> bool {
+    pub(super) fn offloaded_something(&self) -> bool {
         let elsewhere = |slot: &Slot| !is_resident(slot) || slot.device != Some(self.case.layout.device);
         slots_of(&self.offloaded[0]).iter().any(|slot| slot.parameter && elsewhere(slot))
     }

@@ -8,9 +8,9 @@ use offcheck_protocol::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{SCALES, Sides, by_name, tensor, values};
+use super::{Party, SCALES, Sides, Slip, blame, by_name, tensor, values};
 use crate::{
-    case::real::{Purpose, SURGERY},
+    case::real::{Purpose, RealCase, SURGERY},
     oracle::evidence::{Fact, Mismatch, Topic},
     support::path,
 };
@@ -29,9 +29,32 @@ pub struct Site {
     pub module: Option<String>,
     pub tensor: Option<String>,
     pub line: Option<Line>,
+    pub step: Option<String>,
+    pub setting: Option<String>,
+    pub at_fault: Option<Party>,
+    pub slip: Option<Slip>,
 }
 
 impl Site {
+    /// What the case alone says. `planned` is the map that a planner has made for it.
+    pub(crate) fn bare(
+        architecture: &str,
+        case: &RealCase,
+        step: usize,
+        planned: Option<&DeviceMap>,
+    ) -> Self {
+        let map = case.layout.map.as_ref().or(planned);
+        let offloaded = map.into_iter().flatten().filter(|(_, target)| case.offloads(**target));
+        Self {
+            architecture: architecture.to_owned(),
+            offloaded: offloaded.map(|(key, _)| key.clone()).collect(),
+            step: Some(case.blamed(step).to_owned()),
+            setting: Some(case.setting(map)),
+            at_fault: Some(if case.follows_surgery(step) { Party::Edit } else { Party::Library }),
+            ..Self::default()
+        }
+    }
+
     /// `close` is the same case, looked at closely. Architectures copy each other's code, so a key holds the
     /// text of a line, and not its file.
     pub(crate) fn of(
@@ -45,15 +68,15 @@ impl Site {
         let touch = touch.filter(|_| case.purpose(step) == Purpose::Run && !is_enough(breach.0));
         let differing = first_difference(close);
         let spot = touch.or(seen.raised_at.as_ref()).or(differing);
-        let lost = lost_value(close).map(|mismatch| mismatch.subject);
-        let named = [&breach.1.subject].into_iter().chain(&lost).find_map(tensor_of);
-        let tensor = named.or_else(|| spot?.tensor.clone());
+        let lost = lost_value(close);
+        let named = [&breach.1].into_iter().chain(&lost).find_map(|it| tensor_of(&it.subject));
+        let tensor = touch.and_then(|it| it.tensor.clone()).or(named).or_else(|| spot?.tensor.clone());
         let map = case.layout.map.as_ref().or(sides.offloaded[0].map.as_ref());
         let mixing = map.and_then(|map| mixing(seen, map));
         let symptom = match (&seen.status, differing) {
             _ if breach.0 == Clause::TripUntouched => "it writes to the checkpoint".to_owned(),
             _ if is_enough(breach.0) => breach.0.to_string(),
-            _ if mixing.is_some() => mixing.unwrap_or_default(),
+            _ if mixing.is_some() => mixing.clone().unwrap_or_default(),
             (Status::Raised { error, origin, .. }, _) => {
                 let line = seen
                     .raised_at
@@ -110,16 +133,24 @@ impl Site {
             (None, Some(spot)) => format!("a placeholder in `{}`", spot.line.text),
             (None, None) => symptom,
         };
-        let offloaded = map.into_iter().flatten().filter(|(_, target)| case.offloads(**target));
+        let bare = Self::bare(architecture, case, step, map);
+        let (spot, slip, at_fault) = match case.follows_surgery(step) {
+            true => {
+                blame::in_edit(close, tensor.as_deref(), lost.is_some_and(|it| it.observed == Fact::Unedited))
+            }
+            false => blame::in_model(sides, spot, touch.is_some(), mixing.is_some()),
+        };
+        let tensor = tensor.or_else(|| spot?.tensor.clone());
         Self {
             key,
-            architecture: architecture.to_owned(),
-            offloaded: offloaded.map(|(key, _)| key.clone()).collect(),
             module: spot
                 .map(|spot| spot.module.clone())
                 .or_else(|| Some(path::split(tensor.as_ref()?).0.into())),
             tensor,
             line: spot.map(|spot| spot.line.clone()),
+            at_fault: Some(at_fault),
+            slip,
+            ..bare
         }
     }
 }

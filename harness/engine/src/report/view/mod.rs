@@ -4,24 +4,31 @@
 
 mod diagram;
 mod race;
+mod screen;
 mod templates;
 
-use std::{fmt, fs};
+use std::{
+    collections::{BTreeMap, HashMap},
+    fmt, fs,
+};
 
 use itertools::Itertools;
 use minijinja::{Value, context, value::Serde};
 use offcheck_protocol::Invariant;
 
-use super::{Finding, Report, Standing, Status, by_cause, drawing, markdown, models, text};
+use super::{Finding, Replayed, Report, Standing, Status, by_cause, drawing, markdown, models, steps, text};
 use crate::support::error::Exit;
 
 /// A case that could not be reduced may be a whole imported model, which belongs in its own file.
 const MOST_QUOTED_BYTES: usize = 32 << 10;
 
-pub struct View(Value);
+pub struct View<'a> {
+    report: &'a Report,
+    facts: Value,
+}
 
-impl View {
-    pub fn of(report: &Report) -> Self {
+impl<'a> View<'a> {
+    pub fn of(report: &'a Report) -> Self {
         let causes = |findings, known| {
             by_cause(findings).filter(|group| group[0].known == known).map(cause).collect_vec()
         };
@@ -39,18 +46,23 @@ impl View {
         let quoted = move |file: &str| {
             fs::read_to_string(folder.join(file)).ok().filter(|text| text.len() <= MOST_QUOTED_BYTES)
         };
-        Self(context! {
+        let facts = context! {
             tone,
             report => Serde(report),
             title => text::title(&report.library),
             hardware => text::hardware(&report.library, report.devices),
             verdict => text::verdict(report),
+            last_lines => [screen::place(report), screen::last_line(report)].join("\n"),
+            excused => text::excused(report),
+            replays => report.replays.iter().filter(|_| report.seed.is_none()).map(Replayed::line).collect_vec(),
             effort => text::effort(report),
             caveats => text::caveats(&report.library),
             omissions => Serde(text::omissions(report)),
             models => context! {
                 grid => Serde(models::table(&report.models, true)),
                 aligned => models::aligned(&report.models),
+                accounts => Serde(BTreeMap::from_iter(report.models.iter().map(|(name, it)| (name, steps::account(it))))),
+                findings => Serde(numbers_by_model(report)),
                 tally => models::tally(&report.models),
                 omissions => Serde(models::omissions(&report.models)),
             },
@@ -68,43 +80,68 @@ impl View {
             errors => Serde(errors.collect_vec()),
             located => Value::from_function(located),
             quoted => Value::from_function(quoted),
+        };
+        Self { report, facts }
+    }
+
+    /// The answer, as a terminal shows it.
+    pub fn screen(&self) -> String {
+        screen::screen(self.report, |number, group| {
+            self.with("brief.txt", context! { number, cause => cause(group) })
         })
     }
 
-    /// What follows the findings in a terminal.
-    pub fn terminal(&self) -> String {
-        templates::render("summary.txt", self.0.clone())
+    /// All that a terminal can show.
+    pub fn whole(&self) -> String {
+        templates::render("summary.txt", self.facts.clone())
     }
 
     pub fn markdown(&self) -> String {
-        templates::render("summary.md", self.0.clone())
+        templates::render("summary.md", self.facts.clone())
     }
 
     pub fn page(&self) -> String {
         // Escaping leaves control characters in.
-        text::indented(&templates::render("page.html", self.0.clone()), "")
+        text::indented(&templates::render("page.html", self.facts.clone()), "")
+    }
+
+    /// What a user can send to the library's maintainers about the findings of one cause.
+    pub fn bug_report(&self, group: &[Finding]) -> String {
+        self.with("bug.md", context! { cause => cause(group) })
     }
 
     /// `own` has what a certificate says beyond its report.
     pub fn certificate(&self, own: &serde_json::Value) -> String {
-        templates::render("certificate.md", context! { ..self.0.clone(), ..Value::from(Serde(own)) })
+        self.with("certificate.md", Value::from(Serde(own)))
+    }
+
+    fn with(&self, template: &str, more: Value) -> String {
+        templates::render(template, context! { ..self.facts.clone(), ..more })
     }
 }
 
-/// The findings of one cause, as a terminal shows them.
+/// The findings of one cause in full, as plain text.
 pub fn show_cause(group: &[Finding]) -> String {
     templates::render("cause.txt", context! { cause => cause(group) })
 }
 
-/// The new findings and the summary, as the command prints them.
+/// What the command prints. `{:#}` gives what it prints with `--verbose`.
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{}\n", text::setting(&self.library, self.devices))?;
-        for group in by_cause(&self.findings).filter(|group| !group[0].known) {
-            writeln!(f, "{}", show_cause(group))?;
-        }
-        f.write_str(&View::of(self).terminal())
+        let view = View::of(self);
+        write!(
+            f,
+            "{}\n{}",
+            text::setting_and_seed(self),
+            if f.alternate() { view.whole() } else { view.screen() }
+        )
     }
+}
+
+/// For each model, the numbers that its findings have on the page.
+fn numbers_by_model(report: &Report) -> HashMap<&String, Vec<usize>> {
+    let numbered = by_cause(&report.findings).sorted_by_key(|group| group[0].known).zip(1..);
+    numbered.flat_map(|(group, number)| group[0].models.iter().map(move |it| (it, number))).into_group_map()
 }
 
 fn badge(standing: Standing) -> Value {
@@ -135,7 +172,11 @@ fn cause(group: &[Finding]) -> Value {
     context! {
         first => Serde(first),
         others => Serde(&group[1..]),
+        title => first.heading(),
         promise => first.clause.promise(),
+        at_fault => first.site.as_ref().and_then(|site| site.at_fault).map(models::whose),
+        at_full_size => first.max_memory.as_deref().map(models::at_full_size),
+        bug_report => first.bug_report().map(|file| file.display().to_string()),
         cases => text::count(first.count as usize, "case"),
         caveat => first.shows.caveat(),
         whereabouts => Serde(models::whereabouts(first)),

@@ -173,7 +173,7 @@ fn declared(checkout: &Path) -> Result<Vec<Submodule>> {
     Ok(listing.split('\0').filter_map(submodule).collect())
 }
 
-fn git(folder: &Path, arguments: &[&str]) -> Command {
+pub fn git(folder: &Path, arguments: &[&str]) -> Command {
     let mut git = Command::new("git");
     git.current_dir(folder).args(arguments);
     // Inside a hook of git's, these would turn every command on the user's repository.
@@ -184,7 +184,7 @@ fn git(folder: &Path, arguments: &[&str]) -> Command {
 }
 
 /// What git printed, or what it complained of.
-fn ask(git: &mut Command) -> Result<Result<String, String>> {
+pub fn ask(git: &mut Command) -> Result<Result<String, String>> {
     let output = program::run(git)?;
     Ok(if output.status.success() { Ok(output.stdout) } else { Err(output.stderr) })
 }

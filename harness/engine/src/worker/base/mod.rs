@@ -1,7 +1,7 @@
 //! From the name of a baseline to the command that starts its worker.
 
 pub mod cargo;
-mod git;
+pub mod git;
 mod origin;
 #[cfg(test)]
 mod tests;

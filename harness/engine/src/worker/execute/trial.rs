@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use offcheck_protocol::{Clause, Operation};
+use offcheck_protocol::{Clause, DeviceMap, Operation};
 
 use super::Failure;
 use crate::{
@@ -56,6 +56,8 @@ pub struct Trial {
     pub caveat: Option<String>,
     /// What could not have failed in it, and why.
     pub untested: BTreeMap<String, String>,
+    /// The map that a planner made of a real model.
+    pub planned: Option<DeviceMap>,
     /// What it ran of the change, if that was watched.
     pub ran: Ran,
     /// The steps whose fault has no `at`, each with a point to try.

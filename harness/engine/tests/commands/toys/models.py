@@ -184,3 +184,9 @@ class PeeksAside(Sound):
 
     def summarise(self, x):
         return self.first(x) * self.last.bias
+
+
+class PeeksTwice(Sound):
+    def forward(self, x):
+        x = self.first(x) + self.middle.bias
+        return x + self.last.bias

@@ -7,7 +7,7 @@ from typing import Any
 
 from offcheck.adapter import Adapter
 from offcheck.contract import Declined, Step
-from offcheck.models import specimen
+from offcheck.models import cures, specimen
 from offcheck.models.functions import FOR_SURGERY
 from offcheck.models.repertoire import AGAIN, READS, RUNS, Repertoire, device_for, placing_of, takes
 from offcheck.models.steps import arguments, blocks_of, edited, loader_of, moved, not_restored, on_device
@@ -29,8 +29,9 @@ class Placed:
         layout: Json,
         plain: bool,
         generated: bool,
+        cure: Json | None,
     ) -> None:
-        self._adapter, self._opened, self._layout = adapter, opened, layout
+        self._adapter, self._opened, self._layout, self._cure = adapter, opened, layout, cure
         self.repertoire, self.folder, self.plain, self.generated = repertoire, folder, plain, generated
         self.way, self.placing = repertoire.ways[layout["way"]], placing_of(layout)
         self.private = self._new_folder()
@@ -93,7 +94,15 @@ class Placed:
         offered = self.placing | self._offered() | {"cls": loader_of(opened.model), "blocks": blocks}
         if self._layout.get("relative") and opened.checkpoint:
             offered["checkpoint"] = folders.relative(opened.checkpoint)
-        return self.way.place(**arguments(self.way.place, offered | {"model": model}))
+        if self._cure and (whole := self._cure["whole"]):
+            offered["blocks"] = [*blocks, *whole]
+            offered["device_map"] = cures.unsplit(offered.get("device_map", {}), opened.model, whole)
+            if model is not None:
+                model._no_split_modules = [*blocks_of(model), *whole]
+        placed = self.way.place(**arguments(self.way.place, offered | {"model": model}))
+        if self._cure:
+            cures.apply(self._cure, placed)
+        return placed
 
     def _call(self, name: str, options: Json, step: Step | None, model: Any) -> Any:
         if step is None:

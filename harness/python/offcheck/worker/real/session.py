@@ -10,7 +10,7 @@ import torch
 
 from offcheck.adapter import Adapter
 from offcheck.importing import BadInput, maps
-from offcheck.models import functions, specimen
+from offcheck.models import cures, functions, specimen
 from offcheck.models.generated.kinds import SOURCE, design_of
 from offcheck.models.recipe import Recipe, Unbuildable
 from offcheck.models.repertoire import Repertoire, for_generated, split, takes
@@ -130,16 +130,22 @@ class Session:
     def _plan(self, layout: Json, full_size: bool) -> Json:
         return {"planned": self._planner.plan(self._repertoire.ways[layout["way"]], layout, full_size)}
 
+    def _cures(self, clues: list[Json], way: str, accelerators: int) -> Json:
+        preloads = self._repertoire.preloads and takes(self._repertoire.ways[way], "blocks")
+        return {"cures": [*cures.suggested(self._specimen.model, clues, preloads, accelerators)]}
+
     def _restore(self) -> Json:
         self._drop_model()
         self._specimen.write_checkpoint()
         return {"restored": {}}
 
-    def _place(self, layout: Json, options: Json, plain: bool, row_by_row: bool, look: Json) -> Json:
+    def _place(
+        self, layout: Json, options: Json, plain: bool, row_by_row: bool, cure: Json | None, look: Json
+    ) -> Json:
         self._drop_model()
         generated = self._repertoire is self._for_generated
         self._placed = placed = Placed(
-            self._adapter, self._repertoire, self._specimen, self._folder, layout, plain, generated
+            self._adapter, self._repertoire, self._specimen, self._folder, layout, plain, generated, cure
         )
         self._observer = Observer(
             placed, self._adapter, self._machine, self._races, self._outputs, options, row_by_row

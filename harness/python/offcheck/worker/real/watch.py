@@ -25,7 +25,7 @@ Frames = list[tuple[FrameType, int]]
 """The innermost first."""
 
 
-def _line(code: CodeType, module: str, number: int) -> Json:
+def line_of(code: CodeType, module: str, number: int) -> Json:
     """A file of a package is named from the folder that holds the package, and any other by its name."""
     path = Path(code.co_filename)
     file = "/".join(path.parts[-(module.count(".") + 1 + (path.name == "__init__.py")) :])
@@ -62,7 +62,7 @@ def _spot(frames: Frames, paths: dict[int, str], tensor: str | None) -> Json | N
         "class": type(module).__name__,
         "in_torch": _is_torch(inner),
         "tensor": tensor,
-        "line": _line(frame.f_code, _module_of(frame), line),
+        "line": line_of(frame.f_code, _module_of(frame), line),
     }
 
 
@@ -96,7 +96,7 @@ class Watch(TorchDispatchMode):
         def record(module: nn.Module, _inputs: Any, output: Any) -> None:
             function = inspect.unwrap(type(module).forward)
             if code := getattr(function, "__code__", None):
-                line = _line(code, function.__module__, code.co_firstlineno)
+                line = line_of(code, function.__module__, code.co_firstlineno)
                 # For a layer of torch's, the line that calls it says more.
                 if function.__module__.startswith("torch."):
                     caller = _spot(list(traceback.walk_stack(sys._getframe(1))), self._paths, None)

@@ -8,7 +8,7 @@ use offcheck_protocol::{
 };
 
 use crate::{
-    source::layouts::{CUDA, Named, OTHER, given},
+    source::layouts::{CUDA, Named, OTHER, Origin, given},
     support::{
         dice::Dice,
         error::{Error, Result},
@@ -117,9 +117,11 @@ pub fn sweep(
         while found.len() > MOST_MAPS {
             found.remove(dice.below(found.len()));
         }
-        all.extend(
-            found.into_iter().map(|(budget, _)| Named::new(format!("{} {name}", like.way), at(budget))),
-        );
+        let swept = |(budget, _)| Named {
+            origin: Origin::Swept,
+            ..Named::new(format!("{} {name}", like.way), at(budget))
+        };
+        all.extend(found.into_iter().map(swept));
     }
     Ok(all)
 }

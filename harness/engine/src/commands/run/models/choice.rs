@@ -16,7 +16,7 @@ use crate::{
     commands::run::{campaign::Variations, job::Job},
     report::ModelStatus,
     source::{
-        layouts::{self, Named, RETIED, given},
+        layouts::{self, Named, Origin, RETIED, given},
         sequences::Steps,
     },
     support::{
@@ -33,7 +33,7 @@ const RANDOM_OPTIONS: usize = 25;
 /// The percentage of the steps' options that each of a planner's maps over two accelerators gets.
 const SHARE_OF_OPTIONS: usize = 25;
 /// With fewer `--cases`, a model gets only its layouts, and the usual steps in each.
-pub const THOROUGH_FROM: usize = 10;
+const THOROUGH_FROM: usize = 10;
 /// About as many as it has layouts.
 const MOST_VARIATIONS: u64 = 16;
 
@@ -87,6 +87,12 @@ impl Chooser<'_> {
         plan.map.is_none() && plan.budgets.is_none() && plan.pins.steps.is_empty()
     }
 
+    /// Whether it gets options, faults and sequences. With every architecture, or real weights, there is no time.
+    pub fn is_thorough(&self, named: bool) -> bool {
+        let has_cases = self.models.search.cases.is_none_or(|cases| cases >= THOROUGH_FROM as u64);
+        named && !self.model.full_size && has_cases
+    }
+
     pub fn dice(&self, purpose: &str) -> Dice {
         Dice::new(self.models.plan.seed).with(&self.model.source).with(purpose)
     }
@@ -97,7 +103,7 @@ impl Chooser<'_> {
         // Without --model, the model is the sample, and --cases counts trees.
         let cases = search.cases.filter(|_| !search.model.is_empty()).map(|cases| cases.min(10_000) as usize);
         let few = !named || search.full_size || (plan.only_edits && search.surgery.is_none());
-        let is_thorough = !few && !plan.only_edits && cases.is_none_or(|cases| cases >= THOROUGH_FROM);
+        let is_thorough = self.is_thorough(named) && !plan.only_edits;
         let with_case = |named: Named| {
             let steps = self.steps(&named.layout);
             let varies = is_thorough && self.varies_steps() && named.layout.accelerators().len() > 1;
@@ -105,9 +111,7 @@ impl Chooser<'_> {
                 (if varies { steps.thorough() } else { steps.usual() }, self.dice(&format!("{named:?}")));
             // There are many of the planner's maps, so they share the options out.
             steps.retain(|step| {
-                !named.name.ends_with("budgets")
-                    || step == words::name(step)
-                    || dice.percent(SHARE_OF_OPTIONS)
+                named.origin != Origin::Swept || step == words::name(step) || dice.percent(SHARE_OF_OPTIONS)
             });
             self.case_of(&named, steps).map(|case| (named, case))
         };
@@ -155,9 +159,13 @@ impl Chooser<'_> {
                 None => Ok(Some(maps.iter().flat_map(|map| given::layouts(outline, map)).collect())),
             };
         }
-        let Some((budgets, way)) = plan.budgets.clone().zip(budgets::planners(outline).next()) else {
-            return Ok(None);
-        };
+        let planner = budgets::planners(outline).next();
+        if plan.planned && planner.is_none() {
+            return Err(Error::Usage(format!(
+                "the backend has no planner for {source}: give --map the map itself"
+            )));
+        }
+        let Some((budgets, way)) = plan.budgets.clone().zip(planner) else { return Ok(None) };
         let unplanned = || {
             let why =
                 "its planner gives no map for it at full size, so --max-memory cannot be shrunk with it";
@@ -181,7 +189,12 @@ impl Chooser<'_> {
             model: Model { recipe: self.outline.recipe.clone(), ..self.model.clone() },
             layout: named.layout.clone(),
             steps,
-            context: Context { outline, column, ..Context::default() },
+            context: Context {
+                outline,
+                column,
+                random: named.origin == Origin::Random,
+                ..Context::default()
+            },
             ..RealCase::default()
         })
     }
@@ -206,7 +219,7 @@ impl Chooser<'_> {
     /// switches or all the options for streams, and with each fault.
     pub fn stresses(&self, held: &RealCase) -> Vec<RealCase> {
         let in_column = |column: &str| RealCase {
-            context: Context { column: Some(column.into()), ..held.context.clone() },
+            context: Context { column: Some(column.into()), random: false, ..held.context.clone() },
             ..held.clone()
         };
         let varied = in_column("with options");

@@ -47,7 +47,7 @@ impl Visit<'_, '_> {
         if sights[1..].iter().any(|it| *it != sights[1]) {
             return Ok(Some(unsteady(SURGERY)));
         }
-        Ok((sights[0] == sights[1]).then(|| "the edit changes nothing on the twin".to_owned()))
+        Ok((sights[0] == sights[1]).then(|| "the edit changes nothing even without offloading".to_owned()))
     }
 
     /// Puts each edit, after those that it needs, before the steps of a case that has held. With `options`,
@@ -100,7 +100,7 @@ impl Visit<'_, '_> {
             &held.steps,
             &mut chooser.dice(&index.to_string()),
         );
-        let context = Context { column: Some(RANDOM.into()), ..held.context.clone() };
+        let context = Context { column: Some(RANDOM.into()), random: true, ..held.context.clone() };
         let case = chooser.as_asked(RealCase { steps, context, ..held.clone() });
         case.map(|case| self.through(case)).transpose().map(drop)
     }

@@ -202,6 +202,12 @@ impl Models<'_> {
         base.models.insert(source.clone(), model);
     }
 
+    /// `share` is how much of this model is done.
+    fn show_progress(&self, job: &Job<'_>, source: &str, share: f64) {
+        let done = job.ledger().base.models.len();
+        job.console.modelled(done as f64 + share, self.mine().count(), source);
+    }
+
     /// Whoever names a model asks whether it works, and not whether its bugs are news to us.
     fn set_excuses(&self, job: &mut Job<'_>, named: bool) {
         job.excuses = !named || self.search.model.is_empty() || self.search.known.is_some();
@@ -211,8 +217,7 @@ impl Models<'_> {
 impl Source for Models<'_> {
     fn take(&self, job: &mut Job<'_>, number: u64) -> Result<bool> {
         let Some(source) = self.plan.sources.get(number as usize) else { return Ok(false) };
-        let done = job.ledger().base.models.len();
-        job.console.modelled(done, self.mine().count(), &source.0);
+        self.show_progress(job, &source.0, 0.0);
         self.set_excuses(job, source.1);
         let model = model::examine(self, job, &source.0, source.1)?;
         self.report(job, source, model);

@@ -6,7 +6,7 @@ use offcheck_protocol::{DType, Device, real::Outline};
 
 use super::{
     Models, TOO_LATE,
-    choice::{self, Chooser, THOROUGH_FROM},
+    choice::{self, Chooser},
 };
 use crate::{
     case::{
@@ -16,7 +16,7 @@ use crate::{
     commands::run::{campaign::Source, job::Job},
     findings::known::Known,
     report::{Model, ModelStatus, Outcome},
-    source::layouts::{self, Named, RANDOM, RETIED},
+    source::layouts::{self, Named, RETIED},
     support::{
         error::{Error, Result},
         interrupt,
@@ -101,13 +101,15 @@ impl Visit<'_, '_> {
         let first_plain = chosen.iter().position(|(_, (it, _))| !it.layout.relative).unwrap_or(0);
         // With every architecture, or real weights, there is time for the adapter's own steps in one layout.
         let is_quick = self.named && !model.full_size;
-        let is_thorough = is_quick && models.search.cases.is_none_or(|it| it >= THOROUGH_FROM as u64);
+        let is_thorough = chooser.is_thorough(self.named);
         let is_mine = |index: usize| models.is_shared_out() || models.has(index);
         let mut stressed = BTreeSet::new();
         // A shard must have a verdict, so it goes on to the layouts of others until it has one.
         chosen.sort_by_key(|(index, _)| !is_mine(*index));
-        for (index, (named, case)) in chosen {
+        let all = chosen.len() as f64;
+        for (done, (index, (named, case))) in chosen.into_iter().enumerate() {
             interrupt::check()?;
+            models.show_progress(self.job, self.source, done as f64 / all);
             if !is_mine(index) && self.judged {
                 break;
             } else if self.job.is_over() {
@@ -140,7 +142,7 @@ impl Visit<'_, '_> {
             if let Some(stop) = edits.then(|| self.edit(&chooser, &held, is_first)).transpose()?.flatten() {
                 return Ok(Some(stop));
             }
-            if is_thorough && (is_first || named.name == RANDOM) {
+            if is_thorough && (is_first || held.context.random) {
                 self.edit_in_any_order(&chooser, &held, index)?;
             }
         }

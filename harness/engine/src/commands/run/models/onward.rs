@@ -1,17 +1,17 @@
 //! Taking one case of a named model as far as it goes, and entering it in the model's row of the table.
 
+use itertools::Itertools;
 use offcheck_protocol::{Clause, Device, real::Layout};
 
 use super::model::{Stop, Visit, column_of};
 use crate::{
     case::{
         Case,
-        real::{FORWARD, Purpose, RealCase, SURGERY, words},
+        real::{FORWARD, LOADING, Purpose, RealCase, SURGERY, words},
     },
     commands::run::job::Tally,
     oracle::evidence::Fact,
     report::Outcome,
-    source::layouts::RANDOM,
     support::error::Result,
     worker::execute::{Decline, Trial},
 };
@@ -56,7 +56,7 @@ impl Visit<'_, '_> {
 
     /// Runs a case without the steps that the twin cannot take, and returns it as it ran.
     pub fn run(&mut self, mut case: RealCase) -> Result<(RealCase, Trial)> {
-        let is_random = case.context.column.as_deref() == Some(RANDOM);
+        let is_random = case.context.random;
         let is_plain = case.last_edit(case.steps.len()).is_none()
             && case.options.is_empty()
             && case.model.options.is_empty();
@@ -105,7 +105,7 @@ impl Visit<'_, '_> {
     /// Hands a case that has run to the job, and enters it in the model's row of the table.
     pub fn note(&mut self, case: &RealCase, trial: &Trial) -> Result<Stop> {
         let (whole, layout) = (Case::from(case.clone()), case.context.column.as_deref().unwrap_or_default());
-        let ended = trial.broken().map(|it| it.step).or(trial.cut_at).filter(|_| layout == RANDOM);
+        let ended = trial.broken().map(|it| it.step).or(trial.cut_at).filter(|_| case.context.random);
         let edit = case.last_edit(ended.unwrap_or(case.steps.len())).map(|step| case.name(step));
         let column = edit.filter(|edit| *edit != SURGERY).map_or(layout.to_owned(), column_of);
         self.job.judge(&whole, trial, Tally::Case(&case.tags()))?;
@@ -120,7 +120,7 @@ impl Visit<'_, '_> {
                 by => by == Decline::Model,
             };
             let what = edit.filter(|_| matches!(trial.declined_by, Decline::Twin | Decline::Unsteady));
-            if !stops && (layout != RANDOM || edit.is_none()) {
+            if !stops && (!case.context.random || edit.is_none()) {
                 self.result.untested.entry(what.unwrap_or(layout).to_owned()).or_insert(why.clone());
                 self.result.note(&column, Outcome::Unjudged);
             }
@@ -130,12 +130,12 @@ impl Visit<'_, '_> {
         if self.named {
             self.job.look_for_fix(&whole, trial, None)?;
         }
-        self.result.untested.extend(trial.untested.clone().into_iter().filter(|_| layout != RANDOM));
+        self.result.untested.extend(trial.untested.clone().into_iter().filter(|_| !case.context.random));
         let taken = trial.failure.as_ref().map(|it| it.step).or(trial.cut_at).unwrap_or(usize::MAX);
         case.steps
             .iter()
             .take(taken)
-            .for_each(|step| self.result.took(if layout == RANDOM { words::name(step) } else { step }));
+            .for_each(|step| self.result.took(if case.context.random { words::name(step) } else { step }));
         let outcome = match &trial.failure {
             None if trial.advisories.is_empty() => Outcome::Held,
             None => Outcome::Advisory,
@@ -159,7 +159,25 @@ impl Visit<'_, '_> {
         };
         self.judged |= outcome != Outcome::Unjudged;
         self.result.note(&column, outcome);
+        self.note_steps(case, trial, outcome);
+        if outcome == Outcome::Held {
+            self.result.maps.entry(column).or_insert_with(|| case.in_python(trial.planned.as_ref()));
+        }
         Ok(None)
+    }
+
+    /// What follows an edit is counted with that.
+    fn note_steps(&mut self, case: &RealCase, trial: &Trial, outcome: Outcome) {
+        let broken = trial.broken().map(|it| (it.step, case.blamed(it.step)));
+        let passed =
+            (0..broken.map_or(case.steps.len() + 1, |it| it.0)).map(|step| words::name(case.blamed(step)));
+        let is_edited = case.last_edit(case.steps.len()).is_some();
+        for step in passed.unique().filter(|it| broken.is_none_or(|(_, step)| step != *it)) {
+            if !is_edited || (step != LOADING && Purpose::of(step) == Purpose::Edit) {
+                self.result.count_step(step, Outcome::Held);
+            }
+        }
+        broken.into_iter().for_each(|(_, step)| self.result.count_step(step, outcome));
     }
 }
 

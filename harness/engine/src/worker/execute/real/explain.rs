@@ -43,7 +43,8 @@ impl Run<'_> {
         let looks = verdicts.iter().any(is_news) && !seen.fired && case.at.is_none();
         // The place of a generated model's failure comes from reducing it, which runs this many times.
         let values = looks && !case.is_generated() && (!raised || case.last_edit(step).is_some());
-        let look = |each: usize| Look { slots: values, values, closely: each == step };
+        let is_users = |each: usize| each > 0 && case.name(each) == SURGERY;
+        let look = |each: usize| Look { slots: values, values, closely: each == step || is_users(each) };
         let (mut twin, mut offloaded) = (Vec::new(), Vec::new());
         if looks && !raised {
             let edits = case.last_edit(step).is_some();
@@ -106,12 +107,12 @@ impl Run<'_> {
     pub(super) fn broke_down(&mut self, case: &RealCase, step: usize, how: Breakdown) -> Result<()> {
         let what = if matches!(how, Breakdown::Hung(_)) { "a hang" } else { "a crash" };
         let (verdicts, stderr) = (breakdown(self.worker, step, how)?, self.worker.take_stderr());
-        let architecture = self.outline.architecture.clone();
+        let architecture = &self.outline.architecture;
         let key = match case.is_generated() {
             true => what.to_owned(),
             false => format!("{what} in {} of {architecture}", case.name(step)),
         };
-        let site = Site { key, architecture, ..Site::default() };
+        let site = Site { key, ..Site::bare(architecture, case, step, None) };
         let mut trial = std::mem::take(&mut self.trial);
         let failure = |breaches| Failure {
             stderr: stderr.clone(),
@@ -159,7 +160,7 @@ impl Run<'_> {
         }
         // An edit comes only in a layout that holds without it.
         let is_lost = lost.is_some_and(|it| it.observed == Fact::Unedited);
-        let is_users = case.last_edit(step).is_some_and(|edit| case.name(edit) == SURGERY);
+        let is_users = case.follows_surgery(step);
         let reads_child = |Spot { module, tensor, .. }: &Spot| {
             !self.outline.preloads && tensor.as_ref().is_some_and(|it| path::split(it).0 != module)
         };
@@ -197,5 +198,5 @@ impl Run<'_> {
 }
 
 pub fn unsteady(step: &str) -> String {
-    format!("the twin differs from itself in {step}, so it cannot be judged exactly")
+    format!("{step} differs from itself even without offloading, so it cannot be judged exactly")
 }

@@ -27,7 +27,7 @@ use super::{Decline, Failure, Trial, scratch};
 use crate::{
     case::{
         About, Case,
-        real::{Context, FORWARD, Purpose, RealCase, SURGERY},
+        real::{Context, FORWARD, LOADING, Purpose, RealCase, SURGERY},
     },
     oracle::twin::{Sides, Verdicts},
     source::layouts,
@@ -48,6 +48,7 @@ pub fn run(worker: &mut Worker, case: &RealCase, about: &About) -> Result<Trial>
     let can_preload = !case.layout.preload
         && !case.is_generated()
         && case.at.is_none()
+        && case.context.cure.is_none()
         && way.is_some_and(|way| way.preloads);
     let in_a_run = |it: &mut Failure| {
         case.purpose(it.step) == Purpose::Run
@@ -131,7 +132,7 @@ impl Run<'_> {
         if let Some(edit) =
             edit.filter(|it| plain[*it].slots == plain[it - 1].slots && case.name(*it) != SURGERY)
         {
-            let why = "it changes no tensor of the twin, so it was only seen to do no harm";
+            let why = "it changes no tensor even without offloading, so it was only seen to do no harm";
             self.trial.untested.insert(case.name(edit).to_owned(), why.into());
         }
         let (mut seen, mut retry) = (Vec::new(), false);
@@ -154,11 +155,12 @@ impl Run<'_> {
                 return self.decline(step, by, reason);
             }
             self.note_promises(sides);
+            self.trial.planned.clone_from(&seen[0].map);
             let faulted = *fired && *status != Status::Done;
             let verdicts = if faulted { sides.judge_fault() } else { as_retry(sides.judge(), retry) };
             if or_stop!(self.record(sides, verdicts)) {
                 break;
-            } else if step == 0 && sides.should_offload() && !sides.offloaded_something() {
+            } else if step == 0 && sides.is_idle() {
                 (self.trial.exercised, self.trial.checked) = Default::default();
                 return self.decline(0, Decline::Idle, "nothing was offloaded".into());
             } else if faulted {
@@ -206,13 +208,13 @@ fn as_retry(mut verdicts: Verdicts, retry: bool) -> Verdicts {
 /// Why the twin got no further in a case, if it did not reach the end.
 pub fn twin_failure(case: &RealCase, plain: &[Seen]) -> Option<String> {
     let step = plain.len() - 1;
-    let name = if step == 0 { "loading" } else { case.name(step) };
+    let name = if step == 0 { LOADING } else { case.name(step) };
     match &plain[step].status {
         Status::Done => (1..=step)
             .any(|step| case.name(step) == FORWARD && plain[step].output.is_empty())
             .then(|| "its forward returns nothing that can be compared".into()),
         Status::Raised { error, message, .. } => {
-            Some(format!("the twin fails in {name}: {error}: {message}"))
+            Some(format!("{name} fails even without offloading: {error}: {message}"))
         }
         Status::Declined { reason } => Some(reason.clone()),
     }

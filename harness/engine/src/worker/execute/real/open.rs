@@ -139,7 +139,8 @@ pub fn take(
         let _ = fs::remove_dir_all(&files);
         fs::create_dir_all(&files).map_err(Error::io("create", &files))?;
         let (layout, options) = (case.layout.clone(), case.options.clone());
-        Ask::Place { layout, options, plain, row_by_row: case.context.row_by_row, look }
+        let cure = case.context.cure.clone().filter(|_| !plain);
+        Ask::Place { layout, options, plain, row_by_row: case.context.row_by_row, cure, look }
     } else {
         Ask::Step { step: case.written(step).to_owned(), surgery: case.surgery.clone(), fault, look }
     };

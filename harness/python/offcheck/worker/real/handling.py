@@ -1,0 +1,89 @@
+"""What a user's own code does with a model's tensors, and in which of its lines."""
+
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from types import FrameType
+from typing import Any
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from offcheck.wire import Json
+from offcheck.worker.blame import _module_of
+from offcheck.worker.real.watch import line_of
+
+_NOT_THE_USERS = {
+    *("offcheck", "torch", "transformers", "diffusers", "accelerate", "peft", "compressed_tensors"),
+    *("safetensors", "huggingface_hub", "numpy", "pytest", "_pytest", "pluggy"),
+    *sys.stdlib_module_names,
+}
+_IN_PLACE = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow", "and", "or", "matmul")}
+_WRITERS = {*_IN_PLACE, "__setitem__", "__set__"}
+
+
+class Handling(TorchFunctionMode):
+    """Notes where that code first writes to each tensor of some models, and first uses a placeholder."""
+
+    def __init__(self, roots: Callable[[], Iterable[nn.Module]]) -> None:
+        super().__init__()
+        self._roots = roots
+        self._writes: dict[str, Json] = {}
+        self._touch: Json | None = None
+
+    def seen(self, error: BaseException | None) -> Json:
+        frames = list(traceback.walk_tb(error.__traceback__))[::-1] if error else []
+        raised = next((_spot(frame, line, None) for frame, line in frames if _is_users(frame)), None)
+        is_one_line = raised and self._touch and raised["line"] == self._touch["line"]
+        handled = self._touch if is_one_line else raised or self._touch
+        return {"writes": [*self._writes.values()], "handled": handled}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        frame = next((it for it in frames if not _module_of(it).startswith(("torch.", "offcheck."))), None)
+        if frame and _is_users(frame):
+            self._note(frame, func, tree_leaves((args, kwargs)), kwargs)
+        return func(*args, **kwargs)
+
+    def _note(self, frame: FrameType, func: Any, leaves: list[Any], kwargs: Any) -> None:
+        name, tensors = getattr(func, "__name__", ""), [it for it in leaves if isinstance(it, Tensor)]
+        is_flag = name == "requires_grad_" or (name == "__set__" and len(tensors) < 2)
+        in_place = name in _WRITERS or (name.endswith("_") and not name.endswith("__"))
+        written = kwargs.get("out", tensors[0] if tensors and in_place and not is_flag else None)
+        for path in self._names(written) if isinstance(written, Tensor) else ():
+            self._writes.setdefault(path, _spot(frame, frame.f_lineno, path))
+        only_asks = is_flag or name in ("__get__", "size", "dim", "numel", "detach", "element_size")
+        for tensor in () if self._touch or only_asks else (it for it in tensors if it.is_meta):
+            if path := next(self._names(tensor), ""):
+                self._touch = _spot(frame, frame.f_lineno, path)
+                break
+
+    def _names(self, tensor: Tensor) -> Iterator[str]:
+        for root in self._roots():
+            for path, module in root.named_modules(remove_duplicate=False):
+                # Anything but a dict may load what it is asked for.
+                for slots in (it for it in (module._parameters, module._buffers) if type(it) is dict):
+                    found = (name for name, own in slots.items() if own is not None and _is_in(tensor, own))
+                    yield from (f"{path}.{name}".lstrip(".") for name in found)
+
+
+def _is_in(tensor: Tensor, own: Tensor) -> bool:
+    """All that is mapped from one checkpoint may have one storage, so real tensors go by their addresses."""
+    if tensor.device == own.device:
+        with suppress(RuntimeError):
+            if own.is_meta:
+                return bool(tensor.untyped_storage()._cdata == own.untyped_storage()._cdata)
+            return own.data_ptr() <= tensor.data_ptr() < own.data_ptr() + own.nbytes
+    return False
+
+
+def _is_users(frame: FrameType) -> bool:
+    return _module_of(frame).partition(".")[0] not in _NOT_THE_USERS
+
+
+def _spot(frame: FrameType, line: int, tensor: str | None) -> Json:
+    at = line_of(frame.f_code, _module_of(frame), line)
+    return {"module": (tensor or "").rpartition(".")[0], "class": "", "tensor": tensor, "line": at}
