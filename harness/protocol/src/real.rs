@@ -27,9 +27,11 @@ pub enum Ask {
         changed: Vec<String>,
         map: Option<String>,
         surgery: Option<String>,
+        program: Option<Program>,
     },
-    /// Build a model. Its checkpoint goes to `checkpoint` in the folder, and the files of a case to `case`.
-    Open { model: Model, folder: PathBuf },
+    /// Build a model. Its checkpoint goes to `checkpoint` in the folder, and the files of a case to `case`. A
+    /// program is run once, with so many `seconds` for each of its steps.
+    Open { model: Model, folder: PathBuf, seconds: f64 },
     /// For the map that the library's planner makes of a layout's budgets, without loading anything.
     Plan {
         layout: Layout,
@@ -48,6 +50,8 @@ pub enum Ask {
         /// Whether its sums are kept from depending on strides.
         row_by_row: bool,
         cure: Option<Cure>,
+        /// Those that will follow. A program has to know its tests before it starts.
+        steps: Vec<String>,
         look: Look,
     },
     Step {
@@ -143,6 +147,8 @@ pub struct Model {
     #[serde(default, skip_serializing_if = "is_default")]
     pub options: Vec<String>,
     pub recipe: Option<String>,
+    /// What loads it and takes the steps. If this brings its own model, `source` is what it runs.
+    pub program: Option<Program>,
     /// The rest describe a generated model, as docs/reference/generated-models.md says.
     pub host: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -151,6 +157,16 @@ pub struct Model {
     pub block: Vec<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub after: Vec<String>,
+}
+
+/// A user's script, module or pytest suite.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Program {
+    pub run: String,
+    /// They may hold `{model}` and `{out}`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub args: Vec<String>,
 }
 
 /// Something that a generated model can have.
@@ -270,6 +286,11 @@ pub struct Outline {
     pub unpromised: Vec<(String, String)>,
     /// For a generated model: what a reducer tries in place of a kind.
     pub simpler: BTreeMap<String, String>,
+    /// For a program: its steps, which are itself or its tests, and why any other test is left out.
+    #[serde(default)]
+    pub run: Vec<String>,
+    #[serde(default)]
+    pub left_out: BTreeMap<String, String>,
 }
 
 /// A part of the model that a map may not split.
@@ -340,6 +361,11 @@ pub struct Seen {
     /// Whether any of those is on an accelerator.
     pub on_accelerator: bool,
     pub slots: Option<Vec<Slot>>,
+    /// For a program, whose models come in the middle of a step: the slots as they were loaded.
+    pub as_loaded: Option<Vec<Slot>>,
+    /// For a program: the tensors that it has saved, and if it has computed nothing either, those that it holds.
+    pub saved: Vec<Summary>,
+    pub held: Vec<Summary>,
     /// Of the twin: whether any of them does not lie in memory row by row.
     pub odd_strides: bool,
     /// The bytes on all accelerators.
@@ -359,11 +385,19 @@ pub struct Seen {
     pub calls: Vec<Returned>,
     /// Where the user's own code first wrote to each tensor.
     pub writes: Vec<Spot>,
-    /// Where that code raised, or else first computed with a placeholder.
+    /// Where that code first computed with a placeholder, and its last line before an error.
     pub handled: Option<Spot>,
+    pub called_at: Option<Spot>,
     /// If the model has a checkpoint, its files that have changed, come or gone. The engine sees to this.
     #[serde(skip)]
     pub written: Option<Vec<String>>,
+}
+
+impl Seen {
+    /// What must be the same if the step is taken again.
+    pub fn results(&self) -> (bool, [&[Summary]; 3]) {
+        (self.status == Status::Done, [&self.output, &self.saved, &self.held])
+    }
 }
 
 /// As [`crate::Reply::Unpromised`], with the names of clauses or invariants.

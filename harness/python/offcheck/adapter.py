@@ -10,7 +10,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from offcheck.contract import UNPROMISED, DeviceMap, Layout, Refusal, Step, Stored, Target, Tier, UserHook
-from offcheck.ways import Way
+from offcheck.ways import PLACEMENT, Way
 
 if TYPE_CHECKING:
     import torch
@@ -68,6 +68,13 @@ class Adapter:
     """False if its `ways` are another library's work, so that only edits of a real model are judged."""
     own_steps: Collection[Step] = ()
     """The library's operations that no method here stands for. A plain twin judges them."""
+    loaders: Mapping[str, Mapping[str, object]] = MappingProxyType(
+        {"transformers:PreTrainedModel.from_pretrained": PLACEMENT}
+    )
+    """For `--program`: the functions that give a model, each with the arguments that say where it goes. Their
+    values are those for a plain model on the CPU, and `None` leaves one out."""
+    placers: Collection[str] = ()
+    """For `--program`: the functions that offload the model that is their first argument."""
 
     # Helping offcheck to look. None of these is an operation.
 

@@ -7,6 +7,11 @@ from typing import Any, Literal
 
 from offcheck.contract import Step
 
+PLACEMENT: Mapping[str, object] = dict.fromkeys(
+    ("device_map", "max_memory", "offload_folder", "offload_buffers", "offload_state_dict")
+)
+"""The arguments with which a `from_pretrained` is told where its model goes."""
+
 
 @dataclass(frozen=True)
 class Way:
@@ -43,6 +48,8 @@ class Way:
     `model`, which may be on the meta device, and what else it names."""
     offloads: bool = True
     """False if it only puts the model on `device`, where every parameter must then stay."""
+    for_programs: bool = True
+    """False if no program should be put through it, as it takes more than the arguments of a loader."""
 
 
 @dataclass(frozen=True)

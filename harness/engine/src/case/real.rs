@@ -19,6 +19,10 @@ pub const FORWARD: &str = "forward";
 pub const SURGERY: &str = "surgery";
 /// What reports call step 0.
 pub const LOADING: &str = "loading";
+/// The one step of a program that is no suite of tests.
+pub const PROGRAM: &str = "program";
+/// The way in which a program's own placement is left as it is.
+pub const AS_WRITTEN: &str = "own";
 pub const REMOVE: &str = "remove";
 /// The step that makes a model plain, and then offloads it as before.
 pub const AGAIN: &str = "remove offload_again";
@@ -78,6 +82,8 @@ pub enum Purpose {
     Remove,
     /// A user's surgery, or a step of the adapter's own.
     Edit,
+    /// A user's program, or one of its tests, which does any of those.
+    Program,
 }
 
 impl Purpose {
@@ -88,6 +94,7 @@ impl Purpose {
             "read-state" => Self::Read,
             "save" | "save-pretrained" => Self::Save,
             REMOVE => Self::Remove,
+            _ if step == PROGRAM || words::is_test(step) => Self::Program,
             _ => Self::Edit,
         }
     }
@@ -111,6 +118,15 @@ impl RealCase {
             None if step == 0 => LOADING,
             None => self.written(step),
         }
+    }
+
+    pub fn is_program(&self) -> bool {
+        self.model.program.is_some()
+    }
+
+    /// Whether the model runs in a step.
+    pub fn runs(&self, step: usize) -> bool {
+        matches!(self.purpose(step), Purpose::Run | Purpose::Program)
     }
 
     /// Whether the user's own edit has run by this step.
@@ -139,7 +155,7 @@ impl RealCase {
     pub fn without(&self, step: usize) -> Option<Self> {
         let mut rest = (step > 0 && self.written(step) != FORWARD).then(|| self.clone())?;
         rest.steps.remove(step - 1);
-        Some(rest)
+        (!self.is_program() || !rest.steps.is_empty()).then_some(rest)
     }
 
     pub fn tags(&self) -> Tags {
@@ -155,9 +171,17 @@ impl RealCase {
         tags
     }
 
-    /// The file or module of a model that a user's function gives.
+    /// The program, or the file or module of a model that a user's function gives.
     pub fn own_code(&self) -> Option<&str> {
-        Self::own_code_of(&self.model)
+        let program = self.model.program.as_ref().map(|it| it.run.trim_start_matches("./"));
+        program.or(Self::own_code_of(&self.model))
+    }
+
+    /// All of a user's that running it runs.
+    pub fn named_code(&self) -> Vec<&str> {
+        let function = Self::own_code_of(&self.model).map(|_| self.model.source.as_str());
+        let program = self.model.program.as_ref().map(|it| it.run.as_str());
+        program.into_iter().chain(function).chain(self.surgery.as_deref()).collect()
     }
 
     pub fn own_code_of(model: &Model) -> Option<&str> {
@@ -177,6 +201,11 @@ impl RealCase {
             Some("a layout has at most one of `map`, `budgets` and `to`")
         } else if self.steps.iter().any(|step| step.trim().is_empty()) {
             Some("a step is a name and then its options, such as \"generate num_beams=3\"")
+        } else if self.steps.iter().any(|step| (Purpose::of(step) == Purpose::Program) != self.is_program())
+            || (self.is_program()
+                && (self.steps.is_empty() || self.steps[1..].iter().any(|it| it == PROGRAM)))
+        {
+            Some("a case with a `program`, and only that, has steps = [\"program\"] or the ids of its tests")
         } else if self.surgery.is_none() && self.steps.iter().any(|step| step == SURGERY) {
             Some("the step `surgery` needs its function: add surgery = \"FILE.py:FUNCTION\"")
         } else if !matches!(self.fault, None | Some(FaultKind::Forward | FaultKind::OutOfMemory)) {

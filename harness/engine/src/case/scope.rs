@@ -40,6 +40,7 @@ impl Scope {
 
     pub fn has_step(&self, case: &Case, step: usize) -> bool {
         let Some((steps, case)) = self.steps.as_ref().zip(case.real.as_ref()) else { return true };
-        steps.contains(&case.purpose(step)) && (!self.in_planning || case.layout.budgets.is_some())
+        (steps.contains(&case.purpose(step)) || case.is_program())
+            && (!self.in_planning || case.layout.budgets.is_some())
     }
 }

@@ -22,6 +22,9 @@ impl fmt::Display for Case {
         let Value::Table(mut fields) = value(self)? else { return Err(fmt::Error) };
         let (about, real) = (fields.remove("about"), fields.remove("real"));
         writeln!(f, "format = {FORMAT}")?;
+        for code in self.real.iter().flat_map(|real| real.named_code()) {
+            writeln!(f, "# Replaying this case runs the code of {code:?}.")?;
+        }
         for (key, field) in &fields {
             match field {
                 Value::Array(items) if items.len() > 1 || key != "ties" => {
@@ -36,8 +39,10 @@ impl fmt::Display for Case {
             let model = real.remove("model");
             writeln!(f, "\n[real]")?;
             real.iter().try_for_each(|(key, field)| writeln!(f, "{key} = {field}"))?;
-            if let Some(Value::Table(model)) = model {
+            if let Some(Value::Table(mut model)) = model {
+                let program = model.remove("program");
                 write!(f, "\n[real.model]\n{model}")?;
+                program.iter().try_for_each(|program| writeln!(f, "program = {program}"))?;
             }
         }
         if let Some(Value::Table(about)) = about {

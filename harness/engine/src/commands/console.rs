@@ -85,6 +85,13 @@ impl Console {
         self.bar.iter().for_each(|bar| bar.suspend(|| say(text::setting_and_seed(report))));
     }
 
+    /// Stored cases name this code of a user's.
+    pub fn note_code(&self, named: &[&str]) {
+        for bar in self.bar.iter().filter(|_| !named.is_empty()) {
+            bar.suspend(|| say(text::plain(&format!("This runs the code of {}.", named.join(", ")))));
+        }
+    }
+
     /// So many cases have run.
     pub fn counted(&self, done: u64) {
         if !self.of_models {

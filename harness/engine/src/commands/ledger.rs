@@ -317,7 +317,11 @@ impl Ledger {
             some.iter().map(|index| cure::find(worker, &all[*index], all)).collect::<Result<Vec<_>>>()
         })?;
         new.iter().zip(cures.concat()).for_each(|(index, cure)| self.causes[*index].cure = cure);
-        let causes: Vec<_> = new.iter().filter(|_| scripts).map(|index| &self.causes[*index]).collect();
+        // A program is its own script.
+        let is_program =
+            |index: &usize| self.causes[*index].failure.case.real.as_ref().is_some_and(|it| it.is_program());
+        let new = new.into_iter().filter(|index| scripts && !is_program(index)).collect_vec();
+        let causes: Vec<_> = new.iter().map(|index| &self.causes[*index]).collect();
         for (index, script) in new.iter().zip(script::write_and_check(&workers[0], &causes)?) {
             self.causes[*index].script = script;
             self.store(&self.causes[*index])?;

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use clap::Args;
+use itertools::Itertools;
 
 use super::{
     console::{Console, conclude},
@@ -68,6 +69,8 @@ fn replay_watched(options: &Replay, console: &Console) -> Result<Report> {
 fn replay_all(options: &Replay, console: &Console, attempt: &mut Attempt) -> Result<Report> {
     let Replay { subject, paths, same_process, no_scripts, .. } = options;
     let cases = stored::read_all(paths)?;
+    let named = cases.iter().flat_map(|(_, case)| &case.real).flat_map(|real| real.named_code()).unique();
+    console.note_code(&Vec::from_iter(named));
     let mut launch = subject.launch()?;
     let models: Vec<_> = cases.iter().filter_map(|(_, case)| Some(case.origin()?.0.clone())).collect();
     if !models.is_empty() && launch.python.is_some() {

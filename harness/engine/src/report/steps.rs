@@ -4,11 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
 
-use super::{Model, Outcome};
-use crate::case::real::{FORWARD, LOADING, SURGERY, words};
+use super::{Model, Outcome, phrases::count};
+use crate::case::real::{FORWARD, LOADING, PROGRAM, SURGERY, words};
 
 /// The order in which people take them. Any other step comes after these.
 const ORDER: [&str; 4] = [LOADING, FORWARD, "decode", "generate"];
+
+const MOST_FAILING: usize = 6;
 
 /// Lines of a label and a text: one for each step that fails, and one for all that work.
 pub fn account(model: &Model) -> Vec<(&'static str, String)> {
@@ -18,7 +20,11 @@ pub fn account(model: &Model) -> Vec<(&'static str, String)> {
     let mut hidden = "";
     for name in names {
         let forms = model.results.iter().filter(|(step, _)| words::name(step) == name).collect_vec();
-        let shown = if name == SURGERY { "your edit" } else { name };
+        let shown = match name {
+            SURGERY => "your edit",
+            PROGRAM => "your program",
+            _ => name,
+        };
         match forms.iter().flat_map(|(_, counts)| counts.keys()).max() {
             Some(Outcome::Held) => working.push(shown),
             Some(Outcome::Advisory) => unpromised.push(shown),
@@ -30,6 +36,11 @@ pub fn account(model: &Model) -> Vec<(&'static str, String)> {
             }
         }
     }
+    let more = lines.len().saturating_sub(MOST_FAILING);
+    lines.truncate(MOST_FAILING);
+    lines.extend((more > 0).then(|| ("fails", format!("and {more} more"))));
+    let tests = count(working.iter().filter(|it| words::is_test(it)).count(), "test");
+    let working = if working.iter().any(|it| words::is_test(it)) { vec![&*tests] } else { working };
     let only = if hidden.is_empty() { String::new() } else { format!(" (tried where {hidden} works)") };
     lines.extend((!working.is_empty()).then(|| ("works", working.join(", ") + &only)));
     let why = ", in ways that the library does not promise";
@@ -54,7 +65,7 @@ fn failing(name: &str, forms: &[(&String, &Counts)]) -> String {
     let verbs = all().filter_map(|(outcome, _)| match outcome {
         Outcome::Raises => Some("raises"),
         Outcome::Wrong => Some("silently goes wrong"),
-        Outcome::Lost => Some("is silently lost"),
+        Outcome::Lost => Some(if name == SURGERY { "is silently lost" } else { "silently loses its edit" }),
         _ => None,
     });
     let verbs = verbs.sorted().dedup().join(" or ");

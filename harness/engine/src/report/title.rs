@@ -6,7 +6,7 @@ use offcheck_protocol::Clause;
 use crate::{
     case::{
         Tag,
-        real::{SURGERY, words},
+        real::{PROGRAM, SURGERY, words},
     },
     findings::Cause,
     oracle::twin::{Party, Site, Slip},
@@ -54,6 +54,12 @@ fn in_model(failure: &Failure, site: &Site) -> String {
             format!("{code} computes on the meta device, which it takes from an offloaded tensor")
         }
         (Some(code), Some(Slip::MixesDevices), _) => format!("{code} computes with tensors from two GPUs"),
+        (Some(code), None, _) if site.at_fault == Some(Party::Edit) && failure.raised.is_some() => {
+            format!("{code} {} {setting}", symptom(failure))
+        }
+        _ if step == PROGRAM || words::is_test(step) => {
+            format!("{} {} {setting}", if step == PROGRAM { "The program" } else { step }, symptom(failure))
+        }
         _ if step == SURGERY => format!("The edit {} {setting}", symptom(failure)),
         _ => {
             let options = words::options(step).map(|option| format!(", {option}")).join("");

@@ -18,7 +18,7 @@ use super::sequences::Steps;
 use crate::{
     case::{
         Capabilities, Tag,
-        real::{AGAIN, RealCase, target_of, words},
+        real::{AGAIN, AS_WRITTEN, RealCase, target_of, words},
     },
     support::{dice::Dice, path},
 };
@@ -64,7 +64,8 @@ impl Named {
 pub fn fixed(outline: &Outline, accelerators: u8) -> Vec<Named> {
     let mut all: Vec<_> = outline.ways.iter().flat_map(|way| of_way(way, outline)).collect();
     all.retain(|named| named.layout.accelerators().len() <= accelerators.into());
-    if let Some(Named { name, layout, .. }) = all.first().cloned() {
+    // A program chooses its own dtype and checkpoint.
+    if let Some(Named { name, layout, .. }) = all.first().cloned().filter(|_| outline.run.is_empty()) {
         let varied = |how: &str, layout| Named::new(format!("{name} {how}"), layout);
         let dtype = if outline.dtype == DType::F32 { DType::Bf16 } else { DType::F32 };
         all.push(varied(&dtype.to_string(), Layout { dtype, ..layout.clone() }));
@@ -212,11 +213,14 @@ pub fn shortened(map: &DeviceMap, main: Device) -> DeviceMap {
 
 /// A layout that the dice choose.
 pub fn random(outline: &Outline, accelerators: u8, dice: &mut Dice) -> Option<Named> {
-    let is_usable = |way: &&Way| way.promised && way.offloads && (accelerators > 0 || !way.needs_accelerator);
+    let is_usable = |way: &&Way| {
+        way.promised && way.offloads && way.name != AS_WRITTEN && (accelerators > 0 || !way.needs_accelerator)
+    };
     let way = dice.pick(outline.ways.iter().filter(is_usable))?;
     let device =
         if way.needs_accelerator || (accelerators > 0 && dice.percent(65)) { CUDA } else { Device::Cpu };
     let dtype = dice.one_of([outline.dtype, outline.dtype, DType::Bf16, DType::F16]);
+    let dtype = if outline.run.is_empty() { dtype } else { outline.dtype };
     let mut layout = Layout { way: way.name.clone(), device, dtype, ..Layout::default() };
     let more = (1..accelerators).take(if device == CUDA { dice.one_of([0, 0, 1, 2]) } else { 0 });
     let devices = Vec::from_iter([device].into_iter().chain(more.map(Device::Cuda)));

@@ -20,6 +20,9 @@ pub struct Steps<'a> {
 impl Steps<'_> {
     /// Each once and without options, but the forward twice, since the first may change a model for good.
     pub fn usual(&self) -> Vec<String> {
+        if !self.outline.run.is_empty() {
+            return self.outline.run.clone();
+        }
         let decoding =
             ["decode", "generate"].into_iter().filter(|name| self.outline.steps.contains_key(*name));
         let of_way = self.outline.way(self.layout).into_iter().flat_map(|way| &way.steps).map(String::as_str);

@@ -12,6 +12,9 @@
 //
 // It also guards a user's checkpoint. A call that would change a file directly in one of the folders
 // of OFFCHECK_READ_ONLY, each of which ends in a newline, fails with EROFS.
+//
+// A user's program is confined by the kernel. If such a call of its is refused, the path goes to the
+// file OFFCHECK_REFUSED and the process is killed, so that it cannot carry on without a word.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
@@ -86,6 +89,16 @@ static int is_guarded(int fd, const char *path) {
   return guarded;
 }
 
+static int checked(int result, int fd, const char *path) {
+  const char *file = getenv("OFFCHECK_REFUSED");
+  if (result >= 0 || !file || !path || (errno != EACCES && errno != EROFS)) return result;
+  char link[32], folder[PATH_MAX] = {0};
+  snprintf(link, sizeof link, fd == AT_FDCWD ? "/proc/self/cwd" : "/proc/self/fd/%d", fd);
+  int is_relative = path[0] != '/' && readlink(link, folder, sizeof folder - 1) > 0;
+  dprintf(REAL(open)(file, O_WRONLY | O_CREAT | O_APPEND, 0600), "%s%s%s\n", folder, is_relative ? "/" : "", path);
+  return raise(SIGKILL);
+}
+
 static enum Fate fate(enum Call call, int fd, const char *path) {
   if (!control) return PROCEED;
   control->heard = 1;
@@ -125,14 +138,31 @@ WRITES(sendfile, (int fd, int from, off_t *at, size_t n), (fd, from, at, n), n)
 WRITES(sendfile64, (int fd, int from, off64_t *at, size_t n), (fd, from, at, n), n)
 WRITES(copy_file_range, (int from, off64_t *a, int fd, off64_t *b, size_t n, unsigned flags), (from, a, fd, b, n, flags), n)
 
-#define CHANGES(name, parameters, arguments, call, fd, path) \
-  int name parameters { return is_guarded(fd, path) || fate(call, fd, path) == FAIL ? -1 : REAL(name) arguments; }
-#define MOVES(name, parameters, arguments, a, b)                                     \
-  int name parameters {                                                              \
-    int refused = is_guarded(a, from) || is_guarded(b, to) || fate(CHANGE, b, to) == FAIL; \
-    return refused ? -1 : REAL(name) arguments;                                      \
+#define CHANGES(name, parameters, arguments, call, fd, path)                                  \
+  int name parameters {                                                                       \
+    int refused = is_guarded(fd, path) || fate(call, fd, path) == FAIL;                       \
+    return checked(refused ? -1 : REAL(name) arguments, fd, path);                            \
+  }
+#define MOVES(name, parameters, arguments, a, b)                                              \
+  int name parameters {                                                                       \
+    int refused = is_guarded(a, from) || is_guarded(b, to) || fate(CHANGE, b, to) == FAIL;    \
+    return checked(refused ? -1 : REAL(name) arguments, b, to);                               \
+  }
+#define CHECKS(name, parameters, arguments, fd, path) \
+  int name parameters { return checked(REAL(name) arguments, fd, path); }
+#define STREAMS(name)                                                          \
+  FILE *name(const char *path, const char *mode) {                             \
+    FILE *stream = REAL(name)(path, mode);                                     \
+    if (!stream && strpbrk(mode, "wa+")) checked(-1, AT_FDCWD, path);          \
+    return stream;                                                             \
   }
 
+CHECKS(mkdirat, (int fd, const char *path, mode_t mode), (fd, path, mode), fd, path)
+CHECKS(rmdir, (const char *path), (path), AT_FDCWD, path)
+CHECKS(symlink, (const char *from, const char *to), (from, to), AT_FDCWD, to)
+CHECKS(truncate64, (const char *path, off64_t n), (path, n), AT_FDCWD, path)
+STREAMS(fopen)
+STREAMS(fopen64)
 CHANGES(fsync, (int fd), (fd), CHANGE, fd, NULL)
 CHANGES(fdatasync, (int fd), (fd), CHANGE, fd, NULL)
 CHANGES(ftruncate, (int fd, off_t n), (fd, n), CHANGE, fd, NULL)
@@ -167,9 +197,10 @@ static int noted(int opened, int flags, int fd, const char *path) {
     int creates = (flags & O_CREAT) || (flags & O_TMPFILE) == O_TMPFILE;          \
     mode_t mode = creates ? va_arg(rest, mode_t) : 0;                             \
     va_end(rest);                                                                 \
-    if ((creates || (flags & O_ACCMODE) != O_RDONLY) && is_guarded(fd, path)) return -1; \
+    const char *written = creates || (flags & O_ACCMODE) != O_RDONLY ? path : NULL; \
+    if (is_guarded(fd, written)) return checked(-1, fd, path);                    \
     if ((creates || (flags & O_TRUNC)) && fate(CHANGE, fd, path) == FAIL) return -1; \
-    return noted(REAL(name)(__VA_ARGS__, flags, mode), flags, fd, path);          \
+    return noted(checked(REAL(name)(__VA_ARGS__, flags, mode), fd, written), flags, fd, path); \
   }
 
 int open(const char *path, int flags, ...) OPENS(open, AT_FDCWD, path)

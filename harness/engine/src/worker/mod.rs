@@ -199,6 +199,9 @@ impl Worker {
 
     /// Makes sure that the next case meets a process which has served no other.
     pub fn refresh(&mut self) -> Result<()> {
+        if self.open.as_mut().is_some_and(|open| open.refresh()) {
+            return Ok(());
+        }
         if self.used && self.process.is_some() {
             let forked = self.declaration.forks
                 && matches!(

@@ -8,7 +8,8 @@ from typing import Any
 from torch import nn
 
 from offcheck.contract import DeviceMap
-from offcheck.models.steps import blocks_of, root_of
+from offcheck.models.steps import arguments, blocks_of, root_of
+from offcheck.ways import Way
 from offcheck.wire import Json
 
 _MOST_KEPT = 10
@@ -50,11 +51,20 @@ def suggested(model: Any, clues: list[Json], preloads: bool, accelerators: int) 
     yield from filter(None, [also])
 
 
-def apply(cure: Json, model: Any) -> None:
-    exec(cure["lines"], {"model": model, "pipe": model})
+def placed(way: Way, offered: dict[str, Any], like: Any, cure: Json | None) -> Any:
+    """The model as a way places it, with the cure if there is one. `like` is a plain model of its kind."""
+    if cure and (whole := cure["whole"]):
+        offered = offered | {"blocks": [*offered["blocks"], *whole]}
+        offered["device_map"] = _unsplit(offered.get("device_map", {}), like, whole)
+        if offered["model"] is not None:
+            offered["model"]._no_split_modules = [*blocks_of(like), *whole]
+    model = way.place(**arguments(way.place, offered))
+    if cure:
+        exec(cure["lines"], {"model": model, "pipe": model})
+    return model
 
 
-def unsplit(device_map: DeviceMap, model: Any, classes: Collection[str]) -> DeviceMap:
+def _unsplit(device_map: DeviceMap, model: Any, classes: Collection[str]) -> DeviceMap:
     """With one key for each module of these classes, which goes where the last of its parts did."""
     whole = [path for path, module in root_of(model).named_modules() if type(module).__name__ in classes]
     return {next((it for it in whole if key.startswith(f"{it}.")), key): to for key, to in device_map.items()}

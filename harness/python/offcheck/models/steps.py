@@ -75,13 +75,13 @@ def moved(inputs: Any, device: str, dtype: torch.dtype) -> Any:
     return copy.deepcopy(inputs)
 
 
-def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
+def tensors_in(value: Any, path: str = "", scalars: bool = True) -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, Tensor):
         yield path, value
     elif isinstance(value, (Mapping, list, tuple)):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from tensors_in(item, f"{path}.{key}".lstrip("."))
-    elif isinstance(value, (int, float, str)):
+            yield from tensors_in(item, f"{path}.{key}".lstrip("."), scalars)
+    elif scalars and isinstance(value, (int, float, str)):
         yield path, torch.tensor([*value.encode()] if isinstance(value, str) else value, dtype=torch.float64)
     elif hasattr(value, "__array_interface__"):
         import numpy
@@ -94,7 +94,7 @@ def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
         and "Cache" not in type(value).__name__
         and path.count(".") < 6
     ):
-        yield from tensors_in(vars(value), path)
+        yield from tensors_in(vars(value), path, scalars)
 
 
 def forward(model: Any, inputs: Mapping[str, Any]) -> Any:

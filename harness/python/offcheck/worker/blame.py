@@ -40,7 +40,7 @@ class Blame:
             "is": "raised",
             "error": type(error).__name__,
             "message": printable(str(error)),
-            "origin": self._origin(error),
+            "origin": self.origin(error),
             "refusal": refusal,
         }
 
@@ -80,7 +80,7 @@ class Blame:
         module = _module_of(frame)
         return module in self._adapter_modules or module.startswith(BUILT_IN_PACKAGE)
 
-    def _origin(self, error: Exception) -> str | None:
+    def origin(self, error: BaseException) -> str | None:
         if isinstance(error, BrokenPromise):
             return error.function
         for frame in reversed(_frames(error)):
@@ -90,7 +90,7 @@ class Blame:
         return None
 
 
-def _frames(error: Exception) -> list[FrameType]:
+def _frames(error: BaseException) -> list[FrameType]:
     return [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
 
 

@@ -19,13 +19,29 @@ def function_of(code: CodeType) -> str:
     return re.sub(r"\.<\w+>", "", code.co_qualname)
 
 
+Ran = dict[tuple[str, int], str]
+"""The file and number of each line, with its function."""
+_EVERY: list["Lines"] = []
+
+
+def hand_up() -> list[Ran]:
+    """In a fork: what it has run, for its parent to `take_in`."""
+    return [each.take() for each in _EVERY]
+
+
+def take_in(ran: list[Ran]) -> None:
+    for each, more in zip(_EVERY, ran, strict=False):
+        each._ran |= more
+
+
 class Lines:
     """Notes the lines that run in the functions that are `wanted`."""
 
     def __init__(self, wanted: Callable[[CodeType], object]) -> None:
         self._wanted = wanted
         self._follows: dict[tuple[str, int, str], object] = {}
-        self._ran: dict[tuple[str, int], CodeType] = {}
+        self._ran: Ran = {}
+        _EVERY.append(self)
         self._other: Any = None
         """What traces besides, as under `--coverage`."""
 
@@ -34,8 +50,8 @@ class Lines:
             self._other = sys.gettrace()
         sys.settrace(self._enter if on else self._other)
 
-    def take(self) -> dict[tuple[str, int], CodeType]:
-        """The file and number of each line since the last call, in the order that each first ran."""
+    def take(self) -> Ran:
+        """The lines since the last call, in the order that each first ran."""
         ran, self._ran = self._ran, {}
         return ran
 
@@ -48,8 +64,8 @@ class Lines:
         return partial(self._step, other) if self._follows[key] else other
 
     def _step(self, other: Any, frame: FrameType, event: str, argument: object) -> Any:
-        if event == "line":
-            self._ran.setdefault((frame.f_code.co_filename, frame.f_lineno), frame.f_code)
+        if event == "line" and (line := (frame.f_code.co_filename, frame.f_lineno)) not in self._ran:
+            self._ran[line] = function_of(frame.f_code)
         if other:
             other(frame, event, argument)
         return frame.f_trace
@@ -66,7 +82,7 @@ class Tracer:
         """Starts or stops. Returns the lines run since the last start."""
         self._lines.switch(on)
         return [
-            {"file": self._name(path), "function": function_of(code), "line": number, "text": printable(text)}
-            for (path, number), code in self._lines.take().items()
+            {"file": self._name(path), "function": function, "line": number, "text": printable(text)}
+            for (path, number), function in self._lines.take().items()
             if (text := linecache.getline(path, number).strip())
         ]

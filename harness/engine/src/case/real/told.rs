@@ -3,7 +3,7 @@
 use itertools::Itertools;
 use offcheck_protocol::{Device, DeviceMap, Target, Tier, real::Layout};
 
-use super::{RealCase, SURGERY};
+use super::{AS_WRITTEN, RealCase, SURGERY};
 use crate::support::path;
 
 /// More parts than this are only counted.
@@ -49,6 +49,7 @@ impl RealCase {
             (parts, _) if !parts.is_empty() => format!("with {parts}"),
             _ if budgets.is_some() => "with a planned map".into(),
             _ if map.is_some() => "with nothing offloaded".into(),
+            _ if way == AS_WRITTEN => "as it places the model itself".into(),
             (_, Some(Tier::Disk)) => format!("under `{way}` to disk"),
             _ => format!("under `{way}`"),
         };

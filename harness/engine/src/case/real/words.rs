@@ -1,11 +1,19 @@
 //! A step as a case has it: its name, and then its options, each as `NAME` or `NAME=VALUE`.
 
+/// A test is a step whose name is its id, with whatever spaces that has.
+pub fn is_test(step: &str) -> bool {
+    step.contains("::")
+}
+
 pub fn name(step: &str) -> &str {
+    if is_test(step) {
+        return step;
+    }
     step.split_whitespace().next().unwrap_or_default()
 }
 
 pub fn options(step: &str) -> impl Iterator<Item = &str> {
-    step.split_whitespace().skip(1)
+    step.split_whitespace().skip(if is_test(step) { usize::MAX } else { 1 })
 }
 
 /// The name of an option.

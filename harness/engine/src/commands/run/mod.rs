@@ -18,7 +18,8 @@ use std::{
     time::Duration,
 };
 
-use clap::Args;
+use clap::{ArgGroup, Args};
+use offcheck_protocol::real::Program;
 use search::Extras;
 
 use super::{
@@ -40,6 +41,7 @@ const MOST_ROUNDS: usize = 12;
 
 /// A search for failures.
 #[derive(Clone, Debug, Args)]
+#[command(group = ArgGroup::new("real").args(["model", "program"]).multiple(true))]
 #[non_exhaustive]
 pub struct Search {
     /// The backend.
@@ -82,26 +84,32 @@ pub struct Search {
     pub full_size: bool,
     /// Try only this device map: JSON, as Python prints hf_device_map, a file that holds one, or a planner's
     /// name such as auto. It is shrunk with the model
-    #[arg(long, value_name = "MAP_OR_FILE", requires = "model", help_heading = "Real models")]
+    #[arg(long, value_name = "MAP_OR_FILE", requires = "real", help_heading = "Real models")]
     pub map: Option<String>,
     /// The planner's budgets for the model at its full size, such as 0=20GiB,cpu=30GiB
-    #[arg(long, value_name = "DEVICE=SIZE,...", requires = "model", help_heading = "Real models")]
+    #[arg(long, value_name = "DEVICE=SIZE,...", requires = "real", help_heading = "Real models")]
     pub max_memory: Option<String>,
     /// Take only these steps, such as forward,generate
     #[arg(
         long,
         value_name = "STEP,...",
         value_delimiter = ',',
-        requires = "model",
+        requires = "real",
         help_heading = "Real models"
     )]
     pub steps: Vec<String>,
     /// Set this option in every case, such as num_beams=3, dtype=bfloat16 or use_stream=true. Repeat it for several
-    #[arg(long, value_name = "NAME=VALUE", requires = "model", help_heading = "Real models")]
+    #[arg(long, value_name = "NAME=VALUE", requires = "real", help_heading = "Real models")]
     pub option: Vec<String>,
     /// Run this edit on the model with and without offloading, in every layout
     #[arg(long, value_name = "FILE.py:FUNCTION", requires = "model", help_heading = "Real models")]
     pub surgery: Option<String>,
+    /// Run this script, module or `pytest` as it is, with the models that it loads offloaded in every layout
+    #[arg(long, value_name = "FILE_OR_MODULE", conflicts_with_all = ["from", "surgery", "steps"], help_heading = "Real models")]
+    pub program: Option<String>,
+    /// After `--`, the program's arguments. {model} is a private copy of --model, and {out} an empty folder
+    #[arg(value_name = "ARGS", requires = "program")]
+    pub args: Vec<String>,
     /// Report which statements, branches and parameters of the library's offloading code ran
     #[arg(long)]
     pub coverage: bool,
@@ -135,16 +143,30 @@ impl Search {
         let shards = self.shard.map_or(1, |shard| u64::from(shard.count));
         let cases = self.cases_asked().map(|cases| cases.div_ceil(shards));
         let console =
-            if self.model.is_empty() { Console::new(cases, self.time) } else { Console::for_models() };
+            if self.is_of_models() { Console::for_models() } else { Console::new(cases, self.time) };
         search::run_watched(self, &Extras::default(), &console)
     }
 
     pub(super) fn is_about_users_code(&self) -> bool {
-        self.surgery.is_some()
+        self.surgery.is_some() || self.program.is_some()
+    }
+
+    /// Whether the user has named what takes the place of generated trees.
+    fn is_of_models(&self) -> bool {
+        !self.sources().is_empty()
+    }
+
+    /// A program that is given no model brings its own.
+    fn sources(&self) -> &[String] {
+        if self.model.is_empty() { self.program.as_slice() } else { &self.model }
+    }
+
+    fn program(&self) -> Option<Program> {
+        self.program.clone().map(|run| Program { run, args: self.args.clone() })
     }
 
     fn cases_asked(&self) -> Option<u64> {
-        self.cases.or(self.time.is_none().then_some(search::DEFAULT_CASES)).filter(|_| self.model.is_empty())
+        self.cases.or(self.time.is_none().then_some(search::DEFAULT_CASES)).filter(|_| !self.is_of_models())
     }
 }
 

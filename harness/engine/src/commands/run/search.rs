@@ -65,15 +65,15 @@ fn run_in(attempt: &mut Attempt, search: &Search, extras: &Extras<'_>, console: 
             "--from takes a tree, and this is the case of a real model: use --model".into(),
         ));
     }
-    let of_models = !search.model.is_empty();
+    let of_models = search.is_of_models();
     let launch = search.subject.launch()?;
     search.baseline.iter().try_for_each(|name| crate::worker::base::check(name, &launch))?;
-    let launch = if of_models { launch.for_real_models(&search.model)? } else { launch };
+    let launch = if of_models { launch.for_real_models(search.sources())? } else { launch };
     let shard = search.shard.map_or(String::new(), |shard| format!("-shard-{}", shard.index));
     let out = attempt.folder(&format!("{seed}{shard}"))?;
     let cores = thread::available_parallelism().map_or(1, usize::from);
     let jobs = search.jobs.map_or(cores.min(MOST_DEFAULT_JOBS), usize::from);
-    let jobs = if of_models { jobs.min(models::most_jobs(&search.model)) } else { jobs };
+    let jobs = if of_models { jobs.min(models::most_jobs(search.sources())) } else { jobs };
     if search.coverage && launch.python.is_none() {
         return Err(Error::Usage(format!("--coverage needs a Python adapter, and {} is none", launch.name)));
     }

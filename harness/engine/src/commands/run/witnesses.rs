@@ -1,5 +1,7 @@
 //! Whether the witness of a known failure still shows it.
 
+use offcheck_protocol::real::Program;
+
 use super::job::Job;
 use crate::{
     case::{Case, Stance},
@@ -68,8 +70,13 @@ pub fn check_all(worker: &mut Worker, known: &[Known], ledger: &mut Ledger) -> R
 
 impl Job<'_> {
     /// After a model's cases: tries the witnesses of that model, for the known failures that the run has not met.
-    pub(super) fn check_witnesses_of(&mut self, model: &str) -> Result<()> {
-        let is_ours = |witness: &Case| witness.origin().is_some_and(|(source, _)| source == model);
+    pub(super) fn check_witnesses_of(&mut self, source: &str, program: Option<&Program>) -> Result<()> {
+        let is_ours = |witness: &Case| {
+            witness
+                .real
+                .as_ref()
+                .is_some_and(|it| it.model.source == source && it.model.program.as_ref() == program)
+        };
         let shared = self.shared();
         for known in shared.untried.iter().filter(|known| is_ours(&known.witness)) {
             let is_it =

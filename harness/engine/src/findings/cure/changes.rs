@@ -52,7 +52,7 @@ pub fn of(case: &RealCase, needs: &[Tag]) -> Vec<Change> {
             "Give a `device_map` of your own, with one key for each block, in place of a planned one.";
         all.push((advice.into(), Box::new(with_own_map)));
     }
-    let is_whole = layout.map.is_none() && layout.budgets.is_none();
+    let is_whole = layout.map.is_none() && layout.budgets.is_none() && !case.is_program();
     let ways =
         outline.ways.iter().filter(|way| is_whole && way.promised && way.offloads && way.name != layout.way);
     for way in ways.filter(|way| matches!(way.takes, Takes::Tier | Takes::Nothing)).cloned() {

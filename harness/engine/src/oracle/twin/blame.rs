@@ -59,16 +59,41 @@ pub(super) fn in_model<'a>(
     (spot, slip.map(|it| it.1), if is_the_models && is_unedited { Party::Model } else { Party::Library })
 }
 
-/// For a failure after the user's own code has run. A library may give that a new copy at each read, whose name
-/// is not known. If the `tensor` `is_unedited`, the line that writes to it on the twin stands in.
-pub(super) fn in_edit<'a>(close: Sides<'a>, tensor: Option<&str>, is_unedited: bool) -> Blame<'a> {
+/// For a failure after the user's own code has run, if that was seen to do something wrong or to raise.
+///
+/// A library may give that code a new copy at each read, whose name is not known. So for a `lost` tensor, the line
+/// that writes to it on the twin stands in.
+pub(super) fn in_users_code<'a>(close: Sides<'a>, lost: Option<&str>) -> Option<Blame<'a>> {
     let write = |side: &'a [Seen]| {
-        side.iter().flat_map(|seen| &seen.writes).find(|spot| spot.tensor.as_deref() == tensor)
+        side.iter()
+            .flat_map(|seen| &seen.writes)
+            .find(|spot| lost.is_some() && spot.tensor.as_deref() == lost)
     };
-    let handled = close.offloaded.iter().find_map(|seen| seen.handled.as_ref());
-    match (write(close.offloaded).or_else(|| write(close.twin)).filter(|_| is_unedited), handled) {
-        (Some(spot), _) => (Some(spot), Some(Slip::WritesCopy), Party::Edit),
-        (_, Some(spot)) => (Some(spot), spot.tensor.as_ref().map(|_| Slip::UsesPlaceholder), Party::Edit),
-        _ => (write(close.offloaded), None, Party::Edit),
+    let handled = close.offloaded.iter().rev().find_map(|seen| seen.handled.as_ref());
+    let now = close.now().1;
+    let raised = now.called_at.as_ref().filter(|_| matches!(now.status, Status::Raised { origin: None, .. }));
+    match (write(close.offloaded).or_else(|| write(close.twin)), handled, raised) {
+        (Some(spot), ..) => Some((Some(spot), Some(Slip::WritesCopy), Party::Edit)),
+        (_, Some(spot), _) => Some((Some(spot), Some(Slip::UsesPlaceholder), Party::Edit)),
+        // A test also raises for what a model has got wrong.
+        (.., Some(spot)) if now.touch.is_none() => Some((Some(spot), None, Party::Edit)),
+        _ => None,
     }
+}
+
+/// What tells one fault of a program's from another.
+pub(super) fn key((spot, slip, _): Blame<'_>) -> String {
+    let what = match slip {
+        Some(Slip::WritesCopy) => "a lost write",
+        Some(_) => "a placeholder",
+        None => "an error",
+    };
+    format!("{what} in `{}`", spot.map_or("", |spot| &spot.line.text))
+}
+
+/// The line of an edit that has written to a tensor, or else that which was running.
+pub(super) fn in_edit<'a>(close: Sides<'a>, tensor: Option<&str>) -> Blame<'a> {
+    let written =
+        close.offloaded.iter().flat_map(|seen| &seen.writes).find(|it| it.tensor.as_deref() == tensor);
+    (close.now().1.called_at.as_ref().or(written), None, Party::Edit)
 }

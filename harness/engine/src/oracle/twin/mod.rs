@@ -3,6 +3,7 @@
 
 mod blame;
 mod placement;
+pub mod program;
 mod site;
 #[cfg(test)]
 mod tests;
@@ -11,7 +12,7 @@ use std::collections::HashMap;
 
 pub use blame::{Party, Slip};
 use offcheck_protocol::{
-    Clause, Device, Status,
+    Clause, Device, DeviceMap, Status,
     real::{Seen, Slot, Summary},
 };
 pub use site::{Site, is_of_values, lost_value};
@@ -46,6 +47,11 @@ impl<'a> Sides<'a> {
         (&self.twin[self.step()], &self.offloaded[self.step()])
     }
 
+    /// The map that a planner has made, which for a program is in the middle of a step.
+    pub fn planned(&self) -> Option<&'a DeviceMap> {
+        self.offloaded.iter().rev().find_map(|seen| seen.map.as_ref())
+    }
+
     pub fn judge(&self) -> Verdicts {
         let (step, (twin, seen)) = (self.step(), self.now());
         let call = Topic::Call { name: self.case.name(step).to_owned() };
@@ -64,6 +70,7 @@ impl<'a> Sides<'a> {
             Purpose::Run => verdicts.extend(self.execution().into_iter().chain(outputs(twin, seen))),
             Purpose::Read => verdicts.push((Clause::TripState, state(twin, seen, false))),
             Purpose::Save => verdicts.push((Clause::TripSaved, state(twin, seen, true))),
+            Purpose::Program => return [verdicts, program::judge(twin, seen)].concat(),
             _ => {}
         }
         if let Some((plain, slots)) = twin.slots.as_ref().zip(seen.slots.as_ref()) {

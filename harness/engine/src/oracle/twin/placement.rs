@@ -152,7 +152,8 @@ impl<'a> Sides<'a> {
 
     /// Whether placing should have offloaded something, and has not.
     pub fn is_idle(&self) -> bool {
-        self.should_offload() && !self.offloaded_something() && self.case.context.cure.is_none()
+        let is_known = self.case.context.cure.is_none() && !self.case.is_program();
+        is_known && self.should_offload() && !self.offloaded_something()
     }
 
     fn should_offload(&self) -> bool {

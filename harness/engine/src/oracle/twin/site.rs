@@ -8,7 +8,7 @@ use offcheck_protocol::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Party, SCALES, Sides, Slip, blame, by_name, tensor, values};
+use super::{Party, SCALES, Sides, Slip, blame, by_name, program, tensor, values};
 use crate::{
     case::real::{Purpose, RealCase, SURGERY},
     oracle::evidence::{Fact, Mismatch, Topic},
@@ -65,23 +65,21 @@ impl Site {
     ) -> Self {
         let (case, step, (_, seen)) = (sides.case, sides.step(), sides.now());
         let touch = close.offloaded.iter().find_map(|seen| seen.touch.as_ref());
-        let touch = touch.filter(|_| case.purpose(step) == Purpose::Run && !is_enough(breach.0));
+        let touch = touch.filter(|_| case.runs(step) && !is_enough(breach.0));
         let differing = first_difference(close);
         let spot = touch.or(seen.raised_at.as_ref()).or(differing);
         let lost = lost_value(close);
         let named = [&breach.1].into_iter().chain(&lost).find_map(|it| tensor_of(&it.subject));
         let tensor = touch.and_then(|it| it.tensor.clone()).or(named).or_else(|| spot?.tensor.clone());
-        let map = case.layout.map.as_ref().or(sides.offloaded[0].map.as_ref());
+        let map = case.layout.map.as_ref().or(sides.planned());
         let mixing = map.and_then(|map| mixing(seen, map));
         let symptom = match (&seen.status, differing) {
             _ if breach.0 == Clause::TripUntouched => "it writes to the checkpoint".to_owned(),
             _ if is_enough(breach.0) => breach.0.to_string(),
             _ if mixing.is_some() => mixing.clone().unwrap_or_default(),
             (Status::Raised { error, origin, .. }, _) => {
-                let line = seen
-                    .raised_at
-                    .as_ref()
-                    .filter(|_| case.purpose(step) == Purpose::Run && case.last_edit(step).is_none());
+                let line =
+                    seen.raised_at.as_ref().filter(|_| case.runs(step) && case.last_edit(step).is_none());
                 let line = line.map_or(String::new(), |spot| format!(", at `{}`", spot.line.text));
                 format!("{error} in {}{line}", origin.as_deref().unwrap_or(case.name(step)))
             }
@@ -113,8 +111,12 @@ impl Site {
         };
         let has_own_key =
             |spot: &Spot| map.zip(spot.tensor.as_ref()).is_some_and(|(map, it)| map.contains_key(it));
+        let unedited =
+            lost.iter().filter(|it| it.observed == Fact::Unedited).find_map(|it| tensor_of(&it.subject));
+        let users = blame::in_users_code(close, unedited.as_deref());
         let key = match (case.last_edit(step).map(|edit| case.name(edit)), touch) {
             _ if case.is_generated() => nameless(breach, sides),
+            (None, _) if users.is_some() => users.map(blame::key).unwrap_or_default(),
             (Some(SURGERY), _) => format!("{}: {symptom}", case.surgery.as_deref().unwrap_or(SURGERY)),
             (Some(edit), _) => format!("{edit}: {symptom}"),
             (None, Some(spot)) if has_own_key(spot) => {
@@ -134,13 +136,12 @@ impl Site {
             (None, None) => symptom,
         };
         let bare = Self::bare(architecture, case, step, map);
-        let (spot, slip, at_fault) = match case.follows_surgery(step) {
-            true => {
-                blame::in_edit(close, tensor.as_deref(), lost.is_some_and(|it| it.observed == Fact::Unedited))
-            }
+        let (spot, slip, at_fault) = users.unwrap_or_else(|| match case.follows_surgery(step) {
+            true => blame::in_edit(close, tensor.as_deref()),
             false => blame::in_model(sides, spot, touch.is_some(), mixing.is_some()),
-        };
-        let tensor = tensor.or_else(|| spot?.tensor.clone());
+        });
+        let spot = spot.or(seen.called_at.as_ref());
+        let tensor = spot.filter(|_| slip.is_some()).and_then(|it| it.tensor.clone()).or(tensor);
         Self {
             key,
             module: spot
@@ -217,7 +218,7 @@ fn is_cast(mismatch: &Mismatch) -> bool {
 fn tensor_of(topic: &Topic) -> Option<String> {
     match topic {
         Topic::Tensor(name) => Some(name.path.clone()),
-        Topic::SavedKey { path } | Topic::StateKey { path } => Some(path.clone()),
+        Topic::SavedKey { path } | Topic::StateKey { path } => Some(program::without_place(path).to_owned()),
         _ => None,
     }
 }
@@ -238,8 +239,8 @@ fn first_difference(close: Sides<'_>) -> Option<&Spot> {
 /// The first tensor whose value is not the twin's, in a case that was looked at with its values.
 pub fn lost_value(close: Sides<'_>) -> Option<Mismatch> {
     let last = close.offloaded.iter().rposition(|seen| seen.slots.is_some())?;
-    let (now, first) =
-        (by_name(close.offloaded[last].slots.as_ref()?), by_name(close.twin[0].slots.as_ref()?));
+    let first = close.twin[last].as_loaded.as_ref().or(close.twin[0].slots.as_ref());
+    let (now, first) = (by_name(close.offloaded[last].slots.as_ref()?), by_name(first?));
     close.twin[last].slots.iter().flatten().find_map(|twin| {
         let name = twin.tensor.name.as_str();
         let slot = now.get(name).filter(|slot| {

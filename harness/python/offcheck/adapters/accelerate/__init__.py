@@ -25,7 +25,7 @@ from offcheck.adapters.accelerate import (
     offloading,
     planning,
 )
-from offcheck.adapters.accelerate.real import GENERATED
+from offcheck.adapters.accelerate.real import GENERATED, LOADERS, PLACERS
 from offcheck.adapters.accelerate_store import closest_hook, is_chained, offloading_hook, stored_by_hook
 from offcheck.adapters.trees import (
     COSTS,
@@ -66,6 +66,8 @@ class Accelerate(Adapter):
     )
     copies = True
     generated_models = GENERATED
+    loaders = LOADERS
+    placers = PLACERS
     # Not claimed, by design:
     # - single-device-collapse.planned-tight: the planner keeps room for the largest layer.
     # - clean-removal.hooks: removal takes off every hook.

@@ -1,8 +1,8 @@
-"""What accelerate adds to generated models, and what it does not promise of them."""
+"""What accelerate adds to generated models and does not promise of them, and how programs call it."""
 
 from typing import Any
 
-from offcheck import Declined, Generated, Kind
+from offcheck import Adapter, Declined, Generated, Kind
 from offcheck.adapters.trees import AFTER_COMPILING
 from offcheck.models.generated.compiling import counting, on_net
 
@@ -44,3 +44,8 @@ GENERATED = Generated(
     },
     kinds=(Kind("compile-regions", "compile", compile_regions, "compile-whole"),),
 )
+LOADERS = {
+    **Adapter.loaders,
+    "accelerate:load_checkpoint_and_dispatch": {"device_map": {"": "cpu"}, "max_memory": None},
+}
+PLACERS = ("accelerate:dispatch_model", "accelerate:cpu_offload", "accelerate:disk_offload")

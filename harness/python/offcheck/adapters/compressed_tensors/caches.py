@@ -15,7 +15,7 @@ from torch import nn
 from offcheck import DeviceMap, Layout, Options, Target, Tier, UserHook
 from offcheck.adapters import torch_hooks
 from offcheck.adapters.compressed_tensors import forwards, habits, maps, placing
-from offcheck.adapters.compressed_tensors.real import GENERATED
+from offcheck.adapters.compressed_tensors.real import GENERATED, PLACERS
 from offcheck.adapters.compressed_tensors.stores import HAS_ACCELERATE, is_cached, uncompiled
 from offcheck.adapters.compressed_tensors.structure import Structure
 from offcheck.adapters.trees import (
@@ -46,6 +46,7 @@ class CompressedTensors(Structure):
     packages: Collection[str] = ("compressed_tensors", "accelerate")
     offloading_code: Collection[str] = ("compressed_tensors/offload/*", "!*.__repr__")
     generated_models = GENERATED
+    placers = PLACERS
     # Not claimed, by design:
     # - stays-meta, placement.scope: a slot holds the stored tensor, and only a read loads it.
     # - placement.buffers, bounded-memory.host and .disk: every buffer is offloaded with the parameters.

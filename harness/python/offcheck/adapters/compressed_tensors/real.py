@@ -1,4 +1,4 @@
-"""What compressed-tensors does not promise of generated models."""
+"""What compressed-tensors does not promise of generated models, and how programs call it."""
 
 from offcheck import Generated
 from offcheck.adapters.trees import AFTER_COMPILING
@@ -13,4 +13,12 @@ GENERATED = Generated(
     },
     # Any read loads.
     preloads=False,
+)
+PLACERS = (
+    *(
+        f"compressed_tensors.offload:{name}"
+        for name in ("dispatch_model", "offload_model", "dispatch_with_map")
+    ),
+    # With this, `load_offloaded_model` takes over what transformers has loaded.
+    "compressed_tensors.offload.load:from_accelerate",
 )

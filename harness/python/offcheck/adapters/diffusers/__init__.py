@@ -24,7 +24,7 @@ from offcheck.adapters.diffusers.groups import (
     tensors_of,
 )
 from offcheck.adapters.diffusers.lora_steps import STEPS
-from offcheck.adapters.diffusers.real import WAYS
+from offcheck.adapters.diffusers.real import LOADERS, PLACERS, WAYS
 from offcheck.adapters.diffusers.user_hooks import (
     STYLES,
     BeforeForward,
@@ -113,6 +113,8 @@ class Diffusers(Adapter):
         "work-on-compiled",
     )
     ways = WAYS
+    loaders = LOADERS
+    placers = PLACERS
     own_steps: Collection[Step] = STEPS if USE_PEFT_BACKEND else ()
     generated_models = GENERATED
 

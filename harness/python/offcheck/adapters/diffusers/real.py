@@ -8,6 +8,7 @@ from diffusers.hooks import apply_group_offloading
 
 from offcheck import Step, Way
 from offcheck.models.steps import root_of, save_pretrained
+from offcheck.ways import PLACEMENT
 
 IN_GROUPS = ("non_blocking", "use_stream", "record_stream", "low_cpu_mem_usage")
 
@@ -147,4 +148,13 @@ WAYS: tuple[Way, ...] = (
     Way("from-pretrained", from_pretrained, applies=_takes_a_map),
     Way("auto", auto, applies=_takes_a_map, plan=plan),
     Way("resident", keep_resident, applies=_is_pipeline, needs_accelerator=True, offloads=False),
+)
+LOADERS = {f"diffusers:{name}.from_pretrained": PLACEMENT for name in ("DiffusionPipeline", "ModelMixin")}
+PLACERS = (
+    *(
+        f"diffusers:DiffusionPipeline.enable_{how}_offload"
+        for how in ("model_cpu", "sequential_cpu", "group")
+    ),
+    "diffusers:ModelMixin.enable_group_offload",
+    "diffusers.hooks:apply_group_offloading",
 )

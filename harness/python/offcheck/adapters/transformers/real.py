@@ -86,6 +86,6 @@ _PLANNERS = ("device_map=sequential", "device_map=balanced", "device_map=balance
 WAYS = (
     Way("map", with_map, _SAVE, options=_LOADING),
     Way("auto", with_budgets, _SAVE, options=(*_LOADING, *_PLANNERS), plan=plan),
-    Way("offload", offload, _SAVE_WITH_STATE),
+    Way("offload", offload, _SAVE_WITH_STATE, for_programs=False),
 )
 STEPS = (Step(tie_weights, unpromised=_UNDOCUMENTED), Step(resize_embeddings, unpromised=_UNDOCUMENTED))

@@ -32,17 +32,22 @@ def failing_layers() -> Iterator[None]:
         yield
 
 
+def seed() -> None:
+    torch.manual_seed(1)
+    random.seed(1)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(1)
+
+
 @contextmanager
 def seeded() -> Iterator[None]:
     """Both sides draw the same numbers in a step. Placing is left to chance, as it is in real use."""
-    generators: list[Any] = [(random.seed, random.getstate(), random.setstate)]
+    states: list[Any] = [(random.getstate(), random.setstate)]
     if numpy := sys.modules.get("numpy"):
-        generators.append((numpy.random.seed, numpy.random.get_state(), numpy.random.set_state))
-    torch.manual_seed(1)
-    for seed, _, _ in generators:
-        seed(1)
+        states.append((numpy.random.get_state(), numpy.random.set_state))
+    seed()
     try:
         yield
     finally:
-        for _, state, restore in generators:
+        for state, restore in states:
             restore(state)

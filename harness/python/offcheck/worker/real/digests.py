@@ -52,7 +52,9 @@ class Outputs:
         return [described for described, _ in found]
 
     def gap(self, first: str, second: str) -> float | None:
-        """The largest difference, unless it is not finite."""
+        """The largest difference, unless it is not finite, or the outputs were another process's."""
+        if not self._kept.keys() >= {first, second}:
+            return None
         a, b = (self._kept[each].flatten().to(torch.complex128) for each in (first, second))
         alike = (a == b) | (a.isnan() & b.isnan())
         largest = (a - b).abs().masked_fill(alike, 0).max()

@@ -2,11 +2,12 @@
 
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
@@ -22,52 +23,70 @@ _NOT_THE_USERS = {
 }
 _IN_PLACE = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow", "and", "or", "matmul")}
 _WRITERS = {*_IN_PLACE, "__setitem__", "__set__"}
+_ASKING = {"__get__", "detach", "empty_like", "zeros_like", "ones_like"}
+"""These are right with a placeholder too."""
 
 
 class Handling(TorchFunctionMode):
     """Notes where that code first writes to each tensor of some models, and first uses a placeholder."""
 
-    def __init__(self, roots: Callable[[], Iterable[nn.Module]]) -> None:
+    def __init__(self, roots: Callable[[], Mapping[str, nn.Module]]) -> None:
+        """Each root has the start of its tensors' names."""
         super().__init__()
         self._roots = roots
         self._writes: dict[str, Json] = {}
         self._touch: Json | None = None
 
-    def seen(self, error: BaseException | None) -> Json:
-        frames = list(traceback.walk_tb(error.__traceback__))[::-1] if error else []
-        raised = next((_spot(frame, line, None) for frame, line in frames if _is_users(frame)), None)
-        is_one_line = raised and self._touch and raised["line"] == self._touch["line"]
-        handled = self._touch if is_one_line else raised or self._touch
-        return {"writes": [*self._writes.values()], "handled": handled}
+    def seen(self) -> Json:
+        return {"writes": [*self._writes.values()], "handled": self._touch}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
         frame = next((it for it in frames if not _module_of(it).startswith(("torch.", "offcheck."))), None)
-        if frame and _is_users(frame):
-            self._note(frame, func, tree_leaves((args, kwargs)), kwargs)
-        return func(*args, **kwargs)
-
-    def _note(self, frame: FrameType, func: Any, leaves: list[Any], kwargs: Any) -> None:
-        name, tensors = getattr(func, "__name__", ""), [it for it in leaves if isinstance(it, Tensor)]
+        if frame is None or not _is_users(frame) or self._is_a_models(frame):
+            return func(*args, **kwargs)
+        name, leaves = getattr(func, "__name__", ""), tree_leaves((args, kwargs))
+        tensors = [it for it in leaves if isinstance(it, Tensor)]
         is_flag = name == "requires_grad_" or (name == "__set__" and len(tensors) < 2)
         in_place = name in _WRITERS or (name.endswith("_") and not name.endswith("__"))
         written = kwargs.get("out", tensors[0] if tensors and in_place and not is_flag else None)
         for path in self._names(written) if isinstance(written, Tensor) else ():
             self._writes.setdefault(path, _spot(frame, frame.f_lineno, path))
-        only_asks = is_flag or name in ("__get__", "size", "dim", "numel", "detach", "element_size")
-        for tensor in () if self._touch or only_asks else (it for it in tensors if it.is_meta):
-            if path := next(self._names(tensor), ""):
-                self._touch = _spot(frame, frame.f_lineno, path)
-                break
+        touch = None if self._touch or is_flag or name in _ASKING else self._touch_in(frame, leaves)
+        try:
+            result = func(*args, **kwargs)
+        except Exception:
+            self._touch = self._touch or touch
+            raise
+        if isinstance(result, Tensor):
+            self._touch = self._touch or touch
+        return result
+
+    def _touch_in(self, frame: FrameType, leaves: list[Any]) -> Json | None:
+        placeholders = (it for it in leaves if isinstance(it, Tensor) and it.is_meta)
+        path = next((path for tensor in placeholders for path in self._names(tensor)), None)
+        to_meta = any(isinstance(it, torch.device) and it.type == "meta" for it in leaves)
+        return _spot(frame, frame.f_lineno, path) if path or to_meta else None
+
+    def _is_a_models(self, frame: FrameType) -> bool:
+        """A user may have written the model too."""
+        own = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
+        return isinstance(own, nn.Module) and any(own in root.modules() for root in self._roots().values())
 
     def _names(self, tensor: Tensor) -> Iterator[str]:
-        for root in self._roots():
+        for start, root in self._roots().items():
             for path, module in root.named_modules(remove_duplicate=False):
                 # Anything but a dict may load what it is asked for.
                 for slots in (it for it in (module._parameters, module._buffers) if type(it) is dict):
                     found = (name for name, own in slots.items() if own is not None and _is_in(tensor, own))
-                    yield from (f"{path}.{name}".lstrip(".") for name in found)
+                    yield from (start + f"{path}.{name}".lstrip(".") for name in found)
+
+
+def called_at(error: BaseException) -> Json | None:
+    """The last line of that code before an error."""
+    frames = list(traceback.walk_tb(error.__traceback__))[::-1]
+    return next((_spot(frame, line, None) for frame, line in frames if _is_users(frame)), None)
 
 
 def _is_in(tensor: Tensor, own: Tensor) -> bool:

@@ -21,7 +21,7 @@ from offcheck.worker.blame import Blame
 from offcheck.worker.machine import Machine
 from offcheck.worker.races import Tracker
 from offcheck.worker.real import arithmetic, conditions, digests
-from offcheck.worker.real.handling import Handling
+from offcheck.worker.real.handling import Handling, called_at
 from offcheck.worker.real.placed import Placed
 from offcheck.worker.real.watch import Watch, raised_at
 
@@ -66,7 +66,7 @@ class Observer:
         UNPROMISED.clear()
         watch = Watch(root_of(self._placed.model)) if look["closely"] and name in RUNS else None
         is_users = look["closely"] and name == "surgery"
-        handling = Handling(lambda: [root_of(self._placed.model)]) if is_users else None
+        handling = Handling(lambda: {"": root_of(self._placed.model)}) if is_users else None
         seen: Json = {"status": {"is": "done"}}
         try:
             with self._measuring(seen, fault), watch.watching() if watch else handling or nullcontext():
@@ -74,9 +74,8 @@ class Observer:
             seen |= {"class": type(result).__name__, "output": self._outputs.describe(result, name in RUNS)}
             seen["on_accelerator"] = any(each.is_cuda for _, each in tensors_in(result))
             del result
-            seen |= handling.seen(None) if handling else {}
         except Exception as error:
-            seen |= handling.seen(error) if handling else {}
+            seen["called_at"] = called_at(error) if handling else None
             seen["status"] = self._status(error)
             seen["raised_at"] = (
                 None if self._placed.model is None else raised_at(error, root_of(self._placed.model))
@@ -85,6 +84,7 @@ class Observer:
         seen["unpromised"] = [{"reason": printable(str(why)), "clauses": list(names)} for why, names in marks]
         if self._races and not self._placed.plain:
             seen["order"] = self._races.order()
+        seen |= handling.seen() if handling else {}
         if watch:
             seen |= {"touch": watch.touch, "calls": watch.calls}
         if look["slots"] and (seen["status"]["is"] == "done" or seen["fired"]):

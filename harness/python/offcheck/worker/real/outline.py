@@ -63,7 +63,7 @@ def outline_of(opened: Specimen, repertoire: Repertoire, simulated: bool) -> Jso
         "units": units_of(model),
         **names_of(model),
         "preloads": repertoire.preloads,
-        "ways": [_described(way, repertoire.preloads and bool(blocks_of(model))) for way in ways],
+        "ways": [described(way, repertoire.preloads and bool(blocks_of(model))) for way in ways],
         "steps": {} if generated else _runs_of(opened, is_transformers) | offered,
         "forms": [it for it in _FORMS if is_small and opened.checkpoint and _can_have(model, it)],
         # Its kernels for CUDA are its own, and need a GPU.
@@ -113,7 +113,7 @@ def _obstacle(opened: Specimen, repertoire: Repertoire, usable: list[Way], ways:
     return None
 
 
-def _described(way: Way, has_blocks: bool) -> Json:
+def described(way: Way, has_blocks: bool) -> Json:
     kinds = {"device_map": "map", "budgets": "budgets", "to": "tier"}
     steps = [step.name for step in way.steps]
     return {

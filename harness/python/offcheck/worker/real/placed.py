@@ -94,15 +94,7 @@ class Placed:
         offered = self.placing | self._offered() | {"cls": loader_of(opened.model), "blocks": blocks}
         if self._layout.get("relative") and opened.checkpoint:
             offered["checkpoint"] = folders.relative(opened.checkpoint)
-        if self._cure and (whole := self._cure["whole"]):
-            offered["blocks"] = [*blocks, *whole]
-            offered["device_map"] = cures.unsplit(offered.get("device_map", {}), opened.model, whole)
-            if model is not None:
-                model._no_split_modules = [*blocks_of(model), *whole]
-        placed = self.way.place(**arguments(self.way.place, offered | {"model": model}))
-        if self._cure:
-            cures.apply(self._cure, placed)
-        return placed
+        return cures.placed(self.way, offered | {"model": model}, opened.model, self._cure)
 
     def _call(self, name: str, options: Json, step: Step | None, model: Any) -> Any:
         if step is None:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Collection
 from contextlib import chdir
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -13,11 +14,13 @@ from offcheck.importing import BadInput, maps
 from offcheck.models import cures, functions, specimen
 from offcheck.models.generated.kinds import SOURCE, design_of
 from offcheck.models.recipe import Recipe, Unbuildable
-from offcheck.models.repertoire import Repertoire, for_generated, split, takes
+from offcheck.models.repertoire import GeneratedRepertoire, Repertoire, for_generated, split, takes
 from offcheck.options import chosen_in
 from offcheck.wire import Json, printable
 from offcheck.worker import folders
 from offcheck.worker.machine import Machine, Simulated
+from offcheck.worker.programs import starting
+from offcheck.worker.programs.program import Program
 from offcheck.worker.races import Tracker
 from offcheck.worker.real import arithmetic, digests, warm
 from offcheck.worker.real.observer import Observer, named, tidied
@@ -33,6 +36,7 @@ class Session:
         self._adapter, self._machine, self._races = adapter, machine, races
         self._repertoire = self._for_named = Repertoire(adapter, operations)
         self._for_generated = for_generated(adapter, operations)
+        self._program: Program | None = None
 
     def answer(self, request: Json) -> Json:
         ((name, fields),) = request.items()
@@ -77,41 +81,58 @@ class Session:
         map: str | None,
         surgery: str | None,
         sources: Collection[str],
+        program: Json | None,
         changed: Collection[str] = (),
     ) -> Json:
         if not self._repertoire.ways:
             raise BadInput("--model needs an adapter that has `dispatch`, `offload` or `ways`")
         for source in sources:
             specimen.check_source(source, self._repertoire.library)
+        if program is not None:
+            starting.check(program["run"])
         if surgery is not None:
             functions.check_surgery(surgery)
         types = specimen.types_of(self._repertoire.library, changed) if every_type else []
         return {"read": {"types": types, "map": None if map is None else maps.read(map)}}
 
-    def _open(self, model: Json, folder: str) -> Json:
+    def _open(self, model: Json, folder: str, seconds: float) -> Json:
         self._drop_model()
-        self._outputs, self._folder = digests.Outputs(), folder
+        self._outputs, self._folder, self._program = digests.Outputs(), folder, None
+        program = model.get("program")
         generated = self._for_generated if model["source"] == SOURCE else None
         if model["source"] == SOURCE and not generated:
             return {"unbuilt": "the adapter does not opt in to generated models"}
         if not arithmetic.is_even():
             return {"unbuilt": arithmetic.UNEVEN}
         self._repertoire = generated or self._for_named
-        loads, form = self._repertoire.loads, chosen_in(model.get("options", ()))
         try:
-            self._specimen = opened = (
-                specimen.designed(design_of(model, generated.kinds))
-                if generated
-                else specimen.specimen_of(self._recipe(model), f"{folder}/checkpoint", loads, form)
-            )
+            self._specimen = opened = self._build(model)
+            if program:
+                if not self._machine.forks:
+                    raise BadInput(
+                        "each run of a program is forked, which real GPUs do not allow: use --devices sim"
+                    )
+                self._program = Program(
+                    program, self._adapter, self._machine, self._repertoire, opened, folder
+                )
         except BadInput:
             raise
         except Exception as error:
             own = isinstance(error, Unbuildable)
             return {"unbuilt": tidied(str(error) if own else f"it cannot be built: {named(error)}", folder)}
-        self._planner = Planner(self._adapter, model["source"], opened)
-        outline = outline_of(opened, self._repertoire, isinstance(self._machine, Simulated))
-        return {"opened": outline}
+        self._planner = opened and Planner(self._adapter, model["source"], opened)
+        if self._program:
+            return self._program.survey(seconds)
+        return {"opened": outline_of(opened, self._repertoire, isinstance(self._machine, Simulated))}
+
+    def _build(self, model: Json) -> Any:
+        """The `Specimen`, or None for a program that brings its own model."""
+        if isinstance(self._repertoire, GeneratedRepertoire):
+            return specimen.designed(design_of(model, self._repertoire.kinds))
+        if (program := model.get("program")) and program["run"] == model["source"]:
+            return None
+        loads, form = self._repertoire.loads or bool(program), chosen_in(model.get("options", ()))
+        return specimen.specimen_of(self._recipe(model), f"{self._folder}/checkpoint", loads, form)
 
     def _recipe(self, model: Json) -> Recipe:
         if not model.get("recipe"):
@@ -128,21 +149,33 @@ class Session:
         return recipe
 
     def _plan(self, layout: Json, full_size: bool) -> Json:
-        return {"planned": self._planner.plan(self._repertoire.ways[layout["way"]], layout, full_size)}
+        way = self._repertoire.ways.get(layout["way"])
+        return {"planned": self._planner and way and self._planner.plan(way, layout, full_size)}
 
     def _cures(self, clues: list[Json], way: str, accelerators: int) -> Json:
+        if self._specimen is None or way not in self._repertoire.ways:
+            return {"cures": []}
         preloads = self._repertoire.preloads and takes(self._repertoire.ways[way], "blocks")
         return {"cures": [*cures.suggested(self._specimen.model, clues, preloads, accelerators)]}
 
     def _restore(self) -> Json:
         self._drop_model()
-        self._specimen.write_checkpoint()
+        (self._program or self._specimen).write_checkpoint()
         return {"restored": {}}
 
     def _place(
-        self, layout: Json, options: Json, plain: bool, row_by_row: bool, cure: Json | None, look: Json
+        self,
+        layout: Json,
+        options: Json,
+        plain: bool,
+        row_by_row: bool,
+        cure: Json | None,
+        steps: list[str],
+        look: Json,
     ) -> Json:
         self._drop_model()
+        if self._program:
+            return self._program.start(layout, options, plain, cure, steps, look)
         generated = self._repertoire is self._for_generated
         self._placed = placed = Placed(
             self._adapter, self._repertoire, self._specimen, self._folder, layout, plain, generated, cure
@@ -155,6 +188,8 @@ class Session:
         return {"seen": seen | {"map": placed.planned_map()}}
 
     def _step(self, step: str, surgery: str | None, fault: Json | None, look: Json) -> Json:
+        if self._program:
+            return self._program.step()
         placed, (name, options) = self._placed, split(step)
         found = placed.next_step(name, options, surgery)
         take, unpromised = partial(placed.take, name, options, found), found.unpromised if found else None

@@ -52,7 +52,13 @@ pub fn backend_of(job: &Job<'_>) -> Capabilities {
 /// The model as the user asked for it.
 pub fn model_of(models: &Models<'_>, source: &str) -> Model {
     let (full_size, options) = (models.search.full_size, models.plan.pins.forms.clone());
-    Model { source: source.to_owned(), full_size, options, ..Model::default() }
+    Model {
+        source: source.to_owned(),
+        full_size,
+        options,
+        program: models.search.program(),
+        ..Model::default()
+    }
 }
 
 /// The same model in one of its other forms.
@@ -81,16 +87,19 @@ impl Chooser<'_> {
         Steps { outline: self.outline, layout, accelerators: self.accelerators() }
     }
 
-    /// Whoever gives a map or steps asks about their own way.
+    /// Whoever gives a map, steps or a program asks about their own way.
     fn varies_steps(&self) -> bool {
         let plan = self.models.plan;
-        plan.map.is_none() && plan.budgets.is_none() && plan.pins.steps.is_empty()
+        plan.map.is_none()
+            && plan.budgets.is_none()
+            && plan.pins.steps.is_empty()
+            && self.model.program.is_none()
     }
 
     /// Whether it gets options, faults and sequences. With every architecture, or real weights, there is no time.
     pub fn is_thorough(&self, named: bool) -> bool {
         let has_cases = self.models.search.cases.is_none_or(|cases| cases >= THOROUGH_FROM as u64);
-        named && !self.model.full_size && has_cases
+        named && !self.model.full_size && has_cases && self.model.program.is_none()
     }
 
     pub fn dice(&self, purpose: &str) -> Dice {
@@ -101,7 +110,7 @@ impl Chooser<'_> {
     pub fn all(&self, worker: &mut Worker, named: bool) -> Result<Vec<(Named, RealCase)>> {
         let Models { search, plan } = self.models;
         // Without --model, the model is the sample, and --cases counts trees.
-        let cases = search.cases.filter(|_| !search.model.is_empty()).map(|cases| cases.min(10_000) as usize);
+        let cases = search.cases.filter(|_| search.is_of_models()).map(|cases| cases.min(10_000) as usize);
         let few = !named || search.full_size || (plan.only_edits && search.surgery.is_none());
         let is_thorough = self.is_thorough(named) && !plan.only_edits;
         let with_case = |named: Named| {

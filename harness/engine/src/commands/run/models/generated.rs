@@ -43,7 +43,7 @@ impl Share {
     pub fn of(search: &Search) -> Option<Self> {
         let (cases, time) = (search.cases_asked(), search.time);
         let short = cases.is_some_and(|cases| cases < LEAST.0) || time.is_some_and(|time| time < LEAST.1);
-        (search.model.is_empty() && search.from.is_none() && !short).then(|| Self {
+        (!search.is_of_models() && search.from.is_none() && !short).then(|| Self {
             models: cases.map(|cases| cases / CASES_PER_MODEL),
             time: time.map(|time| time / SHARE_OF_TIME),
         })
@@ -114,7 +114,7 @@ impl Source for Generated {
     }
 
     fn finish(&self, job: &mut Job<'_>) -> Result<()> {
-        if job.worker.warm.is_some() { job.check_witnesses_of(GENERATED) } else { Ok(()) }
+        if job.worker.warm.is_some() { job.check_witnesses_of(GENERATED, None) } else { Ok(()) }
     }
 }
 

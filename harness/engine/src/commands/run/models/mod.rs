@@ -105,10 +105,11 @@ impl Plan {
             return Err(Error::Usage(format!("--max-memory names {absent}, but {has}")));
         }
         let Offer { steps: mut own_steps, sample, offloads, generated, .. } = offer;
-        own_steps.retain(|step| pins.takes(&step.name));
+        own_steps.retain(|step| pins.takes(&step.name) && search.program.is_none());
+        check_program(search, &pins)?;
         let generated = Share::of(search).filter(|_| generated);
         let plan = Self { seed, planned, budgets, pins, own_steps, generated, ..Self::default() };
-        let mut named: Vec<_> = search.model.iter().map(|source| tidy(source)).collect();
+        let mut named: Vec<_> = search.sources().iter().map(|source| tidy(source)).collect();
         if named.is_empty() {
             let is_users = worker.launch.adapter().is_some_and(|adapter| adapter.ends_with(".py"));
             let Some(sample) = sample.filter(|_| is_users && !plan.own_steps.is_empty()) else {
@@ -123,7 +124,12 @@ impl Plan {
             )));
         }
         let request = Ask::Read {
-            sources: named.iter().filter(|source| *source != EVERY_TYPE).cloned().collect(),
+            sources: named
+                .iter()
+                .filter(|it| *it != EVERY_TYPE && search.program.as_ref() != Some(it))
+                .cloned()
+                .collect(),
+            program: search.program(),
             every_type,
             changed: worker.watch.as_ref().map(|watch| watch.edits.files.clone()).unwrap_or_default(),
             map,
@@ -143,7 +149,8 @@ impl Plan {
             named.chain(types.iter().map(|name| (format!("type:{name}"), false))).collect();
         let mut seen = BTreeSet::new();
         sources.retain(|(source, _)| seen.insert(source.clone()));
-        let only_edits = !offloads || search.surgery.is_some() || search.model.is_empty();
+        let only_edits =
+            search.program.is_none() && (!offloads || search.surgery.is_some() || search.model.is_empty());
         Ok(Some(Self { sources, map, only_edits, ..plan }))
     }
 
@@ -158,10 +165,26 @@ impl Plan {
     /// Shards are of one run only if they have the same digest.
     pub fn digest(&self, search: &Search) -> String {
         let placing = (&self.map, self.planned, &self.budgets, &self.pins);
-        let asked =
-            format!("{:?}", (&self.sources, placing, &search.surgery, search.full_size, search.cases));
+        let asked = format!(
+            "{:?}",
+            (&self.sources, placing, &search.surgery, search.program(), search.full_size, search.cases)
+        );
         format!("{:016x}", Dice::new(0).with(&asked).roll())
     }
+}
+
+fn check_program(search: &Search, pins: &Pins) -> Result<()> {
+    let names_model = search.args.iter().any(|it| it.contains("{model}"));
+    let problem = match search.program {
+        None => return Ok(()),
+        _ if names_model && search.model.is_empty() => "{model} needs a --model, such as --model type:llama",
+        _ if !names_model && !search.model.is_empty() => {
+            "the program is not told of --model: put {model} among its arguments, after `--`"
+        }
+        _ if pins.dtype.is_some() => "a program chooses its own dtype, so --option cannot set that",
+        _ => return Ok(()),
+    };
+    Err(Error::Usage(problem.into()))
 }
 
 fn ask(worker: &mut Worker, request: Ask) -> Result<Told> {
@@ -189,10 +212,11 @@ impl Models<'_> {
         let base = &mut job.ledger().base;
         if let Some(reason) = model.reason.as_ref().filter(|_| *named && model.status == ModelStatus::Skipped)
         {
-            base.errors.push(format!("{source} got no verdict: {reason}"));
+            let program = self.search.program.iter().filter(|it| *it != source).map(|it| format!("{it} on "));
+            base.errors.push(format!("{}{source} got no verdict: {reason}", String::from_iter(program)));
         }
         // With no model named, the sample is all that there is to test the adapter's own steps.
-        let is_sample = self.search.model.is_empty() && self.search.shard.is_none();
+        let is_sample = !self.search.is_of_models() && self.search.shard.is_none();
         for OwnStep { name, .. } in self.plan.own_steps.iter().filter(|step| is_sample && !step.built_in) {
             if model.layouts.get(&model::column_of(name)).is_none_or(|it| *it == Outcome::Unjudged) {
                 let why = model.untested.get(name).map_or("no layout got as far", String::as_str);
@@ -210,7 +234,7 @@ impl Models<'_> {
 
     /// Whoever names a model asks whether it works, and not whether its bugs are news to us.
     fn set_excuses(&self, job: &mut Job<'_>, named: bool) {
-        job.excuses = !named || self.search.model.is_empty() || self.search.known.is_some();
+        job.excuses = !named || !self.search.is_of_models() || self.search.known.is_some();
     }
 }
 

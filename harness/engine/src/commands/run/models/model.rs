@@ -83,6 +83,7 @@ impl Visit<'_, '_> {
         };
         self.dtype = models.plan.pins.dtype.unwrap_or(outline.dtype);
         self.result.architecture = Some(outline.architecture.clone());
+        self.result.untested.extend(outline.left_out.clone());
         if let Some(stop) = outline.obstacle.clone().or_else(|| self.lacks(outline)) {
             return Ok(Some(stop));
         }
@@ -147,7 +148,7 @@ impl Visit<'_, '_> {
             }
         }
         if is_mine(0) {
-            self.job.check_witnesses_of(self.source)?;
+            self.job.check_witnesses_of(self.source, model.program.as_ref())?;
         }
         Ok(None)
     }

@@ -21,6 +21,10 @@ impl Visit<'_, '_> {
     /// breaks with more is due to that.
     pub fn through(&mut self, mut case: RealCase) -> Result<std::result::Result<RealCase, Stop>> {
         loop {
+            let is_left = |step: &String| !self.left_out.contains(&setting(step, &case.layout));
+            if case.is_program() && !case.steps.iter().any(is_left) {
+                return Ok(Err(None));
+            }
             let (ran, trial) = self.run(case)?;
             let prepares = self.models.plan.only_edits && ran.last_edit(ran.steps.len()).is_none();
             let stop = match self.with_fewer_edits(&ran, &trial)? {
@@ -36,6 +40,12 @@ impl Visit<'_, '_> {
                 None => return Ok(if needs_preload { Err(None) } else { Ok(ran) }),
                 Some(step) => step,
             };
+            if words::is_test(ran.written(step)) && trial.failure.is_some() {
+                // It would fail in most layouts, and those before it have just held.
+                self.left_out.insert(setting(ran.written(step), &ran.layout));
+                case = RealCase { steps: ran.steps[step..].to_vec(), ..ran };
+                continue;
+            }
             let Some(rest) = ran.without(step).filter(|_| ran.purpose(step) != Purpose::Edit) else {
                 return Ok(Err(None));
             };
@@ -79,10 +89,11 @@ impl Visit<'_, '_> {
                 None => case.last_edit(step - 1).map_or(String::new(), |_| " after an edit".into()),
             };
             // The seed proposes steps in any order and with any options, and many of those are not valid.
-            if !is_random {
+            if !is_random && !(case.is_program() && trial.declined_by != Decline::Unsteady) {
                 self.result.untested.entry(format!("{}{after}", case.written(step))).or_insert(why);
             }
-            self.left_out.extend(is_plain.then(|| setting(case.written(step), &case.layout)));
+            let is_for_good = is_plain && trial.declined_by != Decline::Idle;
+            self.left_out.extend(is_for_good.then(|| setting(case.written(step), &case.layout)));
             case = rest;
         }
     }
@@ -110,8 +121,9 @@ impl Visit<'_, '_> {
         let column = edit.filter(|edit| *edit != SURGERY).map_or(layout.to_owned(), column_of);
         self.job.judge(&whole, trial, Tally::Case(&case.tags()))?;
         if let Some(why) = &trial.declined {
-            let plainest =
-                edit.is_none() && (case.layout.device, case.layout.dtype) == (Device::Cpu, self.dtype);
+            let plainest = edit.is_none()
+                && !case.is_program()
+                && (case.layout.device, case.layout.dtype) == (Device::Cpu, self.dtype);
             let stops = match trial.declined_by {
                 Decline::Twin => {
                     plainest && !case.model.retie && case.model.options == self.models.plan.pins.forms
@@ -152,13 +164,21 @@ impl Visit<'_, '_> {
             {
                 Outcome::Raises
             }
-            Some(it) if edit.is_some() && it.breaches.iter().any(|(_, it)| it.observed == Fact::Unedited) => {
+            Some(it)
+                if (edit.is_some() || case.is_program())
+                    && it.breaches.iter().any(|(_, it)| it.observed == Fact::Unedited) =>
+            {
                 Outcome::Lost
             }
             Some(_) => Outcome::Wrong,
         };
         self.judged |= outcome != Outcome::Unjudged;
-        self.result.note(&column, outcome);
+        // The tests that are left out may fail here too.
+        let has_failed = self.result.layouts.values().any(|it| *it >= Outcome::Raises);
+        let is_partial =
+            has_failed && case.context.outline.as_ref().is_some_and(|it| it.run.len() > case.steps.len());
+        self.result
+            .note(&column, if outcome == Outcome::Held && is_partial { Outcome::Unjudged } else { outcome });
         self.note_steps(case, trial, outcome);
         if outcome == Outcome::Held {
             self.result.maps.entry(column).or_insert_with(|| case.in_python(trial.planned.as_ref()));
@@ -173,7 +193,8 @@ impl Visit<'_, '_> {
             (0..broken.map_or(case.steps.len() + 1, |it| it.0)).map(|step| words::name(case.blamed(step)));
         let is_edited = case.last_edit(case.steps.len()).is_some();
         for step in passed.unique().filter(|it| broken.is_none_or(|(_, step)| step != *it)) {
-            if !is_edited || (step != LOADING && Purpose::of(step) == Purpose::Edit) {
+            let is_own = step != LOADING && matches!(Purpose::of(step), Purpose::Edit | Purpose::Program);
+            if is_own || !(is_edited || case.is_program()) {
                 self.result.count_step(step, Outcome::Held);
             }
         }

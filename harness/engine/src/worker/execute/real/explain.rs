@@ -42,15 +42,20 @@ impl Run<'_> {
         // A fault's verdicts owe nothing to the twin, and a second look would not meet the fault.
         let looks = verdicts.iter().any(is_news) && !seen.fired && case.at.is_none();
         // The place of a generated model's failure comes from reducing it, which runs this many times.
-        let values = looks && !case.is_generated() && (!raised || case.last_edit(step).is_some());
-        let is_users = |each: usize| each > 0 && case.name(each) == SURGERY;
+        let values =
+            looks && !case.is_generated() && (!raised || case.last_edit(step).is_some() || case.is_program());
+        let is_users = |each: usize| (each > 0 && case.name(each) == SURGERY) || case.is_program();
         let look = |each: usize| Look { slots: values, values, closely: each == step || is_users(each) };
         let (mut twin, mut offloaded) = (Vec::new(), Vec::new());
-        if looks && !raised {
+        // A program may raise by chance.
+        if looks && (!raised || case.is_program()) {
             let edits = case.last_edit(step).is_some();
             let again = |each| Look { slots: edits && each == step, values: true, closely: false };
             let again = or_stop!(open::walk(self.worker, &case, true, again));
-            if again.last().is_none_or(|it| it.output != plain.output || (edits && it.slots != plain.slots)) {
+            if again
+                .last()
+                .is_none_or(|it| it.results() != plain.results() || (edits && it.slots != plain.slots))
+            {
                 self.trial.decline(step, Decline::Unsteady, unsteady(case.name(step)));
                 return Ok(Ok(true));
             }
@@ -91,8 +96,7 @@ impl Run<'_> {
                 breaches.push((Clause::StateValues, lost));
             }
             let mut case = sides.case.clone();
-            (case.context.planned, case.context.culprit) =
-                (sides.offloaded[0].map.clone(), site.tensor.clone());
+            (case.context.planned, case.context.culprit) = (sides.planned().cloned(), site.tensor.clone());
             self.failure(case, step, breaches, site, Raised::by(&seen.status).filter(|_| !seen.fired))
         };
         let ends = trial.record(&self.worker.capabilities, step, sorted, |_| (true, true), failure);
@@ -160,7 +164,7 @@ impl Run<'_> {
         }
         // An edit comes only in a layout that holds without it.
         let is_lost = lost.is_some_and(|it| it.observed == Fact::Unedited);
-        let is_users = case.follows_surgery(step);
+        let is_users = case.follows_surgery(step) || case.is_program();
         let reads_child = |Spot { module, tensor, .. }: &Spot| {
             !self.outline.preloads && tensor.as_ref().is_some_and(|it| path::split(it).0 != module)
         };

@@ -29,7 +29,7 @@ use crate::{
         About, Case,
         real::{Context, FORWARD, LOADING, Purpose, RealCase, SURGERY},
     },
-    oracle::twin::{Sides, Verdicts},
+    oracle::twin::{Sides, Verdicts, program},
     source::layouts,
     support::error::Result,
     worker::Worker,
@@ -71,6 +71,7 @@ pub fn run(worker: &mut Worker, case: &RealCase, about: &About) -> Result<Trial>
 fn run_as_it_is(worker: &mut Worker, case: &RealCase, about: &About) -> Result<Trial> {
     // A library need not load checkpoints to know where a real model's is, and none may write to it.
     let mut trial = Trial { imposed: vec![Clause::TripUntouched], ..Trial::default() };
+    trial.imposed.extend(program::CLAUSES.iter().filter(|_| case.is_program()));
     if worker.launch.python.is_none() {
         trial.decline(0, Decline::Adapter, "a real model needs a Python adapter".into());
         return Ok(trial);
@@ -155,7 +156,7 @@ impl Run<'_> {
                 return self.decline(step, by, reason);
             }
             self.note_promises(sides);
-            self.trial.planned.clone_from(&seen[0].map);
+            self.trial.planned = sides.planned().cloned();
             let faulted = *fired && *status != Status::Done;
             let verdicts = if faulted { sides.judge_fault() } else { as_retry(sides.judge(), retry) };
             if or_stop!(self.record(sides, verdicts)) {
@@ -224,6 +225,9 @@ pub fn twin_failure(case: &RealCase, plain: &[Seen]) -> Option<String> {
 fn unjudged(sides: Sides<'_>) -> Option<(Decline, String)> {
     let (_, seen) = sides.now();
     let device = sides.case.layout.device;
+    if let (Status::Declined { reason }, true) = (&seen.status, sides.case.is_program()) {
+        return Some((Decline::Idle, reason.clone()));
+    }
     let holds_some = match (&seen.map, &seen.slots) {
         (Some(map), _) => map.values().any(|to| *to == Target::Device(device)),
         // A library may keep no map of a model that is all in one place.

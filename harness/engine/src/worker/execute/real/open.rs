@@ -5,7 +5,7 @@ use std::{
     fs,
     path::{Path, PathBuf},
     sync::Arc,
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
 use offcheck_protocol::{
@@ -19,6 +19,9 @@ use crate::{
     support::error::{Error, Result},
     worker::{Scratch, Worker},
 };
+
+/// The worker keeps the time of each test itself, so this is only a last resort.
+const LONGEST_SUITE: Duration = Duration::from_secs(6 * 3600);
 
 /// An answer, or why there is none although neither the user nor the adapter is at fault.
 pub type Fallible<T> = Result<std::result::Result<T, Stop>>;
@@ -46,6 +49,12 @@ pub struct Open {
 type Files = BTreeSet<(String, Option<SystemTime>)>;
 
 impl Open {
+    /// Each run of a program has a fresh process anyway, so all that is kept is what its twin did.
+    pub fn refresh(&mut self) -> bool {
+        self.twins.clear();
+        self.model.program.is_some()
+    }
+
     fn written(&self) -> Option<Vec<String>> {
         let now = checkpoint(self.folder.path());
         let names: BTreeSet<_> =
@@ -93,7 +102,11 @@ pub fn warm(worker: &mut Worker) -> Result<Arc<[Kind]>> {
 
 /// The worker's own folder may be in memory, where real weights would not fit.
 pub fn parent_folder(worker: &Worker, model: &Model) -> PathBuf {
-    if model.full_size { std::env::temp_dir() } else { worker.scratch().to_owned() }
+    if model.full_size || model.program.is_some() {
+        std::env::temp_dir()
+    } else {
+        worker.scratch().to_owned()
+    }
 }
 
 /// Builds a model, unless the worker has it open.
@@ -105,14 +118,21 @@ pub fn open(worker: &mut Worker, model: &Model) -> Fallible<Arc<Outline>> {
     if let Some(open) = worker.open.as_ref().filter(is_it) {
         return Ok(Ok(open.outline.clone()));
     }
-    worker.open = None;
-    let folder = Scratch::below(&parent_folder(worker, model))?;
+    // A program leaves its imports and its caches in the process.
+    if worker.open.take().is_some_and(|open| open.model.program.is_some()) {
+        worker.refresh()?;
+    }
+    let (folder, seconds) =
+        (Scratch::below(&parent_folder(worker, model))?, worker.limits.step.as_secs_f64());
     let build = |worker: &mut Worker| {
-        ask(worker, Ask::Open { model: model.clone(), folder: folder.path().to_owned() })
+        ask(worker, Ask::Open { model: model.clone(), folder: folder.path().to_owned(), seconds })
     };
-    // Any other source may mean a download.
-    let told =
-        if model.source.starts_with("type:") { build(worker) } else { worker.with_time_to_start(build) };
+    let told = match &model.program {
+        Some(_) => worker.with_step_limit(LONGEST_SUITE, build),
+        None if model.source.starts_with("type:") => build(worker),
+        // It may mean a download.
+        None => worker.with_time_to_start(build),
+    };
     let outline = match told? {
         Ok(Told::Opened(outline)) => Arc::new(outline),
         Ok(_) => return Err(owes(worker)),
@@ -140,7 +160,8 @@ pub fn take(
         fs::create_dir_all(&files).map_err(Error::io("create", &files))?;
         let (layout, options) = (case.layout.clone(), case.options.clone());
         let cure = case.context.cure.clone().filter(|_| !plain);
-        Ask::Place { layout, options, plain, row_by_row: case.context.row_by_row, cure, look }
+        let (row_by_row, steps) = (case.context.row_by_row, case.steps.clone());
+        Ask::Place { layout, options, plain, row_by_row, cure, steps, look }
     } else {
         Ask::Step { step: case.written(step).to_owned(), surgery: case.surgery.clone(), fault, look }
     };
