@@ -69,8 +69,11 @@ static int in_folder(int fd, const char *path) {
 }
 
 static int is_listed(const char *folders, char *file) {
+  // The kernel lets a program use shared memory, whose calls do not come here. Files there are not its own.
+  const char *refused = getenv("OFFCHECK_REFUSED"), shared[] = "/dev/shm/";
+  if (refused && strstr(file, shared) == file && strstr(refused, shared) != refused) return 1;
   size_t length = strrchr(file, '/') - file;
-  for (const char *end; (end = strchr(folders, '\n')); folders = end + 1)
+  for (const char *end; folders && (end = strchr(folders, '\n')); folders = end + 1)
     if ((size_t)(end - folders) == length && strncmp(folders, file, length) == 0) return 1;
   return 0;
 }
@@ -79,7 +82,7 @@ static int is_listed(const char *folders, char *file) {
 static int is_guarded(int fd, const char *path) {
   const char *folders = getenv("OFFCHECK_READ_ONLY");
   char name[PATH_MAX + 32], resolved[PATH_MAX + 1];
-  if (!folders || !path) return 0;
+  if (!(folders || getenv("OFFCHECK_REFUSED")) || !path) return 0;
   if (path[0] == '/' || fd == AT_FDCWD) snprintf(name, sizeof name, "%s%s", path[0] == '/' ? "" : "./", path);
   else snprintf(name, sizeof name, "/proc/self/fd/%d/%s", fd, path);
   int guarded = realpath(name, resolved) && is_listed(folders, resolved);
@@ -149,11 +152,12 @@ WRITES(copy_file_range, (int from, off64_t *a, int fd, off64_t *b, size_t n, uns
     return checked(refused ? -1 : REAL(name) arguments, b, to);                               \
   }
 #define CHECKS(name, parameters, arguments, fd, path) \
-  int name parameters { return checked(REAL(name) arguments, fd, path); }
+  int name parameters { return checked(is_guarded(fd, path) ? -1 : REAL(name) arguments, fd, path); }
 #define STREAMS(name)                                                          \
   FILE *name(const char *path, const char *mode) {                             \
-    FILE *stream = REAL(name)(path, mode);                                     \
-    if (!stream && strpbrk(mode, "wa+")) checked(-1, AT_FDCWD, path);          \
+    const char *written = strpbrk(mode, "wa+") ? path : NULL;                  \
+    FILE *stream = is_guarded(AT_FDCWD, written) ? NULL : REAL(name)(path, mode); \
+    checked(stream ? 0 : -1, AT_FDCWD, written);                               \
     return stream;                                                             \
   }
 

@@ -91,7 +91,7 @@ fn a_fix_in_the_adapters_own_file_passes_and_is_reported() {
     let desk = Desk::new();
     desk.write("before/adapter.py", &library(&["Embedding", "Conv1d"]));
     desk.write("adapter.py", &library(&["Conv1d"]).replace("spoil", "renamed"));
-    let said = desk.offcheck(&format!("run adapter.py --baseline before {SEARCH}"), 0);
+    let said = desk.offcheck(&format!("run adapter.py --baseline before {SEARCH} --verbose"), 0);
     assert_has(&said, &["  old      baseline-same-state.values", "  fixed    "]);
     let fixed = &desk.json("out/report.json")["baseline"]["fixed"][0];
     assert_has(&desk.read(&format!("out/{}", fixed["case"].as_str().unwrap())), &["embedding"]);
@@ -159,7 +159,7 @@ fn deep_a_failure_that_a_fix_uncovers_is_said_to_fail_on_the_baseline_too() {
     let raises = "if any(isinstance(each, nn.Conv1d) for each in model.modules()): raise RuntimeError";
     desk.write("before/adapter.py", &offloading_after(raises, &["Conv1d"]));
     desk.write("adapter.py", &offloading_after("pass", &["Conv1d"]));
-    let said = desk.offcheck(&format!("run adapter.py --baseline before {SEARCH}"), 1);
+    let said = desk.offcheck(&format!("run adapter.py --baseline before {SEARCH} --verbose"), 1);
     assert_has(&said, &["may only have uncovered it"]);
     assert!(findings(&desk, false).iter().all(|finding| finding["passes_on"].is_null()));
 }
@@ -174,7 +174,7 @@ fn an_advisory_fails_the_run_only_if_it_held_on_the_baseline() {
     let (good, bad) = ("'cmd:python3 worker.py'", "'cmd:env FROZEN_BUG=1 python3 worker.py'");
     desk.offcheck(&format!("run {bad} --baseline {bad} {SEARCH}"), 0);
     assert_has(
-        &desk.offcheck(&format!("run {bad} --baseline {good} {SEARCH}"), 1),
+        &desk.offcheck(&format!("run {bad} --baseline {good} {SEARCH} --verbose"), 1),
         &["FAILED same-state.values"],
     );
 }

@@ -19,6 +19,7 @@ mod models;
 mod new_adapter;
 mod options;
 mod plants;
+mod programs;
 mod races;
 mod real_use;
 mod releases;

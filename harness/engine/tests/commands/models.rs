@@ -29,7 +29,7 @@ fn run(desk: &Desk, line: &str, status: i32) -> (String, Value) {
 fn one_cause_in_two_models_is_one_finding_that_says_where_and_can_be_excused() {
     let desk = desk();
     let models = "accelerate --devices cpu --cases 2 --model m.py:Peeks --model m.py:PeeksToo --model m.py:Sound --jobs 1";
-    let (said, report) = run(&desk, &format!("{models} --no-known"), 1);
+    let (said, report) = run(&desk, &format!("{models} --no-known --verbose"), 1);
     let [finding] = &report["findings"].as_array().unwrap()[..] else { panic!("{said}") };
     assert_eq!(finding["models"], json!(["m.py:Peeks", "m.py:PeeksToo"]));
     let site = &finding["site"];
@@ -53,7 +53,7 @@ fn one_cause_in_two_models_is_one_finding_that_says_where_and_can_be_excused() {
     let (_, report) = run(&desk, &format!("{models} --known known.toml"), 0);
     assert_eq!(report["findings"][0]["known"], true);
     desk.write("m.py", &MODELS.replace("x + self.middle.bias", "self.middle(x)"));
-    assert_has(&run(&desk, &format!("{models} --known known.toml"), 1).0, &["STALE"]);
+    assert_has(&run(&desk, &format!("{models} --known known.toml"), 1).0, &["Stale known failure"]);
 }
 
 #[test]
@@ -252,7 +252,8 @@ fn a_default_search_has_generated_models_if_the_adapter_opts_in() {
     let desk = desk();
     let opted = "    generated_models = {'it is a toy': '!resident'}\n    rejects =";
     desk.write("offloads.py", &OFFLOADS.replace("    rejects =", opted));
-    let (said, report) = run(&desk, "offloads.py --devices cpu --jobs 1 --cases 200 --no-scripts", 0);
+    let (said, report) =
+        run(&desk, "offloads.py --devices cpu --jobs 1 --cases 200 --no-scripts --verbose", 0);
     assert_eq!(report["cases"], 200);
     assert_eq!(report["models"]["generated"]["generated"]["judged"], 4);
     assert_has(&said, &["4 generated models, 0 skipped", "No generated model had"]);

@@ -29,7 +29,7 @@ use super::{
 use crate::{
     report::{Attempt, Report, text},
     source::Shard,
-    support::error::{Exit, Result},
+    support::error::{Error, Exit, Result},
     worker::{
         Subject,
         subject::{defaults, seconds},
@@ -159,6 +159,17 @@ impl Search {
     /// A program that is given no model brings its own.
     fn sources(&self) -> &[String] {
         if self.model.is_empty() { self.program.as_slice() } else { &self.model }
+    }
+
+    fn check_arguments(&self) -> Result<()> {
+        let problem = match (self.args.iter().any(|it| it.contains("{model}")), self.model.is_empty()) {
+            (true, true) => "{model} needs a --model, such as --model type:llama",
+            (false, false) if self.program.is_some() => {
+                "the program is not told of --model: put {model} among its arguments, after `--`"
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::Usage(problem.into()))
     }
 
     fn program(&self) -> Option<Program> {

@@ -58,6 +58,7 @@ pub fn run_watched(search: &Search, extras: &Extras<'_>, console: &Console) -> R
 fn run_in(attempt: &mut Attempt, search: &Search, extras: &Extras<'_>, console: &Console) -> Result<Report> {
     let seed = search.seed.unwrap_or_else(random_seed);
     // Everything that the user gave is read before anything slow starts.
+    search.check_arguments()?;
     let tree = search.from.as_deref().map(Case::read).transpose()?;
     search.known.as_deref().map(KnownFile::read).transpose()?;
     if tree.as_ref().is_some_and(|tree| tree.real.is_some()) {

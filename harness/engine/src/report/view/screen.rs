@@ -166,11 +166,11 @@ fn counts(report: &Report) -> String {
         (advisories > 0).then(|| count(advisories, "flaw") + " in what the library does not promise");
     let standings = report.invariants.keys().map(|invariant| report.standing(*invariant)).counts();
     let of = |which: &[Standing]| which.iter().filter_map(|it| standings.get(it)).sum::<usize>();
-    let held = format!(
-        "{} of {} properties held",
-        of(&[Standing::Held, Standing::PartlyClaimed]),
-        report.invariants.len()
-    );
+    let held = of(&[Standing::Held, Standing::PartlyClaimed]);
+    let broken = of(&[Standing::Violated, Standing::KnownToFail]);
+    let untested = report.invariants.len() - held - broken;
+    let held = format!("and of the properties {held} held, {broken} broke and {untested} went untested");
     let all = text::excused(report).into_iter().chain(advisories).chain([held]).join(", ");
+    let all = all.trim_start_matches("and ");
     format!("In the report, and with --verbose: {all}.")
 }

@@ -84,6 +84,8 @@ class Acting:
     def _raised(self, error: BaseException) -> Json:
         is_status = isinstance(error, SystemExit) and isinstance(error.code, int)
         message = f"exit status {error}" if is_status else printable(str(error))
+        # pytest's account of the operands has their addresses.
+        message = message.partition("\n + ")[0]
         origin = Blame(self._placer.adapter, ()).origin(error)
         return {
             "is": "raised",

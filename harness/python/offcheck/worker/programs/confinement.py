@@ -11,8 +11,9 @@ from typing import Any
 
 _REFUSED = "OFFCHECK_REFUSED"
 """The file in which `diskfault.c` notes a path that was refused, before it ends the process."""
-_DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/shm", "/proc/self")
-"""multiprocessing keeps its locks in /dev/shm."""
+_DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/proc/self")
+_SHARED_MEMORY = "/dev/shm/"
+"""multiprocessing keeps its locks there. `diskfault.c` guards the files, unless our own are among them."""
 
 # Landlock, as in the kernel's uapi/linux/landlock.h.
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF, _NO_NEW_PRIVS = 444, 445, 446, 38
@@ -33,10 +34,12 @@ def is_available() -> bool:
 
 def confine(folders: Collection[str], log: str) -> None:
     """For good. The `log` must be in one of the folders."""
+    _pass_on_the_shim()
+    shared = [_SHARED_MEMORY] * (not log.startswith(_SHARED_MEMORY))
     on_files = _WRITE_FILE | _TRUNCATE
     every = on_files | _REMOVE_MAKE_AND_MOVE
     rules = _call(_libc.syscall(_CREATE_RULESET, struct.pack("Q", every), 8, 0))
-    for path in filter(os.path.exists, (*folders, *_DEVICES)):
+    for path in filter(os.path.exists, (*folders, *_DEVICES, *shared)):
         opened, rights = os.open(path, os.O_PATH), every if os.path.isdir(path) else on_files
         _call(_libc.syscall(_ADD_RULE, rules, 1, struct.pack("=Qi", rights, opened), 0))
         os.close(opened)
@@ -64,6 +67,13 @@ def refused(log: str) -> str | None:
         if os.path.exists(log)
         else None
     )
+
+
+def _pass_on_the_shim() -> None:
+    """It is named as a descriptor of the engine's, which no confined process may look at."""
+    ours, *others = os.environ["LD_PRELOAD"].split(":")
+    os.environ["LD_PRELOAD"] = ":".join([f"/proc/{os.getpid()}/fd/{os.open(ours, os.O_RDONLY)}", *others])
+    del os.environ["OFFCHECK_DISK_FAULTS"]
 
 
 def _call(result: int) -> int:

@@ -106,7 +106,9 @@ impl Plan {
         }
         let Offer { steps: mut own_steps, sample, offloads, generated, .. } = offer;
         own_steps.retain(|step| pins.takes(&step.name) && search.program.is_none());
-        check_program(search, &pins)?;
+        if search.program.is_some() && pins.dtype.is_some() {
+            return Err(Error::Usage("a program chooses its own dtype, so --option cannot set that".into()));
+        }
         let generated = Share::of(search).filter(|_| generated);
         let plan = Self { seed, planned, budgets, pins, own_steps, generated, ..Self::default() };
         let mut named: Vec<_> = search.sources().iter().map(|source| tidy(source)).collect();
@@ -171,20 +173,6 @@ impl Plan {
         );
         format!("{:016x}", Dice::new(0).with(&asked).roll())
     }
-}
-
-fn check_program(search: &Search, pins: &Pins) -> Result<()> {
-    let names_model = search.args.iter().any(|it| it.contains("{model}"));
-    let problem = match search.program {
-        None => return Ok(()),
-        _ if names_model && search.model.is_empty() => "{model} needs a --model, such as --model type:llama",
-        _ if !names_model && !search.model.is_empty() => {
-            "the program is not told of --model: put {model} among its arguments, after `--`"
-        }
-        _ if pins.dtype.is_some() => "a program chooses its own dtype, so --option cannot set that",
-        _ => return Ok(()),
-    };
-    Err(Error::Usage(problem.into()))
 }
 
 fn ask(worker: &mut Worker, request: Ask) -> Result<Told> {
