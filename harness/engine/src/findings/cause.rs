@@ -8,7 +8,7 @@ use std::{
 use offcheck_protocol::Line;
 use serde::{Deserialize, Serialize};
 
-use super::{cure::Cure, known::Entry};
+use super::known::Entry;
 use crate::{
     case::{Case, Tag, real::traits},
     support::dice::Dice,
@@ -51,6 +51,19 @@ pub struct ChangedLine {
     /// The line.
     #[serde(flatten)]
     pub line: Line,
+}
+
+/// A change under which the failing cases pass. docs/reference/reports.md describes the fields.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+#[expect(
+    missing_docs,
+    reason = "docs/reference/reports.md describes every field, for files and for code alike"
+)]
+pub struct Cure {
+    pub advice: String,
+    pub lines: Option<String>,
+    pub cases: usize,
 }
 
 #[derive(Clone, Debug, Default)]

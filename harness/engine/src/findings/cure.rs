@@ -6,9 +6,8 @@ use offcheck_protocol::{
     Clause,
     real::{self, Ask, Clue, Told},
 };
-use serde::{Deserialize, Serialize};
 
-use super::Cause;
+use super::{Cause, Cure};
 use crate::{
     case::real::RealCase,
     oracle::twin::{Slip, is_of_values},
@@ -21,19 +20,6 @@ use crate::{
 
 /// Each further failure adds a clue. A model that needs more has no cure that is short enough to read.
 const MOST_CLUES: usize = 8;
-
-/// A change under which the failing cases pass. docs/reference/reports.md describes the fields.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-#[expect(
-    missing_docs,
-    reason = "docs/reference/reports.md describes every field, for files and for code alike"
-)]
-pub struct Cure {
-    pub advice: String,
-    pub lines: Option<String>,
-    pub cases: usize,
-}
 
 /// What came of the cases with a change.
 enum Outcome {

@@ -12,4 +12,4 @@ pub mod reduce;
 pub mod script;
 pub mod triage;
 
-pub use cause::{Cause, ChangedLine, Shows};
+pub use cause::{Cause, ChangedLine, Cure, Shows};

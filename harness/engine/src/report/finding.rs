@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     case::real::traits,
-    findings::{Cause, ChangedLine, Shows, cure::Cure, reduce::module_count},
+    findings::{Cause, ChangedLine, Cure, Shows, reduce::module_count},
     oracle::{
         evidence::Mismatch,
         twin::{Party, Site},

@@ -47,7 +47,7 @@ pub(crate) use view::{View, show_cause};
 
 use crate::{case::FaultKind, source::Shard, support::error::Exit};
 pub use crate::{
-    findings::{ChangedLine, Shows, cure::Cure},
+    findings::{ChangedLine, Cure, Shows},
     oracle::{
         evidence::Mismatch,
         twin::{Party, Site, Slip},

@@ -77,7 +77,7 @@ fn disk_faults_strike_wherever_the_cache_is_or_the_run_says_that_they_cannot() {
     desk.write("case.toml", ON_DISK);
     let options = "case.toml --devices cpu --no-scripts";
     let said = desk.offcheck(&format!("'OFFCHECK_CACHE=a b:c' replay torn.py {options}"), 1);
-    assert_has(&said, &["recovers.surgery"]);
+    assert_has(&said, &["update leaves the model changed after an error"]);
 
     desk.write("python", &format!("#!/bin/sh\nunset LD_PRELOAD\nexec {} \"$@\"", env!("OFFCHECK_PYTHON")));
     assert!(Command::new("chmod").arg("+x").arg(desk.path("python")).status().unwrap().success());

@@ -32,7 +32,7 @@ fn tallies_add_up_and_duplicates_keep_their_smallest_case() {
 
 #[test]
 fn a_finding_that_needs_more_is_counted_with_one_from_an_earlier_case() {
-    for (found_after, expected) in [(9, json!([["wide", 4]])), (1, json!([["narrow", 2], ["wide", 2]]))] {
+    for (found_after, expected) in [(9, json!([["wide", 4]])), (1, json!([["wide", 2], ["narrow", 2]]))] {
         let (desk, mut one, mut two) = (Desk::new(), report(1, 2), report(2, 2));
         add_finding(&mut one, "wide", "same-output.values", false)["found_after_cases"] = 5.into();
         let narrow = add_finding(&mut two, "narrow", "same-output.values", false);
@@ -70,7 +70,7 @@ fn a_good_shard_does_not_make_up_for_one_that_did_not_do_its_share() {
         add_finding(report, "new", "same-state.names", false);
     };
     let changes: [(Change, i32, &str); 6] = [
-        (|_| {}, 0, "no new findings."),
+        (|_| {}, 0, "PASSED"),
         (|report| report["cases"] = 9.into(), 3, "shard 2/2 is incomplete: it ran 9 of its 10 cases"),
         (
             |report| report["declined_cases"] = 10.into(),

@@ -12,9 +12,10 @@ fn desk() -> Desk {
 }
 
 /// Each program of `toys/programs.py`, and what is said of it with its middle layer on disk.
-const PROGRAMS: [(&str, &str); 15] = [
+const PROGRAMS: [(&str, &str); 16] = [
     ("loses", "writes to 1.weight while that is offloaded"),
     ("loses_unseen", "writes to 1.bias while that is offloaded"),
+    ("assigns", "writes to 1.bias while that is offloaded"),
     ("reads", "computes with 1.weight while that is offloaded"),
     ("moves", "passed"),
     ("writes", "mine.txt, which was refused"),

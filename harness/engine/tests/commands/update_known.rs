@@ -25,7 +25,7 @@ fn deep_findings_come_and_go_and_the_users_words_stay() {
         &desk.read("ci/known.toml"),
         &[OTHER_VERSION, r#"versions = ">=1.0""#, r#"errors = ["Refused"]"#, added],
     );
-    assert_has(&desk.offcheck(&format!("TOY_BUG=1 {run} --known ci/known.toml"), 0), &["known to fail"]);
+    assert_has(&desk.offcheck(&format!("TOY_BUG=1 {run} --known ci/known.toml"), 0), &["1 known failure"]);
 
     assert_has(&desk.offcheck(&format!("{run} --update-known ci/known.toml"), 0), &["removed"]);
     assert_eq!(desk.read("ci/known.toml"), OTHER_VERSION);

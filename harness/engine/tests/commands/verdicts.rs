@@ -26,7 +26,14 @@ fn a_shipped_known_failure_explains_a_named_model_and_does_not_excuse_it() {
     let (said, report) = run(&desk(), "run transformers --devices cpu --model type:rwkv --cases 1", 1);
     let finding = &report["findings"][0];
     assert_eq!((&finding["cause"], &finding["known"]), (&"tf-rwkv-output".into(), &false.into()), "{said}");
-    assert_has(&said, &["the known bug tf-rwkv-output", "type:rwkv fails when offloaded"]);
+    assert_has(
+        &said,
+        &[
+            "(known as tf-rwkv-output)",
+            "Keep `attention.output` and `feed_forward.value` loaded",
+            "type:rwkv fails when offloaded",
+        ],
+    );
 }
 
 #[test]
@@ -127,7 +134,7 @@ fn placement_is_judged_after_an_edit() {
 fn an_edit_that_differs_from_itself_gets_no_verdict() {
     let (said, _) =
         run(&desk(), "run offloads.py --devices cpu --model m.py:Sound --surgery m.py:wavers_in_edit", 3);
-    assert_has(&said, &["differs from itself in surgery"]);
+    assert_has(&said, &["surgery differs from itself"]);
 }
 
 #[test]

@@ -17,9 +17,10 @@ _MOST_KEPT = 10
 
 _KEEP = """\
 for name, module in {owner}.named_modules():  # after loading
-    if name.endswith({names}) and getattr(getattr(module, "_hf_hook", None), "offload", False):
-        module._hf_hook.pre_forward(module)
-        module._hf_hook.offload = False"""
+    hook = getattr(module, "_hf_hook", None)
+    if name.endswith({names}) and getattr(hook, "offload", False):
+        hook.pre_forward(module)
+        hook.offload = False"""
 
 _SAME_DEVICE = """\
 for module in model.modules():  # after loading

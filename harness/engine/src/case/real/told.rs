@@ -64,7 +64,7 @@ impl RealCase {
         };
         match self.layout.map.as_ref().or(planned) {
             Some(map) => {
-                let map = format!("device_map={{{}}}", map.iter().map(entry).join(", "));
+                let map = format!("with device_map={{{}}}", map.iter().map(entry).join(", "));
                 [map].into_iter().chain(self.chosen()).join(", ")
             }
             None => format!("{}, running on {}", self.setting(None), self.layout.device),

@@ -74,7 +74,14 @@ pub(super) fn in_users_code<'a>(close: Sides<'a>, lost: Option<&str>) -> Option<
     let raised = now.called_at.as_ref().filter(|_| matches!(now.status, Status::Raised { origin: None, .. }));
     match (write(close.offloaded).or_else(|| write(close.twin)), handled, raised) {
         (Some(spot), ..) => Some((Some(spot), Some(Slip::WritesCopy), Party::Edit)),
-        (_, Some(spot), _) => Some((Some(spot), Some(Slip::UsesPlaceholder), Party::Edit)),
+        (_, Some(spot), _) => {
+            let writes = close.offloaded.iter().any(|seen| seen.writes.contains(spot));
+            Some((
+                Some(spot),
+                Some(if writes { Slip::WritesCopy } else { Slip::UsesPlaceholder }),
+                Party::Edit,
+            ))
+        }
         // A test also raises for what a model has got wrong.
         (.., Some(spot)) if now.touch.is_none() => Some((Some(spot), None, Party::Edit)),
         _ => None,

@@ -31,6 +31,12 @@ def loses_unseen():
     placed()[1].bias.data.add_(1)
 
 
+def assigns():
+    model = placed()
+    model[1].bias = nn.Parameter(torch.zeros(4))
+    run(model)
+
+
 def reads():
     torch.save(placed()[1].weight.abs().max().item(), os.path.join(sys.argv[2], "largest.pt"))
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import MethodType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -22,7 +22,9 @@ from offcheck.wire import Json
 from offcheck.worker import choices
 from offcheck.worker.programs.fitting import fitted
 from offcheck.worker.programs.interception import Call
+from offcheck.worker.programs.moves import is_kept_in_place, keep_in_place
 from offcheck.worker.real.digests import Store
+from offcheck.worker.real.handling import caller
 from offcheck.worker.real.outline import units_of
 
 AS_WRITTEN = Way("own", lambda: None)
@@ -80,12 +82,12 @@ class Placer:
 
     def _offload(self, call: Call) -> Any:
         model = call.first_argument()
-        is_new = _is_model(model) and not any(
-            hasattr(it, "_offcheck_placed") for it in root_of(model).modules()
-        )
-        if not _is_model(model) or (self.way is AS_WRITTEN and not self.plain):
+        is_new = _is_model(model) and not is_kept_in_place(model)
+        if not _is_model(model) or caller().f_locals.get("self") is model:
+            return call.as_written()  # A pipeline offloads itself again after each call.
+        if self.way is AS_WRITTEN and not self.plain:
             result = call.as_written()
-            self.has_offloaded |= _is_model(model) and self._is_offloaded(model)
+            self.has_offloaded |= self._is_offloaded(model)
         else:
             result = self._placed(model, call) if is_new else model
         if is_new:
@@ -104,7 +106,7 @@ class Placer:
             self.has_offloaded |= self._is_offloaded(model) or self.cure is not None
         else:
             model = on_device(model, self.device)
-        _keep_in_place(model)
+        keep_in_place(model)
         return model
 
     def _in_layout(self, model: Any, call: Call, layout: Json) -> Any:
@@ -156,31 +158,3 @@ def _drawing_nothing() -> Iterator[None]:
     with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
         yield
     random.setstate(state)
-
-
-def _keep_in_place(model: Any) -> None:
-    """Moving a model is the program's way to place it, which the layout replaces. A cast still happens."""
-
-    def to(self: Any, *args: Any, **kwargs: Any) -> Any:
-        dtypes = [getattr(it, "dtype", it) for it in (*args, *kwargs.values())]
-        dtype = next((it for it in dtypes if isinstance(it, torch.dtype)), None)
-        return self if dtype is None else type(self).to(self, dtype=dtype)
-
-    def cuda(self: Any, *_: Any, **__: Any) -> Any:
-        return self
-
-    def _apply(self: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-        probes = [torch.empty(0, dtype=it) for it in (torch.float64, torch.float16)]
-        cast = next((new for it in probes if (new := function(it).dtype) != it.dtype), None)
-        if cast is None:
-            return self
-        return type(self)._apply(
-            self, lambda it: it.to(cast) if it.is_floating_point() else it, *args, **kwargs
-        )
-
-    parts = [model] if isinstance(model, nn.Module) else [model, *root_of(model).children()]
-    for part in parts:
-        # Methods, so that a copy of the model gets its own.
-        vars(part).update(
-            {it.__name__: MethodType(it, part) for it in (to, cuda, _apply)}, _offcheck_placed=True
-        )

@@ -42,7 +42,8 @@ class Witness:
         register_module_forward_pre_hook(self._before)
         register_module_forward_hook(self._after, always_call=True)
         if closely:
-            self._handling.__enter__()  # type: ignore[no-untyped-call]
+            self._for_good = self._handling.watching()
+            self._for_good.__enter__()
 
     def begin(self) -> None:
         self._output: list[Json] = []

@@ -3,12 +3,16 @@
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import (
+    register_module_buffer_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
@@ -37,14 +41,21 @@ class Handling(TorchFunctionMode):
         self._writes: dict[str, Json] = {}
         self._touch: Json | None = None
 
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with (
+            register_module_parameter_registration_hook(self._assigned),
+            register_module_buffer_registration_hook(self._assigned),
+            self,
+        ):
+            yield
+
     def seen(self) -> Json:
         return {"writes": [*self._writes.values()], "handled": self._touch}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-        frame = next((it for it in frames if not _module_of(it).startswith(("torch.", "offcheck."))), None)
-        if frame is None or not _is_users(frame) or self._is_a_models(frame):
+        if not (frame := self._users_caller()):
             return func(*args, **kwargs)
         name, leaves = getattr(func, "__name__", ""), tree_leaves((args, kwargs))
         tensors = [it for it in leaves if isinstance(it, Tensor)]
@@ -69,10 +80,20 @@ class Handling(TorchFunctionMode):
         to_meta = any(isinstance(it, torch.device) and it.type == "meta" for it in leaves)
         return _spot(frame, frame.f_lineno, path) if path or to_meta else None
 
-    def _is_a_models(self, frame: FrameType) -> bool:
-        """A user may have written the model too."""
+    def _assigned(self, module: nn.Module, name: str, _: Tensor | None) -> None:
+        if frame := self._users_caller():
+            for start, root in self._roots().items():
+                for path in (path for path, each in root.named_modules() if each is module):
+                    tensor = start + f"{path}.{name}".lstrip(".")
+                    self._writes.setdefault(tensor, _spot(frame, frame.f_lineno, tensor))
+
+    def _users_caller(self) -> FrameType | None:
+        """Who has called torch, if that is the user's code, and not that of a model of theirs."""
+        if not is_users(frame := caller()):
+            return None
         own = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
-        return isinstance(own, nn.Module) and any(own in root.modules() for root in self._roots().values())
+        is_a_models = isinstance(own, nn.Module) and any(own in it.modules() for it in self._roots().values())
+        return None if is_a_models else frame
 
     def _names(self, tensor: Tensor) -> Iterator[str]:
         for start, root in self._roots().items():
@@ -83,10 +104,18 @@ class Handling(TorchFunctionMode):
                     yield from (start + f"{path}.{name}".lstrip(".") for name in found)
 
 
+def caller() -> FrameType:
+    """The innermost running code that is neither torch's nor ours."""
+    frame = sys._getframe(1)
+    while frame.f_back and _module_of(frame).startswith(("torch.", "offcheck.")):
+        frame = frame.f_back
+    return frame
+
+
 def called_at(error: BaseException) -> Json | None:
     """The last line of that code before an error."""
     frames = list(traceback.walk_tb(error.__traceback__))[::-1]
-    return next((_spot(frame, line, None) for frame, line in frames if _is_users(frame)), None)
+    return next((_spot(frame, line, None) for frame, line in frames if is_users(frame)), None)
 
 
 def _is_in(tensor: Tensor, own: Tensor) -> bool:
@@ -99,7 +128,7 @@ def _is_in(tensor: Tensor, own: Tensor) -> bool:
     return False
 
 
-def _is_users(frame: FrameType) -> bool:
+def is_users(frame: FrameType) -> bool:
     return _module_of(frame).partition(".")[0] not in _NOT_THE_USERS
 
 

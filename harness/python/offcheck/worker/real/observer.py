@@ -69,7 +69,10 @@ class Observer:
         handling = Handling(lambda: {"": root_of(self._placed.model)}) if is_users else None
         seen: Json = {"status": {"is": "done"}}
         try:
-            with self._measuring(seen, fault), watch.watching() if watch else handling or nullcontext():
+            with (
+                self._measuring(seen, fault),
+                looking.watching() if (looking := watch or handling) else nullcontext(),
+            ):
                 result = action()
             seen |= {"class": type(result).__name__, "output": self._outputs.describe(result, name in RUNS)}
             seen["on_accelerator"] = any(each.is_cuda for _, each in tensors_in(result))
