@@ -66,7 +66,7 @@ class Acting:
 
     def _status(self, error: BaseException | None) -> Json:
         placer, causes = self._placer, (error, error and error.__cause__, error and error.__context__)
-        on_accelerator = self._witness.on_accelerator
+        used = self._witness.devices
         if limit := next((it for it in causes if isinstance(it, self._machine.own_errors)), None):
             reason = f"the simulated devices cannot do this: {limit}"
         elif placer.declined or isinstance(error, (Declined, Skipped)):
@@ -75,8 +75,13 @@ class Acting:
             reason = ASKS_FOR_INPUT
         elif not placer.plain and not placer.has_offloaded and (error is None or placer.way is AS_WRITTEN):
             reason = "nothing was offloaded"
-        elif placer.way is AS_WRITTEN and not placer.plain and on_accelerator and placer.device == "cpu":
-            reason = "it runs on an accelerator"
+        elif (
+            placer.way is AS_WRITTEN
+            and not placer.plain
+            and used
+            and ("cuda" in used) == (placer.device == "cpu")
+        ):
+            reason = f"as it is written, it does not run on {placer.device}"
         else:
             return {"is": "done"} if error is None else self._raised(error)
         return {"is": "declined", "reason": printable(reason)}

@@ -36,12 +36,12 @@ class Placer:
     adapter: Adapter
     ways: dict[str, Way]
     layout: Json | None
-    """None for the first run, in which a model goes to the first device if the program places it at all."""
+    """None for the first run, in which a model goes to `device` if the program places it at all."""
     made_for: list[Json]
     plain: bool
     options: Json
     cure: Json | None
-    first_device: str
+    device: str
     on_placed: Callable[[Any, bool], None] = field(init=False)
     """Gets each model, and whether a way can load it again."""
     results: set[Path] = field(default_factory=set)
@@ -53,14 +53,10 @@ class Placer:
     def way(self) -> Way:
         return self.ways.get(self.layout["way"], AS_WRITTEN) if self.layout else AS_WRITTEN
 
-    @property
-    def device(self) -> str:
-        return str(placing_of(self.layout)["device"]) if self.layout else self.first_device
-
     def handle(self, call: Call) -> Any:
         paths = (it for it in (*call.args, *call.kwargs.values()) if isinstance(it, (str, Path)))
         if any(Path(it).resolve() in self.results for it in paths):
-            return call.with_placement() if call.placement is not None else call.as_written()
+            return call.as_written()
         try:
             with _drawing_nothing():
                 return self._load(call) if call.placement is not None else self._offload(call)

@@ -10,7 +10,7 @@ from typing import Any
 
 from offcheck.adapter import Adapter
 from offcheck.models.recipe import Unbuildable
-from offcheck.models.repertoire import Repertoire
+from offcheck.models.repertoire import Repertoire, placing_of
 from offcheck.models.specimen import Specimen
 from offcheck.wire import Json
 from offcheck.worker.machine import Machine
@@ -60,26 +60,34 @@ class Program:
             self._add_tokenizer()
 
     def survey(self, seconds: float) -> Json:
-        """Runs it with everything on one device."""
+        """Runs it with everything on one device: an accelerator, and for what fails there, the CPU."""
+        answers: list[Json] = []
         try:
-            run = self._begin(self._placer(None, {}, True, None), None, closely=False)
-            answers = [run.ask(seconds)]
-            while "seen" in answers[-1] and "outlines" not in answers[-1]:
-                answers.append(run.ask(seconds))
+            for device in ["cuda:0"] * bool(self._machine.accelerators) + ["cpu"]:
+                if not answers or any(_failure(it["seen"]) for it in answers if "step" in it):
+                    run = self._begin(self._placer(None, {}, True, None, device), None, closely=False)
+                    answers.append(run.ask(seconds))
+                    while "seen" in answers[-1] and "outlines" not in answers[-1]:
+                        answers.append(run.ask(seconds))
+                    self._stop()
+                    self._caches.keep_downloads(f"{self._folder}/downloads-{device}")
+                    self.write_checkpoint()
+                    if died := answers[-1].get("died"):
+                        raise Stopped(f"its process ends even without offloading ({died}){run.last_words()}")
             outline = self._outline(answers, run.last_words())
         except Stopped as stopped:
             return {"unbuilt": tidied(str(stopped), self._folder)}
         finally:
             self._stop()
-        self._caches.keep_downloads(f"{self._folder}/downloads")
-        self.write_checkpoint()
         self._import(answers[-1]["imports"])
         return {"opened": outline}
 
     def start(
         self, layout: Json, options: Json, plain: bool, cure: Json | None, steps: list[str], look: Json
     ) -> Json:
-        self._begin(self._placer(layout, options, plain, cure), steps, look["closely"])
+        self._begin(
+            self._placer(layout, options, plain, cure, placing_of(layout)["device"]), steps, look["closely"]
+        )
         return self.step()
 
     def step(self) -> Json:
@@ -94,9 +102,10 @@ class Program:
         texts = {key: tidied(status[key], self._folder) for key in ("message", "reason") if key in status}
         return {"seen": seen | {"status": status | texts}}
 
-    def _placer(self, layout: Json | None, options: Json, plain: bool, cure: Json | None) -> Placer:
-        first = "cuda:0" if self._machine.accelerators else "cpu"
-        return Placer(self._adapter, self._ways, layout, self._units, plain, options, cure, first)
+    def _placer(
+        self, layout: Json | None, options: Json, plain: bool, cure: Json | None, device: str
+    ) -> Placer:
+        return Placer(self._adapter, self._ways, layout, self._units, plain, options, cure, device)
 
     def _begin(self, placer: Placer, steps: list[str] | None, closely: bool) -> Run:
         self._stop()
@@ -129,12 +138,14 @@ class Program:
             self._run.stop()
 
     def _outline(self, answers: list[Json], last_words: str) -> Json:
-        if died := answers[-1].get("died"):
-            raise Stopped(f"its process ends even without offloading ({died}){last_words}")
-        steps = {it["step"]: it for it in answers if "step" in it}
+        # Of two runs of a step, the first counts unless only the second passes.
+        steps: dict[str, Json] = {}
+        for each in (it for it in answers if "step" in it):
+            if each["step"] not in steps or not _failure(each["seen"]):
+                steps[each["step"]] = each
         failing = {name: why for name, it in steps.items() if (why := _failure(it["seen"]))}
         passing = [name for name, it in steps.items() if name not in failing and it["has_models"]]
-        outlines = [it for it in answers[-1]["outlines"] if len(it["ways"]) > 1]
+        outlines = [it for each in answers for it in each.get("outlines", ()) if len(it["ways"]) > 1]
         if not steps or (failing and not passing):
             name, why = next(iter(failing.items()), (starting.PROGRAM, _failure(answers[-1]["seen"])))
             raise Stopped(f"{why}{last_words}" if name == starting.PROGRAM else f"{name}: {why}")
@@ -142,7 +153,7 @@ class Program:
             raise Stopped(
                 f"{_NO_MODEL}, with {' or '.join([*self._adapter.loaders, *self._adapter.placers])}"
             )
-        largest = max(outlines, key=lambda it: len(it["units"]))
+        largest: Json = max(outlines, key=lambda it: len(it["units"]))
         self._units = largest["units"]
         recipe = self._opened.recipe.text() if self._opened else None
         rest: dict[str, Any] = {"steps": {}, "forms": [], "unpromised": [], "simpler": {}, "obstacle": None}

@@ -9,7 +9,7 @@ from functools import wraps
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from offcheck.contract import Declined
@@ -37,7 +37,8 @@ class Witness:
         self._ties: dict[str, str] = {}
         self._savers: set[type] = set()
         self._depth, self._watching, self._handling = 0, ExitStack(), Handling(self._roots)
-        self.on_accelerator = False
+        self.devices: set[str] = set()
+        """The types of those on which any module has computed."""
         self.begin()
         register_module_forward_pre_hook(self._before)
         register_module_forward_hook(self._after, always_call=True)
@@ -119,13 +120,15 @@ class Witness:
                 self._watching.callback(lambda: setattr(self, "_touch", watch.touch))
 
     def _after(self, module: nn.Module, _: Any, output: Any) -> None:
-        self._depth -= module in self._modules
-        if module not in self._modules or self._depth > 0:
+        if module not in self._modules:
+            return
+        self._depth -= 1
+        self.devices |= {output.device.type} if isinstance(output, Tensor) else set()
+        if self._depth > 0:
             return
         self._watching.close()
         self._calls += 1
         for name, tensor in tensors_in(output):
-            self.on_accelerator |= tensor.is_cuda
             described = digests.summary(f"{name or 'tensor'} of forward {self._calls}", tensor, tensor)
             if len(self._output) >= _MOST_LISTED:
                 both = hashlib.sha256(repr((self._output.pop(), described)).encode()).hexdigest()
