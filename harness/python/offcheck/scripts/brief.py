@@ -45,6 +45,10 @@ class Breach:
     expected: Any
     observed: Any
 
+    @staticmethod
+    def parse(fields: Json) -> "Breach":
+        return Breach(fields["clause"], fields["promise"], **fields["evidence"])
+
     @property
     def is_an_error(self) -> bool:
         return bool(self.expected == {"error": None})
@@ -91,13 +95,12 @@ class Brief:
     breaches: list[Breach]
     raised: Json | None
     """The type of the error, and the function that raised it."""
+    title: str | None = None
 
     @staticmethod
     def parse(fields: Json) -> "Brief":
         steps = [Step(**step) for step in fields["steps"]]
-        breaches = [
-            Breach(each["clause"], each["promise"], **each["evidence"]) for each in fields["breaches"]
-        ]
+        breaches = [Breach.parse(each) for each in fields["breaches"]]
         return Brief(**{**fields, "steps": steps, "breaches": breaches})
 
     @property

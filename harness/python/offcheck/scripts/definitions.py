@@ -53,9 +53,12 @@ def _is_copied(module: str) -> bool:
 
 
 class Definitions:
-    def __init__(self, adapter: Adapter, variables: Collection[str]) -> None:
+    def __init__(self, adapter: Adapter, variables: Collection[str], without: Collection[str] = ()) -> None:
+        """A script that does `without` some of the given names may use them for other things."""
         self._classes = type(adapter).__mro__[:-1]
-        self._entries = {name: _Entry(value, helpers, name) for name, value in GIVEN.items()}
+        self._entries = {
+            name: _Entry(value, helpers, name) for name, value in GIVEN.items() if name not in without
+        }
         self._entries |= {name: _Entry(object()) for name in (*variables, "adapter")}
         self.members: set[str] = set()
         """The attributes of the adapter that the last script used."""
@@ -64,6 +67,14 @@ class Definitions:
 
     def variable(self, stem: str, owner: object) -> str:
         return self._bind(stem, _Entry(owner))
+
+    def forget_variables(self, owners: type) -> None:
+        """Frees the names of those whose owners have this type."""
+        self._entries = {name: it for name, it in self._entries.items() if not isinstance(it.value, owners)}
+
+    def values(self) -> dict[str, Any]:
+        """What each name that is no variable stands for."""
+        return {name: entry.value for name, entry in self._entries.items() if entry.home}
 
     def name_of(self, value: Any) -> str | None:
         """For a module, or a function or class at the top of one."""

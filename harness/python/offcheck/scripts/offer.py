@@ -14,15 +14,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
 from itertools import product
-from typing import Literal
+from typing import TypeVar
 
 import torch
 
 from offcheck import simcuda
-from offcheck.adapter import Adapter
 from offcheck.models import checkpoints
+from offcheck.models.generated.kinds import SOURCE
+from offcheck.models.specimen import LIBRARIES
 from offcheck.scripts.brief import Breach, Brief, Unscriptable
-from offcheck.scripts.real import RealScript
+from offcheck.scripts.header import Where, header
+from offcheck.scripts.real.write import RealScript
 from offcheck.scripts.run import Ending, in_fork, run
 from offcheck.scripts.write import Script
 from offcheck.wire import Json
@@ -31,13 +33,15 @@ from offcheck.worker.loading import BUILT_IN, load_adapter, packages_of
 from offcheck.worker.machine import MANY_DEVICES
 from offcheck.worker.real.preload import preload
 
-Where = Literal["cpu", "real", "simulated"]
+_Written = TypeVar("_Written")
 # What a new interpreter may take to import torch and the library.
 _START_SECONDS = 120
 # What recording may add to the time of the steps.
 _RECORDING_SECONDS = 10
 # Enough for a traceback.
 _OUTPUT_TAIL = 4000
+# The lines of a script that fits a bug report.
+_SHORT = 30
 _RACES_ALIKE = "This is the race of the finding."
 
 
@@ -49,10 +53,10 @@ class _Job:
     simulated: int = 2
     """How many devices to simulate, if any."""
 
-    def write(self, write: Callable[[], str], what: str, crash: str) -> str | None:
+    def write(self, write: Callable[[], _Written], what: str, crash: str) -> _Written | None:
         """Writes a script in a fork, or says why there is none. That is `crash` if the fork dies."""
 
-        def attempt() -> tuple[str | None, str]:
+        def attempt() -> tuple[_Written | None, str]:
             try:
                 return write(), ""
             except Exception as error:
@@ -65,9 +69,9 @@ class _Job:
             self.reply({"skipped": f"No {what}: {why_not}"})
         return text
 
-    def report(self, number: int, text: str, ending: Ending, wanted: Ending) -> bool:
-        """Whether a script has shown its finding: by that status, and that text in its output."""
-        shows = ending.status == wanted.status and wanted.output in ending.output
+    def report(self, number: int, text: str, ending: Ending, wanted: Ending | None) -> bool:
+        """Whether a script has shown its finding."""
+        shows = wanted is not None and ending.meets(wanted)
         attempt = {"finding": number, "script": text, "status": ending.status, "shows": shows}
         self.reply({"tried": {**attempt, "output": ending.output[-_OUTPUT_TAIL:]}})
         return shows
@@ -136,26 +140,63 @@ def _try_trees(job: _Job, batch: dict[int, Brief], where: Where) -> list[int]:
 def _try_real_models(job: _Job, findings: dict[int, Json], where: Where) -> None:
     """A script that uses no device runs alike whether or not there are simulated ones."""
     _set_up(job, where)
-    if where != "real" and any(".py" not in each["real"]["model"]["source"] for each in findings.values()):
+    if where != "real" and any(_is_named(each["real"]["model"]["source"]) for each in findings.values()):
         preload()
     for number, finding in findings.items():
         checkpoints.guard(finding["real"]["model"]["source"])
-        write = partial(_write_real, job, finding, where)
-        crash = "the model crashed while it was built"
-        if text := job.write(write, f"script for {finding['site']['key']}", crash):
-            ending = run(text, 2 * job.seconds + _START_SECONDS, None if where == "real" else tuple)
-            job.report(number, text, ending, Ending(1, "BUG: "))
+        if where != "real":
+            _import_architecture(finding["real"]["model"])
+        _try_real_model(job, number, finding, where)
 
 
-def _write_real(job: _Job, finding: Json, where: Where) -> str:
-    adapter, breach, site = load_adapter(job.backend), finding["breach"], finding["site"]
-    gpus = len(_gpus_in(finding["real"]["layout"]))
-    about = [f"In {site['architecture']}: {site['key']}"]
-    about += ["The fault may be the edit's, and not the library's."] * ("surgery" in finding["real"]["steps"])
-    about += [f"This is not promised, as {why}" for why in [finding["unpromised"]] if why]
-    header = _header(adapter, [breach["clause"], breach["promise"], *about], where if gpus else "cpu", gpus)
-    with torch.no_grad():
-        return header + RealScript(finding, adapter).text()
+def _is_named(source: str) -> bool:
+    return ".py" not in source and source != SOURCE
+
+
+def _import_architecture(model: Json) -> None:
+    """Once, and not in each fork."""
+    with suppress(Exception):
+        recipe = json.loads(model["recipe"])
+        if recipe["library"] in LIBRARIES:
+            getattr(import_module(recipe["library"]), recipe["architecture"])
+
+
+def _try_real_model(job: _Job, number: int, finding: Json, where: Where) -> None:
+    breach, seconds = Breach.parse(finding["breach"]), job.seconds + _START_SECONDS / 2
+    # A script prints the traceback of its error.
+    sign = (
+        _RACES_ALIKE if breach.is_a_race else _place_of(finding["raised"]) if finding["raised"] else "BUG: "
+    )
+    wanted = Ending(
+        0 if breach.is_a_race else 1, "BUG: " if breach.clause == "round-trip.untouched" else sign
+    )
+    for traces in (True, False):
+        write = partial(_write_real, job, finding, where, traces)
+        crash = "the model crashed or hung while its calls were recorded"
+        for text, control in job.write(write, f"script for {finding['site']['key']}", crash) or ():
+            ending = _run(text, "never", breach, where, seconds)
+            if ending.meets(wanted) and (plainly := _run(control, "never", breach, where, seconds)).status:
+                job.report(number, control, plainly, None)
+            elif job.report(number, text, ending, wanted):
+                return
+
+
+def _write_real(job: _Job, finding: Json, where: Where, traces: bool) -> list[tuple[str, str]]:
+    adapter, breach, case = load_adapter(job.backend), Breach.parse(finding["breach"]), finding["real"]
+    signal.setitimer(signal.ITIMER_REAL, 2 * job.seconds + _START_SECONDS)
+    script = RealScript(finding, adapter, traces)
+    gpus = 2 if "other-gpu" in str(case["steps"]) else max(_gpus_in(case["layout"]), default=-1) + 1
+    notes = [
+        f"It imports {place}, which it looks for in {'the current folder' if folder == '.' else folder}."
+        for place, folder in script.builder.search_path.items()
+    ]
+    notes += ["The fault may be the edit's, and not the library's."] * ("surgery" in case["steps"])
+    notes += [f"This is not promised, as {why}" for why in [finding["unpromised"]] if why]
+    library = script.builder.specimen.recipe.library
+    top = header(
+        adapter, finding.get("title"), breach, notes, where if gpus else "cpu", gpus, library=library
+    )
+    return [(top + draft.text, draft.control) for draft in script.drafts(_SHORT - top.count("\n"))]
 
 
 def _import_library(backend: str) -> None:
@@ -181,7 +222,7 @@ def _try_tree(job: _Job, number: int, brief: Brief, where: Where) -> bool:
         text = job.write(write, f"{style.__name__} script for {breach.clause}", crash)
         # Simulated devices get the values of a race right.
         wanted = Ending(0 if breach.is_a_race else 1, _sign(brief, breach))
-        if text and job.report(number, text, _run(text, brief, breach, where, job.seconds), wanted):
+        if text and job.report(number, text, _run(text, brief.reuse, breach, where, job.seconds), wanted):
             return True
     return False
 
@@ -191,24 +232,29 @@ def _write_tree(job: _Job, brief: Brief, breach: Breach, where: Where, style: Ca
         adapter = load_adapter(job.backend)
     signal.setitimer(signal.ITIMER_REAL, job.seconds + _RECORDING_SECONDS)
     gpus = job.simulated if job.simulated > 2 else _accelerators(brief)
-    header = _header(adapter, [breach.clause, breach.promise], where, gpus, brief.reuse)
-    return header + style(Script(brief, breach, adapter, job.seconds))
+    notes = [f"Expected: {breach.promise}"] * bool(brief.title)
+    top = header(adapter, brief.title, breach, notes, where, gpus, brief.reuse)
+    return f"{top}\n" + style(Script(brief, breach, adapter, job.seconds))
 
 
 def _sign(brief: Brief, breach: Breach) -> str:
     """What a script must print. An error of the right type from another function is another bug."""
     if breach.is_a_race:
         return _RACES_ALIKE
-    origin = brief.raised and brief.raised["origin"]
-    if breach.is_an_error and origin and not breach.has_misplaced_weight:
-        return f", in {origin.rpartition('.')[2]}\n"
+    if breach.is_an_error and brief.raised and brief.raised["origin"] and not breach.has_misplaced_weight:
+        return _place_of(brief.raised)
     return "Timeout" if breach.clause == "accepts-valid.no-hang" else "BUG: "
 
 
-def _run(text: str, brief: Brief, breach: Breach, where: Where, seconds: float) -> Ending:
+def _place_of(raised: Json) -> str:
+    """How a traceback names the function that an error came from."""
+    return f", in {raised['origin'].rpartition('.')[2]}\n" if raised["origin"] else "Traceback"
+
+
+def _run(text: str, reuse: str, breach: Breach, where: Where, seconds: float) -> Ending:
     def prepare() -> None:
         if where == "simulated":
-            simcuda.set_address_reuse("immediate" if brief.reuse == "immediate" else "never")
+            simcuda.set_address_reuse("immediate" if reuse == "immediate" else "never")
         if breach.is_a_race:
             simcuda.track_races()
 
@@ -240,34 +286,3 @@ def _is_alike(race: simcuda.Race, wanted: Json) -> bool:
         (race.freed_at, wanted["freed_at"]) if wanted["freed_at"] else (race.second.frames, second["lines"])
     )
     return is_at(race.first.frames, first["lines"]) and is_at(*later)
-
-
-def _header(
-    adapter: Adapter, about: list[str], where: Where, accelerators: int, reused: str = "never"
-) -> str:
-    """`about` is the clause, and then the lines that explain it."""
-    lines = [
-        f"{adapter.name or type(adapter).__name__} {adapter.version} breaks {about[0]}:",
-        *about[1:],
-        "",
-        "Exits with 1 if the bug shows, 0 if it does not, and 2 if anything else fails.",
-    ]
-    gpus = {2: "two GPUs", 3: "three GPUs", 4: "four GPUs"}.get(accelerators, "a GPU")
-    count = f" --count {accelerators}" if accelerators > 2 else ""
-    reuse = " --reuse immediate" if reused == "immediate" else ""
-    if about[0].startswith("no-race"):
-        lines += [
-            f"Seen with torch {torch.__version__}, on simulated CUDA devices. It uses {gpus}.",
-            "On a GPU the output is wrong only sometimes, and on simulated devices never.",
-            f"To see the race on every run: python -m offcheck.simcuda{count}{reuse} --races THIS_FILE",
-        ]
-    elif where == "cpu":
-        lines.append(f"Seen with torch {torch.__version__}. It needs no GPU.")
-    else:
-        lines.append(f"Seen with torch {torch.__version__}, on {where} CUDA devices.")
-        command = f"python -m offcheck.simcuda{count}{reuse} THIS_FILE"
-        lines.append(f"It uses {gpus}. To simulate that, run: {command}")
-    if reuse and not about[0].startswith("no-race"):
-        lines.append("It may show only when a freed address is used again, which that option makes certain.")
-    text = "\n".join(lines).replace("\\", "\\\\").replace('"""', '\\"\\"\\"')
-    return f'"""{text}\n"""\n\n'

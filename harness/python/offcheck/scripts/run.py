@@ -16,6 +16,10 @@ class Ending(NamedTuple):
     """The exit status, or the negated number of a signal."""
     output: str
 
+    def meets(self, wanted: "Ending") -> bool:
+        """Whether it has that status, and that text in its output."""
+        return self.status == wanted.status and wanted.output in self.output
+
 
 def in_fork(work: Callable[[], object]) -> Any:
     """The result, as JSON carries it, of work that must leave no trace in this process."""

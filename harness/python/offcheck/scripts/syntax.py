@@ -1,6 +1,7 @@
 """Python expressions for names, devices and tensors, as a person would write them."""
 
 import keyword
+import re
 import symtable
 from collections.abc import Iterator
 
@@ -17,7 +18,7 @@ def split(path: str) -> tuple[str, str]:
     return parent, name
 
 
-def _is_attribute(name: str) -> bool:
+def is_attribute(name: str) -> bool:
     # Inside a class, Python mangles a name that starts with two underscores.
     return name.isidentifier() and not keyword.iskeyword(name) and not name.startswith("__")
 
@@ -25,7 +26,7 @@ def _is_attribute(name: str) -> bool:
 def module_at(root: str, path: str) -> str:
     if not path:
         return root
-    if all(map(_is_attribute, path.split("."))):
+    if all(map(is_attribute, path.split("."))):
         return f"{root}.{path}"
     return f"{root}.get_submodule({path!r})"
 
@@ -33,7 +34,7 @@ def module_at(root: str, path: str) -> str:
 def tensor_at(root: str, path: str) -> str:
     parent, name = split(path)
     owner = module_at(root, parent)
-    return f"{owner}.{name}" if _is_attribute(name) else f"getattr({owner}, {name!r})"
+    return f"{owner}.{name}" if is_attribute(name) else f"getattr({owner}, {name!r})"
 
 
 def owner_and_name(root: str, path: str) -> str:
@@ -43,13 +44,13 @@ def owner_and_name(root: str, path: str) -> str:
 
 
 def assign(root: str, path: str, value: str) -> str:
-    if _is_attribute(split(path)[1]):
+    if is_attribute(split(path)[1]):
         return f"{tensor_at(root, path)} = {value}"
     return f"setattr({owner_and_name(root, path)}, {value})"
 
 
 def delete(root: str, path: str) -> str:
-    if _is_attribute(split(path)[1]):
+    if is_attribute(split(path)[1]):
         return f"del {tensor_at(root, path)}"
     return f"delattr({owner_and_name(root, path)})"
 
@@ -60,7 +61,7 @@ def register(root: str, path: str, role: str, value: str) -> str:
     if role != "parameter":
         persistent = ", persistent=False" if role == "non-persistent" else ""
         return f"{owner}.register_buffer({name!r}, {value}{persistent})"
-    if value == "None" or not _is_attribute(name):
+    if value == "None" or not is_attribute(name):
         return f"{owner}.register_parameter({name!r}, {value})"
     return assign(root, path, value)
 
@@ -109,6 +110,11 @@ def new_tensor(spec: Json, role: str) -> str:
 
 def indent(lines: list[str]) -> list[str]:
     return [f"    {line}" if line else line for line in lines]
+
+
+def statements(lines: list[str]) -> list[str]:
+    """One text for each statement that is in no other."""
+    return re.split(r"\n(?![ )\]}]|except|finally|else)", "\n".join(lines)) if lines else []
 
 
 def _symbols(table: symtable.SymbolTable) -> Iterator[symtable.Symbol]:

@@ -15,8 +15,7 @@ from offcheck.scripts.steps import REFERENCES, Call, Expectation, Mirror, Steps
 from offcheck.scripts.syntax import assigned_names, dtype, indent, used_names
 
 OTHER_ERRORS = """\
-# Python exits with 1 after any error, and here 1 is only for the bug.
-sys.excepthook = lambda *error: (sys.__excepthook__(*error), sys.exit(2))"""
+sys.excepthook = lambda *error: (sys.__excepthook__(*error), sys.exit(2))  # other errors exit with 2"""
 CRASH = """\
 if os.fork():  # the child does the work, and this process sees how it ends
     status = os.waitstatus_to_exitcode(os.wait()[1])

@@ -91,8 +91,8 @@ fn try_scripts(worker: &Worker, failures: &[&Failure], mut take: impl FnMut(Atte
     let mut process =
         Process::spawn(command, worker.limits.memory).map_err(Error::io("start", Path::new("Python")))?;
     loop {
-        // Between two lines it may import the library, and wait for one script to hang.
-        let deadline = Instant::now() + worker.limits.start + 2 * worker.limits.step;
+        // Between two lines it may import the library, record a model's steps, and run a script and its control.
+        let deadline = Instant::now() + 2 * worker.limits.start + 6 * worker.limits.step;
         let line = match process.exchange(&std::mem::take(&mut request), deadline) {
             Ok(line) => line,
             Err(Silence::Interrupted) => return Err(Error::Interrupted),

@@ -4,7 +4,7 @@ import ast
 import builtins
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -15,20 +15,22 @@ _TAPE = "_offcheck_tape"
 _NEED_THEIR_FRAME = ("super", "locals", "globals")
 
 
-def instrument(adapter: Adapter, tape: object) -> set[CodeType]:
-    """Rewrites the adapter's methods and the helpers of the built-in adapters. Returns their new code.
+def instrument(
+    adapter: Adapter, tape: object, modules: Collection[str] = (), but: Collection[object] = ()
+) -> set[CodeType]:
+    """Rewrites the adapter's methods, the helpers of the built-in adapters, and the functions of `modules`.
 
-    Any other function stays as it is, and so counts as part of the library.
+    Returns their new code. Any other function stays as it is, and so counts as part of the library.
     """
     vars(builtins)[_TAPE] = tape
-    helpers = [module for name, module in sys.modules.items() if name.startswith(BUILT_IN_PACKAGE)]
+    helpers = [it for name, it in sys.modules.items() if name.startswith(BUILT_IN_PACKAGE) or name in modules]
     compiled: dict[str, list[CodeType]] = {}
     traced: set[CodeType] = set()
     owners: list[Any] = [*type(adapter).__mro__, *helpers]
     for owner in owners:
         for member in vars(owner).values():
             function = inspect.unwrap(member) if isinstance(owner, type) and callable(member) else member
-            if not isinstance(function, FunctionType) or function.__code__ in traced:
+            if not isinstance(function, FunctionType) or function.__code__ in traced or function in but:
                 continue
             old, home = function.__code__, function.__module__
             if home != getattr(owner, "__module__", owner.__name__) or hasattr(function, "__wrapped__"):

@@ -66,4 +66,5 @@ class Listing:
 
     def _name(self, event: Event) -> str:
         kind = "Module" if isinstance(event.result, nn.Module) else type(event.result).__name__
+        kind = "Output" if "Output" in kind else kind
         return self._definitions.variable(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", kind).lower().strip("_"), event)

@@ -24,8 +24,6 @@ UNKNOWN = "\1"
 """A value that no expression gives."""
 LIVE = "\2"
 """Comes from an answer of the library. A literal in its place would keep a bug that the library has lost."""
-_LONGEST_DICT = 60
-"""Characters. A longer one gets a line for each entry."""
 
 
 @dataclass(eq=False)
@@ -61,6 +59,9 @@ def is_atom(value: object) -> bool:
 
 
 class Speller:
+    longest_dict = 60.0
+    """Characters. A longer one gets a line for each entry."""
+
     def __init__(self, namespace: dict[str, Any], definitions: Definitions) -> None:
         self._namespace, self._given, self._definitions = namespace, set(namespace) - {"adapter"}, definitions
         self.results: dict[int, Event] = {}
@@ -97,7 +98,7 @@ class Speller:
     def _data(self, value: Any) -> str:
         if isinstance(value, dict):
             entries = [f"{self(key)}: {self(each)}" for key, each in value.items()]
-            long = sum(map(len, entries)) > _LONGEST_DICT
+            long = sum(map(len, entries)) > self.longest_dict
             return (
                 "{"
                 + ("".join(f"\n    {each}," for each in entries) + "\n" if long else ", ".join(entries))
@@ -116,13 +117,17 @@ class Speller:
             if _is_temporary(value) and _is_temporary(root) and str(value) == str(root):
                 convert = "str" if isinstance(value, str) else "Path"
                 yield name if type(value) is type(root) else f"{convert}({name})"
+        if isinstance(value, (nn.Module, torch.Tensor)):
+            yield from (text for each, text in self._parts() if each is value)
+
+    def _parts(self) -> Iterator[tuple[object, str]]:
+        for name, root in self.variables().items():
             for path, module in root.named_modules() if isinstance(root, nn.Module) else ():
-                if module is value:
-                    yield syntax.module_at(name, path)
+                yield module, syntax.module_at(name, path)
                 # Reading any other kind of mapping may load the tensor.
                 for slots in (each for each in (module._parameters, module._buffers) if type(each) is dict):
-                    keys = (key for key, tensor in slots.items() if tensor is value)
-                    yield from (syntax.tensor_at(name, syntax.join(path, key)) for key in keys)
+                    for key, tensor in slots.items():
+                        yield tensor, syntax.tensor_at(name, syntax.join(path, key))
 
     def arguments(
         self, function: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, Any]

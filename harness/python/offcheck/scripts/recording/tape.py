@@ -3,7 +3,7 @@
 import inspect
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from types import CodeType, ModuleType
@@ -185,8 +185,11 @@ class Tape:
         if before != self._state and self._open:
             self.note(UNKNOWN, kept=True)
 
+    def _roots(self) -> Iterable[object]:
+        return self.spell.variables().values()
+
     def _look(self) -> object:
-        roots = (root for root in self.spell.variables().values() if isinstance(root, nn.Module))
+        roots = (root for root in self._roots() if isinstance(root, nn.Module))
         return [_identity(vars(module), 2) for root in roots for module in root.modules()]
 
 
