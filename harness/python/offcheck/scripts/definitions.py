@@ -89,6 +89,10 @@ class Definitions:
                 return f"{self.name_of(home)}.{name}" if standard else self._global(home, name)
         return None
 
+    def renamed(self, function: Any, stem: str) -> str:
+        """For a function that is copied, and whose own name would be a poor one."""
+        return self._bind(stem, _Entry(function, _module_of(function), function.__name__))
+
     def _global(self, home: ModuleType, name: str, taken: Collection[str] = ()) -> str:
         value = vars(home)[name]
         if getattr(value, "__module__", None) == "offcheck.contract" and value.__name__ in GIVEN:

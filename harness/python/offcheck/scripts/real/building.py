@@ -100,7 +100,7 @@ class Builder:
         """An expression for the function that `FILE.py:NAME` or `MODULE:NAME` names."""
         place, _, name = source.rpartition(":")
         if place.partition(".")[0] == "offcheck" and not place.endswith(".py"):
-            return self.name(functions.function_at(source))
+            return self._definitions.renamed(functions.function_at(source), "make_model")
         is_file = place.endswith(".py")
         module, folder = (Path(place).stem, Path(place).parent) if is_file else (place, Path())
         self.search_path[place] = str(folder)

@@ -46,7 +46,8 @@ def raising(statement: str, kind: str, message: str, seen: Exception | None) -> 
     tests = [f"type(error).__name__ == {kind!r}"] * (not is_built_in)
     # A few letters, such as a missing key, are in many other messages.
     is_short = len(message) < _SHORTEST_MESSAGE and message == str(seen)
-    tests += [f"{phrase.strip()!r} {'==' if is_short else 'in'} str(error)"] * bool(phrase.strip())
+    if phrase := phrase.strip():
+        tests.append(f"str(error) == {phrase!r}" if is_short else f"{phrase!r} in str(error)")
     caught = f"except {kind if is_built_in else 'Exception'}{' as error' * bool(tests)}:"
     status = f"1 if {' and '.join(tests)} else 2" if tests else "1"
     report = ["traceback.print_exc()", f"sys.exit({status})"]

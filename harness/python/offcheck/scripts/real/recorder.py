@@ -46,6 +46,11 @@ def _is_data(value: object) -> bool:
     return is_atom(value)
 
 
+def _is_long(value: object) -> bool:
+    """Such as a map that names every module. The call that made it says it better."""
+    return type(value) is dict and len(value) > _LONGEST_RECORDING
+
+
 class _Speller(Speller):
     longest_dict = math.inf
 
@@ -90,7 +95,7 @@ class _Speller(Speller):
         source = self.results.get(id(value))
         if source and not self._variable(value) and type(value) in (dict, list, tuple, set):
             is_ours = source.form == "traced" or (_is_data(value) and LIVE not in source.text)
-            if is_ours and UNKNOWN not in (text := self._data(value)):
+            if is_ours and not _is_long(value) and UNKNOWN not in (text := self._data(value)):
                 return text
         return super().__call__(value)
 
@@ -125,11 +130,16 @@ class _Tape(Tape):
         self._watched = () if reads or event.kept else (getattr(function, "__self__", None), *args)
         self._state = self._look()
         try:
-            return super()._run(event, run, remember)
+            return super()._run(event, run, remember or event.text.startswith("torch."))
         finally:
             self._watched = ()
             if event.kept:
                 self.spell.places = None
+
+    def _trace(self, event: Event, run: Callable[[], object]) -> None:
+        super()._trace(event, run)
+        if _is_long(event.result):
+            self.spell.results.setdefault(id(event.result), event)
 
     def _notice_unseen(self) -> None:
         pass

@@ -44,11 +44,13 @@ def with_copied_inputs(statement: str) -> str:
 
 
 def tidied(statements: list[str]) -> list[str]:
-    statements = _without_last_copy(list(statements))
+    statements = _without_last_copy([each for each in statements if each])
     for name in ("expected", "got"):
         _narrow(name, statements)
     for index in reversed(range(len(statements))):
         name, _, value = statements[index].partition(" = ")
+        if name.endswith(", inputs") and not _uses("inputs", statements, index):
+            statements[index] = f"{name.removesuffix('inputs')}_ = {value}"
         if name not in (*_PURE, "model", "reference"):
             continue
         uses = _uses(name, statements, index)
@@ -56,7 +58,7 @@ def tidied(statements: list[str]) -> list[str]:
             statements[index] = "" if name in _PURE and not _count(name, value) else value
         elif name in _PURE and len(uses) == 1 and (merged := _inlined(name, value, statements[uses[0]])):
             statements[index], statements[uses[0]] = "", merged
-        elif uses[0] == index + 1 and statements[index + 1].startswith(f"{name}.to(") and name not in _PURE:
+        elif uses[0] == index + 1 and statements[index + 1].startswith((f"{name}.to(", f"{name}.eval(")):
             statements[index : index + 2] = statements[index] + statements[index + 1].removeprefix(name), ""
     statements = [each for each in statements if each]
     return [

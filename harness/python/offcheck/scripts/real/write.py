@@ -37,6 +37,7 @@ from offcheck.scripts.syntax import used_names
 from offcheck.scripts.wrapping import wrapped
 from offcheck.scripts.write import CRASH, OTHER_ERRORS
 from offcheck.wire import Json
+from offcheck.worker import folders
 from offcheck.worker.choices import choosing
 from offcheck.worker.declaration import offered_by
 
@@ -358,7 +359,9 @@ class RealScript:
         return Draft(self._assemble(main), control_text)
 
     def _plainly(self, statement: str) -> str:
-        """Without the arguments of a load that ask for what would happen anyway."""
+        """Without what only asks for that which would happen anyway."""
+        if statement.startswith("model.hf_device_map = "):
+            return ""
         if ".from_pretrained(checkpoint" not in statement:
             return statement
         if self.builder.specimen.dtype == torch.float32 and not self.builder.specimen.recipe.weights:
@@ -376,5 +379,10 @@ class RealScript:
         first += [f"sys.path.insert(0, {it!r})" for it in dict.fromkeys(self.builder.search_path.values())]
         standard, others, copies = self._definitions.needed_by("\n".join([*first, main]))
         copies = [re.sub(r":\n\n(?= )", ":\n", each) for each in copies]
+        found = {
+            f"sys.path.append({os.path.join(folders.USERS, it).removesuffix('/.')!r})"
+            for it in self.builder.search_path.values()
+        }
+        others = [line for line in others if line not in found]
         head = "\n".join([*standard, "", *first, *others])
         return wrapped(("\n\n\n" if copies else "\n\n").join([head, *copies, main])) + "\n"

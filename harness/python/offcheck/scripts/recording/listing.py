@@ -66,5 +66,12 @@ class Listing:
 
     def _name(self, event: Event) -> str:
         kind = "Module" if isinstance(event.result, nn.Module) else type(event.result).__name__
-        kind = "Output" if "Output" in kind else kind
+        if "Output" in kind:
+            kind = "Output"
+        elif isinstance(event.result, dict) and {*map(type, event.result.values())} in (
+            {int},
+            {str},
+            {int, str},
+        ):
+            kind = "PlannedMap"
         return self._definitions.variable(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", kind).lower().strip("_"), event)
