@@ -1,4 +1,4 @@
-"""The ways to run a real model besides its plain forward. Scripts hold copies of these functions."""
+"""The ways to run a real model besides its plain forward."""
 
 import copy
 import inspect

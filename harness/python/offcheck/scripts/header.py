@@ -1,5 +1,6 @@
 """The docstring of a script: what it shows, with which releases, and what it needs."""
 
+import re
 import sys
 import textwrap
 from typing import Literal
@@ -28,7 +29,7 @@ def header(
         if version := getattr(sys.modules.get(package), "__version__", None):
             versions.setdefault(package.replace("_", "-"), version)
     releases = ", ".join(f"{name} {version}".strip() for name, version in versions.items())
-    lines = [f"{releases}. Exits with 1 if the bug shows, and 0 if not."]
+    lines = [f"{releases}. Exits with 1 if the bug shows."]
     gpus = {2: "two GPUs", 3: "three GPUs", 4: "four GPUs"}.get(accelerators, "a GPU")
     options = f" --count {accelerators}" * (accelerators > 2) + " --reuse immediate" * (reused == "immediate")
     if breach.is_a_race:
@@ -49,4 +50,6 @@ def header(
         for part in textwrap.wrap(note, WIDTH, break_long_words=False, break_on_hyphens=False)
     ]
     text = "\n".join([title or f"This does not hold: {breach.promise}", *lines, *notes])
-    return '"""' + text.replace("\\", "\\\\").replace('"', '\\"') + '"""\n'
+    # A quote must not join the closing ones.
+    escaped = re.sub(r'\\|"(?="|$)', r"\\\g<0>", text)
+    return f'"""{escaped}"""\n'

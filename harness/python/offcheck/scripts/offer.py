@@ -186,10 +186,7 @@ def _write_real(job: _Job, finding: Json, where: Where, traces: bool) -> list[tu
     signal.setitimer(signal.ITIMER_REAL, 2 * job.seconds + _START_SECONDS)
     script = RealScript(finding, adapter, traces)
     gpus = 2 if "other-gpu" in str(case["steps"]) else max(_gpus_in(case["layout"]), default=-1) + 1
-    notes = [
-        f"It imports {place}, which it looks for in {'the current folder' if folder == '.' else folder}."
-        for place, folder in script.builder.search_path.items()
-    ]
+    notes = script.builder.needs
     notes += ["The fault may be the edit's, and not the library's."] * ("surgery" in case["steps"])
     notes += [f"This is not promised, as {why}" for why in [finding["unpromised"]] if why]
     library = script.builder.specimen.recipe.library

@@ -5,7 +5,9 @@ import re
 from dataclasses import dataclass
 
 WIDTH = 110
-_TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|  #.*|, | (?:\+|or|and|!=|for [\w, ]+? in) |.""")
+_TOKEN = re.compile(
+    r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|  #.*|lambda [\w, *]+:|, | (?:\+|or|and|!=|for [\w, ]+? in) |."""
+)
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""The life of a LoRA on a real pipeline or model of diffusers. Scripts hold a copy of these functions."""
+"""The life of a LoRA on a real pipeline or model of diffusers."""
 
 from contextlib import suppress
 from typing import Any

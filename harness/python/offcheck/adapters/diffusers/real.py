@@ -1,4 +1,4 @@
-"""The ways in which diffusers offloads a real model or pipeline. Scripts hold a copy of these functions."""
+"""The ways in which diffusers offloads a real model or pipeline."""
 
 from typing import Any
 

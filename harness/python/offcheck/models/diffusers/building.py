@@ -1,4 +1,4 @@
-"""From a class's name and its settings to a model or a pipeline. Scripts hold a copy of these functions."""
+"""From a class's name and its settings to a model or a pipeline."""
 
 from importlib import import_module
 from typing import Any

@@ -1,4 +1,4 @@
-"""Building a model and decoding with it. Plain scripts hold copies of these functions."""
+"""Building a model and decoding with it."""
 
 import copy
 from typing import Any

@@ -1,4 +1,4 @@
-"""The forms in which a model's checkpoint is written. Scripts hold copies of these functions."""
+"""The forms in which a model's checkpoint is written."""
 
 import shutil
 from typing import Any

@@ -25,6 +25,7 @@ from offcheck.scripts.real import shorten
 from offcheck.scripts.real.recorder import Recorder
 from offcheck.scripts.syntax import call
 from offcheck.wire import Json
+from offcheck.worker import folders
 
 NOISE = """\
 for tensor in {}.state_dict().values():  # zeros and ones would hide a wrong value
@@ -90,6 +91,15 @@ class Builder:
         self._recipe = self.specimen.recipe
         self.search_path: dict[str, str] = {}
         """For each file or module of the user's that the script imports, the folder that it looks in."""
+
+    @property
+    def needs(self) -> list[str]:
+        """A sentence for each thing of the user's that the script reads."""
+        weights = filter(None, (self._recipe.weights, (self._recipe.lora or {}).get("weights")))
+        copied = (path for path in weights if Path(folders.USERS, path).exists())
+        uses = dict.fromkeys(self.search_path, "imports") | dict.fromkeys(copied, "works on a copy of")
+        here = ", which it looks for from the current folder"
+        return [f"It {verb} {path}{here * (not Path(path).is_absolute())}." for path, verb in uses.items()]
 
     def name(self, value: Any) -> str:
         if (name := self._definitions.name_of(value)) is None:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from offcheck.adapter import Adapter
 from offcheck.contract import Declined
-from offcheck.models import steps
+from offcheck.models import running, steps
 from offcheck.scripts import syntax
 from offcheck.scripts.brief import Unscriptable
 from offcheck.scripts.definitions import Definitions
@@ -33,7 +33,7 @@ _RECORDED = (
     *("offcheck.models.transformers.running", "offcheck.models.transformers.saving", store.__name__),
 )
 # These only look at a model or a folder, and in loops.
-_WHOLE = (steps.blocks_of, steps.dtype_of, steps.loader_of, steps.saved_in)
+_WHOLE = (steps.blocks_of, steps.dtype_of, steps.loader_of, steps.saved_in, running.arguments_for)
 _LONGEST_RECORDING = 25
 """Lines. More come from a loop, and then a copy of the function says it better."""
 

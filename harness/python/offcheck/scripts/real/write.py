@@ -359,8 +359,8 @@ class RealScript:
         return Draft(self._assemble(main), control_text)
 
     def _plainly(self, statement: str) -> str:
-        """Without what only asks for that which would happen anyway."""
-        if statement.startswith("model.hf_device_map = "):
+        """Without what only reads, or asks for that which would happen anyway."""
+        if re.fullmatch(r"model\.hf_device_map = .*|[\w.]+\.(get_\w+|to_dict)\(\)", statement):
             return ""
         if ".from_pretrained(checkpoint" not in statement:
             return statement

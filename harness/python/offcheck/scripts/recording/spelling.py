@@ -95,6 +95,13 @@ class Speller:
             return syntax.call("Layout", *map(self, vars(value).values()))
         return self._definitions.name_of(value) or UNKNOWN
 
+    def index(self, key: Any) -> str:
+        """What goes between square brackets."""
+        if isinstance(key, slice):
+            ends = (key.start, key.stop, *[key.step] * (key.step is not None))
+            return ":".join("" if each is None else self(each) for each in ends)
+        return ", ".join(map(self.index, key)) if type(key) is tuple and len(key) > 1 else self(key)
+
     def _data(self, value: Any) -> str:
         if isinstance(value, dict):
             entries = [f"{self(key)}: {self(each)}" for key, each in value.items()]

@@ -65,7 +65,11 @@ class Tape:
 
         def access(function: Callable[..., object], form: str) -> Callable[..., object]:
             def run(_: object, key: Any, *value: object) -> object:
-                words = [self.spell(target), self.spell(key) if "[" in form else key, *map(self.spell, value)]
+                words = [
+                    self.spell(target),
+                    self.spell.index(key) if "[" in form else key,
+                    *map(self.spell, value),
+                ]
                 event = self.note(form.format(*words), kept=" " in form)
                 event.member = self._member(words[0], key)
                 return self._run(event, partial(function, target, key, *value), remember=True)
