@@ -6,7 +6,9 @@ use std::{
     process::Command,
 };
 
-use offcheck::Report;
+use offcheck::{Report, protocol::Clause};
+
+use crate::support::Desk;
 
 const ON_HOST: &str = r#"{ op = "dispatch", map = { BUG = "cpu", b = 0 } }"#;
 const RUN: &str = r#"{ op = "dispatch", map = { BUG = "cpu", b = 0 } }, { op = "forward" }"#;
@@ -114,7 +116,8 @@ fn deep_each_script_shows_its_planted_bug_and_clears_the_real_library() {
         let file = out.path().join(script_of(&report, bug).unwrap_or_else(|| panic!("{bug} has no script")));
         let text = fs::read_to_string(&file).unwrap();
         let (header, code) = text[3..].split_once("\"\"\"").unwrap();
-        assert!(header.contains(&format!("breaks {clause}:")) && !code.contains("offcheck"), "{text}");
+        let promise = clause.parse::<Clause>().unwrap().promise();
+        assert!(header.replace('\n', " ").contains(promise) && !code.contains("offcheck"), "{text}");
         assert!(!code.contains("promised(True") && !code.contains("promised(False"), "{text}");
         scripts.push(file);
     }
@@ -227,4 +230,63 @@ def begin(weight):
     assert_eq!(status_of(&script), Some(1));
     fs::write(&library, buggy.replace("= self.weight.data", "= self.weight.data.clone()")).unwrap();
     assert_eq!(status_of(&script), Some(0));
+}
+
+/// Our own words, which would mean nothing to a library's maintainer.
+const OUR_WORDS: [&str; 5] = ["twin", "import offcheck", "from offcheck", "tensors_in", "same-output"];
+
+#[test]
+fn deep_scripts_of_real_models_fit_a_bug_report() {
+    let mut lengths = Vec::new();
+    for library in ["accelerate", "compressed-tensors", "diffusers", "peft", "transformers"] {
+        let desk = Desk::new();
+        for entry in fs::read_dir(in_checkout(&format!("known/{library}-witnesses"))).unwrap() {
+            let file = entry.unwrap().path();
+            let text = fs::read_to_string(&file).unwrap();
+            if text.contains("[real]") && !text.contains(r#"source = "generated""#) {
+                desk.write(&format!("cases/{}", file.file_name().unwrap().to_str().unwrap()), &text);
+            }
+        }
+        desk.offcheck(&format!("replay {library} cases --out out"), 1);
+        let report = Report::read(&desk.path("out")).unwrap();
+        // A model that needs a package which is not installed is skipped.
+        for replayed in report.replays.iter().filter(|it| it.skipped.is_none()) {
+            let name = replayed.file.file_stem().unwrap().to_str().unwrap();
+            let script = script_of(&report, name).unwrap_or_else(|| panic!("{name} has no script"));
+            let text = fs::read_to_string(desk.path("out").join(script)).unwrap();
+            assert!(!OUR_WORDS.iter().any(|word| text.contains(word)), "{text}");
+            lengths.push((text.lines().count(), name.to_owned()));
+        }
+    }
+    lengths.sort();
+    assert!(lengths.len() > 100, "{lengths:?}");
+    assert!(lengths[lengths.len() / 2].0 <= 30, "{lengths:?}");
+    assert!(lengths[(lengths.len() * 9).div_ceil(10) - 1].0 <= 40, "{lengths:?}");
+}
+
+#[test]
+fn deep_a_real_models_script_imports_the_users_file_and_so_sees_its_fix() {
+    let (desk, models) = (Desk::new(), include_str!("toys/models.py"));
+    for (model, bug, fix) in
+        [("Peeks", "x + self.middle.bias", "self.middle(x)"), ("Opaque", " + self.middle.bias.is_meta", "")]
+    {
+        desk.write("m.py", models);
+        let layout = "{ way = 'dispatch', map = { first = 'cpu', middle = 'disk', last = 'cpu' } }";
+        let real = format!("layout = {layout}\nmodel.source = 'm.py:{model}'\nsteps = ['forward']");
+        desk.write("case.toml", &format!("format = 1\n[real]\n{real}"));
+        desk.offcheck("replay accelerate case.toml --devices cpu --out out", 1);
+        let script = Report::read(&desk.path("out")).unwrap().findings[0].script.clone().unwrap();
+        let script = desk.path("out").join(script);
+        let text = fs::read_to_string(&script).unwrap();
+        assert!(text.lines().count() <= 30 && text.contains("It imports m.py"), "{text}");
+        assert!(text.contains("\ndispatch_model(model, "), "{text}");
+
+        let unrelated = models.replace(bug, &format!("{fix} + 1 / 0"));
+        for (file, status) in [(models, 1), (&models.replace(bug, fix), 0), (&unrelated, 2), ("", 2)] {
+            desk.write("m.py", file);
+            let mut run = python();
+            run.env_remove("PYTHONPATH").current_dir(desk.path("")).arg("-B").arg(&script);
+            assert_eq!(run.output().unwrap().status.code(), Some(status), "{text}");
+        }
+    }
 }

@@ -173,15 +173,18 @@ def _try_real_model(job: _Job, number: int, finding: Json, where: Where) -> None
     for traces in (True, False):
         write = partial(_write_real, job, finding, where, traces)
         crash = "the model crashed or hung while its calls were recorded"
-        for text, control in job.write(write, f"script for {finding['site']['key']}", crash) or ():
+        for text, control, line in job.write(write, f"script for {finding['site']['key']}", crash) or ():
             ending = _run(text, "never", breach, where, seconds)
-            if ending.meets(wanted) and (plainly := _run(control, "never", breach, where, seconds)).status:
+            if line not in ending.output:
+                job.report(number, text, ending, None)
+            elif ending.meets(wanted) and (plainly := _run(control, "never", breach, where, seconds)).status:
                 job.report(number, control, plainly, None)
             elif job.report(number, text, ending, wanted):
                 return
 
 
-def _write_real(job: _Job, finding: Json, where: Where, traces: bool) -> list[tuple[str, str]]:
+def _write_real(job: _Job, finding: Json, where: Where, traces: bool) -> list[tuple[str, str, str]]:
+    """Each draft, its control, and a line that its traceback must have."""
     adapter, breach, case = load_adapter(job.backend), Breach.parse(finding["breach"]), finding["real"]
     signal.setitimer(signal.ITIMER_REAL, 2 * job.seconds + _START_SECONDS)
     script = RealScript(finding, adapter, traces)
@@ -193,7 +196,10 @@ def _write_real(job: _Job, finding: Json, where: Where, traces: bool) -> list[tu
     top = header(
         adapter, finding.get("title"), breach, notes, where if gpus else "cpu", gpus, library=library
     )
-    return [(top + draft.text, draft.control) for draft in script.drafts(_SHORT - top.count("\n"))]
+    return [
+        (top + draft.text, draft.control, script.failing_line)
+        for draft in script.drafts(_SHORT - top.count("\n"))
+    ]
 
 
 def _import_library(backend: str) -> None:

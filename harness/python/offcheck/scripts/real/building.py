@@ -266,10 +266,11 @@ class Builder:
         settings = {key: value for key, value in config.items() if key != "model_type"}
         return f"config = {self._class(self._classes()[1])}({keywords(settings)})"
 
-    def shorter(self, placing: Json) -> Iterator[dict[str, str]]:
-        """Ever shorter statements for some of the variables, which may no longer show the bug."""
+    def shorter(self, placing: Json, module: str | None) -> Iterator[dict[str, str]]:
+        """Ever shorter statements for some of the variables, which may no longer show the bug in `module`."""
         recipe, shorter = self._recipe, {}
         if device_map := placing.get("device_map"):
+            device_map = device_map if module is None else shorten.coarser(device_map, module)
             expressions = (repr(device_map), shorten.grouped(device_map))
             shorter["device_map"] = f"device_map = {min(expressions, key=len)}"
         if recipe.library != "transformers" or recipe.weights:

@@ -1,4 +1,4 @@
-"""Settings and inputs that a model of transformers can do without. Only a run shows if its bug can too."""
+"""Settings, inputs and keys of a map that a model can do without. Only a run shows if its bug can too."""
 
 import copy
 import re
@@ -14,6 +14,8 @@ from offcheck.wire import Json
 
 _MOST_WEIGHTS = 3_000_000
 """A default is a real model's size. With this many numbers, a script still runs at once."""
+_LONGEST_MAP = 1000
+"""Characters, which make ten lines."""
 _OF_DEPTH = re.compile(r"layers$|depth")
 """Their defaults give other modules, which takes long to find out."""
 
@@ -24,6 +26,21 @@ def without_full_masks(inputs: Json) -> Json:
         return isinstance(made, torch.Tensor) and bool((made == 1).all())
 
     return {key: value for key, value in inputs.items() if not is_full(key)}
+
+
+def coarser(device_map: dict[str, Any], module: str) -> dict[str, Any]:
+    """A long map in which only the way to a module is split up. Other parts go where their first key is."""
+    if len(repr(device_map)) <= _LONGEST_MAP:
+        return device_map
+    merged, way = dict[str, Any](), module.split(".") if module else []
+    for key, to in device_map.items():
+        names = key.split(".")
+        shared = next(
+            (index for index, (one, other) in enumerate(zip(names, way, strict=False)) if one != other),
+            len(way),
+        )
+        merged.setdefault(".".join(names[: shared + 1]), to)
+    return merged
 
 
 def grouped(device_map: dict[str, Any]) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from offcheck.scripts.syntax import indent
 from offcheck.scripts.wrapping import WIDTH
 
-_PURE = ("config", "original", "inputs", "other_inputs", "device_map", "folder", "fresh")
+_PURE = ("config", "original", "inputs", "other_inputs", "device_map", "folder", "other_folder", "fresh")
 """Variables whose expression can be dropped, or moved to where it is used."""
 
 
@@ -41,6 +41,21 @@ def with_copied_inputs(statement: str) -> str:
     if _count("inputs", statement, ast.Store):
         return statement
     return renamed(statement, {"inputs": "copy.deepcopy(inputs)"})
+
+
+def saved_once(statements: list[str]) -> list[str]:
+    """Two models that load what is made of a `fresh` one, such as a LoRA, can load it from one folder."""
+    starts = [index for index, each in enumerate(statements) if each == "folder = tempfile.mkdtemp()"]
+    ends = [index + 1 for index, each in enumerate(statements) if _count("fresh", each)]
+    if len(ends) != 2 or not all(".save_pretrained(folder" in statements[end - 1] for end in ends):
+        return statements
+    first, second = (slice(max(start for start in starts if start < end), end) for end in ends)
+    if statements[first] != statements[second]:
+        return statements
+    # A folder that is made between them needs another name.
+    taken = next((start for start in starts if first.stop <= start < second.start), second.start)
+    between = [renamed(each, {"folder": "other_folder"}) for each in statements[taken : second.start]]
+    return [*statements[:taken], *between, *statements[second.stop :]]
 
 
 def tidied(statements: list[str]) -> list[str]:
@@ -104,7 +119,9 @@ def _inlined(name: str, value: str, statement: str) -> str | None:
     merged = renamed(statement, {name: value})
     if value.startswith("dict("):
         merged = merged.replace(f"**{value}", value[5:-1]) if value != "dict()" else merged
-    return merged if all(len(line) <= WIDTH for line in merged.splitlines()) or name == "folder" else None
+    return (
+        merged if all(len(line) <= WIDTH for line in merged.splitlines()) or name.endswith("folder") else None
+    )
 
 
 def _without_last_copy(statements: list[str]) -> list[str]:

@@ -7,6 +7,7 @@ import re
 import tempfile
 from collections.abc import Callable
 from importlib import import_module
+from traceback import format_exception
 from typing import Any, NamedTuple
 
 import torch
@@ -303,7 +304,7 @@ class RealScript:
 
     def _guarded(self, statements: list[str]) -> list[str]:
         """The statements of the call that fails."""
-        raised, seen = self._finding["raised"], self._last and self._last.error
+        raised, seen = self._finding["raised"], self._last.error if self._last else None
         if not statements:
             raise Unscriptable("the adapter makes no call in the step that fails")
         if self._breach.clause == "round-trip.untouched":
@@ -320,6 +321,14 @@ class RealScript:
             return [*statements[:-1], *checks.raising(statements[-1], type(seen).__name__, str(seen), seen)]
         return statements
 
+    @property
+    def failing_line(self) -> str:
+        """The text of the finding's line of the model, if its error came through that."""
+        line, error = self._finding["site"]["line"], self._last and self._last.error
+        return (
+            str(line["text"]) if line and error and line["text"] in "".join(format_exception(error)) else ""
+        )
+
     def drafts(self, most_lines: int) -> list[Draft]:
         """The shortest first. Settings are left out only of one that has more lines than that."""
         # A check may read the adapter's own state, which the steps must then keep up to date.
@@ -327,7 +336,8 @@ class RealScript:
         recorded = self._recorder.statements(self._definitions.members)
         drafts = [self._draft(recorded, without, {}) for without in ((Noise, Care), (Care,), ())]
         shortest = drafts[0]
-        for shorter in self.builder.shorter(self._placing) if shortest.lines > most_lines else ():
+        module = self._finding["site"]["module"] if self.failing_line else None
+        for shorter in self.builder.shorter(self._placing, module) if shortest.lines > most_lines else ():
             shortest = min(shortest, self._draft(recorded, (Noise, Care), shorter), key=lambda it: it.lines)
             if shortest.lines <= most_lines:
                 break
@@ -355,6 +365,8 @@ class RealScript:
         again = [tidy.renamed(each, {"reference": "model", "expected": "got"}) for each in reference]
         control = [*start, *reference, *([*again, *check] if self._compares else [])]
         main = [*start, *(reference if needed else []), *model, *check]
+        if without:
+            main, control = tidy.saved_once(main), tidy.saved_once(control)
         control_text = self._assemble(control)
         return Draft(self._assemble(main), control_text)
 
