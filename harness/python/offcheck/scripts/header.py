@@ -29,7 +29,8 @@ def header(
         if version := getattr(sys.modules.get(package), "__version__", None):
             versions.setdefault(package.replace("_", "-"), version)
     releases = ", ".join(f"{name} {version}".strip() for name, version in versions.items())
-    lines = [f"{releases}. Exits with 1 if the bug shows."]
+    status = "Exits with 1 if the bug shows."
+    lines = [f"{releases}. {status}"] if len(releases + status) < WIDTH - 4 else [f"{releases}.", status]
     gpus = {2: "two GPUs", 3: "three GPUs", 4: "four GPUs"}.get(accelerators, "a GPU")
     options = f" --count {accelerators}" * (accelerators > 2) + " --reuse immediate" * (reused == "immediate")
     if breach.is_a_race:

@@ -163,13 +163,7 @@ def _import_architecture(model: Json) -> None:
 
 def _try_real_model(job: _Job, number: int, finding: Json, where: Where) -> None:
     breach, seconds = Breach.parse(finding["breach"]), job.seconds + _START_SECONDS / 2
-    # A script prints the traceback of its error.
-    sign = (
-        _RACES_ALIKE if breach.is_a_race else _place_of(finding["raised"]) if finding["raised"] else "BUG: "
-    )
-    wanted = Ending(
-        0 if breach.is_a_race else 1, "BUG: " if breach.clause == "round-trip.untouched" else sign
-    )
+    wanted = _wanted(breach, finding["raised"])
     for traces in (True, False):
         write = partial(_write_real, job, finding, where, traces)
         crash = "the model crashed or hung while its calls were recorded"
@@ -181,6 +175,16 @@ def _try_real_model(job: _Job, number: int, finding: Json, where: Where) -> None
                 job.report(number, control, plainly, None)
             elif job.report(number, text, ending, wanted):
                 return
+
+
+def _wanted(breach: Breach, raised: Json | None) -> Ending:
+    """How a real model's script ends if it shows its finding."""
+    if breach.is_a_race:
+        return Ending(0, _RACES_ALIKE)
+    if raised and breach.clause != "round-trip.untouched":
+        return Ending(1, _place_of(raised))
+    # A store that cannot be read shows only as a traceback.
+    return Ending(1, "" if breach.clause == "same-state.values" else "BUG: ")
 
 
 def _write_real(job: _Job, finding: Json, where: Where, traces: bool) -> list[tuple[str, str, str]]:

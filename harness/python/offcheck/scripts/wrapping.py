@@ -36,6 +36,8 @@ def wrapped(code: str) -> str:
 def _wrapped_line(line: str) -> list[str]:
     if '"""' in line:
         return [line]
+    if len(line) > WIDTH and line.startswith("from "):
+        line = line.replace(" import ", " import (", 1) + ")"
     top: list[str | _Brackets] = []
     open_brackets: list[_Brackets] = []
     for token in _TOKEN.findall(line):

@@ -324,6 +324,8 @@ class RealScript:
     @property
     def failing_line(self) -> str:
         """The text of the finding's line of the model, if its error came through that."""
+        if self.builder.specimen.recipe.library not in specimen.LIBRARIES:
+            return ""  # A script may hold a copy of it, which is laid out in another way.
         line, error = self._finding["site"]["line"], self._last and self._last.error
         return (
             str(line["text"]) if line and error and line["text"] in "".join(format_exception(error)) else ""
