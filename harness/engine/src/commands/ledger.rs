@@ -6,10 +6,9 @@ use itertools::Itertools;
 use offcheck_protocol::{Clause, Feature, Invariant, Operation};
 use strum::VariantArray;
 
-use super::start::side_by_side;
 use crate::{
     case::{Capabilities, Case, Stance, Tag, Tags},
-    findings::{Cause, cure, known::Entry, script},
+    findings::{Cause, known::Entry},
     report::{Change, Finding, Fixed, Library, OutFolder, Replayed, Report, Status, Tally, findings_of},
     support::{
         counts::add_counts,
@@ -304,29 +303,6 @@ impl Ledger {
             tallies.into_iter().flatten().for_each(|tally| tally.status = Status::Violated);
         }
         report
-    }
-
-    /// Gives each new finding its cure, and with `scripts` its plain script. This comes last, so that it takes no
-    /// time from the search.
-    pub fn add_remedies(&mut self, workers: &mut [Worker], scripts: bool) -> Result<()> {
-        self.save()?;
-        let is_new = |cause: &Cause| cause.is_new() && cause.face_of.is_none();
-        let new = self.causes.iter().positions(is_new).collect_vec();
-        let (all, share) = (&self.causes, new.len().div_ceil(workers.len()).max(1));
-        let cures = side_by_side(workers.iter_mut().zip(new.chunks(share)), |(worker, some)| {
-            some.iter().map(|index| cure::find(worker, &all[*index], all)).collect::<Result<Vec<_>>>()
-        })?;
-        new.iter().zip(cures.concat()).for_each(|(index, cure)| self.causes[*index].cure = cure);
-        // A program is its own script.
-        let is_program =
-            |index: &usize| self.causes[*index].failure.case.real.as_ref().is_some_and(|it| it.is_program());
-        let new = new.into_iter().filter(|index| scripts && !is_program(index)).collect_vec();
-        let causes: Vec<_> = new.iter().map(|index| &self.causes[*index]).collect();
-        for (index, script) in new.iter().zip(script::write_and_check(&workers[0], &causes)?) {
-            self.causes[*index].script = script;
-            self.store(&self.causes[*index])?;
-        }
-        Ok(())
     }
 
     /// Writes the last report, which says how the work ended.

@@ -11,6 +11,7 @@ mod merge;
 mod new_adapter;
 mod power;
 mod reduce;
+mod remedies;
 pub mod replay;
 pub mod run;
 mod start;

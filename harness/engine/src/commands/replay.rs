@@ -8,6 +8,7 @@ use itertools::Itertools;
 use super::{
     console::{Console, conclude},
     ledger::Ledger,
+    remedies,
     start::start_worker,
 };
 use crate::{
@@ -91,7 +92,7 @@ fn replay_all(options: &Replay, console: &Console, attempt: &mut Attempt) -> Res
         }
         Ok(())
     });
-    let ending = ending.and_then(|()| ledger.add_remedies(&mut [worker], !no_scripts));
+    let ending = ending.and_then(|()| remedies::add(&mut ledger, &mut [worker], !no_scripts));
     ledger.finish(ending)
 }
 

@@ -43,6 +43,7 @@ pub(crate) use finding::{by_cause, findings_of};
 pub(crate) use folder::{CERTIFICATE, OutFolder, READABLE_CERTIFICATE};
 pub use models::{Model, ModelStatus, Outcome};
 pub(crate) use standing::Standing;
+pub(crate) use title::title;
 pub(crate) use view::{View, show_cause};
 
 use crate::{case::FaultKind, source::Shard, support::error::Exit};

@@ -23,7 +23,7 @@ use super::{
 };
 use crate::{
     case::{Case, Tag},
-    commands::{console::Console, ledger::Ledger, start::start_workers},
+    commands::{console::Console, ledger::Ledger, remedies, start::start_workers},
     findings::{
         baseline::Baseline,
         known::{Known, KnownFile},
@@ -172,7 +172,7 @@ fn run_in(attempt: &mut Attempt, search: &Search, extras: &Extras<'_>, console: 
         Err(Error::Usage(problem)) if of_models => return ledger.save().and(Err(Error::Usage(problem))),
         workers => workers.and_then(|mut workers| {
             console.searched();
-            ledger.add_remedies(&mut workers, !search.no_scripts)
+            remedies::add(&mut ledger, &mut workers, !search.no_scripts)
         }),
     };
     ledger.finish(ending)
