@@ -383,7 +383,7 @@ pub struct Seen {
     pub touch: Option<Spot>,
     /// The modules that ran, in the order in which they returned.
     pub calls: Vec<Returned>,
-    /// Where the user's own code first wrote to each tensor.
+    /// Where the user's own code first wrote to each tensor, and its lines that wrote to one with no name.
     pub writes: Vec<Spot>,
     /// Where that code first computed with a placeholder, and its last line before an error.
     pub handled: Option<Spot>,

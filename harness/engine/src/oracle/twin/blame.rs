@@ -62,7 +62,7 @@ pub(super) fn in_model<'a>(
 /// For a failure after the user's own code has run, if that was seen to do something wrong or to raise.
 ///
 /// A library may give that code a new copy at each read, whose name is not known. So for a `lost` tensor, the line
-/// that writes to it on the twin stands in.
+/// that writes to it on the twin stands in, if it has written here too.
 pub(super) fn in_users_code<'a>(close: Sides<'a>, lost: Option<&str>) -> Option<Blame<'a>> {
     let write = |side: &'a [Seen]| {
         side.iter()
@@ -72,7 +72,8 @@ pub(super) fn in_users_code<'a>(close: Sides<'a>, lost: Option<&str>) -> Option<
     let handled = close.offloaded.iter().rev().find_map(|seen| seen.handled.as_ref());
     let now = close.now().1;
     let raised = now.called_at.as_ref().filter(|_| matches!(now.status, Status::Raised { origin: None, .. }));
-    match (write(close.offloaded).or_else(|| write(close.twin)), handled, raised) {
+    let has_run = |spot: &&Spot| close.offloaded.iter().flat_map(|seen| &seen.writes).any(|it| it.line == spot.line);
+    match (write(close.offloaded).or_else(|| write(close.twin).filter(has_run)), handled, raised) {
         (Some(spot), ..) => Some((Some(spot), Some(Slip::WritesCopy), Party::Edit)),
         (_, Some(spot), _) => {
             let writes = close.offloaded.iter().any(|seen| seen.writes.contains(spot));
@@ -101,6 +102,6 @@ pub(super) fn key((spot, slip, _): Blame<'_>) -> String {
 /// The line of an edit that has written to a tensor, or else that which was running.
 pub(super) fn in_edit<'a>(close: Sides<'a>, tensor: Option<&str>) -> Blame<'a> {
     let written =
-        close.offloaded.iter().flat_map(|seen| &seen.writes).find(|it| it.tensor.as_deref() == tensor);
+        close.offloaded.iter().flat_map(|seen| &seen.writes).find(|it| tensor.is_some() && it.tensor.as_deref() == tensor);
     (close.now().1.called_at.as_ref().or(written), None, Party::Edit)
 }

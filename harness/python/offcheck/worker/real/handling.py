@@ -62,8 +62,10 @@ class Handling(TorchFunctionMode):
         is_flag = name == "requires_grad_" or (name == "__set__" and len(tensors) < 2)
         in_place = name in _WRITERS or (name.endswith("_") and not name.endswith("__"))
         written = kwargs.get("out", tensors[0] if tensors and in_place and not is_flag else None)
-        for path in self._names(written) if isinstance(written, Tensor) else ():
-            self._writes.setdefault(path, _spot(frame, frame.f_lineno, path))
+        if isinstance(written, Tensor):
+            for path in [*self._names(written)] or [""]:
+                key = path or f"{frame.f_code.co_filename}:{frame.f_lineno}"
+                self._writes.setdefault(key, _spot(frame, frame.f_lineno, path or None))
         touch = None if self._touch or is_flag or name in _ASKING else self._touch_in(frame, leaves)
         try:
             result = func(*args, **kwargs)
