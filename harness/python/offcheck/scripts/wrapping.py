@@ -61,11 +61,14 @@ def _wrapped_line(line: str) -> list[str]:
 
 def _lay_out(parts: list[str | _Brackets], start: str, indent: int) -> list[str]:
     """Breaks the longest brackets. Their items line up after the opening one, unless that takes longer."""
-    groups = [each for each in parts if isinstance(each, _Brackets)]
+    groups = {
+        index: each
+        for index, each in enumerate(parts)
+        if isinstance(each, _Brackets) and len(start + _text(parts[:index])) < WIDTH
+    }
     if len(start + _text(parts)) <= WIDTH or not groups:
         return [start + _text(parts)]
-    longest = max(groups, key=lambda each: len(str(each)))
-    at = next(index for index, each in enumerate(parts) if each is longest)
+    at, longest = max(groups.items(), key=lambda each: len(str(each[1])))
     head = start + _text(parts[:at]) + longest.opening
     items = [*longest.items[:-1], [*longest.items[-1], *parts[at + 1 :]]]
     # The body of an `if` is indented by four as well.
