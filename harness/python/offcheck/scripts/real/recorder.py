@@ -133,7 +133,7 @@ class _Tape(Tape):
             return super()._run(event, run, remember or event.text.startswith("torch."))
         finally:
             self._watched = ()
-            if event.kept:
+            if event.kept and not (function is setattr and type(args[-1]) is bool):
                 self.spell.places = None
 
     def _trace(self, event: Event, run: Callable[[], object]) -> None:
