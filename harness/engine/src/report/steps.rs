@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use itertools::Itertools;
 
 use super::{Model, Outcome, phrases::count};
-use crate::case::real::{FORWARD, LOADING, PROGRAM, SURGERY, words};
+use crate::case::real::{FORWARD, LOADING, PROGRAM, Purpose, SURGERY, words};
 
 /// The order in which people take them. Any other step comes after these.
 const ORDER: [&str; 4] = [LOADING, FORWARD, "decode", "generate"];
@@ -26,6 +26,7 @@ pub fn account(model: &Model) -> Vec<(&'static str, String)> {
             _ => name,
         };
         match forms.iter().flat_map(|(_, counts)| counts.keys()).max() {
+            Some(Outcome::Held) if Purpose::of(name) == Purpose::Edit && model.untested.contains_key(name) => {}
             Some(Outcome::Held) => working.push(shown),
             Some(Outcome::Advisory) => unpromised.push(shown),
             Some(Outcome::Unjudged) | None => {}

@@ -40,7 +40,7 @@ fn in_model(failure: &Failure, site: &Site) -> String {
     let (step, setting) =
         (site.step.as_deref().unwrap_or_default(), site.setting.as_deref().unwrap_or_default());
     let code = site.line.as_ref().map(|line| match site.at_fault {
-        Some(Party::Edit) => format!("{}:{}", line.file, line.line),
+        Some(Party::Edit) | None => format!("{}:{}", line.file, line.line),
         _ => line.function.clone(),
     });
     match (code, site.slip, &site.tensor) {
@@ -54,7 +54,7 @@ fn in_model(failure: &Failure, site: &Site) -> String {
             format!("{code} computes on the meta device, which it takes from an offloaded tensor")
         }
         (Some(code), Some(Slip::MixesDevices), _) => format!("{code} computes with tensors from two GPUs"),
-        (Some(code), None, _) if site.at_fault == Some(Party::Edit) && failure.raised.is_some() => {
+        (Some(code), None, _) if matches!(site.at_fault, Some(Party::Edit) | None) && failure.raised.is_some() => {
             format!("{code} {} {setting}", symptom(failure))
         }
         _ if step == PROGRAM || words::is_test(step) => {

@@ -11,6 +11,9 @@ use super::Sides;
 /// The packages whose code, outside their `models` folders, is shared by all architectures.
 const LIBRARIES: [&str; 5] = ["transformers/", "diffusers/", "accelerate/", "peft/", "torch/"];
 
+/// The errors with which a program says that something is wrong.
+const CHECKS: [&str; 3] = ["AssertionError", "SystemExit", "Failed"];
+
 /// Whose code is at fault.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -37,7 +40,7 @@ pub enum Slip {
     MixesDevices,
 }
 
-type Blame<'a> = (Option<&'a Spot>, Option<Slip>, Party);
+type Blame<'a> = (Option<&'a Spot>, Option<Slip>, Option<Party>);
 
 /// For a failure without any edit of the user's, which was traced to `spot`.
 pub(super) fn in_model<'a>(
@@ -56,7 +59,7 @@ pub(super) fn in_model<'a>(
     let is_the_models =
         spot.is_some_and(|spot| (slip.is_some() || raises(spot)) && !is_shared(&spot.line.file));
     let is_unedited = !sides.case.is_generated() && sides.case.last_edit(sides.step()).is_none();
-    (spot, slip.map(|it| it.1), if is_the_models && is_unedited { Party::Model } else { Party::Library })
+    (spot, slip.map(|it| it.1), Some(if is_the_models && is_unedited { Party::Model } else { Party::Library }))
 }
 
 /// For a failure after the user's own code has run, if that was seen to do something wrong or to raise.
@@ -74,7 +77,7 @@ pub(super) fn in_users_code<'a>(close: Sides<'a>, lost: Option<&str>) -> Option<
     let raised = now.called_at.as_ref().filter(|_| matches!(now.status, Status::Raised { origin: None, .. }));
     let has_run = |spot: &&Spot| close.offloaded.iter().flat_map(|seen| &seen.writes).any(|it| it.line == spot.line);
     match (write(close.offloaded).or_else(|| write(close.twin).filter(has_run)), handled, raised) {
-        (Some(spot), ..) => Some((Some(spot), Some(Slip::WritesCopy), Party::Edit)),
+        (Some(spot), ..) => Some((Some(spot), Some(Slip::WritesCopy), Some(Party::Edit))),
         (_, Some(spot), _) => {
             let writes = close.offloaded.iter().any(|seen| seen.writes.contains(spot));
             Some((
@@ -83,8 +86,11 @@ pub(super) fn in_users_code<'a>(close: Sides<'a>, lost: Option<&str>) -> Option<
                 Party::Edit,
             ))
         }
-        // A test also raises for what a model has got wrong.
-        (.., Some(spot)) if now.touch.is_none() => Some((Some(spot), None, Party::Edit)),
+        // A check also fails for what the model or the library has got wrong.
+        (.., Some(spot)) if now.touch.is_none() => {
+            let is_check = matches!(&now.status, Status::Raised { error, .. } if CHECKS.contains(&&**error));
+            Some((Some(spot), None, (!is_check || !close.case.is_program()).then_some(Party::Edit)))
+        }
         _ => None,
     }
 }
@@ -103,5 +109,5 @@ pub(super) fn key((spot, slip, _): Blame<'_>) -> String {
 pub(super) fn in_edit<'a>(close: Sides<'a>, tensor: Option<&str>) -> Blame<'a> {
     let written =
         close.offloaded.iter().flat_map(|seen| &seen.writes).find(|it| tensor.is_some() && it.tensor.as_deref() == tensor);
-    (close.now().1.called_at.as_ref().or(written), None, Party::Edit)
+    (close.now().1.called_at.as_ref().or(written), None, Some(Party::Edit))
 }

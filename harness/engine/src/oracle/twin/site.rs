@@ -149,7 +149,7 @@ impl Site {
                 .or_else(|| Some(path::split(tensor.as_ref()?).0.into())),
             tensor,
             line: spot.map(|spot| spot.line.clone()),
-            at_fault: Some(at_fault),
+            at_fault,
             slip,
             ..bare
         }

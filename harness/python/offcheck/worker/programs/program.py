@@ -159,6 +159,8 @@ class Program:
         rest: dict[str, Any] = {"steps": {}, "forms": [], "unpromised": [], "simpler": {}, "obstacle": None}
         rest |= {"cpu_only": False, "preloads": self._preloads, "recipe": recipe}
         left_out = {name: tidied(why, self._folder) for name, why in failing.items()}
+        if idle := len(steps) - len(failing) - len(passing):
+            left_out[f"{idle} of its tests"] = "they use no model that this backend can place"
         return largest | rest | {"run": passing, "left_out": left_out}
 
     def _import(self, modules: list[str]) -> None:
