@@ -139,3 +139,11 @@ def test_hooks_of_each_style_run_in_order_and_come_off(worker, via):
     for number in (1, 2):
         worker.do("remove-hook", module="a", hook=number)
     assert worker.output() == times(-2)
+
+
+def test_a_module_that_a_planned_map_leaves_out_runs_with_its_block(worker, tmp_path):
+    worker.start(model())
+    places = {"a": "cuda:0", "inner.b": "cuda:1"}
+    worker.do("dispatch", map=places, main="cuda:0", force=False, layout=layout(tmp_path))
+    assert worker.do("usable-device", module="inner")["answer"] == {"device": "cuda:1"}
+    assert worker.do("usable-device", module="")["answer"] == {"device": "cuda:0"}

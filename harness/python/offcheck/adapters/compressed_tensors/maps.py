@@ -23,11 +23,26 @@ def per_module(model: nn.Module, device_map: DeviceMap, main: torch.device) -> P
     modules = [name for name, _ in model.named_modules()]
     for name in modules + [name for name in _empty_slots(model) if name in device_map]:
         target = target_of(device_map, name)
+        if target is None:
+            target = _accelerator_around(name, device_map)
         if isinstance(target, int):
             pairs[name] = (torch.device("cuda", target), torch.device("cuda", target))
         else:
             pairs[name] = (main, {None: main, "cpu": torch.device("cpu"), "disk": "disk"}[target])
     return pairs
+
+
+def _accelerator_around(name: str, device_map: DeviceMap) -> int | None:
+    """For a module that the map leaves out: the one accelerator of the block that it is in, if any.
+
+    A module's inputs go to its device, so `dispatch_model` places those without tensors with their block.
+    """
+    while name:
+        if below := {target for key, target in device_map.items() if key.startswith(f"{name}.")}:
+            only = below.pop()
+            return only if isinstance(only, int) and not below else None
+        name = name.rpartition(".")[0]
+    return None
 
 
 def _empty_slots(model: nn.Module) -> list[str]:
