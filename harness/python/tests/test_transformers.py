@@ -4,7 +4,7 @@ import os
 
 import pytest
 import torch
-from offcheck import simcuda
+from offcheck import Declined, simcuda
 from offcheck.worker import startup
 
 SMALL = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
@@ -40,3 +40,20 @@ def test_stored_finds_what_from_pretrained_has_offloaded(tmp_path, model_type, d
         assert (stored.tier if stored else 0) == place, name
         value = stored.read() if stored else model.get_parameter(name)
         torch.testing.assert_close(value.cpu(), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("model_type", "converted"), [("llama", False), ("mixtral", True)])
+def test_asking_for_an_offload_folder_is_declined_only_for_converted_weights(tmp_path, model_type, converted):
+    simcuda.install(2)
+    from offcheck.adapters.transformers.real import load
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    class Asking(AutoModelForCausalLM):
+        @classmethod
+        def from_pretrained(cls, *_, **__):
+            raise ValueError("Please provide an `offload_folder`")
+
+    AutoConfig.for_model(model_type, **SMALL, **HEADS).save_pretrained(tmp_path)
+    (tmp_path / "model.safetensors").touch()
+    with pytest.raises(Declined if converted else ValueError):
+        load(Asking, str(tmp_path), {"offload_folder": None})

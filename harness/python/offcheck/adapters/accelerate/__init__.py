@@ -32,11 +32,12 @@ from offcheck.adapters.trees import (
     decline_compiled,
     has_tied_buffers,
     has_views,
+    own_tensors,
     takes,
 )
 from offcheck.models.steps import saved_in
 from offcheck.networks.containers import unpack
-from offcheck.networks.modules import program_of
+from offcheck.networks.modules import WIDTH, program_of
 
 # Earlier ones have no offloading.
 SUPPORTED_RELEASES = {"accelerate": ">=0.8.0"}
@@ -50,6 +51,8 @@ _UNWRAPS_INNER = takes(utils.extract_model_from_parallel, "recursive")
 # Earlier releases came out before torch had an 8-bit float.
 _KNOWS_FP8 = Version(accelerate.__version__).release >= (0, 24)
 _COPIES = ("bounded-memory.moved", "bounded-memory.allocated")
+_LOADED_ONCE = "bounded-memory.loaded-tie-once"
+_INNER_COMPILED = "only a compiled wrapper around the whole model is taken out"
 _CHAINED = "the helpers are documented for an AlignDevicesHook, not for one that the user put in a chain"
 
 
@@ -100,6 +103,7 @@ class Accelerate(Adapter):
         "round-trip.untouched",
         "clean-removal.plain",
         "bounded-memory.tie-once",
+        _LOADED_ONCE,
         "bounded-memory.peak",
         "bounded-memory.leak",
         "bounded-memory.disk",
@@ -116,7 +120,6 @@ class Accelerate(Adapter):
         "ties-hold.buffers",
         "clean-removal.ties",
         "round-trip.ties-once",
-        "bounded-memory.loaded-tie-once",
         *COSTS,
     )
     # Not accepted, as outside the contract: split-tie, and shared-folder (a used folder is trusted).
@@ -162,7 +165,10 @@ class Accelerate(Adapter):
 
     def before_forward(self, model: nn.Module) -> None:
         # A module that calls itself last is supported. What becomes of loaded ties is undocumented.
-        if any(program_of(module).reentrant for module in model.modules()) and any(
+        reenters = any(program_of(module).reentrant for module in model.modules())
+        if reenters and _large_tensors(model):
+            self.unpromised("a module that calls itself is loaded again", _LOADED_ONCE)
+        if reenters and any(
             getattr(offloading_hook(module), "tied_params_map", None) for module in model.modules()
         ):
             self.unpromised("nothing is documented for ties while a module calls itself")
@@ -184,11 +190,14 @@ class Accelerate(Adapter):
         options = self._options(model, layout)
         if force and _FORCES:
             options["force_hooks"] = True
+        if "disk" in device_map.values() or "state_dict" in self._for_dispatch:
+            self._note_loose_ties(model)
         dispatching.dispatch(model, device_map, main, layout.folder, options, self._for_dispatch)
         self._returning.update([model] if habits.returns_to_input(model) else [])
 
     def offload(self, model: nn.Module, module: str, to: Tier, device: torch.device, layout: Layout) -> None:
         part = model.get_submodule(module)
+        self._note_loose_ties(part)
         offloading.offload(part, to, device, layout.folder, self._options(part, layout), self._for_offload)
         self._returning.update([model] if part is model and "via" not in self._for_offload else [])
 
@@ -203,6 +212,7 @@ class Accelerate(Adapter):
     ) -> None:
         if has_tied_buffers(model) and _lacks_a_buffer(checkpoint, model):
             self.unpromised("only parameters are documented to be tied again after a load")
+        self._note_loose_ties(model)
         placement = loading.placement(model, device_map, main, dtype, self._last_plan, self._for_load)
         options = {**placement, **self._options(model, layout)}
         loading.load(model, checkpoint, device_map, dtype, layout.folder, options, self._for_load)
@@ -256,7 +266,7 @@ class Accelerate(Adapter):
         while isinstance(inner, nn.DataParallel):
             inner = inner.module
         if any(isinstance(module, OptimizedModule) for module in inner.modules()):
-            self.unpromised("only a compiled wrapper around the whole model is taken out")
+            self.unpromised(_INNER_COMPILED, "same-state.names")
         if any(isinstance(module, nn.DataParallel) for module in inner.modules()):
             if _UNWRAPS_INNER:
                 options["recursive"] = True
@@ -337,6 +347,12 @@ class Accelerate(Adapter):
         preload = {"preload_module_classes": layout.preload} if layout.preload else {}
         return {"offload_buffers": layout.buffers, **preload}
 
+    def _note_loose_ties(self, model: nn.Module) -> None:
+        large = _large_tensors(model)
+        if len(set(large)) < len(large):
+            reason = "only `dispatch_model` loads a tie once, from the model's own tensors on the CPU"
+            self.unpromised(reason, _LOADED_ONCE)
+
     def _for_helpers(self, model: nn.Module, module: str, clause: str) -> nn.Module:
         """The module. The clause is not promised if the helpers do not say that they see its hook."""
         decline_compiled(model)
@@ -374,6 +390,12 @@ def _lacks_only_second_names(state: Mapping[str, Tensor], model: nn.Module) -> b
     first_paths = {path for path, _ in model.named_modules()}
     lacking = {name.rpartition(".")[0] for name in model.state_dict() if name not in state}
     return bool(lacking) and lacking.isdisjoint(first_paths)
+
+
+def _large_tensors(model: nn.Module) -> list[Tensor]:
+    """Once for each name. A second copy of a layer's weight is too small to show in a peak."""
+    modules = (module for _, module in model.named_modules(remove_duplicate=False))
+    return [each for module in modules for each in own_tensors(module).values() if each.numel() > WIDTH**2]
 
 
 def _chained_by_user(module: nn.Module) -> bool:

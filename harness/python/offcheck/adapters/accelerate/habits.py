@@ -54,7 +54,7 @@ def mark(model: nn.Module) -> None:
 
 def check_marks(model: nn.Module, function: str) -> None:
     kept = all(INITIALIZED in vars(parameter) for parameter in model.parameters())
-    usual(kept, function, f"keep a parameter's `{INITIALIZED}`")
+    promised(kept, function, f"keep a parameter's `{INITIALIZED}`")
 
 
 def misuse_before(model: nn.Module, device_map: DeviceMap) -> None:

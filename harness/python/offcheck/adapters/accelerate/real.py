@@ -37,10 +37,9 @@ GENERATED = Generated(
         "`save_model` warns that it keeps only one of the tensors that share a storage": (
             "view-* round-trip.saved"
         ),
-        "nothing is documented for compiling a hook that only moves inputs as one graph": (
-            "compile-fullgraph resident Unsupported"
+        "the hooks that load weights are kept out of compilation on purpose": (
+            "compile-fullgraph !resident Unsupported"
         ),
-        "the hooks that load weights are kept out of compilation on purpose": "compile-fullgraph Unsupported",
     },
     kinds=(Kind("compile-regions", "compile", compile_regions, "compile-whole"),),
 )

@@ -2,6 +2,7 @@
 
 import inspect
 import traceback
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -39,11 +40,26 @@ def load(cls: Any, checkpoint: str, given: dict[str, Any]) -> Any:
     try:
         return cls.from_pretrained(checkpoint, **given)
     except ValueError as error:
-        if given["offload_folder"] is None and "offload_folder" in str(error):
+        if given["offload_folder"] is None and "offload_folder" in str(error) and converts(cls, checkpoint):
             raise Declined("it asks for an `offload_folder`, as its weights have to be converted") from None
         if traceback.extract_tb(error.__traceback__)[-1].name == "validate_environment":
             raise Declined(f"transformers refuses to offload this quantized model: {error}") from None
         raise
+
+
+def converts(cls: Any, checkpoint: str) -> bool:
+    """Whether loading does more than rename weights, so that the checkpoint cannot be their store."""
+    config = transformers.AutoConfig.from_pretrained(checkpoint)
+    if hasattr(config, "quantization_config") or not any(Path(checkpoint).glob("*.safetensors")):
+        return True
+    if transformers.__version__.startswith("4."):
+        return False
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter
+
+    with torch.device("meta"):
+        model = getattr(cls, "from_config", cls)(config)
+    return any(isinstance(each, WeightConverter) for each in get_model_conversion_mapping(model))
 
 
 def plan(model: Any, budgets: dict[Target, int], options: dict[str, Any]) -> Any:
