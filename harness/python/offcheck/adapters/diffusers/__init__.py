@@ -64,7 +64,8 @@ class Diffusers(Adapter):
 
     name = "diffusers"
     version = diffusers.__version__
-    packages: Collection[str] = ("diffusers", "accelerate")
+    # A LoRA's layers are peft's, and an error there has one site, whichever model called them.
+    packages: Collection[str] = ("diffusers", "accelerate", *["peft"] * USE_PEFT_BACKEND)
     offloading_code: Collection[str] = (
         *("diffusers/hooks/group_offloading.py", "diffusers/hooks/hooks.py", "!*.__repr__"),
     )

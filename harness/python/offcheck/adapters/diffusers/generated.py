@@ -143,9 +143,6 @@ GENERATED = Generated(
         "sequential offloading makes a parameter anew as `cls(value, requires_grad)`": (
             "wrapper-subclass sequential|before-offload-sequentially TypeError"
         ),
-        "a stream needs pinned weights, and torchao cannot pin these": (
-            "torchao-int4 use_stream NotImplementedError"
-        ),
         "a leaf's weights are loaded by calling it, and nothing calls a list of parameters": (
             "parameter-list|parameter-dict group-leaf*|sequential|before-offload-sequentially "
             "accepts-valid.no-error|same-output.*"
@@ -153,9 +150,6 @@ GENERATED = Generated(
         "the hooks that load weights are kept out of compilation on purpose": "compile-fullgraph Unsupported",
         "managed models are documented to stay on the device until another needs the room": (
             "managed bounded-memory.leak"
-        ),
-        "after any `device_map`, `reset_device_map` is documented to come before offloading": (
-            "before-load-on-device model|sequential ValueError"
         ),
     },
     kinds=(

@@ -24,9 +24,9 @@ def group_block(model: Any, device: str, to: str, folder: str, options: dict[str
 
 
 def in_groups(model: Any, device: str, options: dict[str, Any], folder: str | None, **given: Any) -> Any:
-    given |= dict.fromkeys({"non_blocking", "use_stream"} & {*options}, True)
+    given |= dict.fromkeys({"non_blocking", "use_stream", "low_cpu_mem_usage"} & {*options}, True)
     if "use_stream" in options:
-        given |= dict.fromkeys({"record_stream", "low_cpu_mem_usage"} & {*options}, True)
+        given |= dict.fromkeys({"record_stream"} & {*options}, True)
     if (
         "exclude_modules" in options
         and hasattr(model, "components")
@@ -72,7 +72,9 @@ def keep_resident(model: Any, device: str) -> Any:
     from accelerate import dispatch_model
 
     for part in root_of(model.to(device)).children():
-        dispatch_model(part, {"": torch.device(device).index}, force_hooks=True)
+        # Some arguments are caches that a layer writes to, and moving them would make copies.
+        kept = getattr(part, "_skip_keys", None) or getattr(part, "_skip_keys_device_placement", None)
+        dispatch_model(part, {"": torch.device(device).index}, force_hooks=True, skip_keys=kept)
     return model
 
 
