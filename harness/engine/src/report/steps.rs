@@ -26,7 +26,8 @@ pub fn account(model: &Model) -> Vec<(&'static str, String)> {
             _ => name,
         };
         match forms.iter().flat_map(|(_, counts)| counts.keys()).max() {
-            Some(Outcome::Held) if Purpose::of(name) == Purpose::Edit && model.untested.contains_key(name) => {}
+            Some(Outcome::Held)
+                if Purpose::of(name) == Purpose::Edit && model.untested.contains_key(name) => {}
             Some(Outcome::Held) => working.push(shown),
             Some(Outcome::Advisory) => unpromised.push(shown),
             Some(Outcome::Unjudged) | None => {}

@@ -54,7 +54,9 @@ fn in_model(failure: &Failure, site: &Site) -> String {
             format!("{code} computes on the meta device, which it takes from an offloaded tensor")
         }
         (Some(code), Some(Slip::MixesDevices), _) => format!("{code} computes with tensors from two GPUs"),
-        (Some(code), None, _) if matches!(site.at_fault, Some(Party::Edit) | None) && failure.raised.is_some() => {
+        (Some(code), None, _)
+            if matches!(site.at_fault, Some(Party::Edit) | None) && failure.raised.is_some() =>
+        {
             format!("{code} {} {setting}", symptom(failure))
         }
         _ if step == PROGRAM || words::is_test(step) => {

@@ -236,7 +236,7 @@ def begin(weight):
 const OUR_WORDS: [&str; 5] = ["twin", "import offcheck", "from offcheck", "tensors_in", "same-output"];
 
 #[test]
-fn deep_scripts_of_real_models_fit_a_bug_report() {
+fn deep_real_models_get_scripts_that_fit_a_bug_report_and_the_cures_on_file() {
     let mut lengths = Vec::new();
     for library in ["accelerate", "compressed-tensors", "diffusers", "peft", "transformers"] {
         let desk = Desk::new();
@@ -249,6 +249,24 @@ fn deep_scripts_of_real_models_fit_a_bug_report() {
         }
         desk.offcheck(&format!("replay {library} cases --out out"), 1);
         let report = Report::read(&desk.path("out")).unwrap();
+        let known: toml::Table =
+            fs::read_to_string(in_checkout(&format!("known/{library}.toml"))).unwrap().parse().unwrap();
+        for entry in known["known"].as_array().unwrap().iter().filter(|it| it.get("cure").is_some()) {
+            let forms = [entry]
+                .into_iter()
+                .chain(entry.get("also").and_then(|it| it.as_array()).into_iter().flatten());
+            let names = Vec::from_iter(forms.filter_map(|it| it["witness"].as_str()?.rsplit('/').next()));
+            let own = Vec::from_iter(
+                report
+                    .findings
+                    .iter()
+                    .filter(|it| names.iter().any(|name| it.replay.ends_with(&format!("/{name}")))),
+            );
+            let is_on_file = |it: &&offcheck::report::Finding| {
+                it.cure.as_ref().map(|it| &*it.advice) == entry["cure"].as_str()
+            };
+            assert!(own.is_empty() || own.iter().any(is_on_file), "{}", entry["id"]);
+        }
         // A model that needs a package which is not installed is skipped.
         for replayed in report.replays.iter().filter(|it| it.skipped.is_none()) {
             let name = replayed.file.file_stem().unwrap().to_str().unwrap();

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use itertools::Itertools;
 use offcheck_protocol::{Device, Role, Tier};
 
 use super::{Named, Net, Node, Rest, World};
@@ -55,6 +56,16 @@ impl World<'_> {
         held
     }
 
+    /// One copy of each offloaded tensor that has several names, and is loaded on this device.
+    pub fn offloaded_ties(&self, device: Device) -> u64 {
+        let of = |net: &Net| {
+            let names = net.names().into_iter();
+            let here = names.filter(|it| it.slot.rest.is_offloaded() && net.nodes[it.node].runs_on == device);
+            here.map(|it| it.cell).duplicates().map(|cell| net.cells[cell].bytes()).sum::<u64>()
+        };
+        self.nets.iter().map(of).sum()
+    }
+
     /// The bytes of the tensors that are offloaded to disk, each counted once.
     pub fn bytes_on_disk(&self) -> u64 {
         let of = |net: &Net| {
@@ -78,5 +89,23 @@ impl World<'_> {
             }
         }
         if total > 0 { total + self.transaction_bytes() } else { 0 }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::case::Case;
+
+    #[test]
+    fn only_an_offloaded_tensor_with_several_names_may_pass_through_a_device() {
+        let case: Case = "format = 1
+            modules = [{ path = 'a', kind = 'linear' }, { path = 'b', kind = 'linear' },
+                       { path = 'c', kind = 'linear', bias = false }, { path = 'd', same_as = 'c' }]
+            steps = [{ op = 'dispatch', map = { a = 0, b = 'disk', c = 'disk', d = 'disk' } }]"
+            .parse()
+            .unwrap();
+        let (world, _) = World::new(&case, std::path::Path::new("")).unwrap().after(&case.steps[0]).unwrap();
+        assert_eq!([0, 1].map(|index| world.offloaded_ties(Device::Cuda(index))), [8 * 8 * 4, 0]);
     }
 }

@@ -56,7 +56,9 @@ fn judge_device(record: &StepRecord<'_>, device: Device, usage: Usage, verdicts:
         if matches!(record.operation, Operation::Dispatch | Operation::Offload) {
             // The old placement may stay until the new is whole, with one tensor being repacked.
             let old = record.before.held(device);
-            verdicts.check(Clause::MemoryTieOnce, peak(held.per_tensor + old.per_name + old.largest));
+            // An offloaded tie that is there for a moment is there only once too.
+            let once = held.per_tensor + record.after.offloaded_ties(device);
+            verdicts.check(Clause::MemoryTieOnce, peak(once + old.per_name + old.largest));
         }
     }
     let Some(pass) = &record.plan.pass else { return };

@@ -59,7 +59,11 @@ pub(super) fn in_model<'a>(
     let is_the_models =
         spot.is_some_and(|spot| (slip.is_some() || raises(spot)) && !is_shared(&spot.line.file));
     let is_unedited = !sides.case.is_generated() && sides.case.last_edit(sides.step()).is_none();
-    (spot, slip.map(|it| it.1), Some(if is_the_models && is_unedited { Party::Model } else { Party::Library }))
+    (
+        spot,
+        slip.map(|it| it.1),
+        Some(if is_the_models && is_unedited { Party::Model } else { Party::Library }),
+    )
 }
 
 /// For a failure after the user's own code has run, if that was seen to do something wrong or to raise.
@@ -75,7 +79,8 @@ pub(super) fn in_users_code<'a>(close: Sides<'a>, lost: Option<&str>) -> Option<
     let handled = close.offloaded.iter().rev().find_map(|seen| seen.handled.as_ref());
     let now = close.now().1;
     let raised = now.called_at.as_ref().filter(|_| matches!(now.status, Status::Raised { origin: None, .. }));
-    let has_run = |spot: &&Spot| close.offloaded.iter().flat_map(|seen| &seen.writes).any(|it| it.line == spot.line);
+    let has_run =
+        |spot: &&Spot| close.offloaded.iter().flat_map(|seen| &seen.writes).any(|it| it.line == spot.line);
     match (write(close.offloaded).or_else(|| write(close.twin).filter(has_run)), handled, raised) {
         (Some(spot), ..) => Some((Some(spot), Some(Slip::WritesCopy), Some(Party::Edit))),
         (_, Some(spot), _) => {
@@ -107,7 +112,10 @@ pub(super) fn key((spot, slip, _): Blame<'_>) -> String {
 
 /// The line of an edit that has written to a tensor, or else that which was running.
 pub(super) fn in_edit<'a>(close: Sides<'a>, tensor: Option<&str>) -> Blame<'a> {
-    let written =
-        close.offloaded.iter().flat_map(|seen| &seen.writes).find(|it| tensor.is_some() && it.tensor.as_deref() == tensor);
+    let written = close
+        .offloaded
+        .iter()
+        .flat_map(|seen| &seen.writes)
+        .find(|it| tensor.is_some() && it.tensor.as_deref() == tensor);
     (close.now().1.called_at.as_ref().or(written), None, Some(Party::Edit))
 }

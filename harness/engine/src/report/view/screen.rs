@@ -162,8 +162,7 @@ fn change(report: &Report) -> (Option<String>, Vec<String>) {
 
 fn counts(report: &Report) -> String {
     let advisories = by_cause(&report.advisories).count();
-    let advisories =
-        (advisories > 0).then(|| count(advisories, "unpromised flaw"));
+    let advisories = (advisories > 0).then(|| count(advisories, "unpromised flaw"));
     let standings = report.invariants.keys().map(|invariant| report.standing(*invariant)).counts();
     let of = |which: &[Standing]| which.iter().filter_map(|it| standings.get(it)).sum::<usize>();
     let held = of(&[Standing::Held, Standing::PartlyClaimed]);
