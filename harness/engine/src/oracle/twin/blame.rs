@@ -88,7 +88,7 @@ pub(super) fn in_users_code<'a>(close: Sides<'a>, lost: Option<&str>) -> Option<
             Some((
                 Some(spot),
                 Some(if writes { Slip::WritesCopy } else { Slip::UsesPlaceholder }),
-                Party::Edit,
+                Some(Party::Edit),
             ))
         }
         // A check also fails for what the model or the library has got wrong.
