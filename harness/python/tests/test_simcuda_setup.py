@@ -241,3 +241,10 @@ class TestPytestPlugin:
         assert result.returncode == pytest.ExitCode.USAGE_ERROR
         assert "cannot import torch: a broken torch" in result.stderr
         assert "Traceback" not in result.stderr
+
+
+def test_a_library_finds_no_triton_beside_simulated_devices(tmp_path):
+    (tmp_path / "triton.py").touch()
+    look = "print(importlib.util.find_spec('triton') is not None)"
+    code = f"import importlib.util, offcheck.simcuda as it; {look}; it.install(); {look}"
+    assert python("-c", code, cwd=tmp_path).stdout.split() == ["True", "False"]

@@ -9,6 +9,7 @@ find races between streams. Importing this does not import torch.
 
 import ctypes
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal, NamedTuple
@@ -63,8 +64,8 @@ def install(count: int = 2, capacity: int = DEFAULT_CAPACITY) -> None:
     """Give this process `count` simulated CUDA devices (1 to 8) of `capacity` bytes each, for good.
 
     Call it before anything uses CUDA, and before importing libraries that look for a GPU. Real GPUs
-    are hidden. The first call for a given torch compiles a small library. A second call with the same
-    arguments does nothing, and one with others raises `SimulatorError`, as does any other failure.
+    and Triton are hidden. The first call for a given torch compiles a small library. A second call with
+    the same arguments does nothing, and one with others raises `SimulatorError`, as does any other failure.
     """
     global _installation
     if not 0 <= capacity < 1 << 63:
@@ -81,6 +82,8 @@ def install(count: int = 2, capacity: int = DEFAULT_CAPACITY) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     # Otherwise transformers fetches real CUDA kernels once it sees a GPU.
     os.environ.setdefault("USE_HUB_KERNELS", "0")
+    # Its kernels need the driver. A library that cannot import it takes its plain path.
+    sys.modules.setdefault("triton", None)  # type: ignore[arg-type]
     _torch_cuda.attach(library, count, capacity)
     library.offcheck_simcuda_reset_peaks()
     _installation = _Installation(library, count)
