@@ -208,7 +208,10 @@ impl<'a> Job<'a> {
             same.join(cause);
         } else if let Some(cause) = reduced {
             ledger.store(&cause)?;
-            if !ledger.causes.iter_mut().any(|other| other.absorb(&cause)) {
+            if let Some(index) = ledger.causes.iter_mut().position(|other| other.absorb(&cause)) {
+                // A real model's file is named after its needs, of which it may now have fewer.
+                ledger.store(&ledger.causes[index])?;
+            } else {
                 if kin.is_empty() {
                     self.console.found(&ledger.findings(&cause));
                 }
