@@ -85,6 +85,9 @@ pub struct Offer {
     pub steps: Vec<OwnStep>,
     /// The model to try them on if the user names none.
     pub sample: Option<String>,
+    /// The models to try if the user names none.
+    #[serde(default)]
+    pub models: Vec<String>,
     /// False for a library that only edits what another has offloaded.
     pub offloads: bool,
     /// Whether the adapter opts in to generated models.
@@ -208,12 +211,18 @@ pub struct Look {
     pub closely: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct OwnStep {
     pub name: String,
     pub after: Option<String>,
     pub promised: bool,
     pub built_in: bool,
+    /// Whether it uses the model up, and its result is a checkpoint.
+    #[serde(default)]
+    pub saves: bool,
+    /// If so, the options that are tried beside each of its others.
+    #[serde(default)]
+    pub crossed: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -278,6 +287,9 @@ pub struct Way {
     pub repeats: bool,
     /// False if it leaves every parameter on the device.
     pub offloads: bool,
+    /// Whether the twin goes through a function of this way's.
+    #[serde(default)]
+    pub shapes_twin: bool,
     pub needs_accelerator: bool,
     /// Whether `preload` makes a difference to it.
     pub preloads: bool,
@@ -330,9 +342,34 @@ pub struct Seen {
     pub touch: Option<Spot>,
     /// The modules that ran, in the order in which they returned.
     pub calls: Vec<Returned>,
+    /// After a step that saves a checkpoint, whose contents are the `output`.
+    pub flaws: Option<Flaws>,
     /// If the model has a checkpoint, its files that have changed, come or gone. The engine sees to this.
     #[serde(skip)]
     pub written: Option<Vec<String>>,
+}
+
+/// What a checkpoint shows by itself. The twin's is not looked at.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Flaws {
+    /// A tensor that has gained a NaN, or a pattern of the step's under which no tensor is new.
+    pub unwritten: Option<String>,
+    /// Why it was not loaded, if it was not.
+    pub unloaded: Option<String>,
+    /// A tensor that the loaded model lacks, one that it has no use for, and two that it should have tied.
+    pub missing: Option<String>,
+    pub unexpected: Option<String>,
+    pub untied: Option<(String, String)>,
+    /// If the step should keep the outputs of the source model.
+    pub drift: Option<Drift>,
+}
+
+/// The median difference of an output from the source model's, and how much of it rounding may explain.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Drift {
+    pub name: String,
+    pub by: f64,
+    pub margin: f64,
 }
 
 /// As [`crate::Reply::Unpromised`], with the names of clauses or invariants.

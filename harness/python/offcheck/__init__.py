@@ -5,6 +5,7 @@ To test a library, subclass `Adapter`. Importing this package does not import to
 
 from offcheck.adapter import Adapter
 from offcheck.contract import (
+    Checkpoint,
     Declined,
     DeviceMap,
     Layout,
@@ -22,6 +23,7 @@ from offcheck.ways import Generated, Kind, Way
 
 __all__ = [
     "Adapter",
+    "Checkpoint",
     "Declined",
     "DeviceMap",
     "Generated",

@@ -68,6 +68,8 @@ class Adapter:
     """False if its `ways` are another library's work, so that only edits of a real model are judged."""
     own_steps: Collection[Step] = ()
     """The library's operations that no method here stands for. A plain twin judges them."""
+    models: Collection[str] = ()
+    """The real models that a search without `--model` tries, such as `"type:llama"`."""
 
     # Helping offcheck to look. None of these is an operation.
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, get_args
@@ -59,7 +59,8 @@ class Step:
     take: Callable[..., Any]
     """Edits the model that it is given in place, or returns the model to go on with. The step is named
     after it. It may also take `folder`, an empty folder, `fresh`, a new plain model, `options`, and `lora`,
-    the settings of the LoRA that the user named, if any."""
+    the settings of the LoRA that the user named, if any. One that `saves` may also take the model's
+    `inputs`, and the `checkpoint` that it was loaded from."""
     plain: Callable[..., Any] | None = None
     """Does the same to the twin, if `take` works only on an offloaded model."""
     after: Step | None = None
@@ -70,11 +71,33 @@ class Step:
     """What a case may choose, each as `NAME` or `NAME=VALUE`. Both sides get the chosen ones as a dict."""
     applies: Callable[[Any], bool] = lambda model: True
     """Whether the library offers it for this plain model."""
+    saves: bool = False
+    """Whether it uses the model up, and returns a `Checkpoint`. Its options are then tried together too."""
+    crossed: tuple[str, ...] = ()
+    """If it `saves`: those of its `options` that say how it offloads, to try beside each of the others."""
+    suits: Callable[[Any, str], bool] = lambda model, option: True
+    """Whether one of its `options` means anything for this plain model."""
 
     @property
     def name(self) -> str:
         """As a case file has it."""
         return self.take.__name__.strip("_").replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """What a step that `saves` has made of a model. It must equal the twin's, and load whole."""
+
+    folder: str
+    """It has what `save_pretrained` writes."""
+    changes: Collection[str] = ()
+    """Patterns such as `"*.weight_scale"`. Each must match a saved tensor that is new, or has new values."""
+    source: Any = None
+    """A plain model such as `fresh`, if the step should keep that one's outputs but for rounding."""
+    outputs: Any = None
+    """What to compare with those, under the same names. By default, the outputs of the loaded checkpoint."""
+    load: Callable[[str], tuple[Any, Mapping[str, Any]]] | None = None
+    """In place of `from_pretrained(folder, output_loading_info=True)`. It may raise `Declined`."""
 
 
 class UserHook(Protocol):

@@ -37,7 +37,7 @@ class Way:
     options: tuple[str, ...] = ()
     """What a case may choose, each as `NAME` or `NAME=VALUE`."""
     plain: Callable[..., Any] | None = None
-    """What the twin goes through, if `place` does more than offload."""
+    """What the twin goes through, if `place` does more than offload. It takes the plain model first."""
     plan: Callable[..., Any] | None = None
     """If `place` takes `budgets`: returns the map that it would make, without loading anything. It is given
     `model`, which may be on the meta device, and what else it names."""

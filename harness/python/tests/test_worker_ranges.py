@@ -26,7 +26,9 @@ def ranges_of(tmp_path, monkeypatch):
 def test_a_built_in_adapter_has_the_documented_range_and_finds_its_release(name):
     page = Path(__file__).parents[3].joinpath("docs/reference/adapter-api.md").read_text()
     oldest = re.search(rf"^\| {name} \| ([\d.]*\d)", page, re.MULTILINE)[1]
-    assert {"library": name, "range": f">={oldest}", "found": version(name)} in describe(name)
+    # pip knows it by another name, and it is installed only into the cache.
+    library, found = ("llmcompressor", None) if name == "llm-compressor" else (name, version(name))
+    assert {"library": library, "range": f">={oldest}", "found": found} in describe(name)
 
 
 def test_ranges_are_inherited_unless_they_are_stated(ranges_of):

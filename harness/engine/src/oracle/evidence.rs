@@ -195,6 +195,12 @@ pub enum Fact {
     },
     /// The values that it had before a step changed the twin's.
     Unedited,
+    /// Whether it has new values, none of which is NaN.
+    Written(bool),
+    /// Values whose median difference from those of the source model is this, or as expected at most this.
+    NearSource {
+        by: f64,
+    },
     /// As `type`, with any of torch's dtypes.
     Shape {
         dtype: String,

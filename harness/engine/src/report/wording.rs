@@ -154,6 +154,10 @@ fn fact(topic: &Topic, fact: &Fact, wanted: bool) -> String {
         (Fact::Unlike { by }, _) => {
             or(by.map(|by| format!("{by:.2e}")), "values that differ by up to ", "other values")
         }
+        (Fact::Written(true), _) => "values that the step has written".into(),
+        (Fact::Written(false), _) => "NaN, or nothing new".into(),
+        (Fact::NearSource { by }, _) if wanted => format!("the source model's values, to within {by:.2e}"),
+        (Fact::NearSource { by }, _) => format!("a median difference of {by:.2e}"),
         (Fact::Unedited, _) => "the values that it was loaded with".into(),
         (Fact::Shape { dtype, shape }, _) => format!("{dtype}{shape:?}"),
         (Fact::Class(class), _) => format!("a {class}"),

@@ -12,7 +12,7 @@ use offcheck_protocol::BRIEF;
 use super::{
     coverage::Reached,
     python, range,
-    release::{install_release, with_dependencies},
+    release::{apart, install_release, with_dependencies},
 };
 use crate::support::{
     assets,
@@ -70,7 +70,7 @@ impl Launch {
             _ if name.ends_with(".py") => {
                 return Err(Error::Usage(format!("there is no adapter file {name}")));
             }
-            None => (built_in(name)?, Vec::new()),
+            None => (built_in(name)?, apart::folders_for(&python, name.trim(), real_models)?),
             Some((library, version)) => {
                 let (library, version) = (built_in(library)?, version.trim());
                 range::check_named(python::command(&python, &[])?, &library, &library, version)?;
@@ -151,7 +151,7 @@ pub fn backend_forms() -> String {
 
 fn built_in(name: &str) -> Result<String> {
     let (tidy, libraries) =
-        (name.trim().to_ascii_lowercase().replace('_', "-"), assets::built_in_libraries());
+        (apart::library(name.trim()).to_ascii_lowercase().replace('_', "-"), assets::built_in_libraries());
     if libraries.contains(&tidy) {
         return Ok(tidy);
     }

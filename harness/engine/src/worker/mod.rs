@@ -27,7 +27,7 @@ use offcheck_protocol::{
 pub use disk_fault::{DiskFaults, Tally};
 pub use launch::{Launch, find_python};
 pub use process::{Process, Silence};
-pub use release::pip;
+pub use release::{apart, pip};
 pub use scratch::Scratch;
 pub use subject::Subject;
 

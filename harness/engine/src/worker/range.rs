@@ -4,6 +4,7 @@ use std::process::Command;
 
 use serde::Deserialize;
 
+use super::release::apart;
 use crate::support::{
     error::{Error, Result},
     program,
@@ -26,7 +27,7 @@ pub fn check_found(python: Command, adapter: &str) -> Result<()> {
 
 /// Checks a release that need not be installed.
 pub fn check_named(python: Command, adapter: &str, library: &str, version: &str) -> Result<()> {
-    let tidy = |name: &str| name.to_lowercase().replace('_', "-");
+    let tidy = |name: &str| apart::project(name).to_lowercase().replace('_', "-");
     let all = supported(python, adapter)?;
     let named = all.iter().find(|each| tidy(&each.library) == tidy(library));
     // What is no version at all gets its own message later.

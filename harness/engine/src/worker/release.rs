@@ -1,5 +1,6 @@
 //! Installs a release of a library into the cache, with what it needs and the user's Python lacks.
 
+pub mod apart;
 mod installer;
 
 use std::{
@@ -53,6 +54,7 @@ pub fn install_release(python: &Path, library: &str, version: &str) -> Result<Pa
     if !is_plain(version) {
         return Err(Error::Usage(format!("`{version}` is not a version: write {library}==1.2.3")));
     }
+    let library = apart::project(library);
     assets::cached(&format!("{library}-{version}"), |folder| {
         eprintln!("Installing {library} {version} into the cache");
         let mut releases = vec![format!("{library}=={version}")];
@@ -73,34 +75,47 @@ pub fn with_dependencies(
     own: PathBuf,
     real_models: bool,
 ) -> Result<Vec<PathBuf>> {
+    let (library, apart) = (apart::library(library), apart::find(library));
     let (trial, may_get_more) = &trial(library, real_models);
     let installed = Installer::of(python).installed()?;
     // Without torch no worker starts, and the worker says so.
     let Some(torch) = installed.lines().find(|line| line.starts_with("torch==")) else {
         return Ok(vec![own]);
     };
-    let wanted = requirements(library, version, &installed);
+    let wanted =
+        apart.map_or_else(|| Ok(requirements(library, version, &installed)), |it| it.requirements(&own))?;
     // What is missing depends on the environment, and several may share the cache.
     let digest =
         BuildHasherDefault::<DefaultHasher>::new().hash_one((python, &installed, &own, trial, &wanted));
     let folder = assets::cached(&format!("{library}-{version}-needs-{digest:016x}"), |folder| {
         let folders = [own.clone(), folder.to_owned()];
-        let run =
-            |arguments: &[&str]| program::run(python::command(python, &folders)?.arg("-P").args(arguments));
-        if run(&["-c", trial])?.status.success() {
+        // What these import is compiled once, for all later runs.
+        let run = |arguments: &[&str]| {
+            program::run(
+                python::command(python, &folders)?
+                    .env_remove("PYTHONDONTWRITEBYTECODE")
+                    .arg("-P")
+                    .args(arguments),
+            )
+        };
+        if apart.is_none() && run(&["-c", trial])?.status.success() {
             return Ok(());
         }
         // What it gets may not change torch.
         let plan = Vec::from_iter([torch].into_iter().chain(wanted.iter().map(String::as_str)));
         let what = format!("the dependencies of {library} {version}");
-        let mut missing = if *may_get_more { Installer::of(python).plan(&plan, &what)? } else { vec![] };
+        let mut missing =
+            if *may_get_more || apart.is_some() { Installer::of(python).plan(&plan, &what)? } else { vec![] };
         let is_library = |(name, _): (&str, &str)| name.eq_ignore_ascii_case(library);
         missing.retain(|line| !line.split_once("==").is_some_and(is_library));
         if !missing.is_empty() {
             eprintln!("Installing {what} into the cache: {}", missing.join(", "));
-            Installer::of(python).install(&missing, folder, &what)?;
+            match apart {
+                Some(_) => Installer::of(python).unpack(&missing, folder, &what)?,
+                None => Installer::of(python).install(&missing, folder, &what)?,
+            }
         }
-        let hidden = run(&["-m", "offcheck.worker.hiding", library, trial])?.stdout;
+        let hidden = run(&["-m", "offcheck.worker.hiding", apart::project(library), trial])?.stdout;
         let file = folder.join(HIDDEN);
         if hidden.is_empty() { Ok(()) } else { fs::write(&file, hidden).map_err(Error::io("write", &file)) }
     })?;

@@ -11,6 +11,7 @@ mod formats;
 mod harmless;
 mod import;
 mod libraries;
+mod llm_compressor;
 mod losses;
 mod merge;
 mod models;

@@ -26,6 +26,7 @@ AGAIN = "offload_again"
 _PLACING, _AFTER_PLACING = {"dispatch", "offload", "plan"}, {"read_state", "save", "remove"}
 _GIVEN = ("model", "cls", "checkpoint", "dtype", "device", "folder", "blocks", "options", "adapter")
 _FOR_STEPS = ("folder", "fresh", "budgets", "options", "lora", "adapter")
+_FOR_SAVING = (*_FOR_STEPS, "inputs", "checkpoint")
 
 
 def takes(way: Way, parameter: str) -> bool:
@@ -166,8 +167,12 @@ def _own_steps(adapter: Adapter) -> dict[str, Step]:
             raise Broken(
                 f"`{step.name}` comes after `{step.after.name}`, so `own_steps` must list that first"
             )
+        if step.after and step.after.saves:
+            raise Broken(f"`{step.after.name}` uses the model up, so `{step.name}` cannot come after it")
         for function in filter(None, (step.take, step.plain)):
-            offered = steps.arguments(function, dict.fromkeys(_FOR_STEPS), skip=1)
+            offered = steps.arguments(
+                function, dict.fromkeys(_FOR_SAVING if step.saves else _FOR_STEPS), skip=1
+            )
             try:
                 inspect.signature(function).bind(None, **offered)
             except TypeError:

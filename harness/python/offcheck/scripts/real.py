@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from offcheck.adapter import Adapter
-from offcheck.models import functions, hub, loras, specimen, steps
+from offcheck.models import functions, hub, loras, saved, specimen, steps
 from offcheck.models.generated.kinds import SOURCE, Design, design_of
 from offcheck.models.generated.layers import marked
 from offcheck.models.generated.net import seeded
@@ -49,11 +49,12 @@ _VARIABLES = (
     "device",
     "dtype",
     "build",
+    "flaws",
 )
 SCALES = ".scales"
 """How the engine ends the path of a weight to name its scales."""
 _EVEN = "os.environ['MKL_CBWR'] = 'AUTO'  # or a weight that is mapped from a file is summed in another order"
-_OF_RESULTS = ("same-output", "round-trip.saved", "round-trip.state")
+_OF_RESULTS = ("same-output", "round-trip.saved", "round-trip.state", "round-trip.ties-once")
 
 
 class RealScript:
@@ -247,7 +248,7 @@ class RealScript:
         seed += ["random.seed(1)", f"{self._name(import_module('numpy'))}.random.seed(1)"] * (
             name == "surgery"
         )
-        if name in (*RUNS, *READS):
+        if name in (*RUNS, *READS) or step.saves:
             return [*seed, f"{'expected' if side == 'twin' else 'observed'} = {call}"]
         lines = [*seed, f"{side} = {self._name(steps.edited)}({side}, {call})"]
         if AGAIN in options and side == "model":
@@ -260,6 +261,12 @@ class RealScript:
             written = f"{self._name(twins.last_written)}(checkpoint)"
             check = [f"if {written} != before:", "    sys.exit('BUG: the checkpoint was written to')"]
             return [f"before = {written}", "try:", *indent(last), "finally:", *indent(check)]
+        name = split(["", *self._case["steps"]][self._finding["step"]])[0]
+        saves = name in self._repertoire.own and self._repertoire.own[name].saves
+        if saves:
+            original = "checkpoint" if self._specimen.checkpoint else None
+            given = f"observed, {self._class()}, dtype, {original}, inputs"
+            last = [*last, f"flaws = {self._name(saved.flaws_of)}({given})"]
         if raised := self._finding["raised"]:
             caught = [
                 f"if type(error).__name__ != {raised['error']!r}:",
@@ -272,6 +279,11 @@ class RealScript:
             return ["try:", *indent(last), "except Exception as error:", *indent(caught)]
         if self._clause == "accepts-valid.no-crash":
             return last
+        if saves and self._clause not in _OF_RESULTS:
+            return [*last, f"{self._name(twins.check_flaws)}(flaws)"]
+        if saves:
+            result = self._name(saved.result_of)
+            last = [*last, f"expected, observed = {result}(expected), {result}(observed)"]
         if self._clause.startswith(_OF_RESULTS):
             return [*last, f"{self._name(twins.check_result)}(expected, observed, {subject.get('path')!r})"]
         if self._clause == "bounded-memory.leak":

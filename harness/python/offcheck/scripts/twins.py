@@ -53,6 +53,20 @@ def check_result(expected: Any, observed: Any, name: str | None) -> None:
         sys.exit(f"BUG: the output is a {type(observed)}, and the twin's a {type(expected)}")
 
 
+def check_flaws(flaws: dict[str, Any]) -> None:
+    meanings = {
+        "unwritten": "has a NaN, or nothing new, in",
+        "missing": "lacks",
+        "unexpected": "has a tensor that its model lacks:",
+        "untied": "ties two tensors that differ:",
+    }
+    for kind, meaning in meanings.items():
+        if flaws.get(kind):
+            sys.exit(f"BUG: the checkpoint {meaning} {flaws[kind]}")
+    if (drift := flaws.get("drift")) and drift["by"] > drift["margin"]:
+        sys.exit(f"BUG: the outputs differ from the source's by more than rounding explains: {drift}")
+
+
 def check_accelerated(observed: Any) -> None:
     if not any(each.is_cuda for _, each in tensors_in(observed)):
         sys.exit("BUG: the model now computes on the CPU")

@@ -17,7 +17,7 @@ use crate::{
         program::Ended,
         version::{self, rank},
     },
-    worker::{Launch, Subject, pip},
+    worker::{Launch, Subject, apart, pip},
 };
 
 #[derive(clap::Args)]
@@ -117,7 +117,7 @@ impl Bisect {
 
 /// Asks the user's pip, which knows their index and what their Python can install.
 fn published(python: &Path, library: &str) -> Result<Vec<String>> {
-    let Ended { stdout, stderr, .. } = pip(python, &["index", "versions", library.trim()])?;
+    let Ended { stdout, stderr, .. } = pip(python, &["index", "versions", apart::project(library.trim())])?;
     let versions =
         stdout.lines().find_map(|line| line.strip_prefix("Available versions:")).ok_or_else(|| {
             Error::Backend(format!(

@@ -8,6 +8,7 @@ use std::{
     time::Instant,
 };
 
+use offcheck_protocol::Operation;
 use parking_lot::Mutex;
 
 pub use super::trees::Extras;
@@ -136,7 +137,13 @@ fn run_in(attempt: &mut Attempt, search: &Search, extras: &Extras<'_>, console: 
     }
     let generated =
         plan.as_ref().and_then(|plan| Some(Generated::new(seed, plan.generated?, extras.enough.is_some())));
-    let mut trees = (!of_models)
+    // A library that only has real models can do nothing with a tree.
+    let acts = workers[0]
+        .declaration
+        .operations
+        .iter()
+        .any(|it| !matches!(it, Operation::Build | Operation::Forward));
+    let mut trees = (!of_models && (acts || plan.is_none()))
         .then(|| Trees::new(search, extras, (seed, tree), &workers[0], &mut ledger))
         .transpose()?;
     // Trees leave generated models their time. A search that ends when it has seen enough needs no reserve.

@@ -2,6 +2,7 @@
 //! same steps. All is compared bit for bit.
 
 mod placement;
+mod saved;
 mod site;
 #[cfg(test)]
 mod tests;
@@ -57,6 +58,8 @@ impl<'a> Sides<'a> {
         verdicts.push((Clause::ValidNoError, error));
         if raised {
             return verdicts;
+        } else if let Some(flaws) = &seen.flaws {
+            return [verdicts, saved::judge(twin, seen, flaws)].concat();
         }
         match self.case.purpose(step) {
             Purpose::Run => verdicts.extend(self.execution().into_iter().chain(outputs(twin, seen))),

@@ -8,7 +8,7 @@ use offcheck_protocol::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{SCALES, Sides, by_name, tensor, values};
+use super::{SCALES, Sides, by_name, saved, tensor, values};
 use crate::{
     case::real::{Purpose, SURGERY},
     oracle::evidence::{Fact, Mismatch, Topic},
@@ -50,7 +50,10 @@ impl Site {
         let tensor = named.or_else(|| spot?.tensor.clone());
         let map = case.layout.map.as_ref().or(sides.offloaded[0].map.as_ref());
         let mixing = map.and_then(|map| mixing(seen, map));
+        let of_checkpoint =
+            seen.flaws.as_ref().and_then(|_| saved::symptom(architecture, breach.0, &breach.1));
         let symptom = match (&seen.status, differing) {
+            _ if of_checkpoint.is_some() => of_checkpoint.unwrap_or_default(),
             _ if breach.0 == Clause::TripUntouched => "it writes to the checkpoint".to_owned(),
             _ if is_enough(breach.0) => breach.0.to_string(),
             _ if mixing.is_some() => mixing.unwrap_or_default(),

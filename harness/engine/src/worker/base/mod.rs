@@ -17,7 +17,7 @@ pub use origin::Origin;
 
 use super::{
     Launch,
-    release::{Installer, install_release, with_dependencies},
+    release::{Installer, apart, install_release, with_dependencies},
 };
 use crate::support::{
     assets,
@@ -122,9 +122,12 @@ pub fn release_folders(
     version: &str,
     tested: &Launch,
 ) -> Result<Vec<PathBuf>> {
-    let at_hand = origin
-        .installed(version)
-        .filter(|_| origin.code.iter().any(|code| code.ends_with(library.to_lowercase().replace('-', "_"))));
+    let at_hand = origin.installed(version).filter(|_| {
+        origin
+            .code
+            .iter()
+            .any(|code| code.ends_with(apart::project(library).to_lowercase().replace('-', "_")))
+    });
     let own =
         at_hand.map_or_else(|| install_release(python, library, version), |folder| Ok(folder.to_owned()))?;
     with_dependencies(python, library, version, own, tested.real_models)

@@ -11,7 +11,7 @@ use crate::{
         program,
         version::rank,
     },
-    worker::Launch,
+    worker::{Launch, release::apart},
 };
 
 #[derive(Debug, Deserialize)]
@@ -37,8 +37,13 @@ impl Origin {
     /// `name` is a library, or an adapter's file.
     pub fn of(launch: &Launch, name: &str, devices: Devices) -> Result<Self> {
         let mut python = launch.bare_command();
-        let output =
-            program::run(python.args(["-P", "-m", "offcheck.worker.origin", name, &devices.to_string()]))?;
+        let output = program::run(python.args([
+            "-P",
+            "-m",
+            "offcheck.worker.origin",
+            apart::project(name),
+            &devices.to_string(),
+        ]))?;
         let lost = |_| Error::Backend(format!("cannot tell where {name} comes from:\n{}", output.stderr));
         output.answer().map_err(lost)
     }

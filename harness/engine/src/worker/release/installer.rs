@@ -56,6 +56,11 @@ impl<'a> Installer<'a> {
         self.succeed(&format!("install {what}"), &install, &install).map(drop)
     }
 
+    /// The same without compiling them, as uv does anyway. That takes long, and most of them is never imported.
+    pub fn unpack(&self, releases: &[String], folder: &Path, what: &str) -> Result<()> {
+        self.install(&[releases, &["--no-compile".into()]].concat(), folder, what)
+    }
+
     /// What the environment would gain in order to meet `wanted`, each as `NAME==VERSION`.
     pub fn plan(&self, wanted: &[&str], what: &str) -> Result<Vec<String>> {
         #[derive(Deserialize)]

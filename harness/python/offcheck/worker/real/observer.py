@@ -82,7 +82,9 @@ class Observer:
             seen["order"] = self._races.order()
         if watch:
             seen |= {"touch": watch.touch, "calls": watch.calls}
-        if look["slots"] and (seen["status"]["is"] == "done" or seen["fired"]):
+        if self._placed.flaws is not None:
+            seen["flaws"] = self._placed.flaws
+        elif look["slots"] and (seen["status"]["is"] == "done" or seen["fired"]):
             seen |= self._at_rest(look["values"])
         return seen
 

@@ -51,6 +51,8 @@ def outline_of(opened: Specimen, repertoire: Repertoire, simulated: bool) -> Jso
     is_transformers = hasattr(model, "config_class") and hasattr(model, "can_generate")
     absent = [step.name for step in repertoire.own.values() if not step.applies(model)]
     offered = {name: options for name, options in _options_of_steps(repertoire).items() if name not in absent}
+    for step in (each for each in repertoire.own.values() if each.name in offered):
+        offered[step.name] = [option for option in step.options if step.suits(model, option)]
     is_small = is_transformers and not generated and not recipe.weights and not recipe.quantization
     return {
         "architecture": type(model).__name__,
@@ -125,6 +127,7 @@ def _described(way: Way, has_blocks: bool) -> Json:
         "preloads": has_blocks and takes(way, "blocks"),
         "promised": way.unpromised is None,
         "offloads": way.offloads,
+        "shapes_twin": way.plain is not None,
         "loads": takes(way, "checkpoint"),
         "operations": operations_of(way),
         "before": [step.name for step in way.before],

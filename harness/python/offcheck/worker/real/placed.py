@@ -6,12 +6,12 @@ from contextlib import chdir, nullcontext
 from typing import Any
 
 from offcheck.adapter import Adapter
-from offcheck.contract import Declined, Step
-from offcheck.models import specimen
+from offcheck.contract import Checkpoint, Declined, Step
+from offcheck.models import saved, specimen
 from offcheck.models.functions import FOR_SURGERY
 from offcheck.models.repertoire import AGAIN, READS, RUNS, Repertoire, device_for, placing_of, takes
 from offcheck.models.steps import arguments, blocks_of, edited, loader_of, moved, not_restored, on_device
-from offcheck.wire import Json
+from offcheck.wire import Broken, Json
 from offcheck.worker import folders
 from offcheck.worker.loading import BUILT_IN_PACKAGE
 from offcheck.worker.real import conditions
@@ -36,13 +36,15 @@ class Placed:
         self.private = self._new_folder()
         self.model: Any = None
         self.edits: list[str] = []
+        self.flaws: Json | None = None
+        """Those of the checkpoint, once a step has saved one."""
         self.in_any_order = self._in_users_edit = repertoire.compiled = False
 
     def place(self) -> None:
         if self.plain:
             model = self._prepared()
             if through := self.way.plain:
-                model = through(model, **arguments(through, self._offered(), skip=1))
+                model = through(model, **arguments(through, self.placing | self._offered(), skip=1))
             self.model = on_device(model, self.placing["device"])
         else:
             self.model = self._offload(self._prepared() if takes(self.way, "model") else None)
@@ -70,7 +72,11 @@ class Placed:
 
     def take(self, name: str, options: Json, step: Step | None) -> Any:
         """What a step that runs or reads the model gave. Any other step may replace the model."""
+        if self.flaws is not None:
+            raise Declined("an earlier step has saved the model, and used it up")
         result = self._call(name, options, step, self.model)
+        if step and step.saves:
+            return self._inspect(name, result)
         if AGAIN in options and not self.plain:
             result = self._offload(edited(self.model, result))
         if self.plain and name == "save-pretrained" and (lost := not_restored(self.model, result)):
@@ -79,6 +85,15 @@ class Placed:
             return result
         self.model = edited(self.model, result)
         return None
+
+    def _inspect(self, name: str, result: Any) -> Any:
+        """What a step has saved. A flaw of the twin's would only keep the model's from being judged."""
+        if not isinstance(result, Checkpoint):
+            raise Broken(f"the step `{name}` has `saves=True`, so it must return an `offcheck.Checkpoint`")
+        opened, dtype = self._opened, self.placing["dtype"]
+        given = loader_of(opened.model), dtype, opened.checkpoint, opened.inputs
+        self.flaws = {} if self.plain else saved.flaws_of(result, *given)
+        return saved.result_of(result)
 
     def _prepared(self) -> Any:
         model = self._opened.plain(self.placing["dtype"])

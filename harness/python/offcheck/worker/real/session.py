@@ -54,7 +54,7 @@ class Session:
         repertoire = self._for_named
         steps = [
             {"name": step.name, "after": step.after and step.after.name, "promised": not step.unpromised}
-            | {"built_in": is_built_in(step)}
+            | {"built_in": is_built_in(step), "saves": step.saves, "crossed": step.crossed}
             for step in repertoire.own.values()
         ]
         loads = all(takes(way, "checkpoint") or way.unpromised for way in repertoire.ways.values())
@@ -63,7 +63,7 @@ class Session:
         sample = "type:llama" if loads else "offcheck.models.sample:model" if is_users else None
         offloads, generated = bool(self._adapter.offloads), self._can_generate()
         offer = {"steps": steps, "sample": sample, "offloads": offloads, "generated": generated}
-        return {"offer": offer | choices_in(repertoire)}
+        return {"offer": offer | {"models": list(self._adapter.models)} | choices_in(repertoire)}
 
     def _warm(self) -> Json:
         kinds = warm.try_kinds(self._for_generated) if self._for_generated else []

@@ -145,7 +145,7 @@ impl Chooser<'_> {
     }
 
     /// The layouts that `--map` or `--max-memory` come to, if either was given.
-    fn given(&self, worker: &mut Worker) -> Result<Option<Vec<Named>>> {
+    pub fn given(&self, worker: &mut Worker) -> Result<Option<Vec<Named>>> {
         let (plan, outline, source) = (self.models.plan, self.outline, &self.model.source);
         if let Some(map) = &plan.map {
             let is_shrunk = !self.model.full_size && RealCase::own_code_of(self.model).is_none();

@@ -54,7 +54,7 @@ impl Visit<'_, '_> {
     /// each of its options gets a case too.
     pub fn edit(&mut self, chooser: &Chooser<'_>, held: &RealCase, options: bool) -> Result<Stop> {
         let Models { search, plan } = self.models;
-        let surgery = [OwnStep { name: SURGERY.into(), after: None, promised: true, built_in: false }];
+        let surgery = [OwnStep { name: SURGERY.into(), promised: true, ..OwnStep::default() }];
         let edits = if search.surgery.is_some() { &surgery[..] } else { &plan.own_steps };
         let (steps, named) = (chooser.steps(&held.layout), self.named);
         let plain = Vec::from_iter(
@@ -64,7 +64,7 @@ impl Visit<'_, '_> {
         let mut taken = BTreeMap::<&str, Vec<String>>::new();
         let applies =
             |edit: &&OwnStep| edit.name == SURGERY || chooser.outline.steps.contains_key(&edit.name);
-        for edit in edits.iter().filter(applies).filter(|edit| edit.promised || named) {
+        for edit in edits.iter().filter(applies).filter(|edit| !edit.saves && (edit.promised || named)) {
             let before = edit.after.as_deref().map_or(Some(Vec::new()), |name| taken.get(name).cloned());
             let Some(before) = before else { continue };
             let varied = steps.options(&edit.name).filter(|_| options).map(|it| words::with(&edit.name, it));
@@ -87,7 +87,8 @@ impl Visit<'_, '_> {
 
     /// A sequence of the edits that the library promises, as the seed chooses.
     pub fn edit_in_any_order(&mut self, chooser: &Chooser<'_>, held: &RealCase, index: usize) -> Result<()> {
-        let applies = |edit: &&OwnStep| edit.promised && chooser.outline.steps.contains_key(&edit.name);
+        let applies =
+            |edit: &&OwnStep| edit.promised && !edit.saves && chooser.outline.steps.contains_key(&edit.name);
         let edits = Vec::from_iter(self.models.plan.own_steps.iter().filter(applies));
         if edits.len() < 2
             || edits.iter().all(|edit| edit.after.is_some())

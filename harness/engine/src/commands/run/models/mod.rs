@@ -7,6 +7,7 @@ mod generated;
 mod model;
 mod onward;
 mod pins;
+mod saving;
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -104,12 +105,16 @@ impl Plan {
             let has = format!("this backend runs with {accelerators} accelerators here");
             return Err(Error::Usage(format!("--max-memory names {absent}, but {has}")));
         }
-        let Offer { steps: mut own_steps, sample, offloads, generated, .. } = offer;
+        let Offer { steps: mut own_steps, sample, models, offloads, generated, .. } = offer;
         own_steps.retain(|step| pins.takes(&step.name));
         let generated = Share::of(search).filter(|_| generated);
         let plan = Self { seed, planned, budgets, pins, own_steps, generated, ..Self::default() };
         let mut named: Vec<_> = search.model.iter().map(|source| tidy(source)).collect();
+        let is_sample = named.is_empty() && models.is_empty();
         if named.is_empty() {
+            named = models;
+        }
+        if is_sample {
             let is_users = worker.launch.adapter().is_some_and(|adapter| adapter.ends_with(".py"));
             let Some(sample) = sample.filter(|_| is_users && !plan.own_steps.is_empty()) else {
                 return Ok(generated.map(|_| plan));
@@ -143,7 +148,7 @@ impl Plan {
             named.chain(types.iter().map(|name| (format!("type:{name}"), false))).collect();
         let mut seen = BTreeSet::new();
         sources.retain(|(source, _)| seen.insert(source.clone()));
-        let only_edits = !offloads || search.surgery.is_some() || search.model.is_empty();
+        let only_edits = !offloads || search.surgery.is_some() || is_sample;
         Ok(Some(Self { sources, map, only_edits, ..plan }))
     }
 

@@ -24,6 +24,9 @@ use crate::{
     worker::execute::real::open,
 };
 
+pub const NO_PLACE: &str =
+    "no layout on these devices, and no step that it takes, has a place for all of --option";
+
 /// Tests a model in a process of its own. What keeps it from a verdict is its reason, unless that is bad input.
 pub fn examine(models: &Models<'_>, job: &mut Job<'_>, source: &str, named: bool) -> Result<Model> {
     job.start_afresh()?;
@@ -87,13 +90,20 @@ impl Visit<'_, '_> {
             return Ok(Some(stop));
         }
         let chooser = Chooser { models, model, outline, backend };
+        let steps = &models.plan.own_steps;
+        let only_saves = models.plan.only_edits && models.search.surgery.is_none();
+        if only_saves && !steps.is_empty() && steps.iter().all(|step| step.saves) {
+            let lacked = steps.iter().all(|step| !outline.steps.contains_key(&step.name));
+            return if lacked {
+                Ok(Some(format!("it has no step {}", steps[0].name)))
+            } else {
+                self.finish(&chooser)
+            };
+        }
         let mut chosen =
             Vec::from_iter(chooser.all(&mut self.job.worker, self.named)?.into_iter().enumerate());
         let Some((_, (_, first))) = chosen.first() else {
-            return Ok(Some(
-                "no layout on these devices, and no step that it takes, has a place for all of --option"
-                    .into(),
-            ));
+            return Ok(Some(NO_PLACE.into()));
         };
         if let Some(stop) = self.check_surgery(first)? {
             return Ok(Some(stop));
@@ -144,10 +154,16 @@ impl Visit<'_, '_> {
                 self.edit_in_any_order(&chooser, &held, index)?;
             }
         }
-        if is_mine(0) {
+        self.finish(&chooser)
+    }
+
+    /// The steps that save a checkpoint have cases of their own. The witnesses come last.
+    fn finish(&mut self, chooser: &Chooser<'_>) -> Result<Stop> {
+        let stop = self.save_in_all_ways(chooser)?;
+        if stop.is_none() && (self.models.is_shared_out() || self.models.has(0)) {
             self.job.check_witnesses_of(self.source)?;
         }
-        Ok(None)
+        Ok(stop)
     }
 
     /// Notes the steps of `--steps` that the model cannot take. It stops if that is all of them.

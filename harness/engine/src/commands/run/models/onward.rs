@@ -119,7 +119,9 @@ impl Visit<'_, '_> {
                 Decline::Unsteady => edit.is_none_or(|edit| edit == SURGERY),
                 by => by == Decline::Model,
             };
-            let what = edit.filter(|_| matches!(trial.declined_by, Decline::Twin | Decline::Unsteady));
+            // With its options, since the step may well have been judged with others.
+            let what = case.last_edit(ended.unwrap_or(case.steps.len())).map(|step| case.written(step));
+            let what = what.filter(|_| matches!(trial.declined_by, Decline::Twin | Decline::Unsteady));
             if !stops && (layout != RANDOM || edit.is_none()) {
                 self.result.untested.entry(what.unwrap_or(layout).to_owned()).or_insert(why.clone());
                 self.result.note(&column, Outcome::Unjudged);

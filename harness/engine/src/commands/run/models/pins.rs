@@ -117,6 +117,11 @@ impl Pins {
             || words::options(step).any(|it| self.words.iter().any(|word| word == it))
     }
 
+    /// Whether the user has given an option of a way or a step any value.
+    pub fn fixes(&self, option: &str) -> bool {
+        self.words.iter().chain(&self.off).any(|word| words::key(word) == words::key(option))
+    }
+
     pub fn takes(&self, step: &str) -> bool {
         self.steps.is_empty() || step == SURGERY || self.steps.iter().any(|it| it == words::name(step))
     }
@@ -207,8 +212,12 @@ mod tests {
     }
 
     fn pins(steps: &[&str], options: &[&str]) -> Result<Pins> {
-        let merge =
-            OwnStep { name: "merge".into(), after: Some("load".into()), promised: true, built_in: true };
+        let merge = OwnStep {
+            name: "merge".into(),
+            after: Some("load".into()),
+            promised: true,
+            ..OwnStep::default()
+        };
         let (names, offered) = (all(&["forward", "generate", "load", "merge"]), all(&["beams=3", "stream"]));
         Pins::new(
             &all(steps),

@@ -42,7 +42,9 @@ impl Run<'_> {
         // A fault's verdicts owe nothing to the twin, and a second look would not meet the fault.
         let looks = verdicts.iter().any(is_news) && !seen.fired && case.at.is_none();
         // The place of a generated model's failure comes from reducing it, which runs this many times.
-        let values = looks && !case.is_generated() && (!raised || case.last_edit(step).is_some());
+        // A step that saves a checkpoint leaves no model to look at.
+        let has_model = !case.is_generated() && plain.flaws.is_none();
+        let values = looks && has_model && (!raised || case.last_edit(step).is_some());
         let look = |each: usize| Look { slots: values, values, closely: each == step };
         let (mut twin, mut offloaded) = (Vec::new(), Vec::new());
         if looks && !raised {
@@ -64,7 +66,7 @@ impl Run<'_> {
         let offloaded = if offloaded.is_empty() { sides.offloaded } else { &offloaded };
         let close = Sides { case: &case, twin, offloaded: &offloaded[..offloaded.len().min(twin.len())] };
         for (_, mismatch) in verdicts.iter_mut().filter(|(clause, _)| *clause == Clause::OutputValues) {
-            if let Some(mismatch) = mismatch {
+            if let Some(mismatch) = mismatch.as_mut().filter(|_| seen.flaws.is_none()) {
                 or_stop!(self.measure(plain, seen, mismatch));
             }
         }

@@ -134,6 +134,8 @@ impl Run<'_> {
             let why = "it changes no tensor of the twin, so it was only seen to do no harm";
             self.trial.untested.insert(case.name(edit).to_owned(), why.into());
         }
+        // Such a step may offload the model itself, and its checkpoint is judged without the twin too.
+        let saves = plain[last].flaws.is_some();
         let (mut seen, mut retry) = (Vec::new(), false);
         while seen.len() <= last {
             let (step, fault) = (seen.len(), case.fault.filter(|_| seen.len() == last && !retry));
@@ -154,11 +156,14 @@ impl Run<'_> {
                 return self.decline(step, by, reason);
             }
             self.note_promises(sides);
+            if let Some(why) = sides.now().1.flaws.as_ref().and_then(|it| it.unloaded.clone()) {
+                self.trial.untested.insert(format!("loading after {}", case.written(step)), why);
+            }
             let faulted = *fired && *status != Status::Done;
             let verdicts = if faulted { sides.judge_fault() } else { as_retry(sides.judge(), retry) };
             if or_stop!(self.record(sides, verdicts)) {
                 break;
-            } else if step == 0 && sides.should_offload() && !sides.offloaded_something() {
+            } else if step == 0 && sides.should_offload() && !sides.offloaded_something() && !saves {
                 (self.trial.exercised, self.trial.checked) = Default::default();
                 return self.decline(0, Decline::Idle, "nothing was offloaded".into());
             } else if faulted {

@@ -188,11 +188,14 @@ pub fn walk(
 
 /// What the twin does in a case, and perhaps in further steps.
 pub fn twin(worker: &mut Worker, case: &RealCase, look: impl Fn(usize) -> Look) -> Fallible<Arc<[Seen]>> {
+    let outline = case.context.outline.as_ref();
+    let shapes =
+        |it: &RealCase| outline.and_then(|all| all.way(&it.layout)).is_some_and(|way| way.shapes_twin);
     let serves = |(other, _): &&(RealCase, _)| {
         (other.layout.device, other.layout.dtype, &other.surgery, &other.layout.before)
             == (case.layout.device, case.layout.dtype, &case.surgery, &case.layout.before)
-            // There a way decides what the twin goes through.
-            && (!case.is_generated() || other.layout.way == case.layout.way)
+            // There a way may decide what the twin goes through.
+            && (!(case.is_generated() || shapes(case) || shapes(other)) || other.layout.way == case.layout.way)
             && other.context.row_by_row == case.context.row_by_row
             && other.steps.starts_with(&case.steps)
     };
