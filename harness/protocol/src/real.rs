@@ -27,15 +27,19 @@ pub enum Ask {
         changed: Vec<String>,
         map: Option<String>,
         surgery: Option<String>,
+        program: Option<Program>,
     },
-    /// Build a model. Its checkpoint goes to `checkpoint` in the folder, and the files of a case to `case`.
-    Open { model: Model, folder: PathBuf },
+    /// Build a model. Its checkpoint goes to `checkpoint` in the folder, and the files of a case to `case`. A
+    /// program is run once, with so many `seconds` for each of its steps.
+    Open { model: Model, folder: PathBuf, seconds: f64 },
     /// For the map that the library's planner makes of a layout's budgets, without loading anything.
     Plan {
         layout: Layout,
         /// For the model as it would be had it not been shrunk.
         full_size: bool,
     },
+    /// For the changes that may cure the open model's failures in a layout, the most modest first.
+    Cures { clues: Vec<Clue>, way: String, accelerators: usize },
     /// Write the open model's checkpoint again.
     Restore {},
     /// Start a case with a new copy of the open model: the twin if `plain` is set, and else the offloaded one.
@@ -45,6 +49,9 @@ pub enum Ask {
         plain: bool,
         /// Whether its sums are kept from depending on strides.
         row_by_row: bool,
+        cure: Option<Cure>,
+        /// Those that will follow. A program has to know its tests before it starts.
+        steps: Vec<String>,
         look: Look,
     },
     Step {
@@ -70,6 +77,7 @@ pub enum Told {
     Opened(Outline),
     /// None if there is no planner to ask, or it fails.
     Planned(Option<Planned>),
+    Cures(Vec<Cure>),
     Restored {},
     /// Why the model cannot be had.
     Unbuilt(String),
@@ -106,6 +114,29 @@ pub struct Planned {
     pub size: u64,
 }
 
+/// Where a failure lies, as far as that is known.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Clue {
+    pub module: Option<String>,
+    pub tensor: Option<String>,
+    /// The text of the line.
+    pub line: Option<String>,
+}
+
+/// A change that the worker makes as it places a model.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Cure {
+    /// Later clues give a cure of the same kind, which covers those too.
+    pub kind: String,
+    pub advice: String,
+    /// Python that is run on the placed `model`.
+    pub lines: String,
+    /// The classes that are loaded whole.
+    pub whole: Vec<String>,
+    /// Another that is worth a mention, if it works too.
+    pub also: Option<Box<Cure>>,
+}
+
 /// Which real model. docs/reference/cases.md describes the fields.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -119,6 +150,8 @@ pub struct Model {
     #[serde(default, skip_serializing_if = "is_default")]
     pub options: Vec<String>,
     pub recipe: Option<String>,
+    /// What loads it and takes the steps. If this brings its own model, `source` is what it runs.
+    pub program: Option<Program>,
     /// The rest describe a generated model, as docs/reference/generated-models.md says.
     pub host: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -127,6 +160,16 @@ pub struct Model {
     pub block: Vec<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub after: Vec<String>,
+}
+
+/// A user's script, module or pytest suite.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Program {
+    pub run: String,
+    /// They may hold `{model}` and `{out}`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub args: Vec<String>,
 }
 
 /// Something that a generated model can have.
@@ -207,7 +250,7 @@ pub struct Look {
     pub slots: bool,
     /// The digests of the slots too.
     pub values: bool,
-    /// `touch` and `calls`, which slow a forward down.
+    /// `touch`, `calls`, `writes` and `handled`, which slow a step down.
     pub closely: bool,
 }
 
@@ -252,6 +295,11 @@ pub struct Outline {
     pub unpromised: Vec<(String, String)>,
     /// For a generated model: what a reducer tries in place of a kind.
     pub simpler: BTreeMap<String, String>,
+    /// For a program: its steps, which are itself or its tests, and why any other test is left out.
+    #[serde(default)]
+    pub run: Vec<String>,
+    #[serde(default)]
+    pub left_out: BTreeMap<String, String>,
 }
 
 /// A part of the model that a map may not split.
@@ -325,6 +373,11 @@ pub struct Seen {
     /// Whether any of those is on an accelerator.
     pub on_accelerator: bool,
     pub slots: Option<Vec<Slot>>,
+    /// For a program, whose models come in the middle of a step: the slots as they were loaded.
+    pub as_loaded: Option<Vec<Slot>>,
+    /// For a program: the tensors that it has saved, and if it has computed nothing either, those that it holds.
+    pub saved: Vec<Summary>,
+    pub held: Vec<Summary>,
     /// Of the twin: whether any of them does not lie in memory row by row.
     pub odd_strides: bool,
     /// The bytes on all accelerators.
@@ -344,9 +397,21 @@ pub struct Seen {
     pub calls: Vec<Returned>,
     /// After a step that saves a checkpoint, whose contents are the `output`.
     pub flaws: Option<Flaws>,
+    /// Where the user's own code first wrote to each tensor, and its lines that wrote to one with no name.
+    pub writes: Vec<Spot>,
+    /// Where that code first computed with a placeholder, and its last line before an error.
+    pub handled: Option<Spot>,
+    pub called_at: Option<Spot>,
     /// If the model has a checkpoint, its files that have changed, come or gone. The engine sees to this.
     #[serde(skip)]
     pub written: Option<Vec<String>>,
+}
+
+impl Seen {
+    /// What must be the same if the step is taken again.
+    pub fn results(&self) -> (bool, [&[Summary]; 3]) {
+        (self.status == Status::Done, [&self.output, &self.saved, &self.held])
+    }
 }
 
 /// What a checkpoint shows by itself. The twin's is not looked at.

@@ -1,5 +1,6 @@
 //! The case of a real model: which one, how it is offloaded, and the steps that it and its twin take.
 
+mod told;
 pub mod traits;
 pub mod words;
 
@@ -7,7 +8,7 @@ use std::sync::Arc;
 
 use offcheck_protocol::{
     Chosen, Device, DeviceMap, Target,
-    real::{Layout, Model, Outline},
+    real::{Cure, Layout, Model, Outline},
 };
 use serde::{Deserialize, Serialize};
 
@@ -16,6 +17,12 @@ use crate::support::path;
 
 pub const FORWARD: &str = "forward";
 pub const SURGERY: &str = "surgery";
+/// What reports call step 0.
+pub const LOADING: &str = "loading";
+/// The one step of a program that is no suite of tests.
+pub const PROGRAM: &str = "program";
+/// The way in which a program's own placement is left as it is.
+pub const AS_WRITTEN: &str = "own";
 pub const REMOVE: &str = "remove";
 /// The step that makes a model plain, and then offloads it as before.
 pub const AGAIN: &str = "remove offload_again";
@@ -52,6 +59,10 @@ pub struct Context {
     pub culprit: Option<String>,
     /// Whether the twin has a weight with odd strides, so that both sides must sum row by row.
     pub row_by_row: bool,
+    /// Whether the seed chose its steps, so that many are not valid.
+    pub random: bool,
+    /// What is tried against its failure.
+    pub cure: Option<Cure>,
 }
 
 /// It never makes a case another case.
@@ -71,6 +82,8 @@ pub enum Purpose {
     Remove,
     /// A user's surgery, or a step of the adapter's own.
     Edit,
+    /// A user's program, or one of its tests, which does any of those.
+    Program,
 }
 
 impl Purpose {
@@ -81,6 +94,7 @@ impl Purpose {
             "read-state" => Self::Read,
             "save" | "save-pretrained" => Self::Save,
             REMOVE => Self::Remove,
+            _ if step == PROGRAM || words::is_test(step) => Self::Program,
             _ => Self::Edit,
         }
     }
@@ -95,6 +109,29 @@ impl RealCase {
     /// With its options.
     pub fn written(&self, step: usize) -> &str {
         step.checked_sub(1).map_or(&self.layout.way, |index| &self.steps[index])
+    }
+
+    /// The step that a failure is laid at: the last edit, if there is one.
+    pub fn blamed(&self, step: usize) -> &str {
+        match self.last_edit(step) {
+            Some(edit) => self.name(edit),
+            None if step == 0 => LOADING,
+            None => self.written(step),
+        }
+    }
+
+    pub fn is_program(&self) -> bool {
+        self.model.program.is_some()
+    }
+
+    /// Whether the model runs in a step.
+    pub fn runs(&self, step: usize) -> bool {
+        matches!(self.purpose(step), Purpose::Run | Purpose::Program)
+    }
+
+    /// Whether the user's own edit has run by this step.
+    pub fn follows_surgery(&self, step: usize) -> bool {
+        self.last_edit(step).is_some_and(|edit| self.name(edit) == SURGERY)
     }
 
     pub fn purpose(&self, step: usize) -> Purpose {
@@ -118,7 +155,7 @@ impl RealCase {
     pub fn without(&self, step: usize) -> Option<Self> {
         let mut rest = (step > 0 && self.written(step) != FORWARD).then(|| self.clone())?;
         rest.steps.remove(step - 1);
-        Some(rest)
+        (!self.is_program() || !rest.steps.is_empty()).then_some(rest)
     }
 
     pub fn tags(&self) -> Tags {
@@ -134,9 +171,17 @@ impl RealCase {
         tags
     }
 
-    /// The file or module of a model that a user's function gives.
+    /// The program, or the file or module of a model that a user's function gives.
     pub fn own_code(&self) -> Option<&str> {
-        Self::own_code_of(&self.model)
+        let program = self.model.program.as_ref().map(|it| it.run.trim_start_matches("./"));
+        program.or(Self::own_code_of(&self.model))
+    }
+
+    /// All of a user's that running it runs.
+    pub fn named_code(&self) -> Vec<&str> {
+        let function = Self::own_code_of(&self.model).map(|_| self.model.source.as_str());
+        let program = self.model.program.as_ref().map(|it| it.run.as_str());
+        program.into_iter().chain(function).chain(self.surgery.as_deref()).collect()
     }
 
     pub fn own_code_of(model: &Model) -> Option<&str> {
@@ -149,28 +194,6 @@ impl RealCase {
         target == Target::Disk || (target == Target::CPU && self.layout.device != Device::Cpu)
     }
 
-    /// Every step, as a report lists them.
-    pub fn listed(&self) -> Vec<String> {
-        let mut layout = toml::Value::try_from(&self.layout).map(|it| it.to_string()).unwrap_or_default();
-        if let Some(model) = toml::Value::try_from(&self.model).ok().filter(|_| self.is_generated()) {
-            layout = format!("{layout} on {model}");
-        }
-        if let Some(options) = toml::Value::try_from(&self.options).ok().filter(|_| !self.options.is_empty())
-        {
-            layout = format!("{layout} with {options}");
-        }
-        let shown = |step: &String| match &self.surgery {
-            Some(function) if step == SURGERY => format!("{step} {function}"),
-            _ => step.clone(),
-        };
-        let mut listed = Vec::from_iter([layout].into_iter().chain(self.steps.iter().map(shown)));
-        if let Some(fault) = self.fault {
-            let at = self.at.map_or(String::new(), |at| format!(" at {at}"));
-            listed[self.steps.len()] += &format!(", with the fault {fault}{at}");
-        }
-        listed
-    }
-
     /// What is wrong with a case as it was written.
     pub fn problem(&self) -> Option<&'static str> {
         let Layout { map, budgets, to, .. } = &self.layout;
@@ -178,6 +201,11 @@ impl RealCase {
             Some("a layout has at most one of `map`, `budgets` and `to`")
         } else if self.steps.iter().any(|step| step.trim().is_empty()) {
             Some("a step is a name and then its options, such as \"generate num_beams=3\"")
+        } else if self.steps.iter().any(|step| (Purpose::of(step) == Purpose::Program) != self.is_program())
+            || (self.is_program()
+                && (self.steps.is_empty() || self.steps[1..].iter().any(|it| it == PROGRAM)))
+        {
+            Some("a case with a `program`, and only that, has steps = [\"program\"] or the ids of its tests")
         } else if self.surgery.is_none() && self.steps.iter().any(|step| step == SURGERY) {
             Some("the step `surgery` needs its function: add surgery = \"FILE.py:FUNCTION\"")
         } else if !matches!(self.fault, None | Some(FaultKind::Forward | FaultKind::OutOfMemory)) {

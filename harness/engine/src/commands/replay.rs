@@ -3,17 +3,19 @@
 use std::path::{Path, PathBuf};
 
 use clap::Args;
+use itertools::Itertools;
 
 use super::{
-    console::{Console, conclude, say},
+    console::{Console, conclude},
     ledger::Ledger,
+    remedies,
     start::start_worker,
 };
 use crate::{
     case::Case,
     findings::{Cause, triage},
     oracle::tags_of,
-    report::{Attempt, Report, text},
+    report::{Attempt, Report},
     source::stored,
     support::{
         error::{Error, Exit, Result},
@@ -51,21 +53,7 @@ impl Replay {
 }
 
 pub fn command(options: &Replay) -> Result<Exit> {
-    let report = replay_watched(options, &Console::new(None, None))?;
-    for replayed in &report.replays {
-        let (outcome, note) = match (replayed.broken.first(), &replayed.skipped, &replayed.caveat) {
-            (Some(clause), ..) => ("FAILED", format!(": {clause}")),
-            (_, Some(reason), _) => ("skipped", format!(": {}", text::plain(reason))),
-            _ if replayed.held.is_empty() => {
-                ("skipped", ": it exercises nothing that the backend claims".into())
-            }
-            (.., Some(caveat)) => ("partly", format!(": nothing failed, but {caveat}")),
-            _ => ("passed", String::new()),
-        };
-        say(format_args!("  {outcome:9}{}{note}", replayed.file.display()));
-    }
-    say("");
-    Ok(conclude(&report))
+    replay_watched(options, &Console::new(None, None)).map(|report| conclude(&report))
 }
 
 /// Runs stored cases, each in a fresh process, and writes the report. No known failure excuses one.
@@ -82,6 +70,8 @@ fn replay_watched(options: &Replay, console: &Console) -> Result<Report> {
 fn replay_all(options: &Replay, console: &Console, attempt: &mut Attempt) -> Result<Report> {
     let Replay { subject, paths, same_process, no_scripts, .. } = options;
     let cases = stored::read_all(paths)?;
+    let named = cases.iter().flat_map(|(_, case)| &case.real).flat_map(|real| real.named_code()).unique();
+    console.note_code(&Vec::from_iter(named));
     let mut launch = subject.launch()?;
     let models: Vec<_> = cases.iter().filter_map(|(_, case)| Some(case.origin()?.0.clone())).collect();
     if !models.is_empty() && launch.python.is_some() {
@@ -102,7 +92,7 @@ fn replay_all(options: &Replay, console: &Console, attempt: &mut Attempt) -> Res
         }
         Ok(())
     });
-    let ending = ending.and_then(|()| if *no_scripts { Ok(()) } else { ledger.add_scripts(&worker) });
+    let ending = ending.and_then(|()| remedies::add(&mut ledger, &mut [worker], !no_scripts));
     ledger.finish(ending)
 }
 
@@ -132,7 +122,7 @@ fn replay_one(
     trial.advisories.iter().try_for_each(|advisory| ledger.note_advisory(advisory))?;
     if let Some(failure) = trial.failure {
         let cause = Cause { source: Some(file.to_owned()), ..Cause::new(failure) };
-        console.found(&ledger.findings(&cause));
+        console.found();
         ledger.keep(cause)?;
     }
     Ok(())

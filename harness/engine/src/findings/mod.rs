@@ -4,6 +4,7 @@
 pub mod baseline;
 mod cause;
 pub mod changed;
+pub mod cure;
 pub mod full_size;
 pub mod known;
 pub mod neighbour;
@@ -11,4 +12,4 @@ pub mod reduce;
 pub mod script;
 pub mod triage;
 
-pub use cause::{Cause, ChangedLine, Shows};
+pub use cause::{Cause, ChangedLine, Cure, Shows};

@@ -18,7 +18,9 @@ pub(crate) mod merge;
 pub(crate) mod models;
 mod phrases;
 mod standing;
+mod steps;
 pub(crate) mod text;
+mod title;
 mod view;
 pub(crate) mod wording;
 
@@ -41,12 +43,16 @@ pub(crate) use finding::{by_cause, findings_of};
 pub(crate) use folder::{CERTIFICATE, OutFolder, READABLE_CERTIFICATE};
 pub use models::{Model, ModelStatus, Outcome};
 pub(crate) use standing::Standing;
+pub(crate) use title::title;
 pub(crate) use view::{View, show_cause};
 
 use crate::{case::FaultKind, source::Shard, support::error::Exit};
 pub use crate::{
-    findings::{ChangedLine, Shows},
-    oracle::{evidence::Mismatch, twin::Site},
+    findings::{ChangedLine, Cure, Shows},
+    oracle::{
+        evidence::Mismatch,
+        twin::{Party, Site, Slip},
+    },
 };
 
 /// The version of the report format that this release writes.
@@ -166,6 +172,24 @@ pub struct Replayed {
     pub caveat: Option<String>,
     pub held: Vec<Clause>,
     pub broken: Vec<Clause>,
+}
+
+impl Replayed {
+    /// A word, and why.
+    fn outcome(&self) -> (&'static str, String) {
+        match (self.broken.first(), &self.skipped, &self.caveat) {
+            (Some(clause), ..) => ("FAILED", format!(": it {}", clause.symptom())),
+            (_, Some(reason), _) => ("skipped", format!(": {}", phrases::plain(reason))),
+            _ if self.held.is_empty() => ("skipped", ": it exercises nothing that the backend claims".into()),
+            (.., Some(caveat)) => ("partly", format!(": nothing failed, but {}", phrases::plain(caveat))),
+            _ => ("passed", String::new()),
+        }
+    }
+
+    fn line(&self) -> String {
+        let (word, why) = self.outcome();
+        format!("  {word:9}{}{why}", phrases::printable(&self.file.to_string_lossy()))
+    }
 }
 
 impl Report {

@@ -18,7 +18,7 @@ use super::sequences::Steps;
 use crate::{
     case::{
         Capabilities, Tag,
-        real::{AGAIN, RealCase, target_of, words},
+        real::{AGAIN, AS_WRITTEN, RealCase, target_of, words},
     },
     support::{dice::Dice, path},
 };
@@ -39,6 +39,16 @@ pub struct Named {
     pub form: Option<String>,
     /// Whether it is among those that every architecture of a library is tried in.
     pub core: bool,
+    pub origin: Origin,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Origin {
+    #[default]
+    Listed,
+    /// It is one of the many maps that a planner makes as its budgets grow.
+    Swept,
+    Random,
 }
 
 /// The form of a model whose embeddings are tied the other way than by default.
@@ -46,7 +56,7 @@ pub const RETIED: &str = "retied";
 
 impl Named {
     pub fn new(name: String, layout: Layout) -> Self {
-        Self { name, layout, form: None, core: false }
+        Self { name, layout, form: None, core: false, origin: Origin::Listed }
     }
 }
 
@@ -54,7 +64,8 @@ impl Named {
 pub fn fixed(outline: &Outline, accelerators: u8) -> Vec<Named> {
     let mut all: Vec<_> = outline.ways.iter().flat_map(|way| of_way(way, outline)).collect();
     all.retain(|named| named.layout.accelerators().len() <= accelerators.into());
-    if let Some(Named { name, layout, .. }) = all.first().cloned() {
+    // A program chooses its own dtype and checkpoint.
+    if let Some(Named { name, layout, .. }) = all.first().cloned().filter(|_| outline.run.is_empty()) {
         let varied = |how: &str, layout| Named::new(format!("{name} {how}"), layout);
         let dtype = if outline.dtype == DType::F32 { DType::Bf16 } else { DType::F32 };
         all.push(varied(&dtype.to_string(), Layout { dtype, ..layout.clone() }));
@@ -202,11 +213,14 @@ pub fn shortened(map: &DeviceMap, main: Device) -> DeviceMap {
 
 /// A layout that the dice choose.
 pub fn random(outline: &Outline, accelerators: u8, dice: &mut Dice) -> Option<Named> {
-    let is_usable = |way: &&Way| way.promised && way.offloads && (accelerators > 0 || !way.needs_accelerator);
+    let is_usable = |way: &&Way| {
+        way.promised && way.offloads && way.name != AS_WRITTEN && (accelerators > 0 || !way.needs_accelerator)
+    };
     let way = dice.pick(outline.ways.iter().filter(is_usable))?;
     let device =
         if way.needs_accelerator || (accelerators > 0 && dice.percent(65)) { CUDA } else { Device::Cpu };
     let dtype = dice.one_of([outline.dtype, outline.dtype, DType::Bf16, DType::F16]);
+    let dtype = if outline.run.is_empty() { dtype } else { outline.dtype };
     let mut layout = Layout { way: way.name.clone(), device, dtype, ..Layout::default() };
     let more = (1..accelerators).take(if device == CUDA { dice.one_of([0, 0, 1, 2]) } else { 0 });
     let devices = Vec::from_iter([device].into_iter().chain(more.map(Device::Cuda)));
@@ -238,7 +252,7 @@ pub fn random(outline: &Outline, accelerators: u8, dice: &mut Dice) -> Option<Na
         layout.options.retain(|other| words::key(other) != words::key(option));
         layout.options.push(option.clone());
     }
-    Some(Named::new(RANDOM.into(), layout))
+    Some(Named { origin: Origin::Random, ..Named::new(RANDOM.into(), layout) })
 }
 
 /// The case for the model as this worker has built it, which a reducer may have changed, or other code named

@@ -69,8 +69,12 @@ fn a_regression_beside_an_old_bug_is_new_and_its_function_is_named() {
     };
     let before = state();
 
-    let said = desk.offcheck(&format!("run adapter.py --baseline git:HEAD {SEARCH}"), 1);
-    assert_has(&said, &["This case passes on git:HEAD", "in spoil", "+ if isinstance(module, nn.Conv1d):"]);
+    let in_github = "GITHUB_STEP_SUMMARY=out/job.md github adapter.py --baseline git:HEAD --out out";
+    let said = desk.offcheck(&format!("{in_github} --args '{}'", SEARCH.replace(" --out out", "")), 1);
+    assert_has(&said, &["This case passes on git:HEAD", "in spoil", "  if isinstance(module, nn.Conv1d):"]);
+    let line = desk.read("src/mylib/__init__.py").lines().position(|it| it.contains("nn.Conv1d):")).unwrap();
+    assert_has(&said, &[&format!("\n::error file=src/mylib/__init__.py,line={},title=", line + 1)]);
+    assert_eq!(desk.read("out/job.md"), desk.read("out/summary.md"));
     assert!(!findings(&desk, true).is_empty());
     let suspects = findings(&desk, false)[0]["suspects"].to_string();
     assert_has(&suspects, &["spoil", "flip(0)"]);
@@ -87,7 +91,7 @@ fn a_fix_in_the_adapters_own_file_passes_and_is_reported() {
     let desk = Desk::new();
     desk.write("before/adapter.py", &library(&["Embedding", "Conv1d"]));
     desk.write("adapter.py", &library(&["Conv1d"]).replace("spoil", "renamed"));
-    let said = desk.offcheck(&format!("run adapter.py --baseline before {SEARCH}"), 0);
+    let said = desk.offcheck(&format!("run adapter.py --baseline before {SEARCH} --verbose"), 0);
     assert_has(&said, &["  old      baseline-same-state.values", "  fixed    "]);
     let fixed = &desk.json("out/report.json")["baseline"]["fixed"][0];
     assert_has(&desk.read(&format!("out/{}", fixed["case"].as_str().unwrap())), &["embedding"]);
@@ -155,7 +159,7 @@ fn deep_a_failure_that_a_fix_uncovers_is_said_to_fail_on_the_baseline_too() {
     let raises = "if any(isinstance(each, nn.Conv1d) for each in model.modules()): raise RuntimeError";
     desk.write("before/adapter.py", &offloading_after(raises, &["Conv1d"]));
     desk.write("adapter.py", &offloading_after("pass", &["Conv1d"]));
-    let said = desk.offcheck(&format!("run adapter.py --baseline before {SEARCH}"), 1);
+    let said = desk.offcheck(&format!("run adapter.py --baseline before {SEARCH} --verbose"), 1);
     assert_has(&said, &["may only have uncovered it"]);
     assert!(findings(&desk, false).iter().all(|finding| finding["passes_on"].is_null()));
 }
@@ -170,7 +174,7 @@ fn an_advisory_fails_the_run_only_if_it_held_on_the_baseline() {
     let (good, bad) = ("'cmd:python3 worker.py'", "'cmd:env FROZEN_BUG=1 python3 worker.py'");
     desk.offcheck(&format!("run {bad} --baseline {bad} {SEARCH}"), 0);
     assert_has(
-        &desk.offcheck(&format!("run {bad} --baseline {good} {SEARCH}"), 1),
+        &desk.offcheck(&format!("run {bad} --baseline {good} {SEARCH} --verbose"), 1),
         &["FAILED same-state.values"],
     );
 }

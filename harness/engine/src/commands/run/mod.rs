@@ -18,7 +18,8 @@ use std::{
     time::Duration,
 };
 
-use clap::Args;
+use clap::{ArgGroup, Args};
+use offcheck_protocol::real::Program;
 use search::Extras;
 
 use super::{
@@ -28,7 +29,7 @@ use super::{
 use crate::{
     report::{Attempt, Report, text},
     source::Shard,
-    support::error::{Exit, Result},
+    support::error::{Error, Exit, Result},
     worker::{
         Subject,
         subject::{defaults, seconds},
@@ -40,6 +41,7 @@ const MOST_ROUNDS: usize = 12;
 
 /// A search for failures.
 #[derive(Clone, Debug, Args)]
+#[command(group = ArgGroup::new("real").args(["model", "program"]).multiple(true))]
 #[non_exhaustive]
 pub struct Search {
     /// The backend.
@@ -73,7 +75,7 @@ pub struct Search {
     /// Keep the tree of this case, and vary only the maps and steps
     #[arg(long, value_name = "CASE")]
     pub from: Option<PathBuf>,
-    /// Test a real model against its plain twin, in place of generated trees: a hub id, a folder, a config,
+    /// Test a real model with and without offloading, in place of generated trees: a hub id, a folder, a config,
     /// FILE.py:FUNCTION, type:llama or type:all. Repeat it for several. --cases then counts the layouts of each
     #[arg(long, value_name = "SOURCE", conflicts_with = "from", help_heading = "Real models")]
     pub model: Vec<String>,
@@ -82,26 +84,32 @@ pub struct Search {
     pub full_size: bool,
     /// Try only this device map: JSON, as Python prints hf_device_map, a file that holds one, or a planner's
     /// name such as auto. It is shrunk with the model
-    #[arg(long, value_name = "MAP_OR_FILE", requires = "model", help_heading = "Real models")]
+    #[arg(long, value_name = "MAP_OR_FILE", requires = "real", help_heading = "Real models")]
     pub map: Option<String>,
     /// The planner's budgets for the model at its full size, such as 0=20GiB,cpu=30GiB
-    #[arg(long, value_name = "DEVICE=SIZE,...", requires = "model", help_heading = "Real models")]
+    #[arg(long, value_name = "DEVICE=SIZE,...", requires = "real", help_heading = "Real models")]
     pub max_memory: Option<String>,
     /// Take only these steps, such as forward,generate
     #[arg(
         long,
         value_name = "STEP,...",
         value_delimiter = ',',
-        requires = "model",
+        requires = "real",
         help_heading = "Real models"
     )]
     pub steps: Vec<String>,
     /// Set this option in every case, such as num_beams=3, dtype=bfloat16 or use_stream=true. Repeat it for several
-    #[arg(long, value_name = "NAME=VALUE", requires = "model", help_heading = "Real models")]
+    #[arg(long, value_name = "NAME=VALUE", requires = "real", help_heading = "Real models")]
     pub option: Vec<String>,
-    /// Run this edit on the offloaded model and on its twin, in every layout
+    /// Run this edit on the model with and without offloading, in every layout
     #[arg(long, value_name = "FILE.py:FUNCTION", requires = "model", help_heading = "Real models")]
     pub surgery: Option<String>,
+    /// Run this script, module or `pytest` as it is, with the models that it loads offloaded in every layout
+    #[arg(long, value_name = "FILE_OR_MODULE", conflicts_with_all = ["from", "surgery", "steps"], help_heading = "Real models")]
+    pub program: Option<String>,
+    /// After `--`, the program's arguments. {model} is a private copy of --model, and {out} an empty folder
+    #[arg(value_name = "ARGS", requires = "program")]
+    pub args: Vec<String>,
     /// Report which statements, branches and parameters of the library's offloading code ran
     #[arg(long)]
     pub coverage: bool,
@@ -130,8 +138,46 @@ impl Search {
         attempt
     }
 
+    /// Runs it, and shows how far it is.
+    pub(super) fn watched(&self) -> Result<Report> {
+        let shards = self.shard.map_or(1, |shard| u64::from(shard.count));
+        let cases = self.cases_asked().map(|cases| cases.div_ceil(shards));
+        let console =
+            if self.is_of_models() { Console::for_models() } else { Console::new(cases, self.time) };
+        search::run_watched(self, &Extras::default(), &console)
+    }
+
+    pub(super) fn is_about_users_code(&self) -> bool {
+        self.surgery.is_some() || self.program.is_some()
+    }
+
+    /// Whether the user has named what takes the place of generated trees.
+    fn is_of_models(&self) -> bool {
+        !self.sources().is_empty()
+    }
+
+    /// A program that is given no model brings its own.
+    fn sources(&self) -> &[String] {
+        if self.model.is_empty() { self.program.as_slice() } else { &self.model }
+    }
+
+    fn check_arguments(&self) -> Result<()> {
+        let problem = match (self.args.iter().any(|it| it.contains("{model}")), self.model.is_empty()) {
+            (true, true) => "{model} needs a --model, such as --model type:llama",
+            (false, false) if self.program.is_some() => {
+                "the program is not told of --model: put {model} among its arguments, after `--`"
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::Usage(problem.into()))
+    }
+
+    fn program(&self) -> Option<Program> {
+        self.program.clone().map(|run| Program { run, args: self.args.clone() })
+    }
+
     fn cases_asked(&self) -> Option<u64> {
-        self.cases.or(self.time.is_none().then_some(search::DEFAULT_CASES)).filter(|_| self.model.is_empty())
+        self.cases.or(self.time.is_none().then_some(search::DEFAULT_CASES)).filter(|_| !self.is_of_models())
     }
 }
 
@@ -148,13 +194,8 @@ pub fn command(Run { mut search, update_known }: Run) -> Result<Exit> {
     if let Some(file) = &update_known {
         search.known = search.attempt().make(|_| update_known::existing(file))?;
     }
-    say(format_args!("seed {}", search.seed.get_or_insert_with(search::random_seed)));
-    let shards = search.shard.map_or(1, |shard| u64::from(shard.count));
-    let cases = search.cases_asked().map(|cases| cases.div_ceil(shards));
-    let console =
-        if search.model.is_empty() { Console::new(cases, search.time) } else { Console::for_models() };
-    let report = search::run_watched(&search, &Extras::default(), &console)?;
-    drop(console);
+    search.seed.get_or_insert_with(search::random_seed);
+    let report = search.watched()?;
     let exit = conclude(&report);
     update_known.map_or(Ok(exit), |file| update(&file, &search, report))
 }

@@ -24,7 +24,7 @@ use super::{
 };
 use crate::{
     case::{Case, Tag},
-    commands::{console::Console, ledger::Ledger, start::start_workers},
+    commands::{console::Console, ledger::Ledger, remedies, start::start_workers},
     findings::{
         baseline::Baseline,
         known::{Known, KnownFile},
@@ -59,6 +59,7 @@ pub fn run_watched(search: &Search, extras: &Extras<'_>, console: &Console) -> R
 fn run_in(attempt: &mut Attempt, search: &Search, extras: &Extras<'_>, console: &Console) -> Result<Report> {
     let seed = search.seed.unwrap_or_else(random_seed);
     // Everything that the user gave is read before anything slow starts.
+    search.check_arguments()?;
     let tree = search.from.as_deref().map(Case::read).transpose()?;
     search.known.as_deref().map(KnownFile::read).transpose()?;
     if tree.as_ref().is_some_and(|tree| tree.real.is_some()) {
@@ -66,15 +67,15 @@ fn run_in(attempt: &mut Attempt, search: &Search, extras: &Extras<'_>, console: 
             "--from takes a tree, and this is the case of a real model: use --model".into(),
         ));
     }
-    let of_models = !search.model.is_empty();
+    let of_models = search.is_of_models();
     let launch = search.subject.launch()?;
     search.baseline.iter().try_for_each(|name| crate::worker::base::check(name, &launch))?;
-    let launch = if of_models { launch.for_real_models(&search.model)? } else { launch };
+    let launch = if of_models { launch.for_real_models(search.sources())? } else { launch };
     let shard = search.shard.map_or(String::new(), |shard| format!("-shard-{}", shard.index));
     let out = attempt.folder(&format!("{seed}{shard}"))?;
     let cores = thread::available_parallelism().map_or(1, usize::from);
     let jobs = search.jobs.map_or(cores.min(MOST_DEFAULT_JOBS), usize::from);
-    let jobs = if of_models { jobs.min(models::most_jobs(&search.model)) } else { jobs };
+    let jobs = if of_models { jobs.min(models::most_jobs(search.sources())) } else { jobs };
     if search.coverage && launch.python.is_none() {
         return Err(Error::Usage(format!("--coverage needs a Python adapter, and {} is none", launch.name)));
     }
@@ -176,8 +177,10 @@ fn run_in(attempt: &mut Attempt, search: &Search, extras: &Extras<'_>, console: 
     let ending = match workers {
         // A source is only read when its turn comes.
         Err(Error::Usage(problem)) if of_models => return ledger.save().and(Err(Error::Usage(problem))),
-        Ok(workers) if !search.no_scripts => ledger.add_scripts(&workers[0]),
-        workers => workers.map(drop),
+        workers => workers.and_then(|mut workers| {
+            console.searched();
+            remedies::add(&mut ledger, &mut workers, !search.no_scripts)
+        }),
     };
     ledger.finish(ending)
 }

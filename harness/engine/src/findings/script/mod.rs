@@ -7,15 +7,14 @@ mod brief;
 #[cfg(test)]
 mod tests;
 
-use std::{env, path::Path, time::Instant};
+use std::{env, path::Path, process::Command, time::Instant};
 
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value as Json, json};
 
-use super::cause::Cause;
 use crate::{
     support::error::{Error, Result},
-    worker::{Process, Scratch, Silence, Worker, execute::Failure},
+    worker::{Limits, Process, Scratch, Silence, Worker, execute::Failure},
 };
 
 /// Set this to be told about each script that was tried and not offered.
@@ -48,25 +47,44 @@ impl std::fmt::Display for Attempt {
     }
 }
 
-/// For each cause, the text of a script that has been run and has shown it, if one can be made.
-///
-/// A finding stands without its script, so only an interruption is an error.
-pub fn write_and_check(worker: &Worker, causes: &[&Cause]) -> Result<Vec<Option<String>>> {
-    let mut scripts = vec![None; causes.len()];
-    if worker.launch.python.is_none() || causes.is_empty() {
-        return Ok(scripts);
+/// A failure, and its title.
+pub type Titled<'a> = (&'a Failure, String);
+
+/// What it takes to start the writer beside a worker, which is then free for other work.
+pub struct Writer {
+    command: Command,
+    request: Json,
+    limits: Limits,
+}
+
+impl Writer {
+    /// None for a backend that is not Python's.
+    pub fn beside(worker: &Worker) -> Result<Option<Self>> {
+        let Some(adapter) = worker.launch.adapter() else { return Ok(None) };
+        let mut command = worker.launch.bare_command();
+        command.args(["-P", "-m", "offcheck.scripts"]);
+        worker.disk_faults.load_into(&mut command)?;
+        let seconds = worker.limits.step.as_secs_f64();
+        let request = json!({ "adapter": adapter, "devices": worker.devices, "seconds": seconds });
+        Ok(Some(Self { command, request, limits: worker.limits }))
     }
-    let failures: Vec<_> = causes.iter().map(|cause| &cause.failure).collect();
-    let ending = try_scripts(worker, &failures, |attempt| match attempt.shows {
-        true => scripts[attempt.finding] = Some(attempt.script),
-        false => explain(&attempt),
-    });
-    match ending {
-        Err(Error::Interrupted) => return Err(Error::Interrupted),
-        Err(error) => eprintln!("warning: some findings have no plain script: {error}"),
-        Ok(()) => {}
+
+    /// For each failure, the text of a script that has been run and has shown it, if one can be made.
+    ///
+    /// A finding stands without its script, so only an interruption is an error.
+    pub fn write_and_check(self, failures: &[Titled<'_>]) -> Result<Vec<Option<String>>> {
+        let mut scripts = vec![None; failures.len()];
+        let ending = try_scripts(self, failures, |attempt| match attempt.shows {
+            true => scripts[attempt.finding] = Some(attempt.script),
+            false => explain(&attempt),
+        });
+        match ending {
+            Err(Error::Interrupted) => return Err(Error::Interrupted),
+            Err(error) => eprintln!("warning: some findings have no plain script: {error}"),
+            Ok(()) => {}
+        }
+        Ok(scripts)
     }
-    Ok(scripts)
 }
 
 fn explain(why: &dyn std::fmt::Display) {
@@ -75,24 +93,24 @@ fn explain(why: &dyn std::fmt::Display) {
     }
 }
 
-fn try_scripts(worker: &Worker, failures: &[&Failure], mut take: impl FnMut(Attempt)) -> Result<()> {
-    let request = json!({
-        "adapter": worker.launch.adapter(),
-        "devices": worker.devices,
-        "seconds": worker.limits.step.as_secs_f64(),
-        "findings": failures.iter().copied().map(brief::brief).collect::<Vec<_>>(),
-    });
+fn try_scripts(writer: Writer, failures: &[Titled<'_>], mut take: impl FnMut(Attempt)) -> Result<()> {
+    let Writer { mut command, mut request, limits } = writer;
+    let titled = |(failure, title): &Titled<'_>| {
+        brief::brief(failure).map(|mut brief| {
+            brief["title"] = title.as_str().into();
+            brief
+        })
+    };
+    request["findings"] = failures.iter().map(titled).collect();
     let mut request = format!("{request}\n").into_bytes();
     // Declared first, so that it goes, with whatever the scripts left in it, after the process.
     let scratch = Scratch::large()?;
-    let mut command = worker.launch.bare_command();
-    command.args(["-P", "-m", "offcheck.scripts"]).env("TMPDIR", scratch.path());
-    worker.disk_faults.load_into(&mut command)?;
+    command.env("TMPDIR", scratch.path());
     let mut process =
-        Process::spawn(command, worker.limits.memory).map_err(Error::io("start", Path::new("Python")))?;
+        Process::spawn(command, limits.memory).map_err(Error::io("start", Path::new("Python")))?;
     loop {
-        // Between two lines it may import the library, and wait for one script to hang.
-        let deadline = Instant::now() + worker.limits.start + 2 * worker.limits.step;
+        // Between two lines it may import the library, record a model's steps, and run a script and its control.
+        let deadline = Instant::now() + 2 * limits.start + 6 * limits.step;
         let line = match process.exchange(&std::mem::take(&mut request), deadline) {
             Ok(line) => line,
             Err(Silence::Interrupted) => return Err(Error::Interrupted),

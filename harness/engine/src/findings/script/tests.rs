@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use offcheck_protocol::{Clause, Operation};
 
-use super::try_scripts;
+use super::{Writer, try_scripts};
 use crate::{
     case::{Case, Op},
     oracle::evidence::Topic,
@@ -61,7 +61,9 @@ fn scripts_of_passing_cases_exit_with_0(backend: &str) {
     });
     for _ in 0..ROUNDS {
         let failures: Vec<_> = passing_cases(&mut worker, &missed, &mut numbers).iter().map(accuse).collect();
-        try_scripts(&worker, &failures.iter().collect::<Vec<_>>(), |attempt| {
+        let titled =
+            Vec::from_iter(failures.iter().map(|failure| (failure, "A false accusation".to_owned())));
+        try_scripts(Writer::beside(&worker).unwrap().unwrap(), &titled, |attempt| {
             let case = &failures[attempt.finding].case;
             assert!(attempt.status == 0 && !attempt.shows, "{case}\n{attempt}");
             missed.retain(|operation| attempt.script.contains("adapter.") || !has(case, *operation));

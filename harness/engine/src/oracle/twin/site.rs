@@ -8,9 +8,9 @@ use offcheck_protocol::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{SCALES, Sides, by_name, saved, tensor, values};
+use super::{Party, SCALES, Sides, Slip, blame, by_name, program, saved, tensor, values};
 use crate::{
-    case::real::{Purpose, SURGERY},
+    case::real::{Purpose, RealCase, SURGERY},
     oracle::evidence::{Fact, Mismatch, Topic},
     support::path,
 };
@@ -29,9 +29,32 @@ pub struct Site {
     pub module: Option<String>,
     pub tensor: Option<String>,
     pub line: Option<Line>,
+    pub step: Option<String>,
+    pub setting: Option<String>,
+    pub at_fault: Option<Party>,
+    pub slip: Option<Slip>,
 }
 
 impl Site {
+    /// What the case alone says. `planned` is the map that a planner has made for it.
+    pub(crate) fn bare(
+        architecture: &str,
+        case: &RealCase,
+        step: usize,
+        planned: Option<&DeviceMap>,
+    ) -> Self {
+        let map = case.layout.map.as_ref().or(planned);
+        let offloaded = map.into_iter().flatten().filter(|(_, target)| case.offloads(**target));
+        Self {
+            architecture: architecture.to_owned(),
+            offloaded: offloaded.map(|(key, _)| key.clone()).collect(),
+            step: Some(case.blamed(step).to_owned()),
+            setting: Some(case.setting(map)),
+            at_fault: Some(if case.follows_surgery(step) { Party::Edit } else { Party::Library }),
+            ..Self::default()
+        }
+    }
+
     /// `close` is the same case, looked at closely. Architectures copy each other's code, so a key holds the
     /// text of a line, and not its file.
     pub(crate) fn of(
@@ -42,13 +65,13 @@ impl Site {
     ) -> Self {
         let (case, step, (_, seen)) = (sides.case, sides.step(), sides.now());
         let touch = close.offloaded.iter().find_map(|seen| seen.touch.as_ref());
-        let touch = touch.filter(|_| case.purpose(step) == Purpose::Run && !is_enough(breach.0));
+        let touch = touch.filter(|_| case.runs(step) && !is_enough(breach.0));
         let differing = first_difference(close);
         let spot = touch.or(seen.raised_at.as_ref()).or(differing);
-        let lost = lost_value(close).map(|mismatch| mismatch.subject);
-        let named = [&breach.1.subject].into_iter().chain(&lost).find_map(tensor_of);
-        let tensor = named.or_else(|| spot?.tensor.clone());
-        let map = case.layout.map.as_ref().or(sides.offloaded[0].map.as_ref());
+        let lost = lost_value(close);
+        let named = [&breach.1].into_iter().chain(&lost).find_map(|it| tensor_of(&it.subject));
+        let tensor = touch.and_then(|it| it.tensor.clone()).or(named).or_else(|| spot?.tensor.clone());
+        let map = case.layout.map.as_ref().or(sides.planned());
         let mixing = map.and_then(|map| mixing(seen, map));
         let of_checkpoint =
             seen.flaws.as_ref().and_then(|_| saved::symptom(architecture, breach.0, &breach.1));
@@ -56,12 +79,10 @@ impl Site {
             _ if of_checkpoint.is_some() => of_checkpoint.unwrap_or_default(),
             _ if breach.0 == Clause::TripUntouched => "it writes to the checkpoint".to_owned(),
             _ if is_enough(breach.0) => breach.0.to_string(),
-            _ if mixing.is_some() => mixing.unwrap_or_default(),
+            _ if mixing.is_some() => mixing.clone().unwrap_or_default(),
             (Status::Raised { error, origin, .. }, _) => {
-                let line = seen
-                    .raised_at
-                    .as_ref()
-                    .filter(|_| case.purpose(step) == Purpose::Run && case.last_edit(step).is_none());
+                let line =
+                    seen.raised_at.as_ref().filter(|_| case.runs(step) && case.last_edit(step).is_none());
                 let line = line.map_or(String::new(), |spot| format!(", at `{}`", spot.line.text));
                 format!("{error} in {}{line}", origin.as_deref().unwrap_or(case.name(step)))
             }
@@ -93,8 +114,12 @@ impl Site {
         };
         let has_own_key =
             |spot: &Spot| map.zip(spot.tensor.as_ref()).is_some_and(|(map, it)| map.contains_key(it));
+        let unedited =
+            lost.iter().filter(|it| it.observed == Fact::Unedited).find_map(|it| tensor_of(&it.subject));
+        let users = blame::in_users_code(close, unedited.as_deref());
         let key = match (case.last_edit(step).map(|edit| case.name(edit)), touch) {
             _ if case.is_generated() => nameless(breach, sides),
+            (None, _) if users.is_some() => users.map(blame::key).unwrap_or_default(),
             (Some(SURGERY), _) => format!("{}: {symptom}", case.surgery.as_deref().unwrap_or(SURGERY)),
             (Some(edit), _) => format!("{edit}: {symptom}"),
             (None, Some(spot)) if has_own_key(spot) => {
@@ -113,16 +138,23 @@ impl Site {
             (None, Some(spot)) => format!("a placeholder in `{}`", spot.line.text),
             (None, None) => symptom,
         };
-        let offloaded = map.into_iter().flatten().filter(|(_, target)| case.offloads(**target));
+        let bare = Self::bare(architecture, case, step, map);
+        let (spot, slip, at_fault) = users.unwrap_or_else(|| match case.follows_surgery(step) {
+            true => blame::in_edit(close, tensor.as_deref()),
+            false => blame::in_model(sides, spot, touch.is_some(), mixing.is_some()),
+        });
+        let spot = spot.or(seen.called_at.as_ref());
+        let tensor = spot.filter(|_| slip.is_some()).and_then(|it| it.tensor.clone()).or(tensor);
         Self {
             key,
-            architecture: architecture.to_owned(),
-            offloaded: offloaded.map(|(key, _)| key.clone()).collect(),
             module: spot
                 .map(|spot| spot.module.clone())
                 .or_else(|| Some(path::split(tensor.as_ref()?).0.into())),
             tensor,
             line: spot.map(|spot| spot.line.clone()),
+            at_fault,
+            slip,
+            ..bare
         }
     }
 }
@@ -189,7 +221,7 @@ fn is_cast(mismatch: &Mismatch) -> bool {
 fn tensor_of(topic: &Topic) -> Option<String> {
     match topic {
         Topic::Tensor(name) => Some(name.path.clone()),
-        Topic::SavedKey { path } | Topic::StateKey { path } => Some(path.clone()),
+        Topic::SavedKey { path } | Topic::StateKey { path } => Some(program::without_place(path).to_owned()),
         _ => None,
     }
 }
@@ -210,8 +242,8 @@ fn first_difference(close: Sides<'_>) -> Option<&Spot> {
 /// The first tensor whose value is not the twin's, in a case that was looked at with its values.
 pub fn lost_value(close: Sides<'_>) -> Option<Mismatch> {
     let last = close.offloaded.iter().rposition(|seen| seen.slots.is_some())?;
-    let (now, first) =
-        (by_name(close.offloaded[last].slots.as_ref()?), by_name(close.twin[0].slots.as_ref()?));
+    let first = close.twin[last].as_loaded.as_ref().or(close.twin[0].slots.as_ref());
+    let (now, first) = (by_name(close.offloaded[last].slots.as_ref()?), by_name(first?));
     close.twin[last].slots.iter().flatten().find_map(|twin| {
         let name = twin.tensor.name.as_str();
         let slot = now.get(name).filter(|slot| {

@@ -24,7 +24,7 @@ from offcheck.adapters.diffusers.groups import (
     tensors_of,
 )
 from offcheck.adapters.diffusers.lora_steps import STEPS
-from offcheck.adapters.diffusers.real import WAYS
+from offcheck.adapters.diffusers.real import LOADERS, PLACERS, WAYS
 from offcheck.adapters.diffusers.user_hooks import (
     STYLES,
     BeforeForward,
@@ -64,7 +64,8 @@ class Diffusers(Adapter):
 
     name = "diffusers"
     version = diffusers.__version__
-    packages: Collection[str] = ("diffusers", "accelerate")
+    # A LoRA's layers are peft's, and an error there has one site, whichever model called them.
+    packages: Collection[str] = ("diffusers", "accelerate", *["peft"] * USE_PEFT_BACKEND)
     offloading_code: Collection[str] = (
         *("diffusers/hooks/group_offloading.py", "diffusers/hooks/hooks.py", "!*.__repr__"),
     )
@@ -113,6 +114,8 @@ class Diffusers(Adapter):
         "work-on-compiled",
     )
     ways = WAYS
+    loaders = LOADERS
+    placers = PLACERS
     own_steps: Collection[Step] = STEPS if USE_PEFT_BACKEND else ()
     generated_models = GENERATED
 

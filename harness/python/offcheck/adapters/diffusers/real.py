@@ -1,4 +1,4 @@
-"""The ways in which diffusers offloads a real model or pipeline. Scripts hold a copy of these functions."""
+"""The ways in which diffusers offloads a real model or pipeline."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from diffusers.hooks import apply_group_offloading
 
 from offcheck import Step, Way
 from offcheck.models.steps import root_of, save_pretrained
+from offcheck.ways import PLACEMENT
 
 IN_GROUPS = ("non_blocking", "use_stream", "record_stream", "low_cpu_mem_usage")
 
@@ -24,9 +25,9 @@ def group_block(model: Any, device: str, to: str, folder: str, options: dict[str
 
 
 def in_groups(model: Any, device: str, options: dict[str, Any], folder: str | None, **given: Any) -> Any:
-    given |= dict.fromkeys({"non_blocking", "use_stream"} & {*options}, True)
+    given |= dict.fromkeys({"non_blocking", "use_stream", "low_cpu_mem_usage"} & {*options}, True)
     if "use_stream" in options:
-        given |= dict.fromkeys({"record_stream", "low_cpu_mem_usage"} & {*options}, True)
+        given |= dict.fromkeys({"record_stream"} & {*options}, True)
     if (
         "exclude_modules" in options
         and hasattr(model, "components")
@@ -72,7 +73,9 @@ def keep_resident(model: Any, device: str) -> Any:
     from accelerate import dispatch_model
 
     for part in root_of(model.to(device)).children():
-        dispatch_model(part, {"": torch.device(device).index}, force_hooks=True)
+        # Some arguments are caches that a layer writes to, and moving them would make copies.
+        kept = getattr(part, "_skip_keys", None) or getattr(part, "_skip_keys_device_placement", None)
+        dispatch_model(part, {"": torch.device(device).index}, force_hooks=True, skip_keys=kept)
     return model
 
 
@@ -147,4 +150,13 @@ WAYS: tuple[Way, ...] = (
     Way("from-pretrained", from_pretrained, applies=_takes_a_map),
     Way("auto", auto, applies=_takes_a_map, plan=plan),
     Way("resident", keep_resident, applies=_is_pipeline, needs_accelerator=True, offloads=False),
+)
+LOADERS = {f"diffusers:{name}.from_pretrained": PLACEMENT for name in ("DiffusionPipeline", "ModelMixin")}
+PLACERS = (
+    *(
+        f"diffusers:DiffusionPipeline.enable_{how}_offload"
+        for how in ("model_cpu", "sequential_cpu", "group")
+    ),
+    "diffusers:ModelMixin.enable_group_offload",
+    "diffusers.hooks:apply_group_offloading",
 )

@@ -3,7 +3,7 @@
 import inspect
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from types import CodeType, ModuleType
@@ -65,7 +65,11 @@ class Tape:
 
         def access(function: Callable[..., object], form: str) -> Callable[..., object]:
             def run(_: object, key: Any, *value: object) -> object:
-                words = [self.spell(target), self.spell(key) if "[" in form else key, *map(self.spell, value)]
+                words = [
+                    self.spell(target),
+                    self.spell.index(key) if "[" in form else key,
+                    *map(self.spell, value),
+                ]
                 event = self.note(form.format(*words), kept=" " in form)
                 event.member = self._member(words[0], key)
                 return self._run(event, partial(function, target, key, *value), remember=True)
@@ -185,8 +189,11 @@ class Tape:
         if before != self._state and self._open:
             self.note(UNKNOWN, kept=True)
 
+    def _roots(self) -> Iterable[object]:
+        return self.spell.variables().values()
+
     def _look(self) -> object:
-        roots = (root for root in self.spell.variables().values() if isinstance(root, nn.Module))
+        roots = (root for root in self._roots() if isinstance(root, nn.Module))
         return [_identity(vars(module), 2) for root in roots for module in root.modules()]
 
 

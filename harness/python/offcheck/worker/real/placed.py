@@ -7,7 +7,7 @@ from typing import Any
 
 from offcheck.adapter import Adapter
 from offcheck.contract import Checkpoint, Declined, Step
-from offcheck.models import saved, specimen
+from offcheck.models import cures, saved, specimen
 from offcheck.models.functions import FOR_SURGERY
 from offcheck.models.repertoire import AGAIN, READS, RUNS, Repertoire, device_for, placing_of, takes
 from offcheck.models.steps import arguments, blocks_of, edited, loader_of, moved, not_restored, on_device
@@ -29,8 +29,9 @@ class Placed:
         layout: Json,
         plain: bool,
         generated: bool,
+        cure: Json | None,
     ) -> None:
-        self._adapter, self._opened, self._layout = adapter, opened, layout
+        self._adapter, self._opened, self._layout, self._cure = adapter, opened, layout, cure
         self.repertoire, self.folder, self.plain, self.generated = repertoire, folder, plain, generated
         self.way, self.placing = repertoire.ways[layout["way"]], placing_of(layout)
         self.private = self._new_folder()
@@ -108,7 +109,7 @@ class Placed:
         offered = self.placing | self._offered() | {"cls": loader_of(opened.model), "blocks": blocks}
         if self._layout.get("relative") and opened.checkpoint:
             offered["checkpoint"] = folders.relative(opened.checkpoint)
-        return self.way.place(**arguments(self.way.place, offered | {"model": model}))
+        return cures.placed(self.way, offered | {"model": model}, opened.model, self._cure)
 
     def _call(self, name: str, options: Json, step: Step | None, model: Any) -> Any:
         if step is None:

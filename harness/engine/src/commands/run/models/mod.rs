@@ -106,10 +106,13 @@ impl Plan {
             return Err(Error::Usage(format!("--max-memory names {absent}, but {has}")));
         }
         let Offer { steps: mut own_steps, sample, models, offloads, generated, .. } = offer;
-        own_steps.retain(|step| pins.takes(&step.name));
+        own_steps.retain(|step| pins.takes(&step.name) && search.program.is_none());
+        if search.program.is_some() && pins.dtype.is_some() {
+            return Err(Error::Usage("a program chooses its own dtype, so --option cannot set that".into()));
+        }
         let generated = Share::of(search).filter(|_| generated);
         let plan = Self { seed, planned, budgets, pins, own_steps, generated, ..Self::default() };
-        let mut named: Vec<_> = search.model.iter().map(|source| tidy(source)).collect();
+        let mut named: Vec<_> = search.sources().iter().map(|source| tidy(source)).collect();
         let is_sample = named.is_empty() && models.is_empty();
         if named.is_empty() {
             named = models;
@@ -128,7 +131,12 @@ impl Plan {
             )));
         }
         let request = Ask::Read {
-            sources: named.iter().filter(|source| *source != EVERY_TYPE).cloned().collect(),
+            sources: named
+                .iter()
+                .filter(|it| *it != EVERY_TYPE && search.program.as_ref() != Some(it))
+                .cloned()
+                .collect(),
+            program: search.program(),
             every_type,
             changed: worker.watch.as_ref().map(|watch| watch.edits.files.clone()).unwrap_or_default(),
             map,
@@ -148,7 +156,7 @@ impl Plan {
             named.chain(types.iter().map(|name| (format!("type:{name}"), false))).collect();
         let mut seen = BTreeSet::new();
         sources.retain(|(source, _)| seen.insert(source.clone()));
-        let only_edits = !offloads || search.surgery.is_some() || is_sample;
+        let only_edits = search.program.is_none() && (!offloads || search.surgery.is_some() || is_sample);
         Ok(Some(Self { sources, map, only_edits, ..plan }))
     }
 
@@ -163,8 +171,10 @@ impl Plan {
     /// Shards are of one run only if they have the same digest.
     pub fn digest(&self, search: &Search) -> String {
         let placing = (&self.map, self.planned, &self.budgets, &self.pins);
-        let asked =
-            format!("{:?}", (&self.sources, placing, &search.surgery, search.full_size, search.cases));
+        let asked = format!(
+            "{:?}",
+            (&self.sources, placing, &search.surgery, search.program(), search.full_size, search.cases)
+        );
         format!("{:016x}", Dice::new(0).with(&asked).roll())
     }
 }
@@ -194,10 +204,11 @@ impl Models<'_> {
         let base = &mut job.ledger().base;
         if let Some(reason) = model.reason.as_ref().filter(|_| *named && model.status == ModelStatus::Skipped)
         {
-            base.errors.push(format!("{source} got no verdict: {reason}"));
+            let program = self.search.program.iter().filter(|it| *it != source).map(|it| format!("{it} on "));
+            base.errors.push(format!("{}{source} got no verdict: {reason}", String::from_iter(program)));
         }
         // With no model named, the sample is all that there is to test the adapter's own steps.
-        let is_sample = self.search.model.is_empty() && self.search.shard.is_none();
+        let is_sample = !self.search.is_of_models() && self.search.shard.is_none();
         for OwnStep { name, .. } in self.plan.own_steps.iter().filter(|step| is_sample && !step.built_in) {
             if model.layouts.get(&model::column_of(name)).is_none_or(|it| *it == Outcome::Unjudged) {
                 let why = model.untested.get(name).map_or("no layout got as far", String::as_str);
@@ -207,17 +218,22 @@ impl Models<'_> {
         base.models.insert(source.clone(), model);
     }
 
+    /// `share` is how much of this model is done.
+    fn show_progress(&self, job: &Job<'_>, source: &str, share: f64) {
+        let done = job.ledger().base.models.len();
+        job.console.modelled(done as f64 + share, self.mine().count(), source);
+    }
+
     /// Whoever names a model asks whether it works, and not whether its bugs are news to us.
     fn set_excuses(&self, job: &mut Job<'_>, named: bool) {
-        job.excuses = !named || self.search.model.is_empty() || self.search.known.is_some();
+        job.excuses = !named || !self.search.is_of_models() || self.search.known.is_some();
     }
 }
 
 impl Source for Models<'_> {
     fn take(&self, job: &mut Job<'_>, number: u64) -> Result<bool> {
         let Some(source) = self.plan.sources.get(number as usize) else { return Ok(false) };
-        let done = job.ledger().base.models.len();
-        job.console.modelled(done, self.mine().count(), &source.0);
+        self.show_progress(job, &source.0, 0.0);
         self.set_excuses(job, source.1);
         let model = model::examine(self, job, &source.0, source.1)?;
         self.report(job, source, model);

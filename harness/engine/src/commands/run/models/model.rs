@@ -6,7 +6,7 @@ use offcheck_protocol::{DType, Device, real::Outline};
 
 use super::{
     Models, TOO_LATE,
-    choice::{self, Chooser, THOROUGH_FROM},
+    choice::{self, Chooser},
 };
 use crate::{
     case::{
@@ -16,7 +16,7 @@ use crate::{
     commands::run::{campaign::Source, job::Job},
     findings::known::Known,
     report::{Model, ModelStatus, Outcome},
-    source::layouts::{self, Named, RANDOM, RETIED},
+    source::layouts::{self, Named, RETIED},
     support::{
         error::{Error, Result},
         interrupt,
@@ -86,6 +86,7 @@ impl Visit<'_, '_> {
         };
         self.dtype = models.plan.pins.dtype.unwrap_or(outline.dtype);
         self.result.architecture = Some(outline.architecture.clone());
+        self.result.untested.extend(outline.left_out.clone());
         if let Some(stop) = outline.obstacle.clone().or_else(|| self.lacks(outline)) {
             return Ok(Some(stop));
         }
@@ -111,13 +112,15 @@ impl Visit<'_, '_> {
         let first_plain = chosen.iter().position(|(_, (it, _))| !it.layout.relative).unwrap_or(0);
         // With every architecture, or real weights, there is time for the adapter's own steps in one layout.
         let is_quick = self.named && !model.full_size;
-        let is_thorough = is_quick && models.search.cases.is_none_or(|it| it >= THOROUGH_FROM as u64);
+        let is_thorough = chooser.is_thorough(self.named);
         let is_mine = |index: usize| models.is_shared_out() || models.has(index);
         let mut stressed = BTreeSet::new();
         // A shard must have a verdict, so it goes on to the layouts of others until it has one.
         chosen.sort_by_key(|(index, _)| !is_mine(*index));
-        for (index, (named, case)) in chosen {
+        let all = chosen.len() as f64;
+        for (done, (index, (named, case))) in chosen.into_iter().enumerate() {
             interrupt::check()?;
+            models.show_progress(self.job, self.source, done as f64 / all);
             if !is_mine(index) && self.judged {
                 break;
             } else if self.job.is_over() {
@@ -150,7 +153,7 @@ impl Visit<'_, '_> {
             if let Some(stop) = edits.then(|| self.edit(&chooser, &held, is_first)).transpose()?.flatten() {
                 return Ok(Some(stop));
             }
-            if is_thorough && (is_first || named.name == RANDOM) {
+            if is_thorough && (is_first || held.context.random) {
                 self.edit_in_any_order(&chooser, &held, index)?;
             }
         }
@@ -161,7 +164,7 @@ impl Visit<'_, '_> {
     fn finish(&mut self, chooser: &Chooser<'_>) -> Result<Stop> {
         let stop = self.save_in_all_ways(chooser)?;
         if stop.is_none() && (self.models.is_shared_out() || self.models.has(0)) {
-            self.job.check_witnesses_of(self.source)?;
+            self.job.check_witnesses_of(self.source, chooser.model.program.as_ref())?;
         }
         Ok(stop)
     }

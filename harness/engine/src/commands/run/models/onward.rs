@@ -1,17 +1,17 @@
 //! Taking one case of a named model as far as it goes, and entering it in the model's row of the table.
 
+use itertools::Itertools;
 use offcheck_protocol::{Clause, Device, real::Layout};
 
 use super::model::{Stop, Visit, column_of};
 use crate::{
     case::{
         Case,
-        real::{FORWARD, Purpose, RealCase, SURGERY, words},
+        real::{FORWARD, LOADING, Purpose, RealCase, SURGERY, words},
     },
     commands::run::job::Tally,
     oracle::evidence::Fact,
     report::Outcome,
-    source::layouts::RANDOM,
     support::error::Result,
     worker::execute::{Decline, Trial},
 };
@@ -21,6 +21,10 @@ impl Visit<'_, '_> {
     /// breaks with more is due to that.
     pub fn through(&mut self, mut case: RealCase) -> Result<std::result::Result<RealCase, Stop>> {
         loop {
+            let is_left = |step: &String| !self.left_out.contains(&setting(step, &case.layout));
+            if case.is_program() && !case.steps.iter().any(is_left) {
+                return Ok(Err(None));
+            }
             let (ran, trial) = self.run(case)?;
             let prepares = self.models.plan.only_edits && ran.last_edit(ran.steps.len()).is_none();
             let stop = match self.with_fewer_edits(&ran, &trial)? {
@@ -36,6 +40,12 @@ impl Visit<'_, '_> {
                 None => return Ok(if needs_preload { Err(None) } else { Ok(ran) }),
                 Some(step) => step,
             };
+            if words::is_test(ran.written(step)) && trial.failure.is_some() {
+                // It would fail in most layouts, and those before it have just held.
+                self.left_out.insert(setting(ran.written(step), &ran.layout));
+                case = RealCase { steps: ran.steps[step..].to_vec(), ..ran };
+                continue;
+            }
             let Some(rest) = ran.without(step).filter(|_| ran.purpose(step) != Purpose::Edit) else {
                 return Ok(Err(None));
             };
@@ -56,7 +66,7 @@ impl Visit<'_, '_> {
 
     /// Runs a case without the steps that the twin cannot take, and returns it as it ran.
     pub fn run(&mut self, mut case: RealCase) -> Result<(RealCase, Trial)> {
-        let is_random = case.context.column.as_deref() == Some(RANDOM);
+        let is_random = case.context.random;
         let is_plain = case.last_edit(case.steps.len()).is_none()
             && case.options.is_empty()
             && case.model.options.is_empty();
@@ -79,10 +89,11 @@ impl Visit<'_, '_> {
                 None => case.last_edit(step - 1).map_or(String::new(), |_| " after an edit".into()),
             };
             // The seed proposes steps in any order and with any options, and many of those are not valid.
-            if !is_random {
+            if !is_random && !(case.is_program() && trial.declined_by != Decline::Unsteady) {
                 self.result.untested.entry(format!("{}{after}", case.written(step))).or_insert(why);
             }
-            self.left_out.extend(is_plain.then(|| setting(case.written(step), &case.layout)));
+            let is_for_good = is_plain && trial.declined_by != Decline::Idle;
+            self.left_out.extend(is_for_good.then(|| setting(case.written(step), &case.layout)));
             case = rest;
         }
     }
@@ -105,13 +116,14 @@ impl Visit<'_, '_> {
     /// Hands a case that has run to the job, and enters it in the model's row of the table.
     pub fn note(&mut self, case: &RealCase, trial: &Trial) -> Result<Stop> {
         let (whole, layout) = (Case::from(case.clone()), case.context.column.as_deref().unwrap_or_default());
-        let ended = trial.broken().map(|it| it.step).or(trial.cut_at).filter(|_| layout == RANDOM);
+        let ended = trial.broken().map(|it| it.step).or(trial.cut_at).filter(|_| case.context.random);
         let edit = case.last_edit(ended.unwrap_or(case.steps.len())).map(|step| case.name(step));
         let column = edit.filter(|edit| *edit != SURGERY).map_or(layout.to_owned(), column_of);
         self.job.judge(&whole, trial, Tally::Case(&case.tags()))?;
         if let Some(why) = &trial.declined {
-            let plainest =
-                edit.is_none() && (case.layout.device, case.layout.dtype) == (Device::Cpu, self.dtype);
+            let plainest = edit.is_none()
+                && !case.is_program()
+                && (case.layout.device, case.layout.dtype) == (Device::Cpu, self.dtype);
             let stops = match trial.declined_by {
                 Decline::Twin => {
                     plainest && !case.model.retie && case.model.options == self.models.plan.pins.forms
@@ -122,7 +134,7 @@ impl Visit<'_, '_> {
             // With its options, since the step may well have been judged with others.
             let what = case.last_edit(ended.unwrap_or(case.steps.len())).map(|step| case.written(step));
             let what = what.filter(|_| matches!(trial.declined_by, Decline::Twin | Decline::Unsteady));
-            if !stops && (layout != RANDOM || edit.is_none()) {
+            if !stops && (!case.context.random || edit.is_none()) {
                 self.result.untested.entry(what.unwrap_or(layout).to_owned()).or_insert(why.clone());
                 self.result.note(&column, Outcome::Unjudged);
             }
@@ -132,12 +144,12 @@ impl Visit<'_, '_> {
         if self.named {
             self.job.look_for_fix(&whole, trial, None)?;
         }
-        self.result.untested.extend(trial.untested.clone().into_iter().filter(|_| layout != RANDOM));
+        self.result.untested.extend(trial.untested.clone().into_iter().filter(|_| !case.context.random));
         let taken = trial.failure.as_ref().map(|it| it.step).or(trial.cut_at).unwrap_or(usize::MAX);
         case.steps
             .iter()
             .take(taken)
-            .for_each(|step| self.result.took(if layout == RANDOM { words::name(step) } else { step }));
+            .for_each(|step| self.result.took(if case.context.random { words::name(step) } else { step }));
         let outcome = match &trial.failure {
             None if trial.advisories.is_empty() => Outcome::Held,
             None => Outcome::Advisory,
@@ -154,14 +166,41 @@ impl Visit<'_, '_> {
             {
                 Outcome::Raises
             }
-            Some(it) if edit.is_some() && it.breaches.iter().any(|(_, it)| it.observed == Fact::Unedited) => {
+            Some(it)
+                if (edit.is_some() || case.is_program())
+                    && it.breaches.iter().any(|(_, it)| it.observed == Fact::Unedited) =>
+            {
                 Outcome::Lost
             }
             Some(_) => Outcome::Wrong,
         };
         self.judged |= outcome != Outcome::Unjudged;
-        self.result.note(&column, outcome);
+        // The tests that are left out may fail here too.
+        let has_failed = self.result.layouts.values().any(|it| *it >= Outcome::Raises);
+        let is_partial =
+            has_failed && case.context.outline.as_ref().is_some_and(|it| it.run.len() > case.steps.len());
+        self.result
+            .note(&column, if outcome == Outcome::Held && is_partial { Outcome::Unjudged } else { outcome });
+        self.note_steps(case, trial, outcome);
+        if outcome == Outcome::Held {
+            self.result.maps.entry(column).or_insert_with(|| case.in_python(trial.planned.as_ref()));
+        }
         Ok(None)
+    }
+
+    /// What follows an edit is counted with that.
+    fn note_steps(&mut self, case: &RealCase, trial: &Trial, outcome: Outcome) {
+        let broken = trial.broken().map(|it| (it.step, case.blamed(it.step)));
+        let passed =
+            (0..broken.map_or(case.steps.len() + 1, |it| it.0)).map(|step| words::name(case.blamed(step)));
+        let is_edited = case.last_edit(case.steps.len()).is_some();
+        for step in passed.unique().filter(|it| broken.is_none_or(|(_, step)| step != *it)) {
+            let is_own = step != LOADING && matches!(Purpose::of(step), Purpose::Edit | Purpose::Program);
+            if is_own || !(is_edited || case.is_program()) {
+                self.result.count_step(step, Outcome::Held);
+            }
+        }
+        broken.into_iter().for_each(|(_, step)| self.result.count_step(step, outcome));
     }
 }
 

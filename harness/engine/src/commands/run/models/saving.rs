@@ -16,7 +16,7 @@ use super::{
 use crate::{
     case::{Case, real::words},
     commands::run::{campaign::Source, job::Tally},
-    source::layouts::{self, Named, RANDOM, RETIED},
+    source::layouts::{self, Named, Origin, RANDOM, RETIED},
     support::{dice::Dice, error::Result, interrupt},
     worker::execute::{Decline, real::open},
 };
@@ -136,7 +136,9 @@ impl Visit<'_, '_> {
         all.truncate(if self.named && !chooser.model.full_size { usize::MAX } else { FEW_LAYOUTS });
         all.retain(|it| it.core || it.layout.to.is_some() || is_first || !self.is_free());
         // What is not valid in a later pass is no gap to report.
-        all.iter_mut().filter(|_| !is_first).for_each(|it| it.name = RANDOM.into());
+        all.iter_mut()
+            .filter(|_| !is_first)
+            .for_each(|it| (it.name, it.origin) = (RANDOM.into(), Origin::Random));
         let mut sound = Vec::new();
         for named in &all {
             sound.extend(or_leave!(self.save(chooser, saving, named, name)).then_some(named));
@@ -176,7 +178,12 @@ impl Visit<'_, '_> {
             let second = dice.pick(fixed.iter().filter(is_like)).filter(|it| it.layout.budgets.is_none());
             let second = second.map(|it| Layout { dtype: first.dtype, ..it.layout.clone() });
             for layout in [first].into_iter().chain(second).dedup() {
-                or_leave!(self.save(chooser, saving, &Named::new(RANDOM.into(), layout), &step));
+                or_leave!(self.save(
+                    chooser,
+                    saving,
+                    &Named { origin: Origin::Random, ..Named::new(RANDOM.into(), layout) },
+                    &step
+                ));
             }
         }
         Ok(Ok(()))
@@ -225,7 +232,7 @@ impl Visit<'_, '_> {
         let whole = Case::from(case.clone());
         let trial = self.job.run(&whole)?;
         // The seed proposes any options in any layout, and many of those are not valid.
-        if named.name == RANDOM && trial.declined.is_some() && trial.declined_by != Decline::Model {
+        if case.context.random && trial.declined.is_some() && trial.declined_by != Decline::Model {
             return self.job.judge(&whole, &trial, Tally::Case(&case.tags())).map(|()| Ok(false));
         }
         // A model is not failed for the known bug of a recipe that nobody asked for.

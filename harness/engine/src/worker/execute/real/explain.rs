@@ -44,14 +44,19 @@ impl Run<'_> {
         // The place of a generated model's failure comes from reducing it, which runs this many times.
         // A step that saves a checkpoint leaves no model to look at.
         let has_model = !case.is_generated() && plain.flaws.is_none();
-        let values = looks && has_model && (!raised || case.last_edit(step).is_some());
-        let look = |each: usize| Look { slots: values, values, closely: each == step };
+        let values = looks && has_model && (!raised || case.last_edit(step).is_some() || case.is_program());
+        let is_users = |each: usize| (each > 0 && case.name(each) == SURGERY) || case.is_program();
+        let look = |each: usize| Look { slots: values, values, closely: each == step || is_users(each) };
         let (mut twin, mut offloaded) = (Vec::new(), Vec::new());
-        if looks && !raised {
+        // A program may raise by chance.
+        if looks && (!raised || case.is_program()) {
             let edits = case.last_edit(step).is_some();
             let again = |each| Look { slots: edits && each == step, values: true, closely: false };
             let again = or_stop!(open::walk(self.worker, &case, true, again));
-            if again.last().is_none_or(|it| it.output != plain.output || (edits && it.slots != plain.slots)) {
+            if again
+                .last()
+                .is_none_or(|it| it.results() != plain.results() || (edits && it.slots != plain.slots))
+            {
                 self.trial.decline(step, Decline::Unsteady, unsteady(case.name(step)));
                 return Ok(Ok(true));
             }
@@ -92,8 +97,7 @@ impl Run<'_> {
                 breaches.push((Clause::StateValues, lost));
             }
             let mut case = sides.case.clone();
-            (case.context.planned, case.context.culprit) =
-                (sides.offloaded[0].map.clone(), site.tensor.clone());
+            (case.context.planned, case.context.culprit) = (sides.planned().cloned(), site.tensor.clone());
             self.failure(case, step, breaches, site, Raised::by(&seen.status).filter(|_| !seen.fired))
         };
         let ends = trial.record(&self.worker.capabilities, step, sorted, |_| (true, true), failure);
@@ -108,12 +112,12 @@ impl Run<'_> {
     pub(super) fn broke_down(&mut self, case: &RealCase, step: usize, how: Breakdown) -> Result<()> {
         let what = if matches!(how, Breakdown::Hung(_)) { "a hang" } else { "a crash" };
         let (verdicts, stderr) = (breakdown(self.worker, step, how)?, self.worker.take_stderr());
-        let architecture = self.outline.architecture.clone();
+        let architecture = &self.outline.architecture;
         let key = match case.is_generated() {
             true => what.to_owned(),
             false => format!("{what} in {} of {architecture}", case.name(step)),
         };
-        let site = Site { key, architecture, ..Site::default() };
+        let site = Site { key, ..Site::bare(architecture, case, step, None) };
         let mut trial = std::mem::take(&mut self.trial);
         let failure = |breaches| Failure {
             stderr: stderr.clone(),
@@ -161,7 +165,7 @@ impl Run<'_> {
         }
         // An edit comes only in a layout that holds without it.
         let is_lost = lost.is_some_and(|it| it.observed == Fact::Unedited);
-        let is_users = case.last_edit(step).is_some_and(|edit| case.name(edit) == SURGERY);
+        let is_users = case.follows_surgery(step) || case.is_program();
         let reads_child = |Spot { module, tensor, .. }: &Spot| {
             !self.outline.preloads && tensor.as_ref().is_some_and(|it| path::split(it).0 != module)
         };
@@ -199,5 +203,5 @@ impl Run<'_> {
 }
 
 pub fn unsteady(step: &str) -> String {
-    format!("the twin differs from itself in {step}, so it cannot be judged exactly")
+    format!("{step} differs from itself even without offloading, so it cannot be judged exactly")
 }

@@ -27,9 +27,9 @@ use super::{Decline, Failure, Trial, scratch};
 use crate::{
     case::{
         About, Case,
-        real::{Context, FORWARD, Purpose, RealCase, SURGERY},
+        real::{Context, FORWARD, LOADING, Purpose, RealCase, SURGERY},
     },
-    oracle::twin::{Sides, Verdicts},
+    oracle::twin::{Sides, Verdicts, program},
     source::layouts,
     support::error::Result,
     worker::Worker,
@@ -48,6 +48,7 @@ pub fn run(worker: &mut Worker, case: &RealCase, about: &About) -> Result<Trial>
     let can_preload = !case.layout.preload
         && !case.is_generated()
         && case.at.is_none()
+        && case.context.cure.is_none()
         && way.is_some_and(|way| way.preloads);
     let in_a_run = |it: &mut Failure| {
         case.purpose(it.step) == Purpose::Run
@@ -70,6 +71,7 @@ pub fn run(worker: &mut Worker, case: &RealCase, about: &About) -> Result<Trial>
 fn run_as_it_is(worker: &mut Worker, case: &RealCase, about: &About) -> Result<Trial> {
     // A library need not load checkpoints to know where a real model's is, and none may write to it.
     let mut trial = Trial { imposed: vec![Clause::TripUntouched], ..Trial::default() };
+    trial.imposed.extend(program::CLAUSES.iter().filter(|_| case.is_program()));
     if worker.launch.python.is_none() {
         trial.decline(0, Decline::Adapter, "a real model needs a Python adapter".into());
         return Ok(trial);
@@ -131,7 +133,7 @@ impl Run<'_> {
         if let Some(edit) =
             edit.filter(|it| plain[*it].slots == plain[it - 1].slots && case.name(*it) != SURGERY)
         {
-            let why = "it changes no tensor of the twin, so it was only seen to do no harm";
+            let why = "it changes no tensor even without offloading, so it was only seen to do no harm";
             self.trial.untested.insert(case.name(edit).to_owned(), why.into());
         }
         // Such a step may offload the model itself, and its checkpoint is judged without the twin too.
@@ -159,11 +161,12 @@ impl Run<'_> {
             if let Some(why) = sides.now().1.flaws.as_ref().and_then(|it| it.unloaded.clone()) {
                 self.trial.untested.insert(format!("loading after {}", case.written(step)), why);
             }
+            self.trial.planned = sides.planned().cloned();
             let faulted = *fired && *status != Status::Done;
             let verdicts = if faulted { sides.judge_fault() } else { as_retry(sides.judge(), retry) };
             if or_stop!(self.record(sides, verdicts)) {
                 break;
-            } else if step == 0 && sides.should_offload() && !sides.offloaded_something() && !saves {
+            } else if step == 0 && sides.is_idle() && !saves {
                 (self.trial.exercised, self.trial.checked) = Default::default();
                 return self.decline(0, Decline::Idle, "nothing was offloaded".into());
             } else if faulted {
@@ -211,13 +214,13 @@ fn as_retry(mut verdicts: Verdicts, retry: bool) -> Verdicts {
 /// Why the twin got no further in a case, if it did not reach the end.
 pub fn twin_failure(case: &RealCase, plain: &[Seen]) -> Option<String> {
     let step = plain.len() - 1;
-    let name = if step == 0 { "loading" } else { case.name(step) };
+    let name = if step == 0 { LOADING } else { case.name(step) };
     match &plain[step].status {
         Status::Done => (1..=step)
             .any(|step| case.name(step) == FORWARD && plain[step].output.is_empty())
             .then(|| "its forward returns nothing that can be compared".into()),
         Status::Raised { error, message, .. } => {
-            Some(format!("the twin fails in {name}: {error}: {message}"))
+            Some(format!("{name} fails even without offloading: {error}: {message}"))
         }
         Status::Declined { reason } => Some(reason.clone()),
     }
@@ -227,6 +230,9 @@ pub fn twin_failure(case: &RealCase, plain: &[Seen]) -> Option<String> {
 fn unjudged(sides: Sides<'_>) -> Option<(Decline, String)> {
     let (_, seen) = sides.now();
     let device = sides.case.layout.device;
+    if let (Status::Declined { reason }, true) = (&seen.status, sides.case.is_program()) {
+        return Some((Decline::Idle, reason.clone()));
+    }
     let holds_some = match (&seen.map, &seen.slots) {
         (Some(map), _) => map.values().any(|to| *to == Target::Device(device)),
         // A library may keep no map of a model that is all in one place.

@@ -1,0 +1,39 @@
+//! The last part of a run: a cure and a plain script for each new finding. So they take no time from the search.
+
+use std::{panic::resume_unwind, thread};
+
+use itertools::Itertools;
+
+use super::{ledger::Ledger, start::side_by_side};
+use crate::{
+    findings::{Cause, cure, script::Writer},
+    report::title,
+    support::error::Result,
+    worker::Worker,
+};
+
+/// The scripts are written while the workers try cures.
+pub fn add(ledger: &mut Ledger, workers: &mut [Worker], scripts: bool) -> Result<()> {
+    ledger.save()?;
+    let all = &ledger.causes;
+    let new = all.iter().positions(|cause| cause.is_new() && cause.face_of.is_none()).collect_vec();
+    // A program is its own script.
+    let is_program = |cause: &Cause| cause.failure.case.real.as_ref().is_some_and(|it| it.is_program());
+    let scripted = new.iter().copied().filter(|index| scripts && !is_program(&all[*index])).collect_vec();
+    let titled = scripted.iter().map(|index| (&all[*index].failure, title(&all[*index]))).collect_vec();
+    let writer = Writer::beside(&workers[0])?.filter(|_| !titled.is_empty());
+    let shares = new.chunks(new.len().div_ceil(workers.len()).max(1));
+    let (cures, scripts) = thread::scope(|threads| {
+        let writing = writer.map(|writer| threads.spawn(|| writer.write_and_check(&titled)));
+        let cures = side_by_side(workers.iter_mut().zip(shares), |(worker, some)| {
+            some.iter().map(|index| cure::find(worker, &all[*index], all)).collect::<Result<Vec<_>>>()
+        });
+        (cures, writing.map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic))))
+    });
+    new.iter().zip(cures?.concat()).for_each(|(index, cure)| ledger.causes[*index].cure = cure);
+    for (index, script) in scripted.iter().zip(scripts.transpose()?.unwrap_or_default()) {
+        ledger.causes[*index].script = script;
+        ledger.store(&ledger.causes[*index])?;
+    }
+    Ok(())
+}
