@@ -13,6 +13,7 @@ mod github;
 mod harmless;
 mod import;
 mod libraries;
+mod llm_compressor;
 mod losses;
 mod merge;
 mod models;

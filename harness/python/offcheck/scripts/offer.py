@@ -197,9 +197,7 @@ def _write_real(job: _Job, finding: Json, where: Where, traces: bool) -> list[tu
     notes += ["The fault may be the edit's, and not the library's."] * ("surgery" in case["steps"])
     notes += [f"This is not promised, as {why}" for why in [finding["unpromised"]] if why]
     library = script.builder.specimen.recipe.library
-    top = header(
-        adapter, finding["title"], breach, notes, where if gpus else "cpu", gpus, library=library
-    )
+    top = header(adapter, finding["title"], breach, notes, where if gpus else "cpu", gpus, library=library)
     return [
         (top + draft.text, draft.control, script.failing_line)
         for draft in script.drafts(_SHORT - top.count("\n"))

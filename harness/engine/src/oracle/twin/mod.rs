@@ -4,6 +4,7 @@
 mod blame;
 mod placement;
 pub mod program;
+mod saved;
 mod site;
 #[cfg(test)]
 mod tests;
@@ -65,6 +66,8 @@ impl<'a> Sides<'a> {
         verdicts.push((Clause::ValidNoError, error));
         if raised {
             return verdicts;
+        } else if let Some(flaws) = &seen.flaws {
+            return [verdicts, saved::judge(twin, seen, flaws)].concat();
         }
         match self.case.purpose(step) {
             Purpose::Run => verdicts.extend(self.execution().into_iter().chain(outputs(twin, seen))),

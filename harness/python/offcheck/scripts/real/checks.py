@@ -181,6 +181,17 @@ def state(breach: Breach, reference: Any, model: Any) -> list[str]:
     return tensors(name, wanted, found, theirs, mine)
 
 
+def flaws(clause: str) -> list[str]:
+    """`got` is what a checkpoint shows by itself."""
+    if clause == "same-output.values":
+        condition = "got.get('drift') and got['drift']['by'] > got['drift']['margin']"
+        return bug_if(condition, "the outputs have moved by more than rounding explains:", "got['drift']")
+    if clause == "same-state.values":
+        return bug_if("got['unwritten']", "the checkpoint has a NaN, or nothing new, in", "got['unwritten']")
+    condition = "got.get('missing') or got.get('unexpected') or got.get('untied')"
+    return bug_if(condition, "the checkpoint does not load whole:", "got")
+
+
 def scales(function: str, name: str, reference: nn.Module, model: nn.Module) -> list[str]:
     """`function` is the script's name for `scales_of`."""
     wanted, found = scales_of(reference, name), scales_of(model, name)

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import torch
 
 from offcheck.adapter import Adapter
-from offcheck.models import functions, specimen, steps
+from offcheck.contract import Checkpoint
+from offcheck.models import functions, saved, specimen, steps
 from offcheck.models.generated.kinds import SOURCE, design_of
 from offcheck.models.inside import scales_of
 from offcheck.models.repertoire import (
@@ -228,7 +229,9 @@ class RealScript:
         recorded = self._call(function, [model], given, fails)
         if recorded.error or (fails and self._breach.is_fatal and not again):
             return recorded
-        if name not in (*RUNS, *READS):
+        if step.saves:
+            recorder.assign("expected" if side == "reference" else "got", recorded)
+        elif name not in (*RUNS, *READS):
             if steps.edited(model, recorded.result) is not model:
                 recorder.assign(side, recorded)
         elif is_last and self._breach.clause.startswith((*_OF_RESULTS, "placement.execution")):
@@ -241,6 +244,8 @@ class RealScript:
         clause, path, device = breach.clause, breach.subject.get("path"), breach.subject.get("device")
         if self._finding["raised"] or clause in ("accepts-valid.no-crash", "round-trip.untouched"):
             return []
+        if isinstance(variables.get("got"), Checkpoint):
+            return self._judge_checkpoint(clause, path)
         if clause == "bounded-memory.leak":
             kept = f"torch.cuda.memory_allocated({device!r}) - before - allowed"
             return [
@@ -278,6 +283,16 @@ class RealScript:
             clause.startswith(("same-state", "clean-removal", "ties-hold")) and "slot" not in breach.expected
         )
         return checks.state(breach, reference, model)
+
+    def _judge_checkpoint(self, clause: str, path: str | None) -> list[str]:
+        name, variables = self.builder.name, self._variables
+        if clause in ("round-trip.saved", "round-trip.ties-once"):
+            read = f"expected, got = {name(saved.result_of)}(expected), {name(saved.result_of)}(got)"
+            expected, got = (saved.result_of(variables[side]) for side in ("expected", "got"))
+            return [read, *checks.results(expected, got, path)]
+        original = "checkpoint" if self.builder.specimen.checkpoint else None
+        given = f"got, {name(self.builder.cls)}, {self._placing['dtype']}, {original}, inputs"
+        return [f"got = {name(saved.flaws_of)}({given})", *checks.flaws(clause)]
 
     def _judge_store(self, name: str) -> list[str] | None:
         """None if the tensor is resident."""

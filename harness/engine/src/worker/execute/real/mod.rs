@@ -136,6 +136,8 @@ impl Run<'_> {
             let why = "it changes no tensor even without offloading, so it was only seen to do no harm";
             self.trial.untested.insert(case.name(edit).to_owned(), why.into());
         }
+        // Such a step may offload the model itself, and its checkpoint is judged without the twin too.
+        let saves = plain[last].flaws.is_some();
         let (mut seen, mut retry) = (Vec::new(), false);
         while seen.len() <= last {
             let (step, fault) = (seen.len(), case.fault.filter(|_| seen.len() == last && !retry));
@@ -156,12 +158,15 @@ impl Run<'_> {
                 return self.decline(step, by, reason);
             }
             self.note_promises(sides);
+            if let Some(why) = sides.now().1.flaws.as_ref().and_then(|it| it.unloaded.clone()) {
+                self.trial.untested.insert(format!("loading after {}", case.written(step)), why);
+            }
             self.trial.planned = sides.planned().cloned();
             let faulted = *fired && *status != Status::Done;
             let verdicts = if faulted { sides.judge_fault() } else { as_retry(sides.judge(), retry) };
             if or_stop!(self.record(sides, verdicts)) {
                 break;
-            } else if step == 0 && sides.is_idle() {
+            } else if step == 0 && sides.is_idle() && !saves {
                 (self.trial.exercised, self.trial.checked) = Default::default();
                 return self.decline(0, Decline::Idle, "nothing was offloaded".into());
             } else if faulted {
