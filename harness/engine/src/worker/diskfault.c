@@ -95,6 +95,8 @@ static int is_guarded(int fd, const char *path) {
 static int checked(int result, int fd, const char *path) {
   const char *file = getenv("OFFCHECK_REFUSED");
   if (result >= 0 || !file || !path || (errno != EACCES && errno != EROFS)) return result;
+  // A shell tries the terminal as it starts, and does without.
+  if (strcmp(path, "/dev/tty") == 0) return result;
   char link[32], folder[PATH_MAX] = {0};
   snprintf(link, sizeof link, fd == AT_FDCWD ? "/proc/self/cwd" : "/proc/self/fd/%d", fd);
   int is_relative = path[0] != '/' && readlink(link, folder, sizeof folder - 1) > 0;

@@ -17,7 +17,7 @@ fn a_recipe_gives_the_same_checkpoint_from_disk_and_keeps_the_outputs() {
 #[test]
 fn deep_a_search_is_green_with_its_known_failures() {
     let desk = Desk::new();
-    let said = desk.offcheck("run llm-compressor --seed 1 --no-scripts --out out", 0);
+    let said = desk.offcheck("run llm-compressor --seed 1 --no-scripts --verbose --out out", 0);
     let report = desk.json("out/report.json");
     assert!(report["cases"].as_u64() > Some(200), "{said}");
     assert!(said.contains("lc-rotation-on-disk"), "{said}");

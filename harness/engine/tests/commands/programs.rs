@@ -12,7 +12,7 @@ fn desk() -> Desk {
 }
 
 /// Each program of `toys/programs.py`, and what is said of it with its middle layer on disk.
-const PROGRAMS: [(&str, &str); 16] = [
+const PROGRAMS: [(&str, &str); 18] = [
     ("loses", "writes to 1.weight while that is offloaded"),
     ("loses_unseen", "writes to 1.bias while that is offloaded"),
     ("assigns", "writes to 1.bias while that is offloaded"),
@@ -28,6 +28,8 @@ const PROGRAMS: [(&str, &str); 16] = [
     ("wavers", "differs from itself"),
     ("hangs", "does not end within 5 s"),
     ("asks", "asks for input"),
+    ("asks_at_the_terminal", "asks for input"),
+    ("starts_a_shell", "passed"),
     ("loads_nothing", "loads no model"),
 ];
 
@@ -78,6 +80,24 @@ fn each_test_of_a_suite_gets_its_own_finding_in_the_smallest_layout() {
     let case = desk.read(&format!("out/{}", report["findings"][0]["case"].as_str().unwrap()));
     assert_has(&case, &["# Replaying this case runs the code of \"pytest\"."]);
     assert!(!desk.path(".pytest_cache").exists() && !desk.path("__pycache__").exists());
+}
+
+#[test]
+fn a_test_that_only_reads_a_shared_model_is_judged_and_a_file_without_tensors_is_not() {
+    let desk = desk();
+    let suite = "
+import pathlib, pytest, p
+@pytest.fixture(scope='session')
+def model(): return p.placed()
+def test_runs(model, request):
+    pathlib.Path(request.config.option.xmlpath).with_name('notes.json').write_text('{}')
+    p.run(model)
+def test_reads(model): assert model[1].weight.sum().item() != 0
+";
+    desk.write("shared.py", suite);
+    let line = "run accelerate --devices cpu --seed 1 --cases 2 --out out --program pytest";
+    let said = desk.offcheck(&format!("{line} -- shared.py --junitxml {{out}}/suite.xml"), 1);
+    assert_has(&said, &["shared.py:8 computes with 1.weight", "what it writes to {out}/notes.json"]);
 }
 
 #[test]

@@ -27,7 +27,8 @@ pub fn of(case: &RealCase, needs: &[Tag]) -> Vec<Change> {
         let key = words::key(option);
         let offered = outline.steps.values().flatten().filter(|it| words::key(it) == key && it != option);
         // Another method is no way to have this one.
-        for other in offered.filter(|_| key != "method").cloned() {
+        for other in offered.filter(|_| key != "method") {
+            let other = other.clone();
             all.push((
                 format!("Use `{other}` in place of `{option}`."),
                 Box::new(move |it| set(it, key, Some(&other))),

@@ -45,6 +45,7 @@ type Blame<'a> = (Option<&'a Spot>, Option<Slip>, Option<Party>);
 /// For a failure without any edit of the user's, which was traced to `spot`.
 pub(super) fn in_model<'a>(
     sides: Sides<'_>,
+    close: Sides<'_>,
     spot: Option<&'a Spot>,
     touches: bool,
     mixes: bool,
@@ -58,7 +59,10 @@ pub(super) fn in_model<'a>(
         |file: &str| LIBRARIES.iter().any(|top| file.starts_with(top)) && !file.contains("/models/");
     let is_the_models =
         spot.is_some_and(|spot| (slip.is_some() || raises(spot)) && !is_shared(&spot.line.file));
-    let is_unedited = !sides.case.is_generated() && sides.case.last_edit(sides.step()).is_none();
+    let is_unedited = match sides.case.is_program() {
+        true => close.offloaded.iter().flat_map(|seen| &seen.writes).all(|it| it.tensor.is_none()),
+        false => !sides.case.is_generated() && sides.case.last_edit(sides.step()).is_none(),
+    };
     (
         spot,
         slip.map(|it| it.1),

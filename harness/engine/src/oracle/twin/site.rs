@@ -141,7 +141,7 @@ impl Site {
         let bare = Self::bare(architecture, case, step, map);
         let (spot, slip, at_fault) = users.unwrap_or_else(|| match case.follows_surgery(step) {
             true => blame::in_edit(close, tensor.as_deref()),
-            false => blame::in_model(sides, spot, touch.is_some(), mixing.is_some()),
+            false => blame::in_model(sides, close, spot, touch.is_some(), mixing.is_some()),
         });
         let spot = spot.or(seen.called_at.as_ref());
         let tensor = spot.filter(|_| slip.is_some()).and_then(|it| it.tensor.clone()).or(tensor);

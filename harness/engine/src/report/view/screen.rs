@@ -81,9 +81,11 @@ fn models(report: &Report) -> Vec<String> {
     let of_one = |(source, model): &(&String, &Model)| {
         let account = steps::account(model);
         let layout = steps::held_layout(model).filter(|_| named.len() == 1);
-        let layout = layout.map(|layout| ("holds", format!("as tested, {layout}")));
-        let rows =
-            account.into_iter().chain(layout).map(|(label, text)| format!("  {label:7}{}", plain(&text)));
+        let layout = layout.map(|layout| ("holds", format!("in one tested layout, {layout}")));
+        let account = account
+            .into_iter()
+            .map(|(label, text)| (if is_green && label == "fails" { "known" } else { label }, text));
+        let rows = account.chain(layout).map(|(label, text)| format!("  {label:7}{}", plain(&text)));
         let name = model.architecture.as_ref().map_or(plain(source), |it| plain(&format!("{source} ({it})")));
         [format!("{name} with offloading:")].into_iter().chain(rows).collect_vec()
     };

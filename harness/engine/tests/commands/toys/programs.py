@@ -1,5 +1,6 @@
 """Programs with the habits of real ones. The first argument names one."""
 
+import getpass
 import multiprocessing
 import os
 import subprocess
@@ -89,6 +90,15 @@ def hangs():
 
 def asks():
     input("Go on? ")
+
+
+def asks_at_the_terminal():
+    getpass.getpass()
+
+
+def starts_a_shell():
+    subprocess.run(["bash", "-c", "true"], check=True)
+    run(placed())
 
 
 def loads_nothing():

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import Enum
 from functools import partial
 from pathlib import PurePath
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -133,7 +133,7 @@ class _Tape(Tape):
             return super()._run(event, run, remember or event.text.startswith("torch."))
         finally:
             self._watched = ()
-            if event.kept and not (function is setattr and type(args[-1]) is bool):
+            if event.kept and not (function is cast(object, setattr) and type(args[-1]) is bool):
                 self.spell.places = None
 
     def _trace(self, event: Event, run: Callable[[], object]) -> None:

@@ -13,10 +13,11 @@ from offcheck.wire import Json, printable
 from offcheck.worker.blame import Blame
 from offcheck.worker.machine import Machine
 from offcheck.worker.programs.placing import AS_WRITTEN, Placer
-from offcheck.worker.programs.run import ASKS_FOR_INPUT, answer
+from offcheck.worker.programs.run import answer
 from offcheck.worker.programs.starting import Skipped
 from offcheck.worker.programs.witness import Witness
 from offcheck.worker.real import conditions
+from offcheck.worker.real.handling import raised_in_library
 from offcheck.worker.real.outline import described, names_of, units_of
 
 
@@ -40,7 +41,8 @@ class Acting:
     def end(self, error: BaseException | None) -> None:
         has_models = self._witness.has_models()
         seen = self._witness.end(error) | {"status": self._status(error)}
-        answer(self._connection, {"seen": seen, "step": self._step, "has_models": has_models})
+        about = {"step": self._step, "has_models": has_models, "uncompared": self._witness.uncompared()}
+        answer(self._connection, {"seen": seen} | about)
 
     def finish(self, error: BaseException | None) -> None:
         """With an error if it got to no step."""
@@ -72,7 +74,7 @@ class Acting:
         elif placer.declined or isinstance(error, (Declined, Skipped)):
             reason = str(placer.declined or error)
         elif placer.plain and any(isinstance(it, EOFError) for it in causes):
-            reason = ASKS_FOR_INPUT
+            reason = "it asks for input, and nobody is there to give any"
         elif not placer.plain and not placer.has_offloaded and (error is None or placer.way is AS_WRITTEN):
             reason = "nothing was offloaded"
         elif (
@@ -91,7 +93,7 @@ class Acting:
         message = f"exit status {error}" if is_status else printable(str(error))
         # pytest's account of the operands has their addresses.
         message = message.partition("\n + ")[0]
-        origin = Blame(self._placer.adapter, ()).origin(error)
+        origin = Blame(self._placer.adapter, ()).origin(error) or raised_in_library(error)
         return {
             "is": "raised",
             "error": type(error).__name__,

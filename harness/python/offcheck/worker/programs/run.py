@@ -21,7 +21,6 @@ from offcheck.wire import Broken, Json, printable
 from offcheck.worker import folders, lines
 from offcheck.worker.programs import confinement
 
-ASKS_FOR_INPUT = "it asks for input, and nobody is there to give any"
 _SHOWN_LINES = 4
 
 
@@ -55,9 +54,7 @@ class Run:
             answer = {"died": self.stop()}
         if path := confinement.refused(self._refused):
             advice = "It runs many times, so it may write only to {out}: give it that, after `--`"
-            raise Stopped(
-                ASKS_FOR_INPUT if path == "/dev/tty" else f"it writes to {path}, which was refused. {advice}"
-            )
+            raise Stopped(f"it writes to {path}, which was refused. {advice}")
         if "broken" in answer:
             raise Broken(answer["broken"])
         return dict(answer)

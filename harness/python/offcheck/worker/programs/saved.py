@@ -11,6 +11,9 @@ from offcheck.models.steps import tensors_in
 from offcheck.wire import Json
 from offcheck.worker.real.digests import summary
 
+_OF_TORCH, _OF_NUMPY = (".bin", ".pt", ".pth", ".ckpt"), (".npy", ".npz")
+SUFFIXES = (".safetensors", *_OF_TORCH, *_OF_NUMPY)
+
 
 def in_folder(folder: Path, place: str, ties: Mapping[str, str], files: str = "**/*") -> list[Json]:
     """Each is named `TENSOR in PLACE`. Neither its shard nor the name that a tie is saved under matters."""
@@ -32,11 +35,11 @@ def _read(file: Path) -> Iterator[tuple[str, Tensor]]:
             from safetensors.torch import load_file
 
             yield from sorted(load_file(file).items())
-        elif file.suffix in (".bin", ".pt", ".pth", ".ckpt"):
+        elif file.suffix in _OF_TORCH:
             # The program has just written it, and this is still its own process.
             loaded = torch.load(file, map_location="cpu", weights_only=False)
             yield from _tensors(loaded.state_dict() if isinstance(loaded, torch.nn.Module) else loaded)
-        elif file.suffix in (".npy", ".npz"):
+        elif file.suffix in _OF_NUMPY:
             import numpy
 
             arrays = numpy.load(file)

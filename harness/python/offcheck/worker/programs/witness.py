@@ -1,5 +1,6 @@
 """What a program does with its placed models in one step: their outputs, and what it saves."""
 
+import gc
 import hashlib
 import traceback
 import weakref
@@ -66,7 +67,19 @@ class Witness:
             self._as_loaded[model] = self._slots(model) if self._closely else []
 
     def has_models(self) -> bool:
-        return bool(self._calls or self._saves or self._kept)
+        """A fixture's model counts for as long as it lives, since a test may only read its weights."""
+        if self._calls or self._saves or self._kept:
+            return True
+        gc.collect()
+        return bool(self._alive())
+
+    def uncompared(self) -> list[str]:
+        """The files in `{out}` that neither hold tensors nor come with a saved model."""
+        files = (
+            it for it in sorted(self._out.rglob("*")) if it.is_file() and it.suffix not in saved.SUFFIXES
+        )
+        alone = (it for it in files if not self._placer.results & {*it.resolve().parents})
+        return [str(Path("{out}", it.relative_to(self._out))) for it in alone]
 
     def end(self, error: BaseException | None) -> Json:
         in_out = [it for it in saved.in_folder(self._out, "{out}", self._ties) if it not in self._in_out]

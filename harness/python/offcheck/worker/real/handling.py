@@ -18,11 +18,13 @@ from torch.utils._pytree import tree_leaves
 
 from offcheck.wire import Json
 from offcheck.worker.blame import _module_of
+from offcheck.worker.lines import function_of
 from offcheck.worker.real.watch import line_of
 
+_LIBRARIES = ("transformers", "diffusers", "accelerate", "peft", "compressed_tensors")
 _NOT_THE_USERS = {
-    *("offcheck", "torch", "transformers", "diffusers", "accelerate", "peft", "compressed_tensors"),
-    *("safetensors", "huggingface_hub", "numpy", "pytest", "_pytest", "pluggy"),
+    *("offcheck", "torch", "safetensors", "huggingface_hub", "numpy", "pytest", "_pytest", "pluggy"),
+    *_LIBRARIES,
     *sys.stdlib_module_names,
 }
 _IN_PLACE = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow", "and", "or", "matmul")}
@@ -118,6 +120,16 @@ def called_at(error: BaseException) -> Json | None:
     """The last line of that code before an error."""
     frames = list(traceback.walk_tb(error.__traceback__))[::-1]
     return next((_spot(frame, line, None) for frame, line in frames if is_users(frame)), None)
+
+
+def raised_in_library(error: BaseException) -> str | None:
+    """The innermost function of a library that offloads, if it came after all of that code."""
+    for frame, _ in list(traceback.walk_tb(error.__traceback__))[::-1]:
+        if is_users(frame):
+            break
+        if _module_of(frame).partition(".")[0] in _LIBRARIES:
+            return f"{_module_of(frame)}.{function_of(frame.f_code)}"
+    return None
 
 
 def _is_in(tensor: Tensor, own: Tensor) -> bool:

@@ -89,7 +89,7 @@ impl Visit<'_, '_> {
                 None => case.last_edit(step - 1).map_or(String::new(), |_| " after an edit".into()),
             };
             // The seed proposes steps in any order and with any options, and many of those are not valid.
-            if !is_random && !(case.is_program() && trial.declined_by != Decline::Unsteady) {
+            if !is_random && (!case.is_program() || trial.declined_by == Decline::Unsteady) {
                 self.result.untested.entry(format!("{}{after}", case.written(step))).or_insert(why);
             }
             let is_for_good = is_plain && trial.declined_by != Decline::Idle;
