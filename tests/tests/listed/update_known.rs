@@ -15,7 +15,7 @@ fn the_run_passes_with_what_it_wrote(mutant: &Mutant, seed: usize) {
     let run = |flag: &str| {
         let mut command = Command::new(env::current_exe().unwrap());
         command.env(AS_COMMAND, "1").current_dir(&folder).args(["run", &support::mutant(mutant.name)]);
-        command.args([flag, "known.toml", "--cases=100", "--jobs=1", "--no-scripts"]);
+        command.args([flag, "known.toml", "--cases=100", "--jobs=1", "--no-scripts", "--verbose"]);
         let output = command.arg(format!("--seed={seed}")).output().unwrap();
         (output.status.code(), String::from_utf8(output.stdout).unwrap())
     };

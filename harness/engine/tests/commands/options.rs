@@ -96,7 +96,7 @@ fn merged_shards_have_what_they_ran_between_them() {
         });
         desk.store(&format!("shard-{index}"), &report);
     }
-    let said = desk.offcheck("merge shard-1 shard-2 --out all", 0);
+    let said = desk.offcheck("merge shard-1 shard-2 --verbose --out all", 0);
     assert_has(&said, &["3 of 4 (75%) statements", "2 of 2 (100%) branches", "f(b)"]);
 }
 
@@ -116,8 +116,8 @@ fn any_worker_has_options_and_unpromised_steps(#[case] marked: &str, #[case] sta
         .replace(r#"os.environ.get("FROZEN_BUG")"#, "lossy")
         .replace(r#"    elif request == "look""#, &acted);
     desk.write("worker.py", &worker);
-    let said =
-        desk.offcheck(&format!("run {} --out out", QUICK.replace("--cases 20", "--cases 100")), status);
+    let said = desk
+        .offcheck(&format!("run {} --verbose --out out", QUICK.replace("--cases 20", "--cases 100")), status);
     let report = desk.json("out/report.json");
     assert!(report["options"]["option:lossy"].as_u64() > Some(0), "{said}");
     assert_has(&said, &[if status == 0 { "not promised: lossy" } else { "options = { lossy = true }" }]);

@@ -126,7 +126,7 @@ fn an_entry_whose_witness_cannot_run_is_named() {
     let desk = Desk::new();
     desk.write("ancient.toml", "format = 1\nmodules = [{ path = 'a', kind = 'linear' }]\nsteps = [{ op = 'offload' }, { op = 'infer-map' }]");
     desk.write("known.toml", &OTHER_VERSION.replace("<0.5", "*"));
-    let said = desk.offcheck(&format!("run {QUICK} --known known.toml --out out"), 0);
+    let said = desk.offcheck(&format!("run {QUICK} --known known.toml --verbose --out out"), 0);
     for text in [said, desk.read("out/summary.md"), desk.read("out/report.html")] {
         assert_has(&text, &["ancient", "nothing", "does not offer `infer-map`"]);
     }

@@ -30,7 +30,7 @@ fn a_run_that_is_nearly_all_declined_has_no_verdict() {
     assert_eq!(report["clauses"]["map-valid.covers"], json!({ "status": "held", "exercised": 1 }));
     assert_has(
         &said,
-        &[&format!("{declined} of 80 cases"), "no verdict, as the adapter declined most cases"],
+        &[&format!("{declined} declined cases"), "no verdict, as the adapter declined most cases"],
     );
 }
 

@@ -8,7 +8,7 @@ const LOADER: &str = include_str!("toys/loader.py");
 
 #[rstest]
 #[case::sound("None", None, "held")]
-#[case::wrong_values("'zeroes'", Some("same-output.values"), "same-output.values")]
+#[case::wrong_values("'zeroes'", Some("same-output.values"), "silently gives wrong results")]
 #[case::broken_promise(
     "'forgets'",
     Some("accepts-valid.no-error"),

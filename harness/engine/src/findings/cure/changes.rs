@@ -69,20 +69,22 @@ pub fn of(case: &RealCase, needs: &[Tag]) -> Vec<Change> {
     all
 }
 
-/// The case with all that its map could offload sent where it sends the rest.
-pub fn with_all_offloaded(case: &RealCase) -> Option<RealCase> {
-    let (outline, device) = (case.context.outline.as_ref()?, case.layout.device);
-    let given = case.layout.map.as_ref()?;
-    let away = *given.values().find(|to| case.offloads(**to))?;
-    let stays = outline
-        .units
-        .iter()
-        .rfind(|unit| target_of(given, &unit.path).is_some_and(|to| !case.offloads(to)))?
-        .group;
-    let map = layouts::map_of(&outline.units, device, |unit| {
-        if unit.group == stays { Target::Device(device) } else { away }
-    });
-    Some(RealCase { layout: Layout { map: Some(map), ..case.layout.clone() }, ..case.clone() })
+/// The case with all but one part sent where its map sends the rest. Between them, these offload each part.
+pub fn with_all_offloaded(case: &RealCase) -> Vec<RealCase> {
+    let (Some(outline), Some(given)) = (&case.context.outline, &case.layout.map) else { return Vec::new() };
+    let Some(&away) = given.values().find(|to| case.offloads(**to)) else { return Vec::new() };
+    let device = case.layout.device;
+    let resident =
+        outline.units.iter().filter(|unit| target_of(given, &unit.path).is_some_and(|to| !case.offloads(to)));
+    let groups = Vec::from_iter(resident.map(|unit| unit.group));
+    let but = |stays: &_| {
+        let map = layouts::map_of(&outline.units, device, |unit| {
+            if unit.group == *stays { Target::Device(device) } else { away }
+        });
+        RealCase { layout: Layout { map: Some(map), ..case.layout.clone() }, ..case.clone() }
+    };
+    let other = groups.iter().find(|it| Some(*it) != groups.last());
+    groups.last().into_iter().chain(other).map(but).collect()
 }
 
 /// Gives an option another value, or none, wherever the case has it.

@@ -53,6 +53,9 @@ class Witness:
         self._kept: list[Any] = []
         """The step's own models, which may be gone by its end otherwise."""
         self._calls = self._saves = 0
+        if self._alive():
+            gc.collect()
+        self._inherits = bool(self._alive())
         self._touch: Json | None = None
         self._in_out = saved.in_folder(self._out, "{out}", self._ties)
 
@@ -68,10 +71,7 @@ class Witness:
 
     def has_models(self) -> bool:
         """A fixture's model counts for as long as it lives, since a test may only read its weights."""
-        if self._calls or self._saves or self._kept:
-            return True
-        gc.collect()
-        return bool(self._alive())
+        return bool(self._calls or self._saves or self._kept or self._inherits)
 
     def uncompared(self) -> list[str]:
         """The files in `{out}` that neither hold tensors nor come with a saved model."""
