@@ -162,7 +162,7 @@ class Program:
         if idle := len(steps) - len(failing) - len(passing):
             left_out[f"{idle} of its tests"] = "they use no model that this backend can place"
         if files := sorted({file for it in steps.values() for file in it["uncompared"]}):
-            more = f" and {len(files) - 1} more files" * (len(files) > 1)
+            more = f" and {len(files) - 1} more" * (len(files) > 1)
             left_out[f"what it writes to {files[0]}{more}"] = "only tensors are compared"
         return largest | rest | {"run": passing, "left_out": left_out}
 
