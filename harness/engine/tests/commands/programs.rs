@@ -12,11 +12,12 @@ fn desk() -> Desk {
 }
 
 /// Each program of `toys/programs.py`, and what is said of it with its middle layer on disk.
-const PROGRAMS: [(&str, &str); 18] = [
+const PROGRAMS: [(&str, &str); 19] = [
     ("loses", "writes to 1.weight while that is offloaded"),
     ("loses_unseen", "writes to 1.bias while that is offloaded"),
     ("assigns", "writes to 1.bias while that is offloaded"),
     ("reads", "computes with 1.weight while that is offloaded"),
+    ("crashes_before_it_writes", "computes with 1.weight while that is offloaded"),
     ("moves", "passed"),
     ("writes", "mine.txt, which was refused"),
     ("writes_natively", "mine.txt, which was refused"),

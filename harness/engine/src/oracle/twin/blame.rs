@@ -85,7 +85,11 @@ pub(super) fn in_users_code<'a>(close: Sides<'a>, lost: Option<&str>) -> Option<
     let raised = now.called_at.as_ref().filter(|_| matches!(now.status, Status::Raised { origin: None, .. }));
     let has_run =
         |spot: &&Spot| close.offloaded.iter().flat_map(|seen| &seen.writes).any(|it| it.line == spot.line);
-    match (write(close.offloaded).or_else(|| write(close.twin).filter(has_run)), handled, raised) {
+    let is_check = matches!(&now.status, Status::Raised { error, .. } if CHECKS.contains(&&**error));
+    // Code that has crashed may never have got to that tensor.
+    let has_crashed = matches!(now.status, Status::Raised { .. }) && !is_check;
+    let stand_in = write(close.twin).filter(|spot| has_run(spot) && !has_crashed);
+    match (write(close.offloaded).or(stand_in), handled, raised) {
         (Some(spot), ..) => Some((Some(spot), Some(Slip::WritesCopy), Some(Party::Edit))),
         (_, Some(spot), _) => {
             let writes = close.offloaded.iter().any(|seen| seen.writes.contains(spot));
@@ -97,7 +101,6 @@ pub(super) fn in_users_code<'a>(close: Sides<'a>, lost: Option<&str>) -> Option<
         }
         // A check also fails for what the model or the library has got wrong.
         (.., Some(spot)) if now.touch.is_none() => {
-            let is_check = matches!(&now.status, Status::Raised { error, .. } if CHECKS.contains(&&**error));
             Some((Some(spot), None, (!is_check || !close.case.is_program()).then_some(Party::Edit)))
         }
         _ => None,

@@ -42,6 +42,13 @@ def reads():
     torch.save(placed()[1].weight.abs().max().item(), os.path.join(sys.argv[2], "largest.pt"))
 
 
+def crashes_before_it_writes():
+    model = placed()
+    for layer in model:
+        doubled = layer.weight.to("cpu") * 2
+        layer.weight = nn.Parameter(doubled)
+
+
 def moves():
     torch.save(run(nn.Sequential(placed().to("cpu")).cpu()), os.path.join(sys.argv[2], "output.pt"))
 
