@@ -12,16 +12,18 @@ use crate::{
     worker::Worker,
 };
 
-/// The scripts are written while the workers try cures.
-pub fn add(ledger: &mut Ledger, workers: &mut [Worker], scripts: bool) -> Result<()> {
+/// The scripts are written while the workers try cures, by `writer` if that has been started ahead.
+pub fn add(ledger: &mut Ledger, workers: &mut [Worker], scripts: bool, writer: Option<Writer>) -> Result<()> {
     ledger.save()?;
     let all = &ledger.causes;
     let new = all.iter().positions(|cause| cause.is_new() && cause.face_of.is_none()).collect_vec();
-    // A program is its own script.
-    let is_program = |cause: &Cause| cause.failure.case.real.as_ref().is_some_and(|it| it.is_program());
-    let scripted = new.iter().copied().filter(|index| scripts && !is_program(&all[*index])).collect_vec();
+    let scripted = new.iter().copied().filter(|index| scripts && needs_script(&all[*index])).collect_vec();
     let titled = scripted.iter().map(|index| (&all[*index].failure, title(&all[*index]))).collect_vec();
-    let writer = Writer::beside(&workers[0])?.filter(|_| !titled.is_empty());
+    let writer = match writer {
+        _ if titled.is_empty() => None,
+        None => Writer::beside(&workers[0], titled.iter().all(|(it, _)| it.case.real.is_some()))?,
+        started => started,
+    };
     let shares = new.chunks(new.len().div_ceil(workers.len()).max(1));
     let (cures, scripts) = thread::scope(|threads| {
         let writing = writer.map(|writer| threads.spawn(|| writer.write_and_check(&titled)));
@@ -36,4 +38,9 @@ pub fn add(ledger: &mut Ledger, workers: &mut [Worker], scripts: bool) -> Result
         ledger.store(&ledger.causes[*index])?;
     }
     Ok(())
+}
+
+/// A program is its own script.
+pub fn needs_script(cause: &Cause) -> bool {
+    cause.is_new() && !cause.failure.case.real.as_ref().is_some_and(|it| it.is_program())
 }

@@ -92,7 +92,7 @@ fn replay_all(options: &Replay, console: &Console, attempt: &mut Attempt) -> Res
         }
         Ok(())
     });
-    let ending = ending.and_then(|()| remedies::add(&mut ledger, &mut [worker], !no_scripts));
+    let ending = ending.and_then(|()| remedies::add(&mut ledger, &mut [worker], !no_scripts, None));
     ledger.finish(ending)
 }
 

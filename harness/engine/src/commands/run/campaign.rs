@@ -105,6 +105,8 @@ impl Campaign<'_> {
             self.aim.close();
             self.follow_leads(job)?;
             self.source.finish(job)?;
+        } else {
+            job.retire()?;
         }
         Ok(())
     }

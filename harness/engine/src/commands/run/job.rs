@@ -8,13 +8,14 @@ use parking_lot::{Mutex, MutexGuard};
 use super::{Search, baselines::Baselines};
 use crate::{
     case::{Case, Tag, Tags},
-    commands::{console::Console, ledger::Ledger},
+    commands::{console::Console, ledger::Ledger, remedies::needs_script},
     findings::{
         Cause, Shows,
         baseline::Baseline,
         full_size,
         known::Known,
         neighbour,
+        script::Writer,
         triage::{self, Explanation},
     },
     support::error::{Error, Result},
@@ -41,6 +42,8 @@ const SMALL_MODULES: usize = 6;
 pub struct Shared<'a> {
     pub search: &'a Search,
     pub ledger: Mutex<Ledger>,
+    /// The writer of scripts, if it has been started ahead.
+    pub writer: Mutex<Option<Writer>>,
     pub console: &'a Console,
     pub baselines: Baselines,
     /// The code from before the change, if there is one.
@@ -103,6 +106,16 @@ impl<'a> Job<'a> {
         let has_new = |ledger: &Ledger| ledger.causes.iter().chain(&ledger.drafts).any(Cause::is_new);
         self.deadline.is_some_and(|it| Instant::now() >= it)
             || (self.search.fail_fast && has_new(&self.ledger()))
+    }
+
+    /// A job that has nothing left to do lends its core to the writer of scripts, which is slow to start.
+    pub fn retire(&self) -> Result<()> {
+        let has_work = |ledger: &Ledger| ledger.causes.iter().chain(&ledger.drafts).any(needs_script);
+        let mut writer = self.writer.lock();
+        if writer.is_none() && !self.search.no_scripts && has_work(&self.ledger()) {
+            *writer = Writer::beside(&self.worker, self.search.is_of_models())?;
+        }
+        Ok(())
     }
 
     /// Runs a case and deals with what comes of it.

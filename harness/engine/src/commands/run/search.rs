@@ -75,7 +75,7 @@ fn run_in(attempt: &mut Attempt, search: &Search, extras: &Extras<'_>, console: 
     let out = attempt.folder(&format!("{seed}{shard}"))?;
     let cores = thread::available_parallelism().map_or(1, usize::from);
     let jobs = search.jobs.map_or(cores.min(MOST_DEFAULT_JOBS), usize::from);
-    let jobs = if of_models { jobs.min(models::most_jobs(search.sources())) } else { jobs };
+    let jobs = if of_models { jobs.min(models::most_jobs(search)) } else { jobs };
     if search.coverage && launch.python.is_none() {
         return Err(Error::Usage(format!("--coverage needs a Python adapter, and {} is none", launch.name)));
     }
@@ -153,7 +153,7 @@ fn run_in(attempt: &mut Attempt, search: &Search, extras: &Extras<'_>, console: 
     {
         trees.time = trees.time.map(|time| time - generated.time().unwrap_or_default());
     }
-    let models = plan.as_ref().map(|plan| Models { search, plan });
+    let models = plan.as_ref().map(|plan| Models::new(search, plan));
     let sources: [Option<&dyn Source>; 4] = [
         Some(extras),
         trees.as_ref().map(|it| it as _),
@@ -162,7 +162,8 @@ fn run_in(attempt: &mut Attempt, search: &Search, extras: &Extras<'_>, console: 
     ];
 
     ledger.started = Instant::now();
-    let shared = Shared { search, ledger: Mutex::new(ledger), console, baselines, older, untried, avoided };
+    let (ledger, writer) = (Mutex::new(ledger), Mutex::default());
+    let shared = Shared { search, ledger, writer, console, baselines, older, untried, avoided };
     let mut workers = sources.into_iter().flatten().try_fold(workers, |workers, source| {
         campaign::run(source, search.shard, workers, |worker| Job::new(worker, &shared))
     });
@@ -179,7 +180,7 @@ fn run_in(attempt: &mut Attempt, search: &Search, extras: &Extras<'_>, console: 
         Err(Error::Usage(problem)) if of_models => return ledger.save().and(Err(Error::Usage(problem))),
         workers => workers.and_then(|mut workers| {
             console.searched();
-            remedies::add(&mut ledger, &mut workers, !search.no_scripts)
+            remedies::add(&mut ledger, &mut workers, !search.no_scripts, shared.writer.into_inner())
         }),
     };
     ledger.finish(ending)

@@ -7,7 +7,7 @@ mod brief;
 #[cfg(test)]
 mod tests;
 
-use std::{env, path::Path, process::Command, time::Instant};
+use std::{env, path::Path, time::Instant};
 
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
@@ -50,23 +50,26 @@ impl std::fmt::Display for Attempt {
 /// A failure, and its title.
 pub type Titled<'a> = (&'a Failure, String);
 
-/// What it takes to start the writer beside a worker, which is then free for other work.
+/// The process that writes scripts. It imports what it needs while it waits for the findings.
 pub struct Writer {
-    command: Command,
-    request: Json,
+    process: Process,
     limits: Limits,
+    /// Declared last, so that it goes, with whatever the scripts left in it, after the process.
+    _scratch: Scratch,
 }
 
 impl Writer {
-    /// None for a backend that is not Python's.
-    pub fn beside(worker: &Worker) -> Result<Option<Self>> {
+    /// None for a backend that is not Python's. `of_models` says that no finding will be of a tree.
+    pub fn beside(worker: &Worker, of_models: bool) -> Result<Option<Self>> {
         let Some(adapter) = worker.launch.adapter() else { return Ok(None) };
+        let (seconds, limits, scratch) = (worker.limits.step.as_secs_f64(), worker.limits, Scratch::large()?);
+        let setting = json!({ "adapter": adapter, "devices": worker.devices, "seconds": seconds, "of_models": of_models });
         let mut command = worker.launch.bare_command();
-        command.args(["-P", "-m", "offcheck.scripts"]);
+        command.args(["-P", "-m", "offcheck.scripts", &setting.to_string()]).env("TMPDIR", scratch.path());
         worker.disk_faults.load_into(&mut command)?;
-        let seconds = worker.limits.step.as_secs_f64();
-        let request = json!({ "adapter": adapter, "devices": worker.devices, "seconds": seconds });
-        Ok(Some(Self { command, request, limits: worker.limits }))
+        let process =
+            Process::spawn(command, limits.memory).map_err(Error::io("start", Path::new("Python")))?;
+        Ok(Some(Self { process, limits, _scratch: scratch }))
     }
 
     /// For each failure, the text of a script that has been run and has shown it, if one can be made.
@@ -93,21 +96,15 @@ fn explain(why: &dyn std::fmt::Display) {
     }
 }
 
-fn try_scripts(writer: Writer, failures: &[Titled<'_>], mut take: impl FnMut(Attempt)) -> Result<()> {
-    let Writer { mut command, mut request, limits } = writer;
+fn try_scripts(mut writer: Writer, failures: &[Titled<'_>], mut take: impl FnMut(Attempt)) -> Result<()> {
+    let (process, limits) = (&mut writer.process, writer.limits);
     let titled = |(failure, title): &Titled<'_>| {
         brief::brief(failure).map(|mut brief| {
             brief["title"] = title.as_str().into();
             brief
         })
     };
-    request["findings"] = failures.iter().map(titled).collect();
-    let mut request = format!("{request}\n").into_bytes();
-    // Declared first, so that it goes, with whatever the scripts left in it, after the process.
-    let scratch = Scratch::large()?;
-    command.env("TMPDIR", scratch.path());
-    let mut process =
-        Process::spawn(command, limits.memory).map_err(Error::io("start", Path::new("Python")))?;
+    let mut request = format!("{}\n", Json::from_iter(failures.iter().map(titled))).into_bytes();
     loop {
         // Between two lines it may import the library, record a model's steps, and run a script and its control.
         let deadline = Instant::now() + 2 * limits.start + 6 * limits.step;

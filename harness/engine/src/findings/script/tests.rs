@@ -63,7 +63,7 @@ fn scripts_of_passing_cases_exit_with_0(backend: &str) {
         let failures: Vec<_> = passing_cases(&mut worker, &missed, &mut numbers).iter().map(accuse).collect();
         let titled =
             Vec::from_iter(failures.iter().map(|failure| (failure, "A false accusation".to_owned())));
-        try_scripts(Writer::beside(&worker).unwrap().unwrap(), &titled, |attempt| {
+        try_scripts(Writer::beside(&worker, false).unwrap().unwrap(), &titled, |attempt| {
             let case = &failures[attempt.finding].case;
             assert!(attempt.status == 0 && !attempt.shows, "{case}\n{attempt}");
             missed.retain(|operation| attempt.script.contains("adapter.") || !has(case, *operation));

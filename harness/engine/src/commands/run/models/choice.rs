@@ -7,7 +7,7 @@ use offcheck_protocol::{
     real::{Layout, Model, Outline, Way},
 };
 
-use super::{Models, budgets};
+use super::{Models, budgets, parts::Part};
 use crate::{
     case::{
         Capabilities, FaultKind, Tag,
@@ -108,7 +108,7 @@ impl Chooser<'_> {
 
     /// All of its layouts, each with its steps. `worker` has the model open.
     pub fn all(&self, worker: &mut Worker, named: bool) -> Result<Vec<(Named, RealCase)>> {
-        let Models { search, plan } = self.models;
+        let Models { search, plan, .. } = self.models;
         // Without --model, the model is the sample, and --cases counts trees.
         let cases = search.cases.filter(|_| search.is_of_models()).map(|cases| cases.min(10_000) as usize);
         let few = !named || search.full_size || (plan.only_edits && search.surgery.is_none());
@@ -275,12 +275,17 @@ fn options_of<'a>(case: &RealCase, backend: &'a Capabilities) -> Vec<&'a Offered
 }
 
 /// More random layouts, where those are quick and what was asked for.
-pub fn variations<'a>(models: &'a Models<'a>, job: &mut Job<'_>, source: &str) -> Result<Variations<'a>> {
+pub fn variations<'a>(
+    models: &'a Models<'a>,
+    job: &mut Job<'_>,
+    source: &str,
+    part: Part,
+) -> Result<Variations<'a>> {
     let (model, backend, plan) = (model_of(models, source), backend_of(job), models.plan);
     let was_judged = job.ledger().base.models.get(source).is_some_and(|it| it.status != ModelStatus::Skipped);
     let is_free = was_judged && !model.full_size && plan.map.is_none() && !plan.planned && !plan.only_edits;
     let outline = is_free.then(|| open::open(&mut job.worker, &model)).transpose()?.and_then(|it| it.ok());
-    let mut dice = Dice::new(plan.seed).with(source).with("variations");
+    let mut dice = Dice::new(plan.seed).with(source).with(&format!("variations of {part:?}"));
     let mut left = 0..models.search.cases.unwrap_or(MOST_VARIATIONS);
     Ok(Box::new(move |_| {
         let chooser = Chooser { models, model: &model, outline: outline.as_ref()?, backend: &backend };

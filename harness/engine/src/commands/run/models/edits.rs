@@ -53,7 +53,7 @@ impl Visit<'_, '_> {
     /// Puts each edit, after those that it needs, before the steps of a case that has held. With `options`,
     /// each of its options gets a case too.
     pub fn edit(&mut self, chooser: &Chooser<'_>, held: &RealCase, options: bool) -> Result<Stop> {
-        let Models { search, plan } = self.models;
+        let Models { search, plan, .. } = self.models;
         let surgery = [OwnStep { name: SURGERY.into(), promised: true, ..OwnStep::default() }];
         let edits = if search.surgery.is_some() { &surgery[..] } else { &plan.own_steps };
         let (steps, named) = (chooser.steps(&held.layout), self.named);

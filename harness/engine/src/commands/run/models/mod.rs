@@ -6,6 +6,7 @@ mod edits;
 mod generated;
 mod model;
 mod onward;
+mod parts;
 mod pins;
 mod saving;
 
@@ -17,6 +18,8 @@ use offcheck_protocol::{
     Device, DeviceMap,
     real::{Ask, Offer, OwnStep, Told},
 };
+use parking_lot::Mutex;
+use parts::{Part, Visited};
 use pins::Pins;
 
 use super::{
@@ -45,6 +48,8 @@ pub struct Plan {
     seed: u64,
     /// Each source, and whether the user named it.
     sources: Vec<(String, bool)>,
+    /// The turns of each.
+    parts: &'static [Part],
     map: Option<DeviceMap>,
     /// Whether only planners are tried, and with which budgets.
     planned: bool,
@@ -57,8 +62,11 @@ pub struct Plan {
 }
 
 /// How many workers the sources can keep busy.
-pub fn most_jobs(sources: &[String]) -> usize {
-    if sources.iter().any(|source| tidy(source) == EVERY_TYPE) { usize::MAX } else { sources.len() }
+pub fn most_jobs(search: &Search) -> usize {
+    match search.sources().iter().any(|source| tidy(source) == EVERY_TYPE) {
+        true => usize::MAX,
+        false => search.sources().len() * Part::all_of(search).len(),
+    }
 }
 
 fn tidy(source: &str) -> String {
@@ -111,7 +119,8 @@ impl Plan {
             return Err(Error::Usage("a program chooses its own dtype, so --option cannot set that".into()));
         }
         let generated = Share::of(search).filter(|_| generated);
-        let plan = Self { seed, planned, budgets, pins, own_steps, generated, ..Self::default() };
+        let parts = &[Part::Whole];
+        let plan = Self { seed, parts, planned, budgets, pins, own_steps, generated, ..Self::default() };
         let mut named: Vec<_> = search.sources().iter().map(|source| tidy(source)).collect();
         let is_sample = named.is_empty() && models.is_empty();
         if named.is_empty() {
@@ -157,7 +166,8 @@ impl Plan {
         let mut seen = BTreeSet::new();
         sources.retain(|(source, _)| seen.insert(source.clone()));
         let only_edits = search.program.is_none() && (!offloads || search.surgery.is_some() || is_sample);
-        Ok(Some(Self { sources, map, only_edits, ..plan }))
+        let parts = if only_edits { parts } else { Part::all_of(search) };
+        Ok(Some(Self { sources, parts, map, only_edits, ..plan }))
     }
 
     /// Whether a known failure of real models can be met.
@@ -183,13 +193,24 @@ fn ask(worker: &mut Worker, request: Ask) -> Result<Told> {
     open::ask(worker, request)?.map_err(|stop| worker.broken(&format!("it cannot read the options: {stop}")))
 }
 
-/// A turn is one model, with all of its layouts.
+/// A turn is one model with all of its layouts, or a part of those.
 pub struct Models<'a> {
     pub search: &'a Search,
     pub plan: &'a Plan,
+    /// The part that has ended first.
+    waiting: Mutex<Option<Visited>>,
 }
 
-impl Models<'_> {
+impl<'a> Models<'a> {
+    pub fn new(search: &'a Search, plan: &'a Plan) -> Self {
+        Self { search, plan, waiting: Mutex::default() }
+    }
+
+    fn turn(&self, number: u64) -> Option<(&'a (String, bool), Part)> {
+        let (number, parts) = (number as usize, self.plan.parts);
+        Some((self.plan.sources.get(number / parts.len())?, parts[number % parts.len()]))
+    }
+
     /// The indices that fall to this shard.
     fn has(&self, index: usize) -> bool {
         self.search.shard.is_none_or(|shard| index % shard.count as usize + 1 == shard.index as usize)
@@ -232,18 +253,26 @@ impl Models<'_> {
 
 impl Source for Models<'_> {
     fn take(&self, job: &mut Job<'_>, number: u64) -> Result<bool> {
-        let Some(source) = self.plan.sources.get(number as usize) else { return Ok(false) };
+        let Some((source, part)) = self.turn(number) else { return Ok(false) };
         self.show_progress(job, &source.0, 0.0);
         self.set_excuses(job, source.1);
-        let model = model::examine(self, job, &source.0, source.1)?;
-        self.report(job, source, model);
+        let mut visited = model::examine(self, job, &source.0, source.1, part)?;
+        if part != Part::Whole {
+            let mut waiting = self.waiting.lock();
+            let Some(other) = waiting.take() else {
+                *waiting = Some(visited);
+                return Ok(true);
+            };
+            visited = visited.join(other);
+        }
+        self.report(job, source, visited.conclude(self.plan));
         Ok(true)
     }
 
     fn vary(&self, job: &mut Job<'_>, number: u64) -> Result<Variations<'_>> {
-        let (source, named) = &self.plan.sources[number as usize];
+        let ((source, named), part) = self.turn(number).expect("the turn has been taken");
         self.set_excuses(job, *named);
-        choice::variations(self, job, source)
+        choice::variations(self, job, source, part)
     }
 
     fn time(&self) -> Option<Duration> {
@@ -256,6 +285,9 @@ impl Source for Models<'_> {
     }
 
     fn finish(&self, job: &mut Job<'_>) -> Result<()> {
+        if let Some(visited) = self.waiting.lock().take() {
+            self.report(job, &self.plan.sources[0], visited.conclude(self.plan));
+        }
         for source in self.mine() {
             if !job.ledger().base.models.contains_key(&source.0) {
                 self.report(job, source, Model::skipped(TOO_LATE.into()));

@@ -7,6 +7,7 @@ use offcheck_protocol::{DType, Device, real::Outline};
 use super::{
     Models, TOO_LATE,
     choice::{self, Chooser},
+    parts::{Part, Visited},
 };
 use crate::{
     case::{
@@ -15,7 +16,7 @@ use crate::{
     },
     commands::run::{campaign::Source, job::Job},
     findings::known::Known,
-    report::{Model, ModelStatus, Outcome},
+    report::Model,
     source::layouts::{self, Named, RETIED},
     support::{
         error::{Error, Result},
@@ -27,16 +28,22 @@ use crate::{
 pub const NO_PLACE: &str =
     "no layout on these devices, and no step that it takes, has a place for all of --option";
 
-/// Tests a model in a process of its own. What keeps it from a verdict is its reason, unless that is bad input.
-pub fn examine(models: &Models<'_>, job: &mut Job<'_>, source: &str, named: bool) -> Result<Model> {
+/// Tests part of a model in a process of its own. Only bad input is an error.
+pub fn examine(
+    models: &Models<'_>,
+    job: &mut Job<'_>,
+    source: &str,
+    named: bool,
+    part: Part,
+) -> Result<Visited> {
     job.start_afresh()?;
-    let (result, left_out) = Default::default();
-    let mut visit = Visit { models, job, source, named, result, left_out, judged: false, dtype: DType::F32 };
+    let (result, left_out, judged) = Default::default();
+    let mut visit = Visit { models, job, source, named, part, result, left_out, judged, dtype: DType::F32 };
     let ending = match visit.layouts() {
         Err(Error::Usage(problem)) if !named => visit.unbuilt(problem),
         ending => ending,
     };
-    let Visit { mut result, judged, .. } = visit;
+    let Visit { result, judged, .. } = visit;
     let stop = match ending {
         // That is an error by itself.
         Err(Error::Backend(problem)) if named => Some(problem),
@@ -46,17 +53,7 @@ pub fn examine(models: &Models<'_>, job: &mut Job<'_>, source: &str, named: bool
         }
         stop => stop?,
     };
-    let why = result.untested.values().next().map_or("no layout fell to it", String::as_str);
-    let lead = if models.plan.only_edits { "in no layout could an edit be judged: " } else { "" };
-    // What the user asked for must not be left out of a model that is then said to hold.
-    let is_missed = |step: &str| models.plan.pins.asks_for(step) && result.steps.iter().all(|it| it != step);
-    let missed = result.untested.iter().find(|(step, _)| is_missed(step));
-    let missed = missed.filter(|_| result.layouts.values().all(|it| *it < Outcome::Raises));
-    let stop = stop.or(missed.map(|(step, why)| format!("{step}: {why}")));
-    result.reason = stop.or_else(|| (!judged).then(|| format!("{lead}{why}")));
-    // The report marks it as violated if a finding lists it.
-    result.status = if result.reason.is_none() { ModelStatus::Held } else { ModelStatus::Skipped };
-    Ok(result)
+    Ok(Visited { parts: vec![part], result, judged, stop })
 }
 
 pub struct Visit<'a, 'j> {
@@ -64,6 +61,7 @@ pub struct Visit<'a, 'j> {
     pub job: &'a mut Job<'j>,
     source: &'a str,
     pub named: bool,
+    part: Part,
     pub result: Model,
     /// The steps that the twin cannot take, and the options that have failed, each on a device and in a dtype.
     pub left_out: BTreeSet<(String, Device, String)>,
@@ -114,7 +112,10 @@ impl Visit<'_, '_> {
         let is_quick = self.named && !model.full_size;
         let is_thorough = chooser.is_thorough(self.named);
         let is_mine = |index: usize| models.is_shared_out() || models.has(index);
-        let mut stressed = BTreeSet::new();
+        // The fixed layouts of a way are the ones to be stressed.
+        let fixed = chosen.iter().filter(|(_, (it, _))| self.part == Part::Others && Part::Fixed.has(it));
+        let mut stressed = BTreeSet::from_iter(fixed.map(|(_, (it, _))| it.layout.way.clone()));
+        chosen.retain(|(_, (it, _))| self.part.has(it));
         // A shard must have a verdict, so it goes on to the layouts of others until it has one.
         chosen.sort_by_key(|(index, _)| !is_mine(*index));
         let all = chosen.len() as f64;
@@ -162,6 +163,9 @@ impl Visit<'_, '_> {
 
     /// The steps that save a checkpoint have cases of their own. The witnesses come last.
     fn finish(&mut self, chooser: &Chooser<'_>) -> Result<Stop> {
+        if self.part == Part::Others {
+            return Ok(None);
+        }
         let stop = self.save_in_all_ways(chooser)?;
         if stop.is_none() && (self.models.is_shared_out() || self.models.has(0)) {
             self.job.check_witnesses_of(self.source, chooser.model.program.as_ref())?;
@@ -204,7 +208,8 @@ impl Visit<'_, '_> {
 
     /// It is a regression if a baseline can build and judge the model.
     fn unbuilt(&mut self, why: String) -> Result<Stop> {
-        let Some(baseline) = self.job.baselines.chosen.clone() else { return Ok(Some(why)) };
+        let baseline = self.job.baselines.chosen.clone().filter(|_| self.part != Part::Others);
+        let Some(baseline) = baseline else { return Ok(Some(why)) };
         let (model, backend) = (&choice::model_of(self.models, self.source), &self.job.worker.capabilities);
         let mut theirs = baseline.worker()?;
         if let Ok(Ok(outline)) = &open::open(&mut theirs, model) {
