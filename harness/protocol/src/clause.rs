@@ -225,6 +225,10 @@ clauses! {
             "A step reads from disk only the tensors that it works on."
         MemoryAllocated "bounded-memory.allocated" [OptIn] "allocates too much":
             "In all, a step allocates no more than a few copies of the tensors that it works on."
+        MemoryShared "bounded-memory.shared" [OptIn] "holds an offloaded tensor once for each process":
+            "What several processes offload to host memory or to disk is held there once, for all of them."
+        MemorySharedFreed "bounded-memory.shared-freed" [OptIn] "leaks shared memory":
+            "Once several processes have dropped their models, no shared memory is left."
     }
     Recovers [Derails] "recovery from errors" {
         RecoversForward "recovers.forward" "leaves the model changed after an error":

@@ -45,6 +45,12 @@ impl Feature {
         self.marks().contains(&Mark::OptIn)
     }
 
+    /// Whether only a case with several processes can have it.
+    #[doc(hidden)]
+    pub fn is_of_ranks(self) -> bool {
+        self.description().0 == Self::Ranks.description().0
+    }
+
     /// Whether even a reduced case is likely to have it, so that it says nothing about a cause.
     #[doc(hidden)]
     pub fn is_usual(self) -> bool {
@@ -218,6 +224,13 @@ features! {
         ErrorInScope: "A scope that the caller leaves by raising an error."
         TwoModels: "Two models alive at once."
         SharedFolder [OptIn]: "Two models with one offload folder."
+    }
+    "Several processes" {
+        Ranks [OptIn]: "Several processes, which take each step together. A Python adapter accepts this with `ranks = True`."
+        Placeholders: "Meta placeholders on all ranks but the first, which alone has the values until the model is placed."
+        PlaceholderDtype: "Placeholders of another dtype than the values."
+        Sliced: "Tensors that are slices of larger ones, such as those of a fused checkpoint."
+        LateRank: "A rank that lags behind the others in a step."
     }
     "Faults" {
         AddressReuse: "Freed addresses are handed out again at once."

@@ -23,6 +23,8 @@ mod options;
 #[doc(hidden)]
 pub mod race;
 #[doc(hidden)]
+pub mod ranks;
+#[doc(hidden)]
 pub mod real;
 mod serve;
 mod tree;

@@ -73,6 +73,10 @@ pub enum Request {
     #[doc(hidden)]
     #[schemars(skip)]
     Adapter(crate::adapter::Ask),
+    /// For several processes. Only sent to offcheck's own Python worker. Answered by `ranks`.
+    #[doc(hidden)]
+    #[schemars(skip)]
+    Ranks(crate::ranks::Ask),
 }
 
 /// A line from a worker.
@@ -125,6 +129,10 @@ pub enum Reply {
     #[doc(hidden)]
     #[schemars(skip)]
     Adapter(crate::adapter::Told),
+    /// From several processes.
+    #[doc(hidden)]
+    #[schemars(skip)]
+    Ranks(crate::ranks::Told),
     /// Stands for a `looked` that equals the one before it in its case. Only under [`BRIEF`].
     #[doc(hidden)]
     #[schemars(skip)]

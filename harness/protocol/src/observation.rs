@@ -222,6 +222,11 @@ pub struct Seen {
     pub loaded: Option<Value>,
     /// Why the value could not be read.
     pub error: Option<String>,
+    /// In one of several processes: where in shared memory its value rests, if it does.
+    #[doc(hidden)]
+    #[schemars(skip)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shared: Option<String>,
 }
 
 /// Where a logical value is kept.

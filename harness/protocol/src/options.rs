@@ -38,11 +38,23 @@ pub struct Offered {
     /// Whether it starts or tunes work on streams, so that a case with a tower should often set it.
     #[serde(default)]
     pub for_streams: bool,
+    /// Whether only cases with several processes set it.
+    #[doc(hidden)]
+    #[schemars(skip)]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub for_ranks: bool,
 }
 
 impl Offered {
     /// An option that generated cases choose.
     pub fn new(operation: Operation, name: &str, values: Vec<Setting>) -> Self {
-        Self { operation, name: name.to_owned(), values, stored_only: false, for_streams: false }
+        Self {
+            operation,
+            name: name.to_owned(),
+            values,
+            stored_only: false,
+            for_streams: false,
+            for_ranks: false,
+        }
     }
 }

@@ -122,7 +122,7 @@ impl Wire {
                 Request::Refresh {} => return Ok(REFRESH),
                 Request::Hello { .. } => Err("hello was already said".into()),
                 Request::Trace { .. } => Err("a Rust backend does not trace its lines".into()),
-                Request::Adapter(_) => Err("a Rust backend is no Python adapter".into()),
+                Request::Adapter(_) | Request::Ranks(_) => Err("a Rust backend is no Python adapter".into()),
                 Request::Real(_) => Err("a Rust backend takes no real models".into()),
                 Request::Begin { reuse } => backend.begin(reuse).map(|()| Reply::Ready {}),
                 Request::Act { model, action, fault, options } => {

@@ -59,6 +59,9 @@ class Adapter:
     """The library's error types that say why a step was refused."""
     copies: bool = False
     """Whether `copy.deepcopy` of an offloaded model is meant to work."""
+    ranks: bool = False
+    """Whether the library works in several processes, each of which then calls every method.
+    torch.distributed is set up for them. A subclass of a built-in adapter has to say so again."""
     generated_models: object = False
     """Whether searches also try small models with quantized layers, tensor subclasses, views and compiled
     code: `True`, a dict of what is not promised, or a `Generated`. See docs/reference/generated-models.md."""

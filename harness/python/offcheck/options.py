@@ -28,10 +28,16 @@ class Options:
     def __init__(self, *operations: str, **values: Any) -> None:
         self.operations, self.values = operations, values
         self.of_streams: tuple[str, ...] = ()
+        self.of_ranks = False
 
     def for_streams(self, *names: str) -> "Options":
         """Marks those that start or tune work on streams. Most cases with a `tower` set them."""
         self.of_streams = names
+        return self
+
+    def for_ranks(self) -> "Options":
+        """Marks them all as for cases with several processes, and no others."""
+        self.of_ranks = True
         return self
 
     def __get__(self, adapter: object, owner: object = None) -> Any:

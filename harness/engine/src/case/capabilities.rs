@@ -88,7 +88,11 @@ impl Capabilities {
         for feature in needs.iter().filter(|(least, _)| accelerators < *least).flat_map(|(_, all)| *all) {
             allowed.remove(&(*feature).into());
         }
-        Self { allowed, stances, accelerators, options: Vec::new(), any_option, wants_many }
+        let mut within = Self { allowed, stances, accelerators, options: Vec::new(), any_option, wants_many };
+        if !within.allows(Ranks) {
+            within.allowed.retain(|tag| !matches!(tag, Tag::Feature(feature) if feature.is_of_ranks()));
+        }
+        within
     }
 
     pub(crate) fn with_every_opt_in(&self) -> Self {
@@ -139,6 +143,7 @@ impl Capabilities {
             tag if !everywhere.allows(tag) && (self.wants_many || tag != Feature::ManyDevices.into()) => {
                 format!("it needs more accelerators than there are, for `{tag}`: try --devices sim")
             }
+            Tag::Feature(Feature::Ranks) => "the backend does not run in several processes here".into(),
             Tag::Operation(operation) => format!("the backend does not offer `{operation}`"),
             Tag::Feature(feature) => format!("the backend does not accept `{feature}`"),
             option => {

@@ -6,6 +6,7 @@
 
 pub(crate) mod capabilities;
 mod cut;
+mod ranks;
 pub(crate) mod real;
 mod scope;
 mod step;
@@ -17,6 +18,8 @@ use serde::{Deserialize, Serialize};
 use smart_default::SmartDefault;
 
 pub(crate) use capabilities::{Capabilities, MOST_ACCELERATORS, Stance};
+pub(crate) use ranks::MOST_RANKS;
+pub use ranks::Placeholders;
 pub(crate) use scope::Scope;
 pub use step::{FaultKind, Op, Step, StoredTies};
 pub(crate) use tags::{Tag, Tags};
@@ -43,6 +46,12 @@ pub struct Case {
     pub shared_folder: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub frozen: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub ranks: Option<usize>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub placeholders: Option<Placeholders>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub sliced: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub modules: Vec<ModuleSpec>,
     #[serde(skip_serializing_if = "is_default")]

@@ -7,7 +7,7 @@ pub mod words;
 use std::sync::Arc;
 
 use offcheck_protocol::{
-    Chosen, Device, DeviceMap, Target,
+    Chosen, Device, DeviceMap, Feature, Target,
     real::{Cure, Layout, Model, Outline},
 };
 use serde::{Deserialize, Serialize};
@@ -30,6 +30,9 @@ pub const AGAIN: &str = "remove offload_again";
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct RealCase {
+    /// A file has it at the top, as it has for a tree.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ranks: Option<usize>,
     pub layout: Layout,
     /// The function that the step `surgery` calls.
     pub surgery: Option<String>,
@@ -63,6 +66,8 @@ pub struct Context {
     pub random: bool,
     /// What is tried against its failure.
     pub cure: Option<Cure>,
+    /// The one of its processes that is looked at.
+    pub rank: usize,
 }
 
 /// It never makes a case another case.
@@ -160,6 +165,7 @@ impl RealCase {
 
     pub fn tags(&self) -> Tags {
         let mut tags = Tags::default();
+        tags.add_if(self.ranks.is_some(), Feature::Ranks);
         self.fault.into_iter().for_each(|fault| tags.add(fault.feature()));
         self.options.iter().flat_map(|(name, value)| Tag::of_option(name, value)).for_each(|it| tags.add(it));
         // Those of a generated model's way are among its traits.
@@ -206,6 +212,8 @@ impl RealCase {
                 && (self.steps.is_empty() || self.steps[1..].iter().any(|it| it == PROGRAM)))
         {
             Some("a case with a `program`, and only that, has steps = [\"program\"] or the ids of its tests")
+        } else if self.ranks.is_some() && (self.is_program() || self.fault.is_some()) {
+            Some("a case with `ranks` has no `program` and no `fault`")
         } else if self.surgery.is_none() && self.steps.iter().any(|step| step == SURGERY) {
             Some("the step `surgery` needs its function: add surgery = \"FILE.py:FUNCTION\"")
         } else if !matches!(self.fault, None | Some(FaultKind::Forward | FaultKind::OutOfMemory)) {

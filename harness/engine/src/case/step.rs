@@ -28,6 +28,8 @@ pub struct Step {
     #[serde(default, skip_serializing_if = "is_default")]
     pub again: bool,
     #[serde(default, skip_serializing_if = "is_default")]
+    pub late: Option<usize>,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) options: Chosen,
     pub fault: Option<FaultKind>,
     pub at: Option<u64>,
@@ -42,6 +44,7 @@ impl From<Op> for Step {
             bad_map: false,
             main: None,
             again: false,
+            late: None,
             options: Chosen::new(),
             fault: None,
             at: None,

@@ -82,6 +82,8 @@ pub enum Topic {
         written: bool,
     },
     OffloadFolders,
+    /// What several processes have left of it, with no model.
+    SharedMemory,
     Memory {
         device: Device,
         when: When,
@@ -212,6 +214,8 @@ pub enum Fact {
     Wait(Wait),
     /// Two accesses with no wait between them.
     Race(Box<Accesses>),
+    /// Whether a value rests in the same memory as that of the first process.
+    Shared(bool),
 }
 
 /// All about a tensor that a step without effect leaves as it was, but for its values.
@@ -241,6 +245,15 @@ pub enum Breakdown {
     Crashed(String),
     #[error("no reply within {0:?}")]
     Hung(Duration),
+    /// One of several processes hangs.
+    #[error("{0}")]
+    Stuck(String),
+}
+
+impl Breakdown {
+    pub fn is_hang(&self) -> bool {
+        !matches!(self, Self::Crashed(_))
+    }
 }
 
 impl Mismatch {

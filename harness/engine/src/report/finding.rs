@@ -115,10 +115,11 @@ impl Finding {
 
 /// One finding for each clause that a cause breaks.
 pub fn findings_of(cause: &Cause, subject: &Subject, out: &Path) -> Vec<Finding> {
-    let Failure { case, step, breaches, raised, stderr, net, site, .. } = &cause.failure;
+    let Failure { case, step, breaches, raised, stderr, net, site, rank, .. } = &cause.failure;
     let unpromised = cause.failure.unpromised.clone().filter(|_| cause.advisory);
     let finding = |(clause, mismatch): &(Clause, Mismatch)| {
         let [what, expected, observed] = words(*clause, mismatch);
+        let what = rank.map_or(what.clone(), |rank| format!("{what} {rank}"));
         Finding {
             invariant: clause.invariant(),
             clause: *clause,

@@ -78,6 +78,7 @@ fn subject(topic: &Topic, expected: &Fact) -> String {
         | Topic::StateKey { path }
         | Topic::SavedKey { path }
         | Topic::StoreKey { path, .. } => path.clone(),
+        Topic::SharedMemory => "shared memory with no model left".into(),
         Topic::OffloadFolders => "the offload folders".into(),
         Topic::Memory { device, when } => {
             let place = if *device == Device::Cpu { "the host".into() } else { device.to_string() };
@@ -154,6 +155,8 @@ fn fact(topic: &Topic, fact: &Fact, wanted: bool) -> String {
         (Fact::Unlike { by }, _) => {
             or(by.map(|by| format!("{by:.2e}")), "values that differ by up to ", "other values")
         }
+        (Fact::Shared(true), _) => "the shared memory that rank 0 has it in".into(),
+        (Fact::Shared(false), _) => "a copy of its own".into(),
         (Fact::Written(true), _) => "values that the step has written".into(),
         (Fact::Written(false), _) => "NaN, or nothing new".into(),
         (Fact::NearSource { by }, _) if wanted => format!("the source model's values, to within {by:.2e}"),

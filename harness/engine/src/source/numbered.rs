@@ -1,5 +1,7 @@
 //! The numbered cases of a seed.
 
+use offcheck_protocol::Feature;
+
 use super::generate::Choices;
 use crate::{
     case::{Capabilities, Case, Tag, Tags},
@@ -27,6 +29,8 @@ pub struct Source {
     /// Whether most cases are small. They find more in a given time, and less in a given number of cases,
     /// since they have no faults and few steps.
     pub mostly_small: bool,
+    /// How many processes every case has, if the user has said.
+    pub ranks: Option<usize>,
 }
 
 impl Source {
@@ -44,7 +48,7 @@ impl Source {
                 "the tree of --from has the feature `{feature}`, which this backend does not accept here"
             )));
         }
-        Ok(Self { seed, capabilities, tree, known, mostly_small: false })
+        Ok(Self { seed, capabilities, tree, known, mostly_small: false, ranks: None })
     }
 
     pub fn case(&self, index: u64) -> (Case, Tags) {
@@ -57,7 +61,8 @@ impl Source {
             let shape = self.known.iter().find(|needs| {
                 steered && tags.has_all(needs) && needs.iter().all(|need| capabilities.allows(*need))
             });
-            match shape.and_then(|needs| dice.pick(needs)) {
+            let may_go = |need: &&Tag| self.ranks.is_none() || **need != Feature::Ranks.into();
+            match shape.and_then(|needs| dice.pick(needs.iter().filter(may_go))) {
                 Some(need) => capabilities.to_mut().forbid(*need),
                 None => return (case, tags),
             }
@@ -66,8 +71,9 @@ impl Source {
 
     /// What is random about a case, and dice for varying that.
     pub fn choices(&self, index: u64) -> (Choices, Dice) {
-        let (choices, dice) =
+        let (mut choices, dice) =
             (Choices::numbered(self.seed, index), Dice::new(self.seed ^ Dice::new(index).roll()));
+        choices.ranks = self.ranks.unwrap_or(choices.ranks);
         let small = self.mostly_small && dice.clone().with("small").percent(SMALL);
         (if small { choices.small() } else { choices }, dice)
     }

@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 use toml::{Table, Value, de::DeTable};
 
 use crate::{
-    case::{Case, CaseError, FORMAT},
+    case::{Case, CaseError, FORMAT, MOST_RANKS},
     oracle::{exact, exact::Place},
     support::suggest::suggest,
 };
@@ -51,10 +51,16 @@ impl FromStr for Case {
         for (key, value) in &table {
             text.parse::<Case>(Table::from_iter([(key.clone(), value.clone())]).into(), key, None)?;
         }
-        let case = Case { modules, tensors, ties, steps, ..text.parse(table.into(), "", None)? };
+        let mut case = Case { modules, tensors, ties, steps, ..text.parse(table.into(), "", None)? };
+        let ranks = case.ranks.take().or(case.processes().into()).filter(|ranks| *ranks != 1);
+        if ranks.is_some_and(|ranks| !(1..=MOST_RANKS).contains(&ranks)) {
+            return Err(text.error("ranks", None, format!("`ranks` is from 1 to {MOST_RANKS}")));
+        }
+        *case.real.as_mut().map_or(&mut case.ranks, |real| &mut real.ranks) = ranks;
         if let Some(real) = &case.real {
             let bare = Case { about: case.about.clone(), ..real.clone().into() };
-            let mixed = (case != bare).then_some("a case with `real` has nothing else, but for `about`");
+            let mixed =
+                (case != bare).then_some("a case with `real` has nothing else, but for `ranks` and `about`");
             mixed
                 .or(real.problem())
                 .map_or(Ok(()), |problem| Err(text.error("real", None, problem.into())))?;

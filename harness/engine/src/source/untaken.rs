@@ -1,6 +1,6 @@
 //! What a backend has not opted in to, and could.
 
-use offcheck_protocol::Clause;
+use offcheck_protocol::{Clause, Feature};
 use strum::VariantArray;
 
 use super::generate::Choices;
@@ -20,10 +20,14 @@ pub fn untaken(capabilities: &Capabilities) -> Vec<String> {
     let met: std::collections::BTreeSet<Tag> = tags.flat_map(|tags| Vec::from_iter(tags.iter())).collect();
     let features = met
         .into_iter()
-        .filter(|tag| matches!(tag, Tag::Feature(_)) && !capabilities.allows(*tag))
+        .filter(|tag| matches!(tag, Tag::Feature(it) if !it.is_of_ranks()) && !capabilities.allows(*tag))
         .map(String::from);
     let clauses = Clause::VARIANTS
         .iter()
+        .filter(|it| {
+            capabilities.allows(Feature::Ranks)
+                || !matches!(it, Clause::MemoryShared | Clause::MemorySharedFreed)
+        })
         .filter(|it| it.is_opt_in() && capabilities.stance(**it) == Stance::NotClaimed);
     let inherited = capabilities.options.iter().filter(|option| option.stored_only);
     let options = inherited.map(|option| format!("the option {} of {}", option.name, option.operation));

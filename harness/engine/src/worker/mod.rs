@@ -21,7 +21,7 @@ use std::{
 };
 
 use offcheck_protocol::{
-    Declaration, Devices, Invariant, PROTOCOL, Reply, Request, Unpromised, adapter::Ask, real::Kind,
+    Declaration, Devices, Feature, Invariant, PROTOCOL, Reply, Request, Unpromised, adapter::Ask, real::Kind,
 };
 
 pub use disk_fault::{DiskFaults, Tally};
@@ -66,6 +66,7 @@ pub struct Worker {
     scratch: Scratch,
     /// Whether the process has served a case since it started or forked.
     used: bool,
+    had_ranks: bool,
     stderr: String,
     folders: u64,
 }
@@ -92,6 +93,7 @@ impl Worker {
             process: None,
             scratch,
             used: false,
+            had_ranks: false,
             stderr: String::new(),
             folders: 0,
         };
@@ -119,7 +121,8 @@ impl Worker {
             Err(Breakdown::Crashed(how)) => {
                 Err(self.broken(&format!("it ended before it said hello ({how})")))
             }
-            Err(Breakdown::Hung(limit)) => {
+            Err(_) => {
+                let limit = self.limits.start;
                 Err(self.broken(&format!("it did not say hello within {limit:?}: see --start-timeout")))
             }
         }
@@ -141,6 +144,8 @@ impl Worker {
             _ => {
                 let mut usable = self.declaration.clone();
                 usable.accelerators = if self.devices == Devices::Cpu { 0 } else { *accelerators };
+                // Only offcheck's own Python worker has ranks behind it.
+                usable.accepts.retain(|it| *it != Feature::Ranks || self.launch.python.is_some());
                 let mut capabilities = Capabilities::declared(&usable)?;
                 if !self.can_judge(Invariant::NoRace) {
                     capabilities.waive(Invariant::NoRace);
@@ -176,6 +181,7 @@ impl Worker {
             self.spawn()?;
         }
         self.used = true;
+        self.had_ranks |= matches!(request, Request::Ranks(_));
         self.exchange(request, self.limits.step)
     }
 
@@ -283,6 +289,15 @@ impl Worker {
         (self.process, self.open) = (None, None);
         let stderr = if stderr.is_empty() { stderr } else { format!("\nIts standard error ends:\n{stderr}") };
         Error::Backend(format!("the backend {} is not working: {problem}{stderr}", self.launch.name))
+    }
+}
+
+impl Drop for Worker {
+    /// A kill would leave it to torch's own daemon to free the ranks' shared memory, seconds later.
+    fn drop(&mut self) {
+        if self.had_ranks && self.process.is_some() {
+            let _ = self.exchange(&Request::Ranks(Default::default()), self.limits.step);
+        }
     }
 }
 

@@ -86,6 +86,13 @@ def _with_reversed_strides(tensor: Tensor) -> Tensor:
     return result
 
 
+def make_slices(model: nn.Module) -> None:
+    """Each tensor becomes the second half of a larger one, as when a checkpoint has two of them fused."""
+    for tensor in [*model.parameters(), *model.buffers()]:
+        if tensor.is_contiguous() and not tensor.is_meta:
+            tensor.data = torch.stack([torch.zeros_like(tensor), tensor.data])[1]
+
+
 def decode_target(text: str) -> Target:
     return int(text.removeprefix("cuda:")) if text.startswith("cuda:") else text
 

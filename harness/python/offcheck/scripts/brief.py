@@ -20,6 +20,8 @@ class Step:
     refused: bool
     """Whether the step is invalid, so that the library should raise."""
     fault: str | None
+    late: int | None
+    """The rank that lags."""
     options: Json
     own_map: bool
     """Whether it uses the map that the library made, in place of the one in `action`."""
@@ -86,6 +88,8 @@ class Brief:
     dtype: str
     device: str
     reuse: str
+    ranks: Json | None
+    """If it has several processes: their `count`, `placeholders`, `sliced`, and the rank it is `shown_by`."""
     steps: list[Step]
     """Up to and including the one that failed."""
     offloaded: list[list[str]]
@@ -102,6 +106,11 @@ class Brief:
         steps = [Step(**step) for step in fields["steps"]]
         breaches = [Breach.parse(each) for each in fields["breaches"]]
         return Brief(**{**fields, "steps": steps, "breaches": breaches})
+
+    @property
+    def shows_early(self) -> bool:
+        """Whether it shows on a rank that has yet to come to the last step."""
+        return bool(self.ranks and self.ranks["shown_by"] and self.ranks["shown_by"]["early"])
 
     @property
     def races(self) -> bool:

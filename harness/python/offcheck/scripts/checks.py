@@ -108,10 +108,13 @@ class Check:
             case {"values": _} | {"type": _} | {"present": True}, _:
                 value = tensor_at(model, path)
                 offloaded = path in self._brief.offloaded[MODELS.index(model)]
-                if offloaded and self._breach.subject["kind"] == "tensor":
+                if (offloaded or self._brief.shows_early) and self._breach.subject["kind"] == "tensor":
                     self.shortcut = f"value_of(adapter, {model}, {path!r})", value
                     value = self.shortcut[0]
                 right = tensor_at(REFERENCES[MODELS.index(model)], path)
+                if self._brief.ranks and "unreadable" in self._breach.observed:
+                    reading = ["found = None", "with suppress(KeyError, FileNotFoundError):", f"    found = {value}"]
+                    return reading + bug_if(f"not same(found, {right})", f"{path} is lost")
                 return bug_if(f"not same({value}, {right})", f"{path} has the wrong value")
         raise Unscriptable(f"there is no check for {self._breach.expected}")
 

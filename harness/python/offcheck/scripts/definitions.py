@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from offcheck.adapter import Adapter
 from offcheck.models.steps import saved_in
 from offcheck.networks.modules import move
+from offcheck.networks.values import make_slices
 from offcheck.networks.wrappers import data_parallel
 from offcheck.scripts import helpers, source
 from offcheck.scripts.brief import Unscriptable
@@ -34,9 +35,10 @@ _STANDARD = (
     "shutil",
     "sys",
     "tempfile",
+    "time",
     "traceback",
 )
-_SHARED = {each.__name__: each for each in (data_parallel, move, saved_in)}
+_SHARED = {each.__name__: each for each in (data_parallel, make_slices, move, saved_in)}
 GIVEN = {**vars(helpers), **_SHARED, **{name: import_module(name) for name in _STANDARD}}
 """What a script may name without defining it."""
 

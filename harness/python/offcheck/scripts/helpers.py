@@ -3,13 +3,18 @@
 import copy
 import gc
 import json
+import os
+import sys
+import tempfile
 from collections import namedtuple
 from contextlib import suppress
+from datetime import timedelta
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -75,6 +80,28 @@ def skeleton(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, meta)
 
 
+def start_ranks(count: int) -> int:
+    """Returns in each of so many new processes, with its rank."""
+    store, os.environ["GLOO_SOCKET_IFNAME"] = f"file://{tempfile.mkdtemp()}/store", "lo"
+    for rank in range(count):
+        if not os.fork():
+            dist.init_process_group("gloo", store, timedelta(seconds=30), count, rank)
+            torch.set_grad_enabled(False)  # or gloo, unlike NCCL, cannot write to a parameter on a GPU
+            return rank
+    statuses = [os.waitstatus_to_exitcode(os.wait()[1]) for _ in range(count)]
+    sys.exit(f"BUG: a rank died of signal {-min(statuses)}" if min(statuses) < 0 else min({*statuses} - {0} or {0}))
+
+
+def placeholders(model: nn.Module, other_dtype: bool = False) -> nn.Module:
+    """A copy whose tensors are meta, and still tied."""
+    meta = {}
+    for t in (*model.parameters(), *model.buffers()):
+        other = torch.bfloat16 if t.dtype == torch.float32 else torch.float32
+        empty = t.detach().to("meta", other if other_dtype and t.is_floating_point() else t.dtype)
+        meta[id(t)] = nn.Parameter(empty, t.requires_grad) if isinstance(t, nn.Parameter) else empty
+    return copy.deepcopy(model, meta)
+
+
 def write_checkpoint(model: nn.Module, folder: str, shards: list[list[str]]) -> None:
     """One file for each list of names. A name that the model lacks gets any value."""
     from safetensors.torch import save_file
@@ -111,7 +138,7 @@ def slot_of(adapter: Any, model: nn.Module, name: str) -> Any:
 
 def value_of(adapter: Any, model: nn.Module, name: str) -> Any:
     """The value of a tensor, wherever it rests."""
-    with adapter.inspecting(model), suppress(KeyError):
+    with adapter.inspecting(model), suppress(KeyError, FileNotFoundError):
         stored = adapter.stored(model, name)
         return stored.read() if stored else attrgetter(name)(model)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from offcheck.networks.values import decode_map, decode_target
-from offcheck.scripts import syntax, tree
+from offcheck.scripts import ranks, syntax, tree
 from offcheck.scripts.brief import Brief, Step, Unscriptable, tensors
 from offcheck.scripts.classes import Classes
 from offcheck.scripts.syntax import assign, call, module_at, tensor_at
@@ -55,6 +55,8 @@ class Written:
     action: Call | list[str]
     """The part in which the library runs."""
     before: list[str] = field(default_factory=list)
+    opening: list[str] = field(default_factory=list)
+    """What keeps several processes together, or has one lag."""
     refused: bool = False
     options: Json = field(default_factory=dict)
 
@@ -73,7 +75,9 @@ class Steps:
     def write(self, step: Step) -> list[Written]:
         """The options of a forward take effect in a call of their own."""
         prepared = Written(Call("before_forward", [MODELS[step.model]]), options=step.options)
-        return [prepared] * (step.op == "forward" and bool(step.options)) + [self._write(step)]
+        written = [prepared] * (step.op == "forward" and bool(step.options)) + [self._write(step)]
+        written[0].opening = ranks.opening(self._brief, step)
+        return written
 
     def _write(self, step: Step) -> Written:
         if step.op in ("dispatch", "load", "remove") and not step.refused:
@@ -258,7 +262,8 @@ class Steps:
         before += [f"{reference}.to({syntax.dtype(kind)})" for kind in casts]
         folder = self.folder(step.action["checkpoint"], "checkpoint_dir")
         if step.shards:
-            before.append(call("write_checkpoint", reference, folder, repr(list(map(list, step.shards)))))
+            writing = [call("write_checkpoint", reference, folder, repr(list(map(list, step.shards))))]
+            before += ["if rank == 0:", *syntax.indent(writing), "dist.barrier()"] if self._brief.ranks else writing
         if step.action["dtype"]:
             before.append(Mirror(f"{reference}.to({syntax.dtype(step.action['dtype'])})"))
         return self._call(step, *before, f"checkpoint = checkpoint_in({folder})", checkpoint="checkpoint")

@@ -2,10 +2,11 @@
 
 import builtins
 import re
+import tempfile
 from collections.abc import Mapping
 
 from offcheck.adapter import Adapter
-from offcheck.scripts import tree
+from offcheck.scripts import ranks, tree
 from offcheck.scripts.brief import Breach, Brief, Unscriptable, modules
 from offcheck.scripts.checks import Check
 from offcheck.scripts.classes import Classes
@@ -41,7 +42,8 @@ class Script:
         self._check = Check(brief, breach, steps, inspects)
         self._verdict = self._judge(self._check)
         folders = [f"{name} = tempfile.mkdtemp()" for name in steps.folders.values()]
-        self._start = ["torch.manual_seed(0)", *folders, *self._baseline(), *steps.start(0, building), ""]
+        made = [*steps.start(0, building), *ranks.differences(brief)]
+        self._start = ["torch.manual_seed(0)", *folders, *ranks.start(brief), *self._baseline(), *made, ""]
         self._blocks = [*classes.definitions(), *functions]
         self._definitions = Definitions(adapter, assigned_names("\n".join([*self._blocks, *self._lines({})])))
 
@@ -51,22 +53,42 @@ class Script:
 
     def recorded(self) -> str:
         """The script that makes the adapter's calls itself. This runs them, and changes the adapter."""
-        session = Session(self._adapter, self._definitions, "\n".join([*self._blocks, *self._start]))
+        if not self._brief.ranks:
+            return self._assemble(self._record(self._start))
+        calls = [step.action for step in self._steps if isinstance(step.action, Call)]
+        # All the ranks have the same folders.
+        folders = {line: f"{line.split()[0]} = {tempfile.mkdtemp()!r}" for line in self._start if _is_folder(line)}
+
+        def record(rank: int) -> ranks.Statements:
+            given = folders | dict.fromkeys(ranks.start(self._brief), f"rank = {rank}")
+            return [*self._record([given.get(line, line) for line in self._start]).values()]
+
+        return self._assemble(dict(zip(calls, ranks.recorded_by_all(self._brief.ranks["count"], record), strict=True)))
+
+    def _record(self, start: list[str]) -> dict[Call, list[str]]:
+        session = Session(self._adapter, self._definitions, "\n".join([*self._blocks, *start]))
+
+        def shorten_reads() -> None:
+            if (reads := self._check.shortcut) and session.reads_alike(*reads):
+                self._verdict = [line.replace(*reads) for line in self._verdict]
+
         for step in self._steps:
             last = step is self._steps[-1]
+            if last and self._brief.shows_early:
+                shorten_reads()
             session.take(step, last, fatal=last and self._breach.is_fatal)
-        if (reads := self._check.shortcut) and session.reads_alike(*reads):
-            self._verdict = [line.replace(*reads) for line in self._verdict]
+        shorten_reads()
         # A check may read the adapter's own state, which the steps must then keep up to date.
         self._assemble(session.statements(()))
-        return self._assemble(session.statements(self._definitions.members))
+        return session.statements(self._definitions.members)
 
     def _lines(self, recorded: Mapping[Call, list[str]]) -> list[str]:
         lines, has_options = list(self._start), any(step.options for step in self._steps)
         for step in self._steps:
             action = step.action
             calls = recorded.get(action, [str(action)]) if isinstance(action, Call) else action
-            lines += step.before
+            is_early = self._brief.shows_early and step is self._steps[-1]
+            lines += [*step.opening, *indent(self._verdict) * is_early, *step.before]
             if has_options and isinstance(action, Call) and action not in recorded:
                 lines.append(f"vars(adapter)['_offcheck_chosen'] = {step.options!r}")
             if self._breach.subject["kind"] == "checkpoint-file" and "checkpoint" in used_names(*calls):
@@ -80,7 +102,9 @@ class Script:
             else:
                 lines += calls
         passed = "The output is right this time." if self._breach.is_a_race else "The bug does not show."
-        return [*lines, "", *self._verdict, f"print({passed!r})"]
+        together = ["dist.barrier()"] * bool(self._brief.ranks)
+        verdict = [*together, *self._verdict] if self._verdict and not self._brief.shows_early else []
+        return [*lines, "", *verdict, *together, f"print({passed!r})"]
 
     def _baseline(self) -> list[str]:
         if self._breach.subject["kind"] != "memory":
@@ -110,10 +134,11 @@ class Script:
             taken = ["else:", "    sys.exit('BUG: an invalid step was not refused')"]
             return ["try:", *indent(calls), *refused, *taken]
         if self._breach.clause == "accepts-valid.no-hang":
-            return [
-                f"faulthandler.dump_traceback_later({self._seconds:g}, exit=True)  # exits with 1",
-                *calls,
-            ]
+            seconds = ranks.HANG_SECONDS if self._brief.ranks else self._seconds
+            # The barrier that follows must not answer a rank that still waits.
+            apart = ["faulthandler.cancel_dump_traceback_later()", f"time.sleep({seconds + 1:g})"]
+            watch = f"faulthandler.dump_traceback_later({seconds:g}, exit=True)  # exits with 1"
+            return [watch, *calls, *apart * bool(self._brief.ranks)]
         if self._breach.subject.get("when") == "peak":
             reset = f"torch.cuda.reset_peak_memory_stats({self._breach.subject['device']!r})"
             return ["gc.collect()", reset, *calls]
@@ -128,10 +153,14 @@ class Script:
     def _assemble(self, recorded: Mapping[Call, list[str]]) -> str:
         guarded = self._breach.is_an_error and self._brief.steps[-1].op == "forward"
         main = re.sub(r"\n{3,}", "\n\n", "\n".join(_without_unused(self._lines(recorded), guarded)))
-        first = [OTHER_ERRORS, *[CRASH] * (self._breach.clause == "accepts-valid.no-crash")]
+        first = [OTHER_ERRORS, *[CRASH] * (self._breach.clause == "accepts-valid.no-crash" and not self._brief.ranks)]
         standard, others, copies = self._definitions.needed_by("\n".join([*first, *self._blocks, main]))
         head = "\n\n".join(["\n".join(standard), *first, "\n".join(others)])
         return "\n\n\n".join([head, *copies, *self._blocks, main]) + "\n"
+
+
+def _is_folder(line: str) -> bool:
+    return line.endswith(" = tempfile.mkdtemp()")
 
 
 def _without_unused(lines: list[str], guarded: bool) -> list[str]:
@@ -147,7 +176,7 @@ def _without_unused(lines: list[str], guarded: bool) -> list[str]:
     for index, line in enumerate(lines):
         if isinstance(line, Expectation) and not (index == last and (compared or guarded)):
             continue
-        if line.endswith(" = tempfile.mkdtemp()") and line.split()[0] not in needed:
+        if _is_folder(line) and line.split()[0] not in needed:
             continue
         if mirrored or not isinstance(line, Mirror):
             named = compared and index >= last

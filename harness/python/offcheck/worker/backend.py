@@ -5,6 +5,8 @@ import os
 from contextlib import nullcontext
 from pathlib import Path
 
+from torch import Tensor, nn
+
 from offcheck.adapter import Adapter
 from offcheck.contract import UNPROMISED
 from offcheck.networks.trace import TRACE
@@ -24,10 +26,13 @@ from offcheck.worker.lines import Tracer
 from offcheck.worker.look import snapshot
 from offcheck.worker.machine import Counters, Machine, Simulated
 from offcheck.worker.races import Tracker
+from offcheck.worker.ranks import sharing
 from offcheck.worker.real import warm
 from offcheck.worker.real.session import Session
 
 _FEW_OBJECTS = 1000
+Following = tuple[bool, str | None]
+"""Whether all lines of the library are traced, and the file of the changed statements that are."""
 
 
 class Backend:
@@ -48,6 +53,28 @@ class Backend:
         self.tracer = Tracer(adapter)
         self._watch = ChangeWatch()
         self._real = Session(adapter, machine, operations, self._races)
+        self.is_rank = False
+        self.mapped: list[sharing.Mapping] = []
+        """The shared memory of a rank, if its last look had to know."""
+
+    def following(self) -> Following:
+        return self.tracer.is_on, self._watch.file
+
+    def follow(self, following: Following) -> None:
+        """Has a rank trace what the worker does."""
+        tracing, file = following
+        if tracing != self.tracer.is_on:
+            self.tracer.switch(tracing)
+        if file != self._watch.file:
+            _ = self._watch.start(file) if file else self._watch.stop()
+
+    def root(self, number: int) -> nn.Module:
+        return self._case.model(number).root
+
+    def _place_of(self, value: Tensor) -> str | None:
+        if not sharing.place_of(value.data_ptr(), self.mapped):
+            self.mapped = sharing.mappings()
+        return sharing.place_of(value.data_ptr(), self.mapped)
 
     def about_adapter(self, request: Json) -> Json:
         """Returns the whole reply."""
@@ -160,15 +187,16 @@ class Backend:
 
     def look(self, values: bool) -> Json:
         """Returns the whole reply."""
+        self.mapped, locate = [], self._place_of if self.is_rank else None
         try:
             models = sorted(self._case.models.items())
-            now = [snapshot(model.root, self._adapter, self._blame, values) for _, model in models]
+            now = [snapshot(model.root, self._adapter, self._blame, values, locate) for _, model in models]
         except Broken:
             raise
         except Exception as error:
             raise self._blame.adapter_error(error) from None
         earlier, self._looked = self._looked, now
-        return {"unchanged": {}} if self._brief and now == earlier else {"looked": now}
+        return {"unchanged": {}} if self._brief and not self.is_rank and now == earlier else {"looked": now}
 
     def reopen(self, folder: str) -> Json:
         if type(self._adapter).reopen is Adapter.reopen:

@@ -35,6 +35,7 @@ def declared(adapter: Adapter, operations: Collection[str]) -> list[Json]:
             for name, values in options.values.items():
                 entry = {"operation": operation, "name": name, "stored_only": stored_only}
                 entry["for_streams"] = name in options.of_streams
+                entry |= {"for_ranks": True} if options.of_ranks else {}
                 entry["values"] = _labels(adapter, attribute, name, values)
                 if found.setdefault((operation, name), entry) is not entry:
                     raise Broken(f"{place_of(adapter, name)}: `{operation}` has two options named `{name}`")

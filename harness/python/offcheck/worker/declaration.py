@@ -57,6 +57,9 @@ def declare(adapter: Adapter, machine: Machine) -> Json:
     for refusal in adapter.refusals.values():
         check_name(adapter, "refusals", refusal, get_args(Refusal), "a refusal")
     added = {*_names(adapter, "added", offered, "one of its operations"), *_added_to_built_in(adapter)}
+    if "ranks" in accepts:
+        raise Broken(f"{place_of(adapter, 'ranks')}: write `ranks = True`, and take it out of `accepts`")
+    accepts += ["ranks"] * (machine.forks and _has_ranks(adapter))
     if "many-devices" in accepts:
         machine.add_accelerators()
     preparing = {_PREPARING[name] for name in accepts if name in _PREPARING}
@@ -94,6 +97,13 @@ def _defines(adapter: Adapter | type[Adapter], method: str) -> bool:
 def offered_by(adapter: Adapter | type[Adapter]) -> set[str]:
     offered = {operation for operation, method in METHODS.items() if _defines(adapter, method)}
     return offered | {"copy"} if adapter.copies and callable(adapter.copy) else offered
+
+
+def _has_ranks(adapter: Adapter) -> bool:
+    """What a built-in adapter says is nothing about the methods that a subclass adds."""
+    owner = next(cls for cls in type(adapter).__mro__ if "ranks" in vars(cls))
+    is_inherited = owner is not type(adapter) and owner.__module__.startswith(BUILT_IN_PACKAGE)
+    return adapter.ranks is True and not is_inherited
 
 
 def _added_to_built_in(adapter: Adapter) -> set[str]:

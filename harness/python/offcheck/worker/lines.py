@@ -77,10 +77,12 @@ class Tracer:
     def __init__(self, adapter: Adapter) -> None:
         self._name = cache(partial(name_in_library, adapter))
         self._lines = Lines(lambda code: self._name(code.co_filename))
+        self.is_on = False
 
     def switch(self, on: bool) -> list[Json]:
         """Starts or stops. Returns the lines run since the last start."""
         self._lines.switch(on)
+        self.is_on = on
         return [
             {"file": self._name(path), "function": function, "line": number, "text": printable(text)}
             for (path, number), function in self._lines.take().items()

@@ -1,6 +1,6 @@
 """Describing a model between actions, as the protocol's `Snapshot`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from torch import Tensor, nn
 
@@ -12,8 +12,11 @@ from offcheck.wire import Json
 from offcheck.worker.answers import expect
 from offcheck.worker.blame import Blame
 
+Locate = Callable[[Tensor], str | None]
+"""Says where in shared memory a tensor is."""
 
-def snapshot(model: nn.Module, adapter: Adapter, blame: Blame, values: bool) -> Json:
+
+def snapshot(model: nn.Module, adapter: Adapter, blame: Blame, values: bool, locate: Locate | None = None) -> Json:
     tensors, hooked = {}, {}
     with adapter.inspecting(model):
         for path, module in model.named_modules(remove_duplicate=False):
@@ -23,7 +26,7 @@ def snapshot(model: nn.Module, adapter: Adapter, blame: Blame, values: bool) -> 
                 full_name = f"{path}.{name}" if path else name
                 seen = tensors[full_name] = _slot(role, slot)
                 try:
-                    _read(seen, slot, adapter.stored(model, full_name), adapter, values)
+                    _read(seen, slot, adapter.stored(model, full_name), adapter, values, locate)
                 except Exception as error:
                     seen["error"] = blame.failed_read(error)
     return {"tensors": tensors, "hooked": hooked}
@@ -56,7 +59,7 @@ def _slot(role: str, slot: Tensor) -> Json:
     return seen
 
 
-def _read(seen: Json, slot: Tensor, stored: Stored | None, adapter: Adapter, values: bool) -> None:
+def _read(seen: Json, slot: Tensor, stored: Stored | None, adapter: Adapter, values: bool, locate: Locate | None) -> None:
     if stored is None:
         if values and not slot.is_meta:
             seen["value"] = encode(slot)
@@ -69,6 +72,8 @@ def _read(seen: Json, slot: Tensor, stored: Stored | None, adapter: Adapter, val
     value = stored.read()
     expect(adapter, "stored", value, isinstance(value, Tensor), "a Stored whose `read` gives a tensor")
     seen["value"] = encode(value)
+    if locate and stored.tier == "cpu":
+        seen["shared"] = locate(value)
     loaded = slot if stored.loaded is None else stored.loaded()
     if loaded is not None and not loaded.is_meta:
         seen["loaded"] = encode(loaded)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-import signal
 import traceback
 from typing import TYPE_CHECKING, NoReturn
 
 from offcheck.wire import Broken, Json, Wire, printable
+from offcheck.worker.exits import describe
 from offcheck.worker.startup import start
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def _supervise(wire: Wire, backend: Backend) -> None:
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         if status == HUNG_UP:
             return
-        wire.send({"ready": {}} if status == REFRESH else {"died": {"how": _describe(status)}})
+        wire.send({"ready": {}} if status == REFRESH else {"died": {"how": describe(status)}})
 
 
 def _be_the_fork(wire: Wire, backend: Backend) -> NoReturn:
@@ -71,27 +71,33 @@ def _be_the_fork(wire: Wire, backend: Backend) -> NoReturn:
         os._exit(status)
 
 
-def _describe(status: int) -> str:
-    if status >= 0:
-        return f"exit status: {status}"
-    names = {known.value: f" ({known.name})" for known in signal.Signals}
-    return f"signal: {-status}{names.get(-status, '')}"
-
-
 def _answer(wire: Wire, backend: Backend) -> int:
     """Answers requests, and returns the status that says why it stopped."""
+    from offcheck.worker.ranks.team import Team
+
+    team = Team(backend, _reply_or_error)
     while True:
         try:
             request = wire.receive()
+            # The ranks are forks of this process as it was, with the real model that it had open then.
+            if request is None or request[0] == "refresh" or {"open", "warm"} & request[1].keys():
+                team.stop()
             if request is None:
                 return HUNG_UP
             if request[0] == "refresh":
                 backend.refresh()
                 return REFRESH
-            reply = _reply(backend, *request)
+            reply = team.relay(**request[1]) if request[0] == "ranks" else _reply(backend, *request)
         except Exception as error:
             reply = _error_reply(error)
         wire.send(reply)
+
+
+def _reply_or_error(backend: Backend, request: str, fields: Json) -> Json:
+    try:
+        return _reply(backend, request, fields)
+    except Exception as error:
+        return _error_reply(error)
 
 
 def _reply(backend: Backend, request: str, fields: Json) -> Json:

@@ -101,6 +101,8 @@ CLAUSES = frozenset(
         "bounded-memory.moved",
         "bounded-memory.read",
         "bounded-memory.allocated",
+        "bounded-memory.shared",
+        "bounded-memory.shared-freed",
         "recovers.forward",
         "recovers.surgery",
         "recovers.layout",
@@ -151,6 +153,7 @@ OPT_IN_FEATURES = frozenset(
         "forward-in-scope",
         "write-in-scope",
         "shared-folder",
+        "ranks",
         "out-of-memory",
         "forward-fault",
         "write-fault",
@@ -255,6 +258,10 @@ STANDARD_FEATURES = frozenset(
         "reload",
         "error-in-scope",
         "two-models",
+        "placeholders",
+        "placeholder-dtype",
+        "sliced",
+        "late-rank",
         "address-reuse",
     }
 )

@@ -18,8 +18,8 @@ use std::{
     time::Duration,
 };
 
-use clap::{ArgGroup, Args};
-use offcheck_protocol::real::Program;
+use clap::{ArgGroup, Args, builder::RangedU64ValueParser};
+use offcheck_protocol::{Devices, Feature, real::Program};
 use search::Extras;
 
 use super::{
@@ -27,11 +27,12 @@ use super::{
     update_known,
 };
 use crate::{
+    case::MOST_RANKS,
     report::{Attempt, Report, text},
     source::Shard,
     support::error::{Error, Exit, Result},
     worker::{
-        Subject,
+        Subject, Worker,
         subject::{defaults, seconds},
     },
 };
@@ -110,6 +111,10 @@ pub struct Search {
     /// After `--`, the program's arguments. {model} is a private copy of --model, and {out} an empty folder
     #[arg(value_name = "ARGS", requires = "program")]
     pub args: Vec<String>,
+    /// Run every case in this many processes over torch.distributed, from 1 to 8 [default: 2 in a few cases of a
+    /// backend that can]
+    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=MOST_RANKS as u64), conflicts_with = "program")]
+    pub ranks: Option<usize>,
     /// Report which statements, branches and parameters of the library's offloading code ran
     #[arg(long)]
     pub coverage: bool,
@@ -170,6 +175,28 @@ impl Search {
             _ => return Ok(()),
         };
         Err(Error::Usage(problem.into()))
+    }
+
+    /// The processes of every case, if the user has asked for more than one.
+    fn several_ranks(&self) -> Option<usize> {
+        self.ranks.filter(|ranks| *ranks > 1)
+    }
+
+    fn check_ranks(&self, worker: &Worker) -> Result<()> {
+        let problem = match worker.launch.python {
+            _ if self.several_ranks().is_none() || worker.capabilities.allows(Feature::Ranks) => {
+                return Ok(());
+            }
+            None => "it takes a Python adapter",
+            _ if worker.devices == Devices::Cuda => {
+                "ranks are forked, which real GPUs do not allow: use --devices sim"
+            }
+            _ => "its adapter does not say `ranks = True`",
+        };
+        Err(Error::Usage(format!(
+            "--ranks: {} cannot run in several processes: {problem}",
+            worker.launch.name
+        )))
     }
 
     fn program(&self) -> Option<Program> {

@@ -89,6 +89,7 @@ fn run_in(attempt: &mut Attempt, search: &Search, extras: &Extras<'_>, console: 
         )
     });
     let mut workers = workers?;
+    search.check_ranks(&workers[0])?;
     let chosen = chosen?.map(|(source, older)| Baseline::new(source, older, &workers[0].capabilities));
 
     let mut ledger = Ledger::new(&search.subject, &workers[0], out);

@@ -24,7 +24,8 @@ pub fn of(
         ("--step-timeout", search.subject.step_timeout.as_secs_f64().to_string()),
         ("--memory-limit", search.subject.memory_limit.to_string()),
     ];
-    settings.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+    let ranks = search.ranks.map(|ranks| ("--ranks", ranks.to_string()));
+    settings.into_iter().chain(ranks).map(|(name, value)| (name.to_owned(), value)).collect()
 }
 
 /// By their contents, since each machine may have the file in another place.

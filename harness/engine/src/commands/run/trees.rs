@@ -76,6 +76,7 @@ impl<'a> Trees<'a> {
         let surveyed = if search.baseline.is_some() { stored::corpus()? } else { Vec::new() };
         let (first, step) = search.shard.map_or((0, 1), |shard| (shard.index - 1, shard.count));
         let mut numbered = source::Source::new(seed, worker.capabilities.clone(), tree, steering)?;
+        numbered.ranks = search.ranks;
         numbered.mostly_small = search.cases_asked().is_none() && extras.enough.is_none();
         Ok(Self {
             numbered,

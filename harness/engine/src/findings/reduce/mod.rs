@@ -1,6 +1,7 @@
 //! Making a failing case as small as it can be while it fails in the same way.
 
 mod devices;
+mod ranks;
 mod real;
 mod steps;
 mod tree;
@@ -44,6 +45,7 @@ struct Edits {
 }
 
 const TREE_PASSES: &[Pass] = &[
+    ranks::fewer,
     steps::drop_steps,
     tree::drop_modules,
     tree::drop_tensors,
@@ -55,8 +57,9 @@ const TREE_PASSES: &[Pass] = &[
 const TREE: Edits = Edits {
     passes: TREE_PASSES,
     removals: TREE_PASSES,
-    gentle: &[steps::simplify, tree::drop_tensors, tree::simplify, tree::rename],
+    gentle: &[ranks::fewer, steps::simplify, tree::drop_tensors, tree::simplify, tree::rename],
     nearby: &[
+        ranks::fewer,
         steps::simplify,
         tree::drop_tensors,
         tree::simplify,
@@ -95,7 +98,14 @@ fn measure_tree(case: &mut Case) -> Measures {
     }
     case.steps = kept;
     let unusual = tags.iter().filter(|tag| tag.is_unusual()).count();
-    let size = [case.steps.len(), unusual, modules, tensors, tags.total(), steps::tight_budgets(case)];
+    let size = [
+        case.steps.len(),
+        unusual,
+        modules,
+        tensors,
+        tags.total() + case.processes(),
+        steps::tight_budgets(case),
+    ];
     Some((tags, size))
 }
 

@@ -18,6 +18,7 @@ mod memory;
 mod net;
 mod placement;
 mod prepare;
+mod ranks;
 mod structure;
 mod surgery;
 
@@ -156,6 +157,7 @@ macro_rules! take {
 
 impl<'a> World<'a> {
     pub fn new(case: &'a Case, folder: &'a Path) -> Located<Self> {
+        ranks::check_case(case)?;
         Ok(Self {
             case,
             folder,
@@ -172,6 +174,7 @@ impl<'a> World<'a> {
     /// The tags of the case before its first step.
     pub fn initial_tags(&self) -> Tags {
         let mut tags = tree_features(&self.nets[0]);
+        tags.extend(&self.case.tags_of_ranks());
         let on_device = self.case.device != Device::Cpu;
         tags.add_if(on_device, Feature::StartOnDevice);
         tags.add_if(on_device, Feature::Accelerator);
@@ -218,6 +221,7 @@ impl<'a> World<'a> {
             next = self.unmoved();
         }
         self.check_fault(step, &mut plan)?;
+        self.check_ranks(step, &mut plan)?;
         Ok((next, plan))
     }
 

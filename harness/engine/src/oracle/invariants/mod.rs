@@ -14,6 +14,7 @@ mod rollback_restores;
 mod round_trip;
 mod same_output;
 mod same_state;
+mod shared;
 mod single_device_collapse;
 mod state_diff;
 mod stays_meta;
@@ -36,6 +37,7 @@ pub use bounded_memory::judge_end;
 pub use cost::Cost;
 pub use no_race::judge_order;
 pub use recovers::clause_for as recovery_clause;
+pub use shared::{judge_shared_left, judge_sharing};
 pub use state_diff::StateDiff;
 
 use super::evidence::{Fact, Mismatch, Topic};

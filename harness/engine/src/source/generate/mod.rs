@@ -17,6 +17,7 @@
 mod maps;
 mod options;
 mod propose;
+mod ranks;
 mod shapes;
 mod steps;
 mod tensors;
@@ -39,6 +40,9 @@ use crate::{
     support::dice::Dice,
 };
 
+/// The percentage of cases that have two processes. Each takes about as long as four others.
+const WITH_RANKS: usize = 6;
+
 /// The part of the capabilities that one case goes looking for.
 struct Swarm<'a> {
     capabilities: &'a Capabilities,
@@ -47,11 +51,12 @@ struct Swarm<'a> {
     breadth: usize,
     /// A small case has few places for a feature, so it tries harder at each.
     small: bool,
+    ranks: usize,
 }
 
 impl<'a> Swarm<'a> {
     fn new(capabilities: &'a Capabilities, seed: u64) -> Self {
-        Self { capabilities, seed, breadth: Dice::new(seed).one_of([15, 35, 55, 75]), small: false }
+        Self { capabilities, seed, breadth: Dice::new(seed).one_of([15, 35, 55, 75]), small: false, ranks: 1 }
     }
 
     fn rolls(&self, chance: usize, dice: &mut Dice) -> bool {
@@ -127,6 +132,8 @@ pub(crate) struct Choices {
     /// Other than 0 only in a case that was varied from another.
     options: u64,
     small: bool,
+    /// How many processes it has, if the backend can have several.
+    pub ranks: usize,
 }
 
 fn draws(most: usize) -> impl Strategy<Value = Vec<u64>> {
@@ -144,6 +151,7 @@ impl Choices {
                 steps,
                 options: 0,
                 small: false,
+                ranks: if Dice::new(swarm).with("share").percent(WITH_RANKS) { 2 } else { 1 },
             },
         )
     }
@@ -172,7 +180,7 @@ impl Choices {
     }
 
     fn swarm<'a>(&self, capabilities: &'a Capabilities) -> Swarm<'a> {
-        Swarm { small: self.small, ..Swarm::new(capabilities, self.swarm) }
+        Swarm { small: self.small, ranks: self.ranks, ..Swarm::new(capabilities, self.swarm) }
     }
 
     fn tree(&self, swarm: &Swarm<'_>) -> Case {
@@ -183,21 +191,20 @@ impl Choices {
     pub(crate) fn resolve(&self, capabilities: &Capabilities) -> Case {
         let swarm = self.swarm(capabilities);
         let tied = swarm.grow(self.tree(&swarm), &self.ties, tensors::add_tie);
-        let mut case = swarm.grow(tied, &[self.swarm], tree::vary_forwards);
-        case.steps = self.steps(&case, &swarm);
-        case
+        self.with_steps(swarm.grow(tied, &[self.swarm], tree::vary_forwards), &swarm)
     }
 
     /// The given tree with other steps.
     pub(crate) fn resolve_on(&self, tree: &Case, capabilities: &Capabilities) -> Case {
-        let steps = self.steps(tree, &self.swarm(capabilities));
-        Case { steps, about: Default::default(), ..tree.clone() }
+        self.with_steps(Case { about: Default::default(), ..tree.clone() }, &self.swarm(capabilities))
     }
 
-    fn steps(&self, tree: &Case, swarm: &Swarm<'_>) -> Vec<Step> {
-        let mut steps = steps::resolve(tree, swarm, &self.steps);
-        options::choose(&mut steps, swarm, self.options);
-        steps
+    fn with_steps(&self, mut tree: Case, swarm: &Swarm<'_>) -> Case {
+        ranks::spread(&mut tree, swarm);
+        let mut steps = steps::resolve(&tree, swarm, &self.steps);
+        options::choose(&mut steps, swarm, self.options, tree.ranks.is_some());
+        ranks::delay(&mut steps, &tree, swarm);
+        Case { steps, ..tree }
     }
 
     /// These choices with a few drawn again, added or dropped.

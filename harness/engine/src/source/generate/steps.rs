@@ -35,7 +35,7 @@ pub fn resolve(tree: &Case, swarm: &Swarm<'_>, choices: &[u64]) -> Vec<Step> {
     let Some(mut sequence) = Sequence::new(tree, swarm) else { return Vec::new() };
     let mut dice = Dice::new(swarm.seed).with("steps");
     sequence.owes_fault = dice.percent(FAULTY_CASES) && !swarm.small;
-    if !sequence.open_with_shapes() && dice.percent(85) {
+    if tree.placeholders.is_some() || (!sequence.open_with_shapes() && dice.percent(85)) {
         sequence.add(
             &mut dice,
             &[(6, Operation::Dispatch), (4, Operation::Offload), (3, Operation::Plan), (3, Operation::Load)],

@@ -3,6 +3,7 @@
 use offcheck_protocol::{Clause, Invariant, Status};
 use serde::{Deserialize, Serialize};
 
+use super::Rank;
 use crate::{
     case::{Case, Tags},
     oracle::{evidence::Mismatch, exact::Net, twin::Site},
@@ -27,6 +28,8 @@ pub struct Failure {
     pub unpromised: Option<String>,
     /// Where it lies in a real model.
     pub site: Option<Site>,
+    /// Which of several processes showed it.
+    pub rank: Option<Rank>,
 }
 
 /// The type of an error, and the function that raised it.

@@ -5,6 +5,7 @@ mod cost;
 mod failure;
 mod files;
 mod lines;
+mod ranks;
 pub mod real;
 mod scratch;
 mod session;
@@ -25,6 +26,7 @@ use crate::{
 };
 pub use failure::{Failure, Raised, Symptom};
 pub use lines::{Lines, lines, traced};
+pub use ranks::Rank;
 pub use trial::{Decline, Ran, Trial};
 
 /// Alters what each case on a worker appears to have broken, so that confirming and reducing follow only
@@ -54,7 +56,7 @@ fn once(worker: &mut Worker, case: &Case) -> Result<Trial> {
 
 /// The verdict on a step that crashed or hung. That is an error if the backend says nothing of the clause.
 fn breakdown(worker: &mut Worker, step: usize, how: Breakdown) -> Result<Verdicts> {
-    let clause = if matches!(how, Breakdown::Hung(_)) { Clause::ValidNoHang } else { Clause::ValidNoCrash };
+    let clause = if how.is_hang() { Clause::ValidNoHang } else { Clause::ValidNoCrash };
     if worker.capabilities.stance(clause) == Stance::NotClaimed {
         return Err(worker.broken(&format!("step {} failed: {how}", step + 1)));
     }

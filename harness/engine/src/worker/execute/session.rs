@@ -3,8 +3,8 @@
 use std::{collections::BTreeMap, rc::Rc};
 
 use offcheck_protocol::{
-    Action, Answer, Clause, Feature, Operation, Outcome, Reply, Request, Status, Unpromised, Value,
-    race::Order,
+    Action, Answer, Clause, Feature, Operation, Outcome, Reply, Request, Snapshot, Status, Unpromised, Value,
+    ranks::Ask,
 };
 use strum::VariantArray;
 
@@ -13,6 +13,7 @@ use super::{
     contact::{self, Contact},
     cost,
     files::{self, Files},
+    ranks::{self, Rank, Replies},
     scratch,
 };
 use crate::{
@@ -55,7 +56,8 @@ pub fn run(worker: &mut Worker, case: &Case) -> Result<Trial, Error> {
         files,
         tags: world.initial_tags(),
         world,
-        observation: Observation::default(),
+        observations: Vec::new(),
+        rank: None,
         trial: Trial::default(),
         index: 0,
         contact: Contact::None,
@@ -79,7 +81,10 @@ struct Session<'a> {
     files: Files,
     world: World<'a>,
     tags: Tags,
-    observation: Observation,
+    /// The last look at each process.
+    observations: Vec<Observation>,
+    /// The one of several that is being judged.
+    rank: Option<Rank>,
     trial: Trial,
     /// The step under way.
     index: usize,
@@ -91,23 +96,28 @@ struct Session<'a> {
 
 impl<'a> Session<'a> {
     fn play(&mut self) -> Flow<()> {
-        self.set_up(&Request::Begin { reuse: self.case.reuse })?;
-        let net = &self.world.nets[0];
-        self.build(0, Action::Build { tree: net.to_wire(net.root, false), device: self.case.device })?;
+        self.set_up(self.to_all(&Request::Begin { reuse: self.case.reuse }))?;
+        let builds = (0..self.case.processes()).map(|rank| building(0, self.world.first_build(rank)));
+        self.build(Ask { requests: builds.collect(), sliced: self.case.sliced, ..Ask::default() })?;
         // Reading the fresh model costs time, and the smoke check has shown that it is built right.
-        self.observation.values = true;
+        self.observations.iter_mut().for_each(|it| it.values = true);
         for (index, step) in self.case.steps.iter().enumerate() {
             self.index = index;
             self.step(step)?;
         }
         self.index = self.case.steps.len();
-        match self.ask(&Request::End {})? {
-            Reply::Ended { memory: Some(memory) } => {
-                self.record(invariants::judge_end(&memory, self.used_device), None)
+        let Replies { each, shared, .. } = self.ask(self.to_all(&Request::End {}))?;
+        for (rank, reply) in each {
+            let Reply::Ended { memory } = reply else { return Err(self.unexpected("ended")) };
+            let mut verdicts =
+                memory.map(|memory| invariants::judge_end(&memory, self.used_device)).unwrap_or_default();
+            if self.case.processes() > 1 {
+                invariants::judge_shared_left(shared, &mut verdicts);
             }
-            Reply::Ended { memory: None } => Ok(()),
-            _ => Err(self.unexpected("ended")),
+            self.turn_to(rank, false);
+            self.record(verdicts, None)?;
         }
+        Ok(())
     }
 
     fn judge_breakdown(&mut self, stop: Breakdown) -> Result<(), Error> {
@@ -116,8 +126,17 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
-    fn ask(&mut self, request: &Request) -> Flow<Reply> {
-        self.worker.ask(request)?.map_err(Stop::Broke)
+    fn to_all(&self, request: &Request) -> Ask {
+        ranks::to_all(self.case.processes(), request)
+    }
+
+    fn ask(&mut self, ask: Ask) -> Flow<Replies> {
+        self.rank = None;
+        ranks::ask(self.worker, ask)?.map_err(Stop::Broke)
+    }
+
+    fn turn_to(&mut self, number: usize, early: bool) {
+        self.rank = self.case.ranks.map(|_| Rank { number, early });
     }
 
     fn unexpected(&mut self, wanted: &str) -> Stop {
@@ -125,18 +144,24 @@ impl<'a> Session<'a> {
     }
 
     /// Asks for something that is no work of the library's, so that any failure is an error.
-    fn set_up(&mut self, request: &Request) -> Flow<Outcome> {
-        let problem = match self.worker.ask(request)? {
-            Ok(Reply::Ready {}) => return Ok(Outcome::default()),
-            Ok(Reply::Acted(outcome)) => match outcome.status {
-                Status::Done => return Ok(outcome),
-                Status::Declined { reason } => return Err(self.decline(reason)),
-                Status::Raised { error, message, .. } => format!("{error}: {message}"),
-            },
-            Ok(_) => "a reply of the wrong kind".to_owned(),
-            Err(breakdown) => breakdown.to_string(),
+    fn set_up(&mut self, ask: Ask) -> Flow<Vec<Outcome>> {
+        let broken = |worker: &mut Worker, problem: &str| {
+            Stop::from(worker.broken(&format!("it cannot set up the model of a case: {problem}")))
         };
-        Err(self.worker.broken(&format!("it cannot set up the model of a case: {problem}")).into())
+        let replies =
+            ranks::ask(self.worker, ask)?.map_err(|how| broken(self.worker, &how.to_string()))?;
+        let outcome = |(_, reply)| match reply {
+            Reply::Ready {} => Ok(Outcome::default()),
+            Reply::Acted(outcome) => match outcome.status {
+                Status::Done => Ok(outcome),
+                Status::Declined { reason } => Err(self.decline(reason)),
+                Status::Raised { error, message, .. } => {
+                    Err(broken(self.worker, &format!("{error}: {message}")))
+                }
+            },
+            _ => Err(broken(self.worker, "a reply of the wrong kind")),
+        };
+        replies.each.into_iter().map(outcome).collect()
     }
 
     fn decline(&mut self, reason: String) -> Stop {
@@ -144,10 +169,9 @@ impl<'a> Session<'a> {
         Stop::Judged
     }
 
-    fn build(&mut self, model: usize, action: Action) -> Flow<()> {
-        let outcome =
-            self.set_up(&Request::Act { model, action, fault: None, options: Default::default() })?;
-        self.observation = self.look(&outcome, false, self.world.nets.len())?;
+    fn build(&mut self, ask: Ask) -> Flow<()> {
+        let outcomes = self.set_up(ask)?;
+        self.observations = self.look(outcomes.iter(), false, self.world.nets.len())?;
         Ok(())
     }
 
@@ -199,7 +223,7 @@ impl<'a> Session<'a> {
             (plan.load.take(), &mut plan.action)
         {
             *checkpoint = self.files.provide(&contents)?;
-            self.build(plan.model, skeleton)?;
+            self.build(self.to_all(&building(plan.model, skeleton)))?;
         }
         match &plan.action {
             Action::Dispatch { layout, .. }
@@ -218,13 +242,17 @@ impl<'a> Session<'a> {
         next: &World<'a>,
         retry: bool,
     ) -> Flow<(Ending, Option<Answer>)> {
-        cost::start(self.worker)?;
-        let (outcome, order) = self.act(step, plan, next, retry)?;
-        let cost = cost::finish(self.worker)?;
+        // The work of several processes is not counted.
+        let is_alone = self.case.ranks.is_none();
+        is_alone.then(|| cost::start(self.worker)).transpose()?;
+        let mut outcomes = self.act(step, plan, next, retry)?;
+        let cost = is_alone.then(|| cost::finish(self.worker)).transpose()?.unwrap_or_default();
+        // All of them have ended alike.
+        let outcome = &outcomes[0].1;
         if let Status::Declined { reason } = &outcome.status {
             return Err(self.decline(reason.clone()));
         }
-        let ending = Ending::of(plan, &outcome);
+        let ending = Ending::of(plan, outcome);
         // A library that plans again may leave out the device on which an allocation has failed.
         let may_replan = plan.tags.has(Feature::PlannedMap) && step.fault == Some(FaultKind::OutOfMemory);
         if may_replan && outcome.fired && ending == Ending::Taken {
@@ -232,19 +260,40 @@ impl<'a> Session<'a> {
             self.trial.cut_at = Some(self.index);
             return Err(Stop::Judged);
         }
-        self.check_answer(step.op.operation(), &outcome, ending)?;
-        let mut now = match ending {
+        outcomes
+            .iter()
+            .try_for_each(|(_, outcome)| self.check_answer(step.op.operation(), outcome, ending))?;
+        let each = outcomes.iter().map(|(_, outcome)| outcome);
+        let seen = match ending {
             // The state is undefined after these, and looking at it could only fail in new ways.
-            Ending::Raised | Ending::Unrefused => Observation::default(),
-            Ending::Taken => self.look(&outcome, self.wants_values(step, next), next.nets.len())?,
-            Ending::Refused | Ending::Faulted => self.look(&outcome, true, self.world.nets.len())?,
+            Ending::Raised | Ending::Unrefused => vec![Observation::default()],
+            Ending::Taken => self.look(each, self.wants_values(step, next), next.nets.len())?,
+            Ending::Refused | Ending::Faulted => self.look(each, true, self.world.nets.len())?,
         };
-        (now.cost, now.order) = (cost, order);
-        if let (Ending::Taken, Action::Save { folder, .. }) = (ending, &plan.action) {
-            now.saved = Some(files::read_saved(folder));
+        for ((rank, outcome), mut now) in outcomes.iter_mut().zip(seen) {
+            (now.cost, now.order) =
+                (cost.clone(), outcome.order.take().filter(|_| is_alone).unwrap_or_default());
+            if let (Ending::Taken, Action::Save { folder, .. }) = (ending, &plan.action) {
+                now.saved = Some(files::read_saved(folder));
+            }
+            self.judge(*rank, (plan, next), (outcome, ending, retry), now)?;
         }
+        match ending {
+            Ending::Raised | Ending::Unrefused => Err(Stop::Judged),
+            _ => Ok((ending, outcomes.swap_remove(0).1.answer)),
+        }
+    }
+
+    /// Judges what one process has made of the step under way.
+    fn judge(
+        &mut self,
+        rank: usize,
+        (plan, next): (&StepPlan, &World<'a>),
+        (outcome, ending, retry): (&Outcome, Ending, bool),
+        now: Observation,
+    ) -> Flow<()> {
         let (before, after) = (&self.world, if ending == Ending::Taken { next } else { &self.world });
-        let operation = step.op.operation();
+        let operation = self.case.steps[self.index].op.operation();
         // What a load starts from is a skeleton, whose values the oracle does not describe.
         let diff = if operation == Operation::Load && ending != Ending::Taken {
             StateDiff::default()
@@ -254,16 +303,19 @@ impl<'a> Session<'a> {
         let record = StepRecord {
             operation,
             plan,
-            outcome: &outcome,
+            outcome,
             ending,
             retry,
             before,
             after,
-            earlier: &self.observation,
+            earlier: &self.observations[rank],
             now: &now,
             diff,
         };
-        let verdicts = invariants::judge(&record);
+        let mut verdicts = invariants::judge(&record);
+        if rank > 0 {
+            invariants::judge_sharing(&record, &self.observations[0], &mut verdicts);
+        }
         let accelerators = self.worker.capabilities.allows(Feature::Accelerator);
         let (due, seen) =
             (Contact::due(&record, next), Contact::seen(&record, self.case.device, accelerators));
@@ -274,53 +326,76 @@ impl<'a> Session<'a> {
         if due.max(seen) == Contact::Moved {
             self.trial.moved = Some(self.contact == Contact::Moved);
         }
-        self.observation = Observation { damaged: !record.diff.values.is_empty(), ..now };
-        self.record(verdicts, Some(&outcome))?;
-        match ending {
-            Ending::Raised | Ending::Unrefused => Err(Stop::Judged),
-            _ => Ok((ending, outcome.answer)),
-        }
+        self.observations[rank] = Observation { damaged: !record.diff.values.is_empty(), ..now };
+        self.turn_to(rank, false);
+        self.record(verdicts, Some(outcome))
+    }
+
+    /// A rank that has yet to come to a step still has the model as it was, whatever the others have done.
+    fn judge_early(&mut self, rank: usize, models: Vec<Snapshot>) -> Flow<()> {
+        let seen = Observation { models: models.into(), values: true, ..Observation::default() };
+        let mut verdicts = Verdicts::default();
+        verdicts.check(Clause::StateValues, StateDiff::between(&self.world, &seen).first_value());
+        self.turn_to(rank, true);
+        self.record(verdicts, Some(&Outcome::default()))
     }
 
     /// Values are always read last, and before a step that must be shown to change none.
     fn wants_values(&self, step: &Step, next: &World<'_>) -> bool {
         let must_change_nothing = |step: &Step| {
             step.fault.is_some()
+                || step.late.is_some()
                 || next.after(step).is_ok_and(|(_, plan)| plan.expectation != Expectation::Accept)
         };
         step.probe || self.case.steps.get(self.index + 1).is_none_or(must_change_nothing)
     }
 
     /// Sends the action with its fault, unless this is the retry after that fault.
-    fn act(&mut self, step: &Step, plan: &StepPlan, next: &World<'a>, retry: bool) -> Flow<(Outcome, Order)> {
+    fn act(
+        &mut self,
+        step: &Step,
+        plan: &StepPlan,
+        next: &World<'a>,
+        retry: bool,
+    ) -> Flow<Vec<(usize, Outcome)>> {
         let kind = step.fault.filter(|_| !retry);
         let fault = kind.zip(step.at).and_then(|(kind, at)| kind.in_worker(at));
         let on_disk = kind.map_or(Ok(false), |kind| self.worker.disk_faults.arm(kind, step.at))?;
         let (action, options) = (plan.action.clone(), step.options.clone());
-        let reply = self.ask(&Request::Act { model: plan.model, action, fault, options });
+        let is_sound = |rank: usize| self.observations[rank].values && !self.observations[rank].damaged;
+        let has_values = !self.world.has_placeholders() && step.op.operation() != Operation::Load;
+        let ask = Ask {
+            late: step.late,
+            looks_first: has_values && step.late.is_some_and(is_sound),
+            ..self.to_all(&Request::Act { model: plan.model, action, fault, options })
+        };
+        let replies = self.ask(ask);
         let tally = if on_disk { self.worker.disk_faults.disarm()? } else { Tally::default() };
-        let mut outcome = match reply {
+        let Replies { each, early, .. } = match replies {
             Err(Stop::Broke(Breakdown::Crashed(_))) if tally.fired && kind == Some(FaultKind::Kill) => {
                 return Err(self.reopen(next));
             }
-            Ok(Reply::Acted(outcome)) => outcome,
-            Ok(_) => return Err(self.unexpected("acted")),
-            Err(stop) => return Err(stop),
+            replies => replies?,
         };
-        if let Some((reason, status)) = outcome.unusual.take() {
-            self.note_unusual(step.op.operation(), reason, status);
-        }
-        for Unpromised { reason, clauses } in &outcome.unpromised {
-            let clauses = if clauses.is_empty() { Clause::VARIANTS } else { clauses };
-            self.trial.release(&self.worker.capabilities, self.index, reason, clauses);
-        }
-        let order = outcome.order.take().unwrap_or_default();
-        outcome.fired = tally.fired || (outcome.fired && fault.is_some());
-        if let Some(kind) = kind {
-            let points = kind.points(&outcome.points).unwrap_or(tally.points);
-            self.trial.note_fault(self.index, (kind, step.at), outcome.fired, points, SWEPT_POINTS);
-        }
-        Ok((outcome, order))
+        step.late.zip(early).into_iter().try_for_each(|(rank, models)| self.judge_early(rank, models))?;
+        let outcome_of = |(rank, reply)| {
+            let Reply::Acted(mut outcome) = reply else { return Err(self.unexpected("acted")) };
+            self.turn_to(rank, false);
+            if let Some((reason, status)) = outcome.unusual.take() {
+                self.note_unusual(step.op.operation(), reason, status);
+            }
+            for Unpromised { reason, clauses } in &outcome.unpromised {
+                let clauses = if clauses.is_empty() { Clause::VARIANTS } else { clauses };
+                self.trial.release(&self.worker.capabilities, self.index, reason, clauses);
+            }
+            outcome.fired = tally.fired || (outcome.fired && fault.is_some());
+            if let Some(kind) = kind {
+                let points = kind.points(&outcome.points).unwrap_or(tally.points);
+                self.trial.note_fault(self.index, (kind, step.at), outcome.fired, points, SWEPT_POINTS);
+            }
+            Ok((rank, outcome))
+        };
+        each.into_iter().map(outcome_of).collect()
     }
 
     /// Makes an advisory of a habit that the library has left. The case goes on.
@@ -337,8 +412,8 @@ impl<'a> Session<'a> {
         *self.trial.faults.entry(FaultKind::Kill).or_default() += 1;
         let mut store = Ok(BTreeMap::new());
         for folder in files::folders_in_use(&self.world.stores()) {
-            match self.ask(&Request::Reopen { folder }) {
-                Ok(Reply::Reopened(more)) => {
+            match self.ask(self.to_all(&Request::Reopen { folder })).map(|mut it| it.each.pop()) {
+                Ok(Some((_, Reply::Reopened(more)))) => {
                     store = store.and_then(|all| Ok(all.into_iter().chain(more?).collect()))
                 }
                 Ok(_) => return self.unexpected("reopened"),
@@ -350,7 +425,7 @@ impl<'a> Session<'a> {
             Clause::CommitDurable,
             invariants::judge_reopened(&self.world.nets[0], &next.nets[0], &store),
         );
-        let (before, left) = (self.observation.disk, files::bytes_below(&self.world.stores()));
+        let (before, left) = (self.observations[0].disk, files::bytes_below(&self.world.stores()));
         verdicts.check(Clause::RecoversMemory, Topic::Store.exceeds(before, left));
         self.record(verdicts, None).err().unwrap_or(Stop::Judged)
     }
@@ -370,26 +445,29 @@ impl<'a> Session<'a> {
         if fits { Ok(()) } else { Err(self.unexpected("acted, with the answer that the action has")) }
     }
 
-    fn look(&mut self, outcome: &Outcome, values: bool, expected: usize) -> Flow<Observation> {
-        let models = match self.ask(&Request::Look { values })? {
-            Reply::Looked(models) => Rc::new(models),
-            Reply::Unchanged {} => self.observation.models.clone(),
-            _ => return Err(self.unexpected("looked")),
+    /// Looks at each process, after its outcome.
+    fn look<'o>(
+        &mut self,
+        outcomes: impl Iterator<Item = &'o Outcome>,
+        values: bool,
+        expected: usize,
+    ) -> Flow<Vec<Observation>> {
+        let replies = self.ask(self.to_all(&Request::Look { values }))?.each;
+        let (disk, tampered) = (files::bytes_below(&self.world.stores()), self.files.tampered());
+        let observation = |((rank, reply), outcome): ((usize, Reply), &Outcome)| {
+            let models = match (reply, self.observations.get(rank)) {
+                (Reply::Looked(models), _) => Rc::new(models),
+                (Reply::Unchanged {}, Some(earlier)) => earlier.models.clone(),
+                _ => return Err(self.unexpected("looked")),
+            };
+            if models.len() < expected {
+                return Err(self.unexpected(&format!("looked, with {expected} model(s)")));
+            }
+            let (memory, tampered) = (outcome.memory.clone(), tampered.clone());
+            self.used_device |= memory.iter().flat_map(|memory| &memory.devices).any(|usage| usage.peak > 0);
+            Ok(Observation { models, values, memory, disk, tampered, ..Observation::default() })
         };
-        if models.len() < expected {
-            return Err(self.unexpected(&format!("looked, with {expected} model(s)")));
-        }
-        self.used_device |=
-            outcome.memory.iter().flat_map(|memory| &memory.devices).any(|usage| usage.peak > 0);
-        let disk = files::bytes_below(&self.world.stores());
-        Ok(Observation {
-            models,
-            values,
-            memory: outcome.memory.clone(),
-            disk,
-            tampered: self.files.tampered(),
-            ..Observation::default()
-        })
+        replies.into_iter().zip(outcomes).map(observation).collect()
     }
 
     /// Stops the case if the verdicts end it.
@@ -424,6 +502,10 @@ impl<'a> Session<'a> {
         }
         let raised = outcome.filter(|outcome| !outcome.fired).and_then(|outcome| Raised::by(&outcome.status));
         let failure = Failure::new(self.case, self.index, self.tags.clone(), breaches);
-        Failure { raised, net: Some(self.goal()), ..failure }
+        Failure { raised, net: Some(self.goal()), rank: self.rank, ..failure }
     }
+}
+
+fn building(model: usize, action: Action) -> Request {
+    Request::Act { model, action, fault: None, options: Default::default() }
 }

@@ -44,7 +44,8 @@ class CompressedTensors(Structure):
     name = "compressed-tensors"
     version = compressed_tensors.__version__
     packages: Collection[str] = ("compressed_tensors", "accelerate")
-    offloading_code: Collection[str] = ("compressed_tensors/offload/*", "!*.__repr__")
+    offloading_code: Collection[str] = ("compressed_tensors/offload/*", "compressed_tensors/distributed/*", "!*.__repr__")
+    ranks = True
     generated_models = GENERATED
     placers = PLACERS
     # Not claimed, by design:
@@ -71,6 +72,8 @@ class CompressedTensors(Structure):
         "clean-removal.plain",
         "clean-removal.hooks",
         "bounded-memory.leak",
+        "bounded-memory.shared",
+        "bounded-memory.shared-freed",
         *(["round-trip.loaded", "round-trip.untouched"] if CAN_LOAD else []),
     )
     # There is no rollback, and nothing is said about what an error leaves behind. It is for inference,

@@ -7,6 +7,7 @@ from torch import nn
 
 from offcheck import Declined, Layout, Tier
 from offcheck.adapters.compressed_tensors import habits
+from offcheck.adapters.compressed_tensors.stores import is_first_rank
 from offcheck.adapters.trees import has_tied_buffers, own_tensors, shared_modules, ties
 
 SHARED = "a conversion offloads each name of a shared module, and the library refuses a second time"
@@ -24,6 +25,13 @@ def obstacle(module: nn.Module) -> str | None:
 
 
 def offload_through_accelerate(module: nn.Module, to: Tier, device: torch.device, layout: Layout) -> None:
+    """Of several ranks, only the first has a model that accelerate has offloaded."""
+    if is_first_rank():
+        _offload(module, to, device, layout)
+    habits.convert_from_accelerate(module)
+
+
+def _offload(module: nn.Module, to: Tier, device: torch.device, layout: Layout) -> None:
     tied = ties(module)
     try:
         if to == "cpu":
@@ -36,7 +44,6 @@ def offload_through_accelerate(module: nn.Module, to: Tier, device: torch.device
     for first, *others in tied:
         for owner, name in others:
             setattr(owner, name, getattr(*first))
-    habits.convert_from_accelerate(module)
 
 
 def convert_each(modules: list[nn.Module]) -> None:

@@ -78,16 +78,17 @@ def removing(model: nn.Module, onload: bool) -> Iterator[None]:
 @contextmanager
 def deleting(model: nn.Module, module: nn.Module, name: str) -> Iterator[None]:
     slot = _slots(module).get(name) if isinstance(module._parameters, DiskCache) else None
-    file = _file_of(slot)
+    file = file_of(slot)
     yield
     # Another name of a tie may still need it.
-    needed = (_file_of(other) for each in model.modules() for other in _slots(each).values())
-    if CHECKED and file and os.path.basename(file).startswith("ct_disk_cache") and file not in needed:
+    needed = (file_of(other) for each in model.modules() for other in _slots(each).values())
+    # Another rank may still need it, too.
+    if CHECKED and file and not torch.distributed.is_initialized() and os.path.basename(file).startswith("ct_disk_cache") and file not in needed:
         gone = not os.path.lexists(file) and slot not in DiskCache.index
         promised(gone, "DiskCache.__delitem__", "delete the file that it made for a tensor, and forget it")
 
 
-def _file_of(slot: torch.Tensor | None) -> str | None:
+def file_of(slot: torch.Tensor | None) -> str | None:
     file: str | None = DiskCache.index.get(slot, {}).get("safetensors_file")
     return file
 

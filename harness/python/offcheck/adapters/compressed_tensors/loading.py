@@ -1,5 +1,6 @@
 """`load_offloaded_model`: transformers loads a checkpoint, and compressed-tensors takes the model over."""
 
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,9 @@ class AutoModel:
 
     @classmethod
     def from_pretrained(cls, folder: Path, skeleton: nn.Module, dtype: Any, **options: Any) -> Any:
+        # In several processes the library first loads a model only to count its tensors.
+        if options.pop("tie_word_embeddings", None) is not None:
+            skeleton = deepcopy(skeleton)
         return from_pretrained(skeleton, folder, dtype, **options)
 
 

@@ -62,7 +62,9 @@ def _offload(module: nn.Module, runs: Any, rests: Any, folder: str | None) -> No
 def _offload_then_set(model: nn.Module, runs: Any, rests: Any, setter: str, folder: str | None) -> None:
     """Only the modules that the setter's rules would put elsewhere are offloaded first, to run on the CPU."""
     for module in model.modules():
-        if _left_to_setter(module) not in (str(rests), "as its children"):
+        # It passes over placeholders, so ranks would no longer offload the same modules.
+        is_shared = torch.distributed.is_initialized() and own_tensors(module)
+        if is_shared or _left_to_setter(module) not in (str(rests), "as its children"):
             _offload(module, torch.device("cpu"), rests, folder)
     if setter == "offload_model":
         ct.offload_model(model, runs)

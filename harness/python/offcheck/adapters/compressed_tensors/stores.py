@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
+import torch.distributed as dist
 from compressed_tensors import offload as ct
 from compressed_tensors.offload.cache import OffloadCache
 from compressed_tensors.offload.cache.disk import DiskCache
@@ -61,14 +62,23 @@ class Stores(Adapter):
         return rests != "disk" and (rests != "cpu" or (runs == "cpu" and module not in self._on_host))
 
     def _note_copied_ties(self, model: nn.Module, rests: dict[nn.Module, Any]) -> None:
-        for tie in ties(model):
-            if any(rests[module] != getattr(module, name).device for module, name in tie):
+        def is_copied(tensor: torch.Tensor, to: Any) -> bool:
+            """Shared memory takes only contiguous tensors."""
+            return bool(to != tensor.device or (dist.is_initialized() and not tensor.is_contiguous()))
+
+        # The other ranks get what the first has.
+        for tie in ties(model) if is_first_rank() else ():
+            if any(is_copied(getattr(module, name), rests[module]) for module, name in tie):
                 for module, name in tie:
                     self._copied_ties[module] = {name, *self._copied_ties.get(module, ())}
 
 
 def is_cached(module: nn.Module) -> bool:
     return isinstance(module._parameters, OffloadCache)
+
+
+def is_first_rank() -> bool:
+    return not dist.is_initialized() or dist.get_rank() == 0
 
 
 def uncompiled(model: nn.Module) -> nn.Module:

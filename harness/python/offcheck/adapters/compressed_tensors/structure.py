@@ -1,11 +1,12 @@
 """Changing the tensors and submodules of a model that compressed-tensors has offloaded."""
 
 import torch
+import torch.distributed as dist
 from compressed_tensors import offload as ct
 from torch import Tensor, nn
 
 from offcheck import Options
-from offcheck.adapters.compressed_tensors import habits
+from offcheck.adapters.compressed_tensors import habits, ranks
 from offcheck.adapters.compressed_tensors.stores import Stores, is_cached, uncompiled
 from offcheck.adapters.trees import owner, plain_device
 
@@ -16,6 +17,8 @@ _SETTINGS = [name for name in ("get_cache_init_kwargs", "get_cache_kwargs") if h
 class Structure(Stores):
     _updating = Options("update", via=["setattr"])
     _replacing = Options("replace", via=["disable_onloading"])
+    _writing = Options("update", writer=["last"]).for_ranks()
+    _parallel = Options("replace", **({"parallel": [True]} if ranks.HAS_PARALLEL else {})).for_ranks()
     _adding = Options("add-module", **({"via": _SETTINGS} if _SETTINGS else {}))
 
     def update(self, model: nn.Module, tensor: str, value: Tensor) -> None:
@@ -23,6 +26,15 @@ class Structure(Stores):
         if name in self._copied_ties.get(module, ()):
             reason = "each module is offloaded alone, so nothing keeps a tie that has to be copied"
             self.unpromised(reason, "ties-hold.write", *_ABOUT_VALUES)
+        if not dist.is_initialized():
+            return self._update(module, name, value)
+        dist.barrier()
+        for rank in ranks.writers(module, -1 if self._writing else 0):
+            if rank == dist.get_rank():
+                self._update(module, name, value)
+            dist.barrier()
+
+    def _update(self, module: nn.Module, name: str, value: Tensor) -> None:
         # Assigning over a tensor of the same size is documented as an update in place.
         if self._updating and is_cached(module):
             if self._module_scopes:
@@ -35,8 +47,11 @@ class Structure(Stores):
     def replace(self, model: nn.Module, tensor: str, new: nn.Parameter) -> None:
         module, name = owner(uncompiled(model), tensor)
         _place(model, tensor, new)
+        is_alone = not dist.is_initialized()
+        if self._parallel and not is_alone and ranks.can_replace_in_parallel(model, module, self._copied_ties):
+            ranks.replace_in_parallel(model, module, name, new)
         # What is assigned in this scope is stored as it is, so it must be where the cache keeps its values.
-        if self._replacing and is_cached(module) and new.device == ct.get_offloaded_device(module):
+        elif self._replacing and is_alone and is_cached(module) and new.device == ct.get_offloaded_device(module):
             with ct.disable_onloading():
                 setattr(module, name, new)
         else:

@@ -40,6 +40,7 @@ class LlmCompressor(Adapter):
     )
     ways = WAYS
     offloads = False
+    ranks = True
     own_steps = (
         Step(
             oneshot,

@@ -4,6 +4,8 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
+import torch.distributed as dist
+
 from offcheck.adapter import Adapter
 from offcheck.contract import Declined, Layout
 from offcheck.scripts.brief import Unscriptable
@@ -29,6 +31,8 @@ class Session:
 
     def take(self, step: Written, last: bool, fatal: bool) -> None:
         """A `fatal` step crashes or hangs, so the library is called in it as little as may be."""
+        if dist.is_initialized():
+            dist.barrier()
         exec("\n".join(line for line in step.before if not isinstance(line, Expectation)), self._namespace)
         self._tape.dry = fatal
         if isinstance(step.action, Call):
@@ -68,7 +72,10 @@ class Session:
         """Whether reading an offloaded tensor as an attribute gives what its store has."""
         with suppress(Exception):
             in_store = eval(from_store.replace("value_of", "rests_on", 1), self._namespace) in ("cpu", "disk")
-            return in_store and bool(eval(f"same({plainly}, {from_store})", self._namespace))
+            try:
+                return in_store and bool(eval(f"same({plainly}, {from_store})", self._namespace))
+            except (KeyError, FileNotFoundError):
+                return in_store and dist.is_initialized() and eval(from_store, self._namespace) is None
         return False
 
     def statements(self, members: Collection[str]) -> dict[Call, list[str]]:

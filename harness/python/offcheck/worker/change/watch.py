@@ -14,14 +14,16 @@ class ChangeWatch:
     def __init__(self) -> None:
         self._numbers: dict[tuple[str, int], int] = {}
         self._lines = Lines(lambda code: False)
+        self.file: str | None = None
 
     def start(self, statements_file: str) -> None:
         self._numbers, self._lines = _read(statements_file)
         self._lines.take()
+        self.file = statements_file
 
     def stop(self) -> list[int]:
         """The numbers of the statements that ran since the start."""
-        numbers, self._numbers = self._numbers, {}
+        numbers, self._numbers, self.file = self._numbers, {}, None
         return sorted({numbers[line] for line in self._lines.take() if line in numbers})
 
     @contextmanager

@@ -1,9 +1,10 @@
 """One real model under one layout: placing it, and taking steps on it."""
 
 import os
-import tempfile
 from contextlib import chdir, nullcontext
 from typing import Any
+
+import torch.distributed as dist
 
 from offcheck.adapter import Adapter
 from offcheck.contract import Checkpoint, Declined, Step
@@ -91,6 +92,9 @@ class Placed:
         """What a step has saved. A flaw of the twin's would only keep the model's from being judged."""
         if not isinstance(result, Checkpoint):
             raise Broken(f"the step `{name}` has `saves=True`, so it must return an `offcheck.Checkpoint`")
+        # One rank has written what each of them reads.
+        if dist.is_initialized():
+            dist.barrier()
         opened, dtype = self._opened, self.placing["dtype"]
         given = loader_of(opened.model), dtype, opened.checkpoint, opened.inputs
         self.flaws = {} if self.plain else saved.flaws_of(result, *given)
@@ -137,7 +141,7 @@ class Placed:
         return {"adapter": self._adapter, "folder": self._new_folder(), "checkpoint": self._opened.checkpoint}
 
     def _new_folder(self) -> str:
-        return tempfile.mkdtemp(dir=f"{self.folder}/case")
+        return folders.new(f"{self.folder}/case")
 
 
 def is_built_in(step: Step) -> bool:

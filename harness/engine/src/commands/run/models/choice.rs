@@ -196,6 +196,7 @@ impl Chooser<'_> {
         let (outline, column) = (Some(self.outline.clone()), Some(named.name.clone()));
         self.as_asked(RealCase {
             model: Model { recipe: self.outline.recipe.clone(), ..self.model.clone() },
+            ranks: self.models.search.several_ranks(),
             layout: named.layout.clone(),
             steps,
             context: Context {
@@ -250,7 +251,10 @@ impl Chooser<'_> {
             .map(|options| RealCase { layout: Layout { options, ..held.layout.clone() }, ..varied.clone() });
         let can_strike = |kind: &FaultKind| {
             let has_points = *kind == FaultKind::Forward || held.layout.device != Device::Cpu;
-            self.backend.allows(kind.feature()) && has_points && self.models.plan.pins.takes(FORWARD)
+            self.backend.allows(kind.feature())
+                && has_points
+                && held.ranks.is_none()
+                && self.models.plan.pins.takes(FORWARD)
         };
         // The first forward may change a model for good.
         let with_fault =

@@ -43,10 +43,12 @@ impl Share {
     pub fn of(search: &Search) -> Option<Self> {
         let (cases, time) = (search.cases_asked(), search.time);
         let short = cases.is_some_and(|cases| cases < LEAST.0) || time.is_some_and(|time| time < LEAST.1);
-        (!search.is_of_models() && search.from.is_none() && !short).then(|| Self {
-            models: cases.map(|cases| cases / CASES_PER_MODEL),
-            time: time.map(|time| time / SHARE_OF_TIME),
-        })
+        (!search.is_of_models() && search.from.is_none() && search.several_ranks().is_none() && !short).then(
+            || Self {
+                models: cases.map(|cases| cases / CASES_PER_MODEL),
+                time: time.map(|time| time / SHARE_OF_TIME),
+            },
+        )
     }
 }
 

@@ -21,7 +21,7 @@ use crate::{
     },
     source::layouts,
     support::{error::Result, path},
-    worker::execute::{Decline, Failure, Raised, breakdown, trial::Breaches},
+    worker::execute::{Decline, Failure, Raised, Rank, breakdown, trial::Breaches},
 };
 
 const SPLIT_BLOCK: &str = "the map splits a module of the model's `_no_split_modules`";
@@ -72,7 +72,7 @@ impl Run<'_> {
         let close = Sides { case: &case, twin, offloaded: &offloaded[..offloaded.len().min(twin.len())] };
         for (_, mismatch) in verdicts.iter_mut().filter(|(clause, _)| *clause == Clause::OutputValues) {
             if let Some(mismatch) = mismatch.as_mut().filter(|_| seen.flaws.is_none()) {
-                or_stop!(self.measure(plain, seen, mismatch));
+                or_stop!(self.measure(&case, plain, seen, mismatch));
             }
         }
         let of_values = verdicts.iter().any(|(clause, it)| it.is_some() && twin::is_of_values(*clause));
@@ -110,7 +110,7 @@ impl Run<'_> {
     }
 
     pub(super) fn broke_down(&mut self, case: &RealCase, step: usize, how: Breakdown) -> Result<()> {
-        let what = if matches!(how, Breakdown::Hung(_)) { "a hang" } else { "a crash" };
+        let what = if how.is_hang() { "a hang" } else { "a crash" };
         let (verdicts, stderr) = (breakdown(self.worker, step, how)?, self.worker.take_stderr());
         let architecture = &self.outline.architecture;
         let key = match case.is_generated() {
@@ -141,7 +141,9 @@ impl Run<'_> {
         if raised.is_some() {
             tags.remove(Tag::of_trait(&case.layout.way));
         }
-        Failure { site: Some(site), raised, ..Failure::new(&self.whole(case), step, tags, breaches) }
+        let is_named = breaches.iter().any(|(_, it)| matches!(it.observed, Fact::Breakdown(_)));
+        let rank = case.ranks.filter(|_| !is_named).map(|_| Rank { number: case.context.rank, early: false });
+        Failure { site: Some(site), raised, rank, ..Failure::new(&self.whole(case), step, tags, breaches) }
     }
 
     /// What the library does not promise shows in how a step has gone wrong.
@@ -187,16 +189,17 @@ impl Run<'_> {
     }
 
     /// Adds to a mismatch of outputs how large it is.
-    fn measure(&mut self, plain: &Seen, seen: &Seen, mismatch: &mut Mismatch) -> Fallible<()> {
+    fn measure(&mut self, case: &RealCase, plain: &Seen, seen: &Seen, mismatch: &mut Mismatch) -> Fallible<()> {
         let digest = |side: &Seen| {
             let is_it = |it: &&Summary| mismatch.subject == Topic::OutputPart { path: it.name.clone() };
             side.output.iter().find(is_it)?.digest.clone()
         };
         if let Some((twin, offloaded)) = digest(plain).zip(digest(seen)) {
-            let Told::Gap(by) = or_stop!(open::ask(self.worker, Ask::Gap { twin, offloaded })) else {
+            let each = or_stop!(open::ask_all(self.worker, case.ranks.unwrap_or(1), Ask::Gap { twin, offloaded }));
+            let Some((_, Told::Gap(by))) = each.get(case.context.rank).or(each.first()) else {
                 return Err(open::owes(self.worker));
             };
-            mismatch.observed = Fact::Unlike { by };
+            mismatch.observed = Fact::Unlike { by: *by };
         }
         Ok(Ok(()))
     }

@@ -120,7 +120,14 @@ impl Run<'_> {
             values: is_removal(step) || (unsaved && step == last),
             closely: false,
         };
-        let plain = or_stop!(open::twin(self.worker, case, at_twin));
+        let plain = match open::twin(self.worker, case, at_twin)? {
+            // That says nothing of the model's other cases.
+            Err(Stop::Broke(how)) if case.ranks.is_some() => {
+                return self.decline(last, Decline::Twin, format!("its ranks fail even without offloading: {how}"));
+            }
+            Err(stop) => return Ok(Err(stop)),
+            Ok(plain) => plain,
+        };
         if !case.context.row_by_row && plain.iter().take(last + 1).any(|seen| seen.odd_strides) {
             let context = Context { row_by_row: true, ..case.context.clone() };
             return self.all(&RealCase { context, ..case.clone() });
@@ -138,17 +145,17 @@ impl Run<'_> {
         }
         // Such a step may offload the model itself, and its checkpoint is judged without the twin too.
         let saves = plain[last].flaws.is_some();
-        let (mut seen, mut retry) = (Vec::new(), false);
+        let (mut seen, mut retry, mut case) = (Vec::new(), false, case.clone());
         while seen.len() <= last {
             let (step, fault) = (seen.len(), case.fault.filter(|_| seen.len() == last && !retry));
             let injected = fault.and_then(|kind| kind.in_worker(case.at.unwrap_or(u64::MAX)));
-            match open::take(self.worker, case, step, false, injected, look(step))? {
-                Ok(next) => seen.push(next),
+            match open::take(self.worker, &case, step, false, injected, look(step))? {
+                Ok(each) => keep_worst(&mut case, plain, &mut seen, each),
                 // The twin has taken this step, so it is offloading that ended the process.
-                Err(Stop::Broke(how)) => return self.broke_down(case, step, how).map(Ok),
+                Err(Stop::Broke(how)) => return self.broke_down(&case, step, how).map(Ok),
                 Err(stop) => return Ok(Err(stop)),
             }
-            let sides = Sides { case, twin: plain, offloaded: &seen };
+            let sides = Sides { case: &case, twin: plain, offloaded: &seen };
             let Seen { status, fired, points, .. } = sides.now().1;
             if let Some(kind) = fault {
                 let points = kind.points(points).unwrap_or(0);
@@ -200,6 +207,19 @@ impl Run<'_> {
 
     fn whole(&self, case: RealCase) -> Case {
         Case { about: self.about.clone(), ..case.into() }
+    }
+}
+
+/// Adds what one of the processes saw in a step: the first that departs from the twin, or else the last.
+fn keep_worst(case: &mut RealCase, twin: &[Seen], seen: &mut Vec<Seen>, each: Vec<(usize, Seen)>) {
+    let (step, count) = (seen.len(), each.len());
+    for (rank, next) in each {
+        seen.truncate(step);
+        seen.push(next);
+        case.context.rank = rank;
+        if count > 1 && (Sides { case, twin, offloaded: seen }).judge().iter().any(|(_, it)| it.is_some()) {
+            break;
+        }
     }
 }
 

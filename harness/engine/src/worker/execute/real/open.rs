@@ -17,7 +17,7 @@ use crate::{
     case::real::RealCase,
     oracle::evidence::Breakdown,
     support::error::{Error, Result},
-    worker::{Scratch, Worker},
+    worker::{Scratch, Worker, execute::ranks},
 };
 
 /// The worker keeps the time of each test itself, so this is only a last resort.
@@ -65,18 +65,28 @@ impl Open {
 
 /// Bad input is an error.
 pub fn ask(worker: &mut Worker, request: Ask) -> Fallible<Told> {
-    match worker.ask(&Request::Real(Box::new(request)))? {
-        Ok(Reply::Real(told)) => match *told {
-            Told::BadInput(problem) => Err(Error::Usage(problem)),
-            Told::Unbuilt(reason) => Ok(Err(Stop::Unbuilt(reason))),
-            told => Ok(Ok(told)),
-        },
-        Ok(_) => Err(owes(worker)),
+    Ok(ask_all(worker, 1, request)?.map(|mut each| each.swap_remove(0).1))
+}
+
+/// Each answer comes with its rank.
+pub fn ask_all(worker: &mut Worker, processes: usize, request: Ask) -> Fallible<Vec<(usize, Told)>> {
+    let replies = match ranks::ask(worker, ranks::to_all(processes, &Request::Real(Box::new(request))))? {
+        Ok(replies) => replies.each,
         Err(breakdown) => {
             worker.open = None;
-            Ok(Err(Stop::Broke(breakdown)))
+            return Ok(Err(Stop::Broke(breakdown)));
+        }
+    };
+    let mut each = Vec::new();
+    for (rank, reply) in replies {
+        let Reply::Real(told) = reply else { return Err(owes(worker)) };
+        match *told {
+            Told::BadInput(problem) => return Err(Error::Usage(problem)),
+            Told::Unbuilt(reason) => return Ok(Err(Stop::Unbuilt(reason))),
+            told => each.push((rank, told)),
         }
     }
+    Ok(Ok(each))
 }
 
 pub fn owes(worker: &mut Worker) -> Error {
@@ -144,7 +154,10 @@ pub fn open(worker: &mut Worker, model: &Model) -> Fallible<Arc<Outline>> {
     Ok(Ok(outline))
 }
 
-/// Takes one step of a case on the open model. Step 0 places it.
+/// Takes one step of a case on the open model, and returns what each process saw. Step 0 places it.
+///
+/// The twin has as many, since a library may divide its work among them. If some have not done the step, there
+/// is only the first of those.
 pub fn take(
     worker: &mut Worker,
     case: &RealCase,
@@ -152,7 +165,7 @@ pub fn take(
     plain: bool,
     fault: Option<Fault>,
     look: Look,
-) -> Fallible<Seen> {
+) -> Fallible<Vec<(usize, Seen)>> {
     let request = if step == 0 {
         or_stop!(restore(worker));
         let files = opened(worker).folder.path().join("case");
@@ -165,11 +178,12 @@ pub fn take(
     } else {
         Ask::Step { step: case.written(step).to_owned(), surgery: case.surgery.clone(), fault, look }
     };
-    match ask(worker, request)? {
-        Ok(Told::Seen(seen)) => Ok(Ok(Seen { written: opened(worker).written(), ..*seen })),
-        Ok(_) => Err(owes(worker)),
-        Err(stop) => Ok(Err(stop)),
+    let mut each = Vec::new();
+    for (rank, told) in or_stop!(ask_all(worker, case.ranks.unwrap_or(1), request)) {
+        let Told::Seen(seen) = told else { return Err(owes(worker)) };
+        each.push((rank, Seen { written: opened(worker).written(), ..*seen }));
     }
+    Ok(Ok(each))
 }
 
 /// What the library's planner would make of a layout's budgets, for the open model or for that at its full size.
@@ -200,10 +214,8 @@ pub fn walk(
 ) -> Fallible<Vec<Seen>> {
     let mut seen: Vec<Seen> = Vec::new();
     while seen.len() <= case.steps.len() && seen.last().is_none_or(|last| last.status == Status::Done) {
-        match take(worker, case, seen.len(), plain, None, look(seen.len()))? {
-            Ok(next) => seen.push(next),
-            Err(stop) => return Ok(Err(stop)),
-        }
+        let mut each = or_stop!(take(worker, case, seen.len(), plain, None, look(seen.len())));
+        seen.push(each.swap_remove(case.context.rank.min(each.len() - 1)).1);
     }
     Ok(Ok(seen))
 }
@@ -218,6 +230,7 @@ pub fn twin(worker: &mut Worker, case: &RealCase, look: impl Fn(usize) -> Look) 
             == (case.layout.device, case.layout.dtype, &case.surgery, &case.layout.before)
             // There a way may decide what the twin goes through.
             && (!(case.is_generated() || shapes(case) || shapes(other)) || other.layout.way == case.layout.way)
+            && other.ranks == case.ranks
             && other.context.row_by_row == case.context.row_by_row
             && other.steps.starts_with(&case.steps)
     };

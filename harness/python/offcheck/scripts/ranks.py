@@ -1,0 +1,82 @@
+"""What the script of a case with several processes has besides."""
+
+import json
+import os
+import re
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from difflib import SequenceMatcher
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from offcheck.scripts.brief import Brief, Step, Unscriptable
+from offcheck.scripts.syntax import indent
+
+Statements = list[list[str]]
+"""The lines of each call."""
+HANG_SECONDS = 5
+"""A rank that waits this long for the others, in a step on a tiny model, will wait for ever."""
+
+
+def start(brief: Brief) -> list[str]:
+    return [f"rank = start_ranks({brief.ranks['count']})"] if brief.ranks else []
+
+
+def differences(brief: Brief) -> list[str]:
+    """Follows the statements that build the model and its reference."""
+    ranks = brief.ranks or {}
+    lines = ["make_slices(model)"] * ranks.get("sliced", False)
+    if kind := ranks.get("placeholders"):
+        lines += ["if rank > 0:", f"    model = placeholders(model{', other_dtype=True' * (kind != 'meta')})"]
+    return lines
+
+
+def opening(brief: Brief, step: Step) -> list[str]:
+    """Goes before a step."""
+    together = ["dist.barrier()"] * (bool(brief.ranks) and step is not brief.steps[0])
+    return together + [f"if rank == {step.late}:", "    time.sleep(1)  # it lags"] * (step.late is not None)
+
+
+def recorded_by_all(count: int, record: Callable[[int], Statements]) -> Statements:
+    """This process is the first rank. Where the others make other calls, the statements branch."""
+    folder, os.environ["GLOO_SOCKET_IFNAME"] = tempfile.mkdtemp(), "lo"
+
+    def take_part(rank: int) -> Statements:
+        dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=HANG_SECONDS), count, rank)
+        with torch.no_grad():
+            return record(rank)
+
+    others = []
+    for rank in range(1, count):
+        others.append(child := os.fork())
+        if not child:
+            with suppress(BaseException):
+                Path(folder, str(rank)).write_text(json.dumps(take_part(rank)))
+            os._exit(0)
+    first = take_part(0)
+    for child in others:
+        os.waitpid(child, 0)
+    rest = {file.read_text() if (file := Path(folder, str(rank))).exists() else "" for rank in range(1, count)}
+    if len(rest) > 1 or "" in rest:
+        raise Unscriptable("the later ranks have not recorded the same calls")
+    return [_merged(ours, theirs) for ours, theirs in zip(first, json.loads(rest.pop()), strict=True)]
+
+
+def _merged(first: list[str], others: list[str]) -> list[str]:
+    ours, theirs, lines = _whole(first), _whole(others), []
+    for kind, start, end, their_start, their_end in SequenceMatcher(None, ours, theirs).get_opcodes():
+        a, b = ("\n".join(each).splitlines() for each in (ours[start:end], theirs[their_start:their_end]))
+        if kind == "equal":
+            lines += a
+        else:
+            lines += ["if rank == 0:", *indent(a)] * bool(a) + ["else:" if a else "if rank > 0:", *indent(b)] * bool(b)
+    return lines
+
+
+def _whole(lines: list[str]) -> list[str]:
+    """Each statement, with those inside it."""
+    return re.findall(r"^\S.*(?:\n .*)*", "\n".join(lines), re.MULTILINE)

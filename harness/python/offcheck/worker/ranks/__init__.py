@@ -1,0 +1,1 @@
+"""Cases in several processes. The worker stays alone on the wire, and relays to forks of itself."""

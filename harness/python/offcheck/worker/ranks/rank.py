@@ -1,0 +1,119 @@
+"""One of the processes of a case."""
+
+import os
+import traceback
+from collections.abc import Callable
+from datetime import timedelta
+from multiprocessing.connection import Connection
+from typing import NamedTuple, NoReturn
+
+import torch.distributed as dist
+
+from offcheck.networks.values import make_slices
+from offcheck.wire import Json
+from offcheck.worker import folders, lines
+from offcheck.worker.backend import Backend, Following
+from offcheck.worker.ranks import collectives, sharing
+
+Answerer = Callable[[Backend, str, Json], Json]
+
+
+class Order(NamedTuple):
+    request: Json
+    following: Following
+    is_late: bool
+    has_late: bool
+    """Whether any rank is late, so that the relay must know of each call at once."""
+    looks_first: bool
+    sliced: bool
+
+
+class Done(NamedTuple):
+    reply: Json
+    calls: list[collectives.Call]
+    """Those that it has not told of yet."""
+    ran: list[lines.Ran]
+    segments: list[sharing.Mapping]
+    """The shared memory that it has mapped since its case began. Only after `look` and `end`."""
+
+
+class Held:
+    """The late rank says this, and waits for any word."""
+
+
+class Early(NamedTuple):
+    """What the late rank has seen before it takes its request."""
+
+    models: list[Json]
+
+
+def serve(backend: Backend, answer: Answerer, relay: Connection, number: int, count: int, meeting: str) -> NoReturn:
+    """`meeting` is an empty folder, which all the ranks know."""
+    status = 1
+    try:
+        os.environ.update(RANK=str(number), LOCAL_RANK="0", WORLD_SIZE=str(count), GLOO_SOCKET_IFNAME="lo")
+        # It is the relay that keeps the time.
+        dist.init_process_group("gloo", f"file://{meeting}/store", timedelta(days=1), count, number)
+        folders.share(os.path.basename(meeting))
+        backend.is_rank = True
+        rank = _Rank(backend, answer, relay)
+        collectives.follow(rank)
+        while True:
+            relay.send(rank.take(relay.recv()))
+    except (EOFError, ConnectionError):
+        status = 0
+    except SystemExit as stop:
+        status = stop.code if isinstance(stop.code, int) else 1
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(status)
+
+
+class _Rank:
+    def __init__(self, backend: Backend, answer: Answerer, relay: Connection) -> None:
+        self._backend, self._answer, self._relay = backend, answer, relay
+        self._is_late = self._has_late = self._has_ended = False
+        self._untold: list[collectives.Call] = []
+        self._older: list[sharing.Mapping] = []
+
+    def entering(self, call: collectives.Call) -> None:
+        self._untold.append(call)
+        if self._has_late:
+            self.waiting()
+
+    def waiting(self) -> None:
+        """Waking the relay for every call would take longer than the calls."""
+        calls, self._untold = self._untold, []
+        if calls:
+            self._relay.send(calls)
+
+    def left(self) -> None:
+        if self._is_late:
+            self._hold()
+
+    def _hold(self) -> None:
+        self._relay.send(Held())
+        self._relay.recv()
+
+    def take(self, order: Order) -> Done:
+        backend, ((name, fields),) = self._backend, order.request.items()
+        backend.follow(order.following)
+        self._is_late, self._has_late = False, order.has_late
+        if order.is_late:
+            self._hold()
+        if order.is_late and order.looks_first:
+            self._relay.send(Early(self._answer(backend, "look", {"values": True}).get("looked", [])))
+        self._is_late = order.is_late
+        reply = self._answer(backend, name, fields)
+        if order.sliced:
+            make_slices(backend.root(fields["model"]))
+        calls, self._untold = self._untold, []
+        return Done(reply, calls, lines.hand_up(), self._new_segments(name))
+
+    def _new_segments(self, request: str) -> list[sharing.Mapping]:
+        reads = request == "end" or (request == "begin" and not self._has_ended)
+        mapped = sharing.mappings() if reads else self._backend.mapped if request == "look" else []
+        new = [it for it in mapped if it.is_segment and it not in self._older and request != "begin"]
+        self._older, self._has_ended = mapped if reads else self._older, request == "end"
+        return new
