@@ -23,12 +23,13 @@ fn cases_below(folder: &Path) -> Vec<PathBuf> {
     entries.flat_map(|entry| expand(entry.unwrap().path())).collect()
 }
 
-/// Options are one library's, and do not change what a step means.
+/// Options are one library's, and neither they nor further processes change what a step means.
 fn without_options(file: &Path) -> String {
     let mut case: toml::Table = fs::read_to_string(file).unwrap().parse().unwrap();
     for step in case.get_mut("steps").and_then(toml::Value::as_array_mut).into_iter().flatten() {
-        step.as_table_mut().unwrap().remove("options");
+        step.as_table_mut().unwrap().retain(|key, _| !["options", "late"].contains(&key));
     }
+    case.retain(|key, _| !["ranks", "placeholders", "sliced"].contains(&key));
     case.to_string()
 }
 

@@ -22,6 +22,7 @@ mod options;
 mod plants;
 mod programs;
 mod races;
+mod ranks;
 mod real_use;
 mod releases;
 mod screen;

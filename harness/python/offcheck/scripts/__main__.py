@@ -1,4 +1,4 @@
-"""`python -m offcheck.scripts SETTING`: reads findings as one line, and writes a line for each script it tries."""
+"""`python -m offcheck.scripts SETTING`: reads a line of findings, and writes one for each script it tries."""
 
 import gc
 import json

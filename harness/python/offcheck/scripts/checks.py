@@ -113,7 +113,11 @@ class Check:
                     value = self.shortcut[0]
                 right = tensor_at(REFERENCES[MODELS.index(model)], path)
                 if self._brief.ranks and "unreadable" in self._breach.observed:
-                    reading = ["found = None", "with suppress(KeyError, FileNotFoundError):", f"    found = {value}"]
+                    reading = [
+                        "found = None",
+                        "with suppress(KeyError, FileNotFoundError):",
+                        f"    found = {value}",
+                    ]
                     return reading + bug_if(f"not same(found, {right})", f"{path} is lost")
                 return bug_if(f"not same({value}, {right})", f"{path} has the wrong value")
         raise Unscriptable(f"there is no check for {self._breach.expected}")

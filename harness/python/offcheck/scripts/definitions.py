@@ -11,10 +11,13 @@ import itertools
 import re
 import sys
 from collections.abc import Collection
+from datetime import timedelta
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
+
+import torch.distributed
 
 from offcheck.adapter import Adapter
 from offcheck.models.steps import saved_in
@@ -40,6 +43,7 @@ _STANDARD = (
 )
 _SHARED = {each.__name__: each for each in (data_parallel, make_slices, move, saved_in)}
 GIVEN = {**vars(helpers), **_SHARED, **{name: import_module(name) for name in _STANDARD}}
+GIVEN |= {"dist": torch.distributed, "timedelta": timedelta}
 """What a script may name without defining it."""
 
 

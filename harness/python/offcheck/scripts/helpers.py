@@ -3,18 +3,13 @@
 import copy
 import gc
 import json
-import os
-import sys
-import tempfile
 from collections import namedtuple
 from contextlib import suppress
-from datetime import timedelta
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -78,18 +73,6 @@ def skeleton(model: nn.Module) -> nn.Module:
     """A copy whose parameters are meta, and still tied."""
     meta = {id(p): nn.Parameter(p.to("meta"), p.requires_grad) for p in model.parameters()}
     return copy.deepcopy(model, meta)
-
-
-def start_ranks(count: int) -> int:
-    """Returns in each of so many new processes, with its rank."""
-    store, os.environ["GLOO_SOCKET_IFNAME"] = f"file://{tempfile.mkdtemp()}/store", "lo"
-    for rank in range(count):
-        if not os.fork():
-            dist.init_process_group("gloo", store, timedelta(seconds=30), count, rank)
-            torch.set_grad_enabled(False)  # or gloo, unlike NCCL, cannot write to a parameter on a GPU
-            return rank
-    statuses = [os.waitstatus_to_exitcode(os.wait()[1]) for _ in range(count)]
-    sys.exit(f"BUG: a rank died of signal {-min(statuses)}" if min(statuses) < 0 else min({*statuses} - {0} or {0}))
 
 
 def placeholders(model: nn.Module, other_dtype: bool = False) -> nn.Module:

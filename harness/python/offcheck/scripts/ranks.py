@@ -10,7 +10,6 @@ from datetime import timedelta
 from difflib import SequenceMatcher
 from pathlib import Path
 
-import torch
 import torch.distributed as dist
 
 from offcheck.scripts.brief import Brief, Step, Unscriptable
@@ -22,8 +21,27 @@ HANG_SECONDS = 5
 """A rank that waits this long for the others, in a step on a tiny model, will wait for ever."""
 
 
+def forking(count: int) -> str:
+    """Goes before torch is imported, since CUDA does not survive a fork."""
+    return f"""\
+store, os.environ['GLOO_SOCKET_IFNAME'] = f'file://{{tempfile.mkdtemp()}}/store', 'lo'
+for rank in range({count}):
+    if not os.fork():
+        break  # each rank goes on from here
+else:
+    ends = {{os.waitstatus_to_exitcode(os.wait()[1]) for _ in range({count})}} - {{0}}
+    worst = min(ends, default=0)
+    sys.exit(f'BUG: a rank died of signal {{-worst}}' if worst < 0 else worst)"""
+
+
+def joining(count: int) -> str:
+    return f"dist.init_process_group('gloo', store, timedelta(seconds=60), {count}, rank)"
+
+
 def start(brief: Brief) -> list[str]:
-    return [f"rank = start_ranks({brief.ranks['count']})"] if brief.ranks else []
+    no_grad = "torch.set_grad_enabled(False)  # or gloo, unlike NCCL, cannot write to a parameter on a GPU"
+    uses_gpu = "cuda" in str([brief.device, *(step.action for step in brief.steps)])
+    return [joining(brief.ranks["count"]), *[no_grad] * uses_gpu] if brief.ranks else []
 
 
 def differences(brief: Brief) -> list[str]:
@@ -46,9 +64,10 @@ def recorded_by_all(count: int, record: Callable[[int], Statements]) -> Statemen
     folder, os.environ["GLOO_SOCKET_IFNAME"] = tempfile.mkdtemp(), "lo"
 
     def take_part(rank: int) -> Statements:
-        dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=HANG_SECONDS), count, rank)
-        with torch.no_grad():
-            return record(rank)
+        dist.init_process_group(
+            "gloo", f"file://{folder}/store", timedelta(seconds=HANG_SECONDS), count, rank
+        )
+        return record(rank)
 
     others = []
     for rank in range(1, count):
@@ -60,7 +79,9 @@ def recorded_by_all(count: int, record: Callable[[int], Statements]) -> Statemen
     first = take_part(0)
     for child in others:
         os.waitpid(child, 0)
-    rest = {file.read_text() if (file := Path(folder, str(rank))).exists() else "" for rank in range(1, count)}
+    rest = {
+        file.read_text() if (file := Path(folder, str(rank))).exists() else "" for rank in range(1, count)
+    }
     if len(rest) > 1 or "" in rest:
         raise Unscriptable("the later ranks have not recorded the same calls")
     return [_merged(ours, theirs) for ours, theirs in zip(first, json.loads(rest.pop()), strict=True)]
@@ -73,7 +94,10 @@ def _merged(first: list[str], others: list[str]) -> list[str]:
         if kind == "equal":
             lines += a
         else:
-            lines += ["if rank == 0:", *indent(a)] * bool(a) + ["else:" if a else "if rank > 0:", *indent(b)] * bool(b)
+            lines += ["if rank == 0:", *indent(a)] * bool(a) + [
+                "else:" if a else "if rank > 0:",
+                *indent(b),
+            ] * bool(b)
     return lines
 
 

@@ -263,7 +263,9 @@ class Steps:
         folder = self.folder(step.action["checkpoint"], "checkpoint_dir")
         if step.shards:
             writing = [call("write_checkpoint", reference, folder, repr(list(map(list, step.shards))))]
-            before += ["if rank == 0:", *syntax.indent(writing), "dist.barrier()"] if self._brief.ranks else writing
+            before += (
+                ["if rank == 0:", *syntax.indent(writing), "dist.barrier()"] if self._brief.ranks else writing
+            )
         if step.action["dtype"]:
             before.append(Mirror(f"{reference}.to({syntax.dtype(step.action['dtype'])})"))
         return self._call(step, *before, f"checkpoint = checkpoint_in({folder})", checkpoint="checkpoint")

@@ -45,7 +45,8 @@ class Script:
         made = [*steps.start(0, building), *ranks.differences(brief)]
         self._start = ["torch.manual_seed(0)", *folders, *ranks.start(brief), *self._baseline(), *made, ""]
         self._blocks = [*classes.definitions(), *functions]
-        self._definitions = Definitions(adapter, assigned_names("\n".join([*self._blocks, *self._lines({})])))
+        own = [*self._blocks, *self._lines({}), *[ranks.forking(1)] * bool(brief.ranks)]
+        self._definitions = Definitions(adapter, assigned_names("\n".join(own)))
 
     def copied(self) -> str:
         """The script that calls a copy of the adapter."""
@@ -57,13 +58,17 @@ class Script:
             return self._assemble(self._record(self._start))
         calls = [step.action for step in self._steps if isinstance(step.action, Call)]
         # All the ranks have the same folders.
-        folders = {line: f"{line.split()[0]} = {tempfile.mkdtemp()!r}" for line in self._start if _is_folder(line)}
+        folders = {
+            line: f"{line.split()[0]} = {tempfile.mkdtemp()!r}" for line in self._start if _is_folder(line)
+        }
 
         def record(rank: int) -> ranks.Statements:
-            given = folders | dict.fromkeys(ranks.start(self._brief), f"rank = {rank}")
+            given = folders | {ranks.start(self._brief)[0]: f"rank = {rank}"}
             return [*self._record([given.get(line, line) for line in self._start]).values()]
 
-        return self._assemble(dict(zip(calls, ranks.recorded_by_all(self._brief.ranks["count"], record), strict=True)))
+        return self._assemble(
+            dict(zip(calls, ranks.recorded_by_all(self._brief.ranks["count"], record), strict=True))
+        )
 
     def _record(self, start: list[str]) -> dict[Call, list[str]]:
         session = Session(self._adapter, self._definitions, "\n".join([*self._blocks, *start]))
@@ -152,8 +157,12 @@ class Script:
 
     def _assemble(self, recorded: Mapping[Call, list[str]]) -> str:
         guarded = self._breach.is_an_error and self._brief.steps[-1].op == "forward"
-        main = re.sub(r"\n{3,}", "\n\n", "\n".join(_without_unused(self._lines(recorded), guarded)))
-        first = [OTHER_ERRORS, *[CRASH] * (self._breach.clause == "accepts-valid.no-crash" and not self._brief.ranks)]
+        lines = _without_unused(self._lines(recorded), guarded)
+        first = [OTHER_ERRORS, *[CRASH] * (self._breach.clause == "accepts-valid.no-crash")]
+        if self._brief.ranks:
+            first[1:] = ["\n".join([*filter(_is_folder, lines), ranks.forking(self._brief.ranks["count"])])]
+            lines = [line for line in lines if not _is_folder(line)]
+        main = re.sub(r"\n{3,}", "\n\n", "\n".join(lines))
         standard, others, copies = self._definitions.needed_by("\n".join([*first, *self._blocks, main]))
         head = "\n\n".join(["\n".join(standard), *first, "\n".join(others)])
         return "\n\n\n".join([head, *copies, *self._blocks, main]) + "\n"

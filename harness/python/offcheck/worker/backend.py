@@ -65,8 +65,10 @@ class Backend:
         tracing, file = following
         if tracing != self.tracer.is_on:
             self.tracer.switch(tracing)
-        if file != self._watch.file:
-            _ = self._watch.start(file) if file else self._watch.stop()
+        if not file:
+            self._watch.stop()
+        elif file != self._watch.file:
+            self._watch.start(file)
 
     def root(self, number: int) -> nn.Module:
         return self._case.model(number).root

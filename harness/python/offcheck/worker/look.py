@@ -16,7 +16,9 @@ Locate = Callable[[Tensor], str | None]
 """Says where in shared memory a tensor is."""
 
 
-def snapshot(model: nn.Module, adapter: Adapter, blame: Blame, values: bool, locate: Locate | None = None) -> Json:
+def snapshot(
+    model: nn.Module, adapter: Adapter, blame: Blame, values: bool, locate: Locate | None = None
+) -> Json:
     tensors, hooked = {}, {}
     with adapter.inspecting(model):
         for path, module in model.named_modules(remove_duplicate=False):
@@ -59,7 +61,9 @@ def _slot(role: str, slot: Tensor) -> Json:
     return seen
 
 
-def _read(seen: Json, slot: Tensor, stored: Stored | None, adapter: Adapter, values: bool, locate: Locate | None) -> None:
+def _read(
+    seen: Json, slot: Tensor, stored: Stored | None, adapter: Adapter, values: bool, locate: Locate | None
+) -> None:
     if stored is None:
         if values and not slot.is_meta:
             seen["value"] = encode(slot)

@@ -59,6 +59,7 @@ fn judge_each_kind(now: &str, before: Option<&str>, check: impl Fn(&Report)) {
         let case: Case = format!("format = 1\n{text}").parse().unwrap();
         let out = OutFolder::create(Some(&folder.path().join(index.to_string())), "toy", "").unwrap();
         let shared = Shared {
+            writer: Default::default(),
             search: &search,
             ledger: Mutex::new(Ledger::new(&search.subject, &worker, out)),
             console: &Default::default(),

@@ -71,11 +71,13 @@ pub fn check_all(worker: &mut Worker, known: &[Known], ledger: &mut Ledger) -> R
 impl Job<'_> {
     /// After a model's cases: tries the witnesses of that model, for the known failures that the run has not met.
     pub(super) fn check_witnesses_of(&mut self, source: &str, program: Option<&Program>) -> Result<()> {
+        let processes = self.search.ranks.unwrap_or(1);
         let is_ours = |witness: &Case| {
             witness
                 .real
                 .as_ref()
                 .is_some_and(|it| it.model.source == source && it.model.program.as_ref() == program)
+                && witness.processes() == processes
         };
         let shared = self.shared();
         for known in shared.untried.iter().filter(|known| is_ours(&known.witness)) {

@@ -148,8 +148,7 @@ impl<'a> Session<'a> {
         let broken = |worker: &mut Worker, problem: &str| {
             Stop::from(worker.broken(&format!("it cannot set up the model of a case: {problem}")))
         };
-        let replies =
-            ranks::ask(self.worker, ask)?.map_err(|how| broken(self.worker, &how.to_string()))?;
+        let replies = ranks::ask(self.worker, ask)?.map_err(|how| broken(self.worker, &how.to_string()))?;
         let outcome = |(_, reply)| match reply {
             Reply::Ready {} => Ok(Outcome::default()),
             Reply::Acted(outcome) => match outcome.status {

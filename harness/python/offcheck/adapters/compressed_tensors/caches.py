@@ -44,7 +44,11 @@ class CompressedTensors(Structure):
     name = "compressed-tensors"
     version = compressed_tensors.__version__
     packages: Collection[str] = ("compressed_tensors", "accelerate")
-    offloading_code: Collection[str] = ("compressed_tensors/offload/*", "compressed_tensors/distributed/*", "!*.__repr__")
+    offloading_code: Collection[str] = (
+        "compressed_tensors/offload/*",
+        "compressed_tensors/distributed/*",
+        "!*.__repr__",
+    )
     ranks = True
     generated_models = GENERATED
     placers = PLACERS
@@ -194,7 +198,11 @@ class CompressedTensors(Structure):
             )
             with ct.load_offloaded_model(loading.AutoModel, **options):
                 loaded: nn.Module = loading.AutoModel.from_pretrained(
-                    checkpoint.parent, model, dtype, device_map=spelt, offload_folder=str(layout.folder)
+                    checkpoint.parent,
+                    model,
+                    dtype,
+                    offload_folder=str(layout.folder),
+                    **loading.placing(spelt),
                 )
             # The root is a new object, of a class that was made for transformers.
             loaded.__class__ = type(model)

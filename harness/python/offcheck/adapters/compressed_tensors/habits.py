@@ -83,7 +83,13 @@ def deleting(model: nn.Module, module: nn.Module, name: str) -> Iterator[None]:
     # Another name of a tie may still need it.
     needed = (file_of(other) for each in model.modules() for other in _slots(each).values())
     # Another rank may still need it, too.
-    if CHECKED and file and not torch.distributed.is_initialized() and os.path.basename(file).startswith("ct_disk_cache") and file not in needed:
+    if (
+        CHECKED
+        and file
+        and not torch.distributed.is_initialized()
+        and os.path.basename(file).startswith("ct_disk_cache")
+        and file not in needed
+    ):
         gone = not os.path.lexists(file) and slot not in DiskCache.index
         promised(gone, "DiskCache.__delitem__", "delete the file that it made for a tensor, and forget it")
 

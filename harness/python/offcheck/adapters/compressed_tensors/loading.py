@@ -67,3 +67,11 @@ def spelt(device_map: DeviceMap, main: torch.device, how: str | None) -> tuple[A
     if how and targets == {0}:
         return "cuda:0" if how == "word" else "sequential", {}
     return with_main_first(device_map, main), {}
+
+
+def placing(device_map: Any) -> dict[str, Any]:
+    """In several processes the library reads the size of each one's GPU, unless it is given budgets."""
+    needs_budgets = torch.distributed.is_initialized() and not torch.cuda.is_available()
+    is_planned = device_map in ("disk", "auto_offload")
+    budgets = {"max_memory": {"cpu": _MORE_THAN_ANY_HOST}} if needs_budgets and not is_planned else {}
+    return {"device_map": device_map, **budgets}

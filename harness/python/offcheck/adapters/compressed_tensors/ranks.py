@@ -56,4 +56,8 @@ def replace_in_parallel(model: nn.Module, owner: nn.Module, name: str, new: nn.P
 
     import_module(_PARALLEL).replace_module_parallel(modules, change)
     if habits.CHECKED and old:
-        promised(not os.path.lexists(old), "replace_module_parallel", "delete the file of a tensor that is replaced")
+        promised(
+            not os.path.lexists(old),
+            "replace_module_parallel",
+            "delete the file of a tensor that is replaced",
+        )

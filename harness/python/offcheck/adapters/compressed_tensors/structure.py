@@ -48,10 +48,19 @@ class Structure(Stores):
         module, name = owner(uncompiled(model), tensor)
         _place(model, tensor, new)
         is_alone = not dist.is_initialized()
-        if self._parallel and not is_alone and ranks.can_replace_in_parallel(model, module, self._copied_ties):
+        if (
+            self._parallel
+            and not is_alone
+            and ranks.can_replace_in_parallel(model, module, self._copied_ties)
+        ):
             ranks.replace_in_parallel(model, module, name, new)
         # What is assigned in this scope is stored as it is, so it must be where the cache keeps its values.
-        elif self._replacing and is_alone and is_cached(module) and new.device == ct.get_offloaded_device(module):
+        elif (
+            self._replacing
+            and is_alone
+            and is_cached(module)
+            and new.device == ct.get_offloaded_device(module)
+        ):
             with ct.disable_onloading():
                 setattr(module, name, new)
         else:

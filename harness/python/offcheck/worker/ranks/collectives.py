@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
 from torch.utils._pytree import tree_leaves
 
 # The methods of a process group. Releases of torch have different ones of these.
@@ -57,6 +58,13 @@ def follow(follower: Follower) -> None:
 
         return call
 
+    def new_group(*args: Any, **kwargs: Any) -> Any:
+        follower.entering(Call("new_group", of_all=False, blocks=True))
+        follower.waiting()
+        return make_group(*args, **kwargs)
+
+    make_group = c10d._new_group_with_tag
+    c10d._new_group_with_tag = new_group
     for name in (*_COLLECTIVES, *_PAIRWISE):
         if method := getattr(dist.ProcessGroup, name, None):
             setattr(dist.ProcessGroup, name, followed(name, method))
@@ -64,7 +72,7 @@ def follow(follower: Follower) -> None:
 
 @torch.no_grad()
 def _finish(start: Callable[[], Any], arguments: list[object], follower: Follower) -> None:
-    """gloo stands in for NCCL, which writes to a parameter without autograd, and keeps no tensor afterwards."""
+    """gloo stands in for NCCL, which writes to a parameter without autograd, and then keeps no tensor."""
     held = [(each, each._use_count()) for each in arguments if isinstance(each, torch.Tensor)]
     if work := start():
         with suppress(RuntimeError):

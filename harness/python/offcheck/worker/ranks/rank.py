@@ -47,7 +47,9 @@ class Early(NamedTuple):
     models: list[Json]
 
 
-def serve(backend: Backend, answer: Answerer, relay: Connection, number: int, count: int, meeting: str) -> NoReturn:
+def serve(
+    backend: Backend, answer: Answerer, relay: Connection, number: int, count: int, meeting: str
+) -> NoReturn:
     """`meeting` is an empty folder, which all the ranks know."""
     status = 1
     try:

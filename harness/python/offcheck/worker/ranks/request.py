@@ -10,7 +10,7 @@ from offcheck.worker.ranks.collectives import Call
 from offcheck.worker.ranks.rank import Done, Early, Held
 
 # The others may wait for the late rank in some way that is no call of torch.distributed.
-_LONGEST_HOLD = 2.0
+_LONGEST_HOLD = 5.0
 
 
 class Halt(NamedTuple):

@@ -27,9 +27,13 @@ class Mapping(NamedTuple):
 def mappings() -> list[Mapping]:
     lines = Path("/proc/self/maps").read_text(errors="replace").splitlines()
     found = _SHARED.findall("\n".join(line for line in lines if "-s " in line))
-    return [Mapping(int(start, 16), int(end, 16), int(at, 16), file, path) for start, end, at, file, path in found]
+    return [
+        Mapping(int(start, 16), int(end, 16), int(at, 16), file, path) for start, end, at, file, path in found
+    ]
 
 
 def place_of(address: int, among: list[Mapping]) -> str | None:
     """The same words in every process that has this byte."""
-    return next((f"{it.file} {it.offset + address - it.start}" for it in among if it.start <= address < it.end), None)
+    return next(
+        (f"{it.file} {it.offset + address - it.start}" for it in among if it.start <= address < it.end), None
+    )

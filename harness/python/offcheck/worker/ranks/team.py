@@ -31,7 +31,9 @@ class Team:
         self._made: set[Path] = set()
         """The segments of shared memory that the case under way has had."""
 
-    def relay(self, requests: list[Json], late: int | None, looks_first: bool, sliced: bool, seconds: float) -> Json:
+    def relay(
+        self, requests: list[Json], late: int | None, looks_first: bool, sliced: bool, seconds: float
+    ) -> Json:
         """Returns the whole reply."""
         is_first = any("begin" in it or "place" in it.get("real", ()) for it in requests)
         if len(requests) != len(self._pids) or (is_first and not self._is_in_step):

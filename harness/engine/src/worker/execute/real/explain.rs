@@ -189,13 +189,20 @@ impl Run<'_> {
     }
 
     /// Adds to a mismatch of outputs how large it is.
-    fn measure(&mut self, case: &RealCase, plain: &Seen, seen: &Seen, mismatch: &mut Mismatch) -> Fallible<()> {
+    fn measure(
+        &mut self,
+        case: &RealCase,
+        plain: &Seen,
+        seen: &Seen,
+        mismatch: &mut Mismatch,
+    ) -> Fallible<()> {
         let digest = |side: &Seen| {
             let is_it = |it: &&Summary| mismatch.subject == Topic::OutputPart { path: it.name.clone() };
             side.output.iter().find(is_it)?.digest.clone()
         };
         if let Some((twin, offloaded)) = digest(plain).zip(digest(seen)) {
-            let each = or_stop!(open::ask_all(self.worker, case.ranks.unwrap_or(1), Ask::Gap { twin, offloaded }));
+            let each =
+                or_stop!(open::ask_all(self.worker, case.ranks.unwrap_or(1), Ask::Gap { twin, offloaded }));
             let Some((_, Told::Gap(by))) = each.get(case.context.rank).or(each.first()) else {
                 return Err(open::owes(self.worker));
             };

@@ -123,7 +123,11 @@ impl Run<'_> {
         let plain = match open::twin(self.worker, case, at_twin)? {
             // That says nothing of the model's other cases.
             Err(Stop::Broke(how)) if case.ranks.is_some() => {
-                return self.decline(last, Decline::Twin, format!("its ranks fail even without offloading: {how}"));
+                return self.decline(
+                    last,
+                    Decline::Twin,
+                    format!("its ranks fail even without offloading: {how}"),
+                );
             }
             Err(stop) => return Ok(Err(stop)),
             Ok(plain) => plain,

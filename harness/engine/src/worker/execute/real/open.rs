@@ -70,7 +70,10 @@ pub fn ask(worker: &mut Worker, request: Ask) -> Fallible<Told> {
 
 /// Each answer comes with its rank.
 pub fn ask_all(worker: &mut Worker, processes: usize, request: Ask) -> Fallible<Vec<(usize, Told)>> {
-    let replies = match ranks::ask(worker, ranks::to_all(processes, &Request::Real(Box::new(request))))? {
+    let mut ask = ranks::to_all(processes, &Request::Real(Box::new(request)));
+    // The last rank always lags, so that work which they race for is done in the same order in every run.
+    ask.late = Some(processes - 1);
+    let replies = match ranks::ask(worker, ask)? {
         Ok(replies) => replies.each,
         Err(breakdown) => {
             worker.open = None;
