@@ -76,6 +76,7 @@ features! {
     "Trees" {
         Deep: "A module four or more levels below the root."
         LoneLeaf: "The root module is itself a layer."
+        NoFreeLinear [Usual]: "No linear layer below the root whose tensors are all untied."
         Embedding: "An embedding layer."
         Conv1d as "conv1d": "A convolution layer."
         Sequential: "A `Sequential`."
@@ -109,6 +110,8 @@ features! {
         OverlappingNames: "Two siblings, where the name of one contains the name of the other."
         RepeatedName: "One module name at several depths."
         SpecialName: "A name that libraries treat specially, such as `module` or `weight_scale`."
+        BaseModelName [Usual]: "A child or tensor of the root that is named `base_model`, as a property of many model classes is."
+        ShadowedName: "A tensor with the name of one of another kind in a module above it."
     }
     "Tensors" {
         Buffer: "A persistent buffer."

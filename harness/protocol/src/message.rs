@@ -190,6 +190,13 @@ pub struct Declaration {
     /// The standard features that cases may not have.
     #[serde(default)]
     pub rejects: Vec<Feature>,
+    /// The shapes of case that it would decline, which are not generated. A shape is the features, operations and
+    /// `option:NAME` that a case has all of.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub declines: Vec<Vec<String>>,
+    /// The shapes of case with a step that it does not promise. Few are generated, unless there is a baseline.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub seldom: Vec<Vec<String>>,
     /// What it promises: clauses such as `fails-closed.refused`, or whole invariants.
     pub claims: Vec<String>,
     /// What it does not promise, but should be told about. These override `claims`.

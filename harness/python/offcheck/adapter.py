@@ -53,6 +53,11 @@ class Adapter:
     """The opt-in features that cases may have, such as `"tied-write"`."""
     rejects: Collection[str] = ()
     """The standard features that cases may not have, such as `"disk"`."""
+    declines: Collection[str] = ()
+    """The shapes of case that it would decline, which are then not generated. A shape is the features,
+    operations and options that a case has all of, such as `"load shared-module"` or `"disk option:pin"`."""
+    seldom: Collection[str] = ()
+    """The shapes of case with a step that it does not promise. Without a baseline, few cases have them."""
     added: Collection[str] = ()
     """Operations that are the adapter's own work. Those added to a built-in adapter count anyway."""
     refusals: Mapping[type[Exception], Refusal] = MappingProxyType({})

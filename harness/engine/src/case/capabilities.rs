@@ -26,6 +26,9 @@ pub struct Capabilities {
     stances: BTreeMap<Clause, Stance>,
     pub(crate) accelerators: u8,
     pub(crate) options: Vec<Offered>,
+    /// The shapes of case that the backend would decline, and those with a step that it does not promise.
+    pub(crate) declines: Vec<Vec<Tag>>,
+    pub(crate) seldom: Vec<Vec<Tag>>,
     /// Whether a stored case may have options that were not declared.
     any_option: bool,
     /// Whether it accepts `many-devices`, even if its machine is too small for that.
@@ -62,6 +65,11 @@ impl Capabilities {
         }
         let mut declared = Self::within_machine(allowed, stances, declaration.accelerators, false);
         declared.options.clone_from(&declaration.options);
+        let shapes = |shapes: &[Vec<String>]| -> Result<Vec<Vec<Tag>>, String> {
+            let shape = |words: &Vec<String>| words.iter().cloned().map(Tag::try_from).collect();
+            shapes.iter().filter(|words| !words.is_empty()).map(shape).collect()
+        };
+        (declared.declines, declared.seldom) = (shapes(&declaration.declines)?, shapes(&declaration.seldom)?);
         declared.allowed.extend(declared.option_tags(false));
         Ok(declared)
     }
@@ -88,7 +96,9 @@ impl Capabilities {
         for feature in needs.iter().filter(|(least, _)| accelerators < *least).flat_map(|(_, all)| *all) {
             allowed.remove(&(*feature).into());
         }
-        let mut within = Self { allowed, stances, accelerators, options: Vec::new(), any_option, wants_many };
+        let (options, declines, seldom) = Default::default();
+        let mut within =
+            Self { allowed, stances, accelerators, options, declines, seldom, any_option, wants_many };
         if !within.allows(Ranks) {
             within.allowed.retain(|tag| !matches!(tag, Tag::Feature(feature) if feature.is_of_ranks()));
         }

@@ -15,6 +15,10 @@ use crate::{
 /// The percentage of cases that may keep the shape of a known failure, so that a new bug which
 /// needs that shape too is still met.
 const UNSTEERED: usize = 12;
+/// The same for the shapes with a step that is not promised, whose flaws are only advisories.
+const UNPROMISED: usize = 20;
+/// A case that the backend would decline is drawn again, up to so many times. The tree of `--from` may leave no other.
+const DRAWS: u64 = 20;
 /// The percentage of small cases in a search that has them. They then take about half of its time.
 const SMALL: usize = 80;
 
@@ -52,35 +56,49 @@ impl Source {
     }
 
     pub fn case(&self, index: u64) -> (Case, Tags) {
-        let (choices, mut dice) = self.choices(index);
-        let steered = !dice.percent(UNSTEERED);
+        self.draw(index, true).1
+    }
+
+    /// The choices of a case, and that case. Unless it is `steered`, it may have any shape that would be judged.
+    pub fn draw(&self, index: u64, steered: bool) -> (Choices, (Case, Tags)) {
+        let mut dice = self.dice(index);
+        let small = self.mostly_small && dice.clone().with("small").percent(SMALL);
+        let known = (!dice.percent(UNSTEERED) && steered).then_some(&self.known);
+        let seldom = (!dice.percent(UNPROMISED) && steered).then_some(&self.capabilities.seldom);
+        let avoided = Vec::from_iter([known, seldom].into_iter().flatten().flatten());
+        let candidate = |nth| {
+            let mut choices = Choices::candidate(self.seed, index, nth);
+            choices.ranks = self.ranks.unwrap_or(choices.ranks);
+            let choices = if small { choices.small() } else { choices };
+            let drawn = self.avoiding(&choices, &avoided, dice.clone());
+            (choices, drawn)
+        };
+        let judged = (0..DRAWS).map(candidate).find(|(_, (_, tags))| !self.is_declined(tags));
+        judged.unwrap_or_else(|| candidate(0))
+    }
+
+    pub fn dice(&self, index: u64) -> Dice {
+        Dice::new(self.seed ^ Dice::new(index).roll())
+    }
+
+    pub fn is_declined(&self, tags: &Tags) -> bool {
+        self.capabilities.declines.iter().any(|shape| tags.has_all(shape))
+    }
+
+    /// The case of some choices, without one tag of each of these shapes.
+    pub fn avoiding(&self, choices: &Choices, shapes: &[&Vec<Tag>], mut dice: Dice) -> (Case, Tags) {
         let mut capabilities = std::borrow::Cow::Borrowed(&self.capabilities);
         loop {
-            let (case, tags) = self.resolve(&choices, &capabilities);
+            let (case, tags) = self.resolve(choices, &capabilities);
             // Each round forbids one more tag, so this ends.
-            let shape = self.known.iter().find(|needs| {
-                steered && tags.has_all(needs) && needs.iter().all(|need| capabilities.allows(*need))
-            });
+            let is_met =
+                |needs: &&&Vec<Tag>| tags.has_all(needs) && needs.iter().all(|it| capabilities.allows(*it));
             let may_go = |need: &&Tag| self.ranks.is_none() || **need != Feature::Ranks.into();
-            match shape.and_then(|needs| dice.pick(needs.iter().filter(may_go))) {
+            match shapes.iter().find(is_met).and_then(|needs| dice.pick(needs.iter().filter(may_go))) {
                 Some(need) => capabilities.to_mut().forbid(*need),
                 None => return (case, tags),
             }
         }
-    }
-
-    /// What is random about a case, and dice for varying that.
-    pub fn choices(&self, index: u64) -> (Choices, Dice) {
-        let (mut choices, dice) =
-            (Choices::numbered(self.seed, index), Dice::new(self.seed ^ Dice::new(index).roll()));
-        choices.ranks = self.ranks.unwrap_or(choices.ranks);
-        let small = self.mostly_small && dice.clone().with("small").percent(SMALL);
-        (if small { choices.small() } else { choices }, dice)
-    }
-
-    /// A case that is steered away from nothing.
-    pub fn unsteered(&self, choices: &Choices) -> (Case, Tags) {
-        self.resolve(choices, &self.capabilities)
     }
 
     fn resolve(&self, choices: &Choices, capabilities: &Capabilities) -> (Case, Tags) {

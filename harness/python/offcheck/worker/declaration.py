@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, get_args
 
 from offcheck.adapter import Adapter
 from offcheck.contract import Refusal
+from offcheck.inheritance import overridden
 from offcheck.wire import PROTOCOL, Broken, Json
 from offcheck.worker.loading import BUILT_IN_PACKAGE
 from offcheck.worker.vocabulary import BRINGS, CLAIMS, CLAUSES, OPT_IN_FEATURES, REQUIRES, STANDARD_FEATURES
@@ -76,6 +77,8 @@ def declare(adapter: Adapter, machine: Machine) -> Json:
         "added": sorted(added),
         "accepts": [name for name in accepts if name != "out-of-memory" or machine.fails_allocations],
         "rejects": rejects,
+        "declines": _shapes(adapter, "declines"),
+        "seldom": _shapes(adapter, "seldom"),
         "claims": claims,
         "advisories": advisories,
         "forks": machine.forks,
@@ -152,13 +155,28 @@ def _check_operations(adapter: Adapter, offered: set[str]) -> None:
             raise Broken(f"{place}: write this method as `def {method}({', '.join(expected)})`") from None
 
 
-def _names(adapter: Adapter, attribute: str, known: Collection[str], what: str) -> list[str]:
+def _listed(adapter: Adapter, attribute: str) -> Collection[str]:
     names = getattr(adapter, attribute)
     if isinstance(names, str) or not isinstance(names, Collection):
         raise Broken(f"{place_of(adapter, attribute)}: `{attribute}` must be a list of names, not {names!r}")
+    return names
+
+
+def _names(adapter: Adapter, attribute: str, known: Collection[str], what: str) -> list[str]:
+    names = _listed(adapter, attribute)
     for name in names:
         check_name(adapter, attribute, name, known, what)
     return sorted(set(names))
+
+
+def _shapes(adapter: Adapter, attribute: str) -> list[list[str]]:
+    """What a class says of an operation is nothing about a subclass's own method for it."""
+    shapes = [str(shape).split() for shape in _listed(adapter, attribute)]
+    known = {*OPT_IN_FEATURES, *STANDARD_FEATURES, *METHODS, *_PREPARING.values(), "forward", "wrap"}
+    for word in (word for shape in shapes for word in shape if not word.startswith("option:")):
+        check_name(adapter, attribute, word, known, "a feature, an operation or `option:NAME`")
+    changed = overridden(adapter, attribute)
+    return [shape for shape in shapes if not changed.intersection(map(METHODS.get, shape))]
 
 
 def check_name(adapter: Adapter, attribute: str, name: object, known: Collection[str], what: str) -> None:

@@ -165,6 +165,7 @@ STANDARD_FEATURES = frozenset(
     {
         "deep",
         "lone-leaf",
+        "no-free-linear",
         "embedding",
         "conv1d",
         "sequential",
@@ -189,6 +190,8 @@ STANDARD_FEATURES = frozenset(
         "overlapping-names",
         "repeated-name",
         "special-name",
+        "base-model-name",
+        "shadowed-name",
         "buffer",
         "non-persistent",
         "scalar",

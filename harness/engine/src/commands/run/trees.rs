@@ -21,6 +21,8 @@ use crate::{
 
 /// So many of the cases that pass are run on a baseline too, to see what the change has fixed.
 const CASES_FOR_FIXES: u64 = 60;
+/// If the backend would decline so many variations of a case in a row, it gets no more.
+const VARIATION_DRAWS: usize = 20;
 
 /// What a search for a certificate has besides its options.
 #[derive(Default)]
@@ -75,7 +77,10 @@ impl<'a> Trees<'a> {
         }
         let surveyed = if search.baseline.is_some() { stored::corpus()? } else { Vec::new() };
         let (first, step) = search.shard.map_or((0, 1), |shard| (shard.index - 1, shard.count));
-        let mut numbered = source::Source::new(seed, worker.capabilities.clone(), tree, steering)?;
+        let mut capabilities = worker.capabilities.clone();
+        // A baseline judges what is not promised too.
+        capabilities.seldom.retain(|_| search.baseline.is_none());
+        let mut numbered = source::Source::new(seed, capabilities, tree, steering)?;
         numbered.ranks = search.ranks;
         numbered.mostly_small = search.cases_asked().is_none() && extras.enough.is_none();
         Ok(Self {
@@ -107,10 +112,7 @@ impl Source for Trees<'_> {
         self.survey_one(job)?;
         // Where there is a change, every second case is steered away from nothing.
         job.aimed_from = job.older.clone().filter(|_| number % 2 == 1);
-        let (case, tags) = match job.aimed_from {
-            Some(_) => self.numbered.unsteered(&self.numbered.choices(number).0),
-            None => self.numbered.case(number),
-        };
+        let (_, (case, tags)) = self.numbered.draw(number, job.aimed_from.is_none());
         if let Some(trial) = job.examine(&case, Tally::Case(&tags))?.filter(|_| number < CASES_FOR_FIXES) {
             job.look_for_fix(&case, &trial, None)?;
         }
@@ -118,14 +120,18 @@ impl Source for Trees<'_> {
     }
 
     fn vary(&self, _job: &mut Job<'_>, number: u64) -> Result<Variations<'_>> {
-        let (mut parent, mut dice) = self.numbered.choices(number);
+        let (mut parent, mut dice) =
+            (self.numbered.draw(number, number.is_multiple_of(2)).0, self.numbered.dice(number));
         let mut last = parent.clone();
         Ok(Box::new(move |promising| {
             if promising {
                 parent = last.clone();
             }
-            last = parent.varied(&mut dice);
-            Some(self.numbered.unsteered(&last).0)
+            (0..VARIATION_DRAWS).find_map(|_| {
+                last = parent.varied(&mut dice);
+                let (case, tags) = self.numbered.avoiding(&last, &[], dice.clone());
+                (!self.numbered.is_declined(&tags)).then_some(case)
+            })
         }))
     }
 

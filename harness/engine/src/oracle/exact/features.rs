@@ -17,9 +17,10 @@ use crate::{
     support::path,
 };
 
+const BASE_MODEL: &str = "base_model";
 /// Words that libraries look for in names, or use as prefixes.
 pub const SPECIAL_NAMES: [&str; 8] =
-    ["module", "model", "weight_scale", "weights", "base_model", "lm_head", "index", "disk"];
+    ["module", "model", "weight_scale", "weights", BASE_MODEL, "lm_head", "index", "disk"];
 /// Beyond this many siblings, looking for one name inside another would take quadratic time.
 const COMPARED_SIBLINGS: usize = 64;
 
@@ -48,7 +49,36 @@ pub fn tree_features(net: &Net) -> Tags {
         }
     }
     tie_features(net, &modules, &mut tags);
+    whole_tree_features(net, &modules, &mut tags);
     tags
+}
+
+fn whole_tree_features(net: &Net, modules: &[(String, NodeId)], tags: &mut Tags) {
+    let root = &net.nodes[net.root];
+    tags.add_if(
+        root.children.contains_key(BASE_MODEL) || root.slot(BASE_MODEL).is_some(),
+        Feature::BaseModelName,
+    );
+    let mut uses = vec![0; net.cells.len()];
+    net.slots().for_each(|(_, _, cell)| uses[cell] += 1);
+    let is_free = |node: &Node| node.kind == Kind::Linear && node.tensors().all(|(_, cell)| uses[cell] == 1);
+    tags.add_if(
+        !modules.iter().any(|(at, id)| !at.is_empty() && is_free(&net.nodes[*id])),
+        Feature::NoFreeLinear,
+    );
+    // Of two tensors of different kinds, one is a buffer. Few trees have any.
+    if tags.has(Feature::Buffer) || tags.has(Feature::NonPersistent) {
+        for (at, id) in modules {
+            let above = || path::ancestors(at).skip(1).filter_map(|above| net.descend(net.root, above));
+            for (slot, _) in net.nodes[*id].tensors() {
+                let differs = |other: &Slot| other.cell.is_some() && other.role != slot.role;
+                tags.add_if(
+                    above().any(|id| net.nodes[id].slot(&slot.name).is_some_and(differs)),
+                    Feature::ShadowedName,
+                );
+            }
+        }
+    }
 }
 
 fn module_features(net: &Net, id: NodeId, tags: &mut Tags) {

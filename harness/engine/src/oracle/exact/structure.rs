@@ -37,7 +37,7 @@ impl World<'_> {
         net.edition += 1;
         let (after, mut tags) = (features(net), Tags::default());
         // Emptying a slot or a module is the operation itself, and no feature beside it.
-        let emptied = [Feature::NoneTensor.into(), Feature::EmptyModule.into()];
+        let emptied = [Feature::NoneTensor, Feature::EmptyModule, Feature::NoFreeLinear].map(Into::into);
         after
             .iter()
             .filter(|tag| after.count(*tag) > before.count(*tag) && !emptied.contains(tag))

@@ -345,8 +345,9 @@ fn a_clause_demands_no_more_than_its_sentence() {
 fn every_clause_can_be_broken() {
     let broken: BTreeSet<_> = FLAWS.iter().flat_map(|(_, _, _, clauses)| clauses.iter().copied()).collect();
     let rest: Vec<_> = Clause::VARIANTS.iter().copied().filter(|clause| !broken.contains(clause)).collect();
-    // These need a process that dies: see the next test, and the suite of misbehaving workers.
-    assert_eq!(rest, [CommitDurable, ValidNoCrash, ValidNoHang]);
+    // These need a process that dies: see the next test, and the suite of misbehaving workers. The last
+    // two need several processes, and the command's tests of ranks break them.
+    assert_eq!(rest, [CommitDurable, ValidNoCrash, ValidNoHang, MemoryShared, MemorySharedFreed]);
 }
 
 #[test]

@@ -158,7 +158,12 @@ impl Choices {
 
     /// The choices of one case of a run, which depend on nothing but these two numbers.
     pub(crate) fn numbered(seed: u64, index: u64) -> Self {
-        let key = [seed, index, 0, 0].map(u64::to_le_bytes);
+        Self::candidate(seed, index, 0)
+    }
+
+    /// The `nth` of those that could take its place.
+    pub(crate) fn candidate(seed: u64, index: u64, nth: u64) -> Self {
+        let key = [seed, index, nth, 0].map(u64::to_le_bytes);
         static CONFIG: std::sync::LazyLock<Config> =
             std::sync::LazyLock::new(|| Config { failure_persistence: None, ..Config::default() });
         let mut runner = TestRunner::new_with_rng(

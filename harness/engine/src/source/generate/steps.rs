@@ -119,7 +119,7 @@ impl<'a> Sequence<'a> {
             (2, Convert),
             (4, InferMap),
             (placing / 2, Plan),
-            (2, CheckMap),
+            (3, CheckMap),
             (5, Checkout),
             (12, Commit),
             (3, Edit),

@@ -70,11 +70,31 @@ fn add_ballast(case: &mut Case, swarm: &Swarm<'_>, dice: &mut Dice) {
     }
 }
 
+/// Gives a module and one above it a tensor each, of one name and of two kinds. Returns whether it could.
+fn add_namesakes(case: &mut Case, owner: &str, swarm: &Swarm<'_>, dice: &mut Dice) -> bool {
+    let at = free_path(case, owner, swarm, dice);
+    let above = path::ancestors(owner).skip(1).filter(|above| takes_tensors(case, above));
+    let others = above.map(|above| path::join(above, path::split(&at).1));
+    let Some(other) = dice.pick(others.filter(|other| !case.paths().any(|it| path::within(it, other))))
+    else {
+        return false;
+    };
+    let roles = [Role::Parameter, Role::Buffer, Role::NonPersistent];
+    let first = dice.below(roles.len());
+    let second = (first + 1 + dice.below(roles.len() - 1)) % roles.len();
+    let spec = |(at, index): (String, usize)| TensorSpec { role: roles[index], ..TensorSpec::new(at) };
+    case.tensors.extend([(at, first), (other, second)].map(spec));
+    true
+}
+
 pub fn add_tensor(case: &mut Case, swarm: &Swarm<'_>, dice: &mut Dice) {
     if swarm.tries(Feature::LargeTensor, 8, dice) {
         return add_ballast(case, swarm, dice);
     }
     let Some(owner) = dice.pick(owners(case, swarm)) else { return };
+    if swarm.tries(Feature::ShadowedName, 15, dice) && add_namesakes(case, &owner, swarm, dice) {
+        return;
+    }
     let weight = path::join(&owner, "weight");
     if is_layer(kind_at(case, &owner))
         && dice.percent(25)

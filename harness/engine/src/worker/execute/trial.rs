@@ -50,7 +50,7 @@ pub struct Trial {
     pub declined_by: Decline,
     /// The step at which the case was cut short, by a decline or by a breach that is no failure.
     pub cut_at: Option<usize>,
-    /// Why the backend did not promise a step, if it said so.
+    /// Why the backend took back one of its claims for a step, if it did.
     pub unpromised: Option<String>,
     /// The first part of the case that was not tested as it is written.
     pub caveat: Option<String>,
@@ -100,10 +100,10 @@ impl Trial {
     /// Makes advisories of these clauses for the rest of the case. Every "not promised" comes through here.
     pub(super) fn release(&mut self, backend: &Capabilities, step: usize, reason: &str, clauses: &[Clause]) {
         self.note_caveat(step, &format!("is not promised: {reason}"));
-        self.unpromised.get_or_insert_with(|| reason.to_owned());
         for clause in clauses {
             if self.stance(backend, *clause) == Stance::Claimed {
                 self.released.insert(*clause, reason.to_owned());
+                self.unpromised.get_or_insert_with(|| reason.to_owned());
             }
         }
     }

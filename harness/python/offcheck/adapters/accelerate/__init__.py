@@ -144,6 +144,11 @@ class Accelerate(Adapter):
         *(["forced-hooks"] if _FORCES else []),
     )
     rejects: Collection[str] = ("work-on-compiled", *([] if _KNOWS_FP8 else ["fp8"]))
+    seldom: Collection[str] = (
+        *("tie large-tensor offload", "tie large-tensor load", "tie large-tensor disk"),
+        *("reentrant-call large-tensor", "reentrant-call offloaded-tie", "load disk remove", "wrapper unwrap"),
+        *("plan view-tie", "plan buffer-tie", "buffer-tie ancestor-hook"),
+    )
 
     _for_dispatch = choices.DISPATCH
     _for_offload = choices.OFFLOAD

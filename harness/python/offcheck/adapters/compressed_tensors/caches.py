@@ -104,6 +104,15 @@ class CompressedTensors(Structure):
     # - forward-while-converted: `to_accelerate` is for saving, with `from_accelerate` before any inference.
     # - tight-budget: the planner never uses the disk, and refuses a module that fits no device.
     rejects: Collection[str] = ("two-models", "forward-while-converted", "tight-budget", "work-on-compiled")
+    # It is transformers that cannot load these.
+    declines: Collection[str] = tuple(
+        f"load {feature}"
+        for feature in ("shared-module", "buffer-tie", "same-module-tie", "overlapping-keys", "base-model-name")
+    )
+    seldom: Collection[str] = (
+        *("load-module forward-in-scope", "tied-write disk-tie", "option:read_twice", "option:onload_tensors disk"),
+        *("shared-module convert", "shared-module ancestor-hook"),
+    )
 
     # docs/reference/libraries/compressed-tensors.md says what each option does.
     _spelling = Options(
@@ -168,7 +177,7 @@ class CompressedTensors(Structure):
         if not (spelling.get("omit_folder") and placing.without_folder(model, pairs, via, **self._progress)):
             placing.place(model, pairs, via, str(layout.folder), **self._progress)
         if "marked" in self._probing:
-            self.unpromised("every parameter is read", "bounded-memory")
+            self.unpromised("every parameter is read", *COSTS)
             habits.check_marks(model)
         if "misuse" in self._probing:
             habits.misuse(model)

@@ -77,7 +77,9 @@ class Structure(Stores):
 
     def _placed_owner(self, model: nn.Module, path: str) -> tuple[nn.Module, str]:
         module, name = owner(uncompiled(model), path)
-        if module in self._imported and not (is_cached(module) and module._parameters):
+        with ct.disable_onloading():
+            has_parameters = any(each is not None for each in module._parameters.values())
+        if module in self._imported and not (is_cached(module) and has_parameters):
             self.unpromised("a conversion keeps no placement for a module without parameters")
         return module, name
 

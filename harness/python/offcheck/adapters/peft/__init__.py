@@ -36,6 +36,10 @@ class Peft(Transformers):
     # These would only show bugs of transformers' again.
     claims: Collection[str] = tuple(each for each in Transformers.claims if each != "map-valid.covers")
     rejects: Collection[str] = (*Transformers.rejects, "offloaded-tie", "non-contiguous")
+    declines: Collection[str] = (
+        *Transformers.declines,
+        *("load no-free-linear", "plan tie", "plan root-tensor", "plan inner-tensor"),
+    )
 
     def load(
         self,

@@ -68,6 +68,8 @@ class Transformers(Adapter):
         "zero-size",
     )
 
+    declines: Collection[str] = ("base-model-name",)
+
     own_steps: Collection[Step] = STEPS
     ways: Collection[Way] = WAYS
 
