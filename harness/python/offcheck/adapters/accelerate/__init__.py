@@ -146,7 +146,12 @@ class Accelerate(Adapter):
     rejects: Collection[str] = ("work-on-compiled", *([] if _KNOWS_FP8 else ["fp8"]))
     seldom: Collection[str] = (
         *("tie large-tensor offload", "tie large-tensor load", "tie large-tensor disk"),
-        *("reentrant-call large-tensor", "reentrant-call offloaded-tie", "load disk remove", "wrapper unwrap"),
+        *(
+            "reentrant-call large-tensor",
+            "reentrant-call offloaded-tie",
+            "load disk remove",
+            "wrapper unwrap",
+        ),
         *("plan view-tie", "plan buffer-tie", "buffer-tie ancestor-hook"),
     )
 

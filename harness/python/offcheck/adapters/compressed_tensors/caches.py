@@ -107,10 +107,21 @@ class CompressedTensors(Structure):
     # It is transformers that cannot load these.
     declines: Collection[str] = tuple(
         f"load {feature}"
-        for feature in ("shared-module", "buffer-tie", "same-module-tie", "overlapping-keys", "base-model-name")
+        for feature in (
+            "shared-module",
+            "buffer-tie",
+            "same-module-tie",
+            "overlapping-keys",
+            "base-model-name",
+        )
     )
     seldom: Collection[str] = (
-        *("load-module forward-in-scope", "tied-write disk-tie", "option:read_twice", "option:onload_tensors disk"),
+        *(
+            "load-module forward-in-scope",
+            "tied-write disk-tie",
+            "option:read_twice",
+            "option:onload_tensors disk",
+        ),
         *("shared-module convert", "shared-module ancestor-hook"),
     )
 
@@ -145,11 +156,13 @@ class CompressedTensors(Structure):
     def dispatch(
         self, model: nn.Module, device_map: DeviceMap, main: torch.device, force: bool, layout: Layout
     ) -> None:
+        self._note_ties(model)
         placing.make_plain(model)
         self._dispatch(model, maps.per_module(model, device_map, main), layout, self._dispatching.get("via"))
 
     def offload(self, model: nn.Module, module: str, to: Tier, device: torch.device, layout: Layout) -> None:
         decline_compiled(model)
+        self._note_ties(model)
         part = model.get_submodule(module)
         placing.make_plain(part)
         self._on_host.update(part.modules() if to == "cpu" else ())
@@ -195,6 +208,7 @@ class CompressedTensors(Structure):
             layout: Layout,
         ) -> nn.Module:
             decline_compiled(model)
+            self._note_ties(model)
             loading.decline_obstacles(model, checkpoint.parent, device_map)
             self._imported.update(model.modules())
             # In memory, a tie arrives whole. On disk, each of its names may get a placeholder of its own.
@@ -239,6 +253,7 @@ class CompressedTensors(Structure):
 
         def convert(self, model: nn.Module) -> None:
             decline_compiled(model)
+            self._note_ties(model)
             if shared_modules(model):
                 self.unpromised(conversion.SHARED)
             if any(map(_has_inner_tie, model.modules())):

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from collections.abc import Container
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -31,14 +30,10 @@ def writers(module: nn.Module, chosen: int) -> list[int]:
     return [everyone[chosen]] if is_shared and not is_kept else everyone
 
 
-def can_replace_in_parallel(model: nn.Module, owner: nn.Module, copied_ties: Container[nn.Module]) -> bool:
+def can_replace_in_parallel(model: nn.Module, owner: nn.Module) -> bool:
     """Each module is sent on alone, so no tie would last. Its buffers are documented to become parameters."""
     with ct.disable_onloading():
-        has_ties = ties(model) or any(each in copied_ties for each in model.modules())
-        can = [not (has_ties or shared_modules(model) or owner._buffers)]
-    # Elsewhere the names of a tie may be separate objects on one storage.
-    dist.broadcast_object_list(can)
-    return can[0]
+        return not (ties(model) or shared_modules(model) or owner._buffers)
 
 
 def replace_in_parallel(model: nn.Module, owner: nn.Module, name: str, new: nn.Parameter) -> None:

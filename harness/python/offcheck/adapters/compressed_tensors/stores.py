@@ -31,8 +31,11 @@ class Stores(Adapter):
     _copied_ties: ClassVar[WeakKeyDictionary[nn.Module, set[str]]] = WeakKeyDictionary()
     # How many scopes that load one module are open.
     _module_scopes = 0
+    # Once a model is placed, its ranks no longer agree on which of its tensors are one object.
+    _had_ties = False
 
     def reset(self) -> None:
+        self._had_ties = False
         DiskCache.index.clear()
         OffloadCache.keep_onloaded_values.clear()
         OffloadCache.offloading_disabled = OffloadCache.onloading_disabled = False
@@ -60,6 +63,12 @@ class Stores(Adapter):
     def _is_resident(self, module: nn.Module) -> bool:
         rests, runs = str(ct.get_offloaded_device(module)), str(ct.get_execution_device(module))
         return rests != "disk" and (rests != "cpu" or (runs == "cpu" and module not in self._on_host))
+
+    def _note_ties(self, model: nn.Module) -> None:
+        """Before a step that places the model."""
+        if dist.is_initialized():
+            with ct.disable_onloading():
+                self._had_ties |= bool(ties(model))
 
     def _note_copied_ties(self, model: nn.Module, rests: dict[nn.Module, Any]) -> None:
         def is_copied(tensor: torch.Tensor, to: Any) -> bool:

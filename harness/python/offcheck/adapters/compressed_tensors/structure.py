@@ -50,8 +50,8 @@ class Structure(Stores):
         is_alone = not dist.is_initialized()
         if (
             self._parallel
-            and not is_alone
-            and ranks.can_replace_in_parallel(model, module, self._copied_ties)
+            and not (is_alone or self._had_ties)
+            and ranks.can_replace_in_parallel(model, module)
         ):
             ranks.replace_in_parallel(model, module, name, new)
         # What is assigned in this scope is stored as it is, so it must be where the cache keeps its values.
