@@ -23,10 +23,11 @@ def _arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--only", nargs="+", default=[], metavar="NAME", help="bugs, libraries, releases, mutants or faults")
     add("--as-of", metavar="COMMIT", help="only the bugs that the corpora had then")
-    add("--seconds", type=_positive, metavar="N", help="search time per release [120] or fault [60]")
+    add("--seconds", type=_positive, metavar="N", help="search time per release [120], or else [60]")
     add("--jobs", type=_positive, default=2, metavar="N", help="workers per release or fault [2]")
     add("--parallel", type=_positive, default=1, metavar="N", help="releases, mutants or faults at once [1]")
     add("--seed", type=int, metavar="N", help="the seed, or for mutants the first of them [random]")
+    add("--regressions", action="store_true", help="search each fixed bug against its good release")
     add("--mutants", action="store_true", help="search the mutants instead of the releases")
     add("--planted", choices=HALVES, help="plant this half of the random faults, and run their tests too")
     add("--faults", type=_positive, default=100, metavar="N", help="faults per library [100]")
@@ -59,9 +60,15 @@ def main() -> int:
                 effort = releases.Effort(arguments.seconds or 60, arguments.jobs, seed)
                 planted.bench(offcheck, sample, effort, arguments.parallel)
             else:
-                effort = releases.Effort(arguments.seconds or 120, arguments.jobs, seed)
+                effort = releases.Effort(
+                    arguments.seconds or (60 if arguments.regressions else 120), arguments.jobs, seed
+                )
                 releases.bench(
-                    offcheck, corpus.bugs(arguments.only, arguments.as_of), effort, arguments.parallel
+                    offcheck,
+                    corpus.bugs(arguments.only, arguments.as_of),
+                    effort,
+                    arguments.parallel,
+                    arguments.regressions,
                 )
         except (BenchError, OSError) as error:
             print(f"error: {error}", file=sys.stderr)

@@ -29,6 +29,8 @@ class Bug:
     clause: str
     bad: Release
     good: Release | None
+    model: str | None
+    """The `--model` that a search for it is given."""
 
     @property
     def name(self) -> str:
@@ -78,11 +80,17 @@ def _read(file: Path) -> Bug | None:
         return None
     library, devices = about["library"], about.get("devices", "sim")
     good = Release(library, about["good"], devices) if "good" in about else None
-    return Bug(file, about["title"], about["clause"], Release(library, about["bad"], devices), good)
+    source = _table(file).get("real", {}).get("model", {}).get("source", "")
+    model = source if source.startswith("type:") else None
+    return Bug(file, about["title"], about["clause"], Release(library, about["bad"], devices), good, model)
+
+
+def _table(file: Path) -> Json:
+    return tomllib.loads(file.read_text(encoding="utf-8-sig"))
 
 
 def _about(file: Path) -> Json:
-    return dict(tomllib.loads(file.read_text(encoding="utf-8-sig")).get("about", {}))
+    return dict(_table(file).get("about", {}))
 
 
 def symptoms(offcheck: Offcheck, release: Release, its_bugs: Sequence[Bug]) -> dict[Bug, Symptom]:

@@ -1,8 +1,8 @@
-"""Searching each bad release, with no corpus and no known failures."""
+"""Searching each bad release with no corpus or known failures, alone or against its fixed one."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 
 from power import corpus
@@ -20,14 +20,27 @@ class Effort:
     seed: int
 
 
-def bench(offcheck: Offcheck, bugs: Collection[Bug], effort: Effort, parallel: int) -> None:
-    by_release: dict[Release, list[Bug]] = defaultdict(list)
-    for bug in bugs:
-        by_release[bug.bad].append(bug)
+@dataclass(frozen=True, order=True)
+class _Search:
+    release: Release
+    options: tuple[str, ...]
+    """Those that say what is searched."""
 
-    def search(release: Release) -> Outcomes | BenchError:
+
+def bench(
+    offcheck: Offcheck, bugs: Collection[Bug], effort: Effort, parallel: int, regressions: bool
+) -> None:
+    """With `regressions`, only fixed bugs count, and the good release of each is its baseline."""
+    by_release: dict[_Search, list[Bug]] = defaultdict(list)
+    for bug in (bug for bug in bugs if bug.good or not regressions):
+        against = (
+            [f"--baseline={bug.good.backend}", "--no-corpus"] if regressions and bug.good else ["--no-known"]
+        )
+        by_release[_Search(bug.bad, (*against, *[f"--model={bug.model}"] * bool(bug.model)))].append(bug)
+
+    def search(each: _Search) -> Outcomes | BenchError:
         try:
-            return _search(offcheck, release, by_release[release], effort)
+            return _search(offcheck, each, by_release[each], effort, regressions)
         except BenchError as error:
             # The whole takes up to an hour, so one release must not cost the others' results.
             return error
@@ -47,14 +60,22 @@ def bench(offcheck: Offcheck, bugs: Collection[Bug], effort: Effort, parallel: i
         raise BenchError("the totals leave out the releases that could not be searched\n" + "\n".join(errors))
 
 
-def _search(offcheck: Offcheck, release: Release, bugs: Sequence[Bug], effort: Effort) -> Outcomes:
+def _search(
+    offcheck: Offcheck, search: _Search, bugs: Sequence[Bug], effort: Effort, regressions: bool
+) -> Outcomes:
+    release = search.release
     symptoms = corpus.symptoms(offcheck, release, bugs)
-    options = ["--no-known", "--devices", release.devices]
+    if regressions:
+        # A baseline makes a finding of an advisory, and then no reason is given for it.
+        symptoms = {bug: replace(symptom, unpromised=None) for bug, symptom in symptoms.items()}
+    options = [*search.options, "--devices", release.devices]
     options += [f"--time={effort.seconds}", f"--jobs={effort.jobs}", f"--seed={effort.seed}"]
     found: dict[Bug, Json] = {}
     with offcheck.start("run", release.backend, *options) as run:
         matcher = Matcher(offcheck, symptoms, run.folder)
         for report in run.reports():
+            if regressions:
+                report |= {"advisories": [], "findings": [it for it in report["findings"] if not it["known"]]}
             found = matcher.match(report, final=report["complete"])
             if len(found) == len(bugs):
                 break

@@ -124,6 +124,9 @@ pub struct Search {
     /// Write no plain script for each finding, which saves a start of Python for each
     #[arg(long)]
     pub no_scripts: bool,
+    /// Leave out the corpora, which a search with a baseline runs too. It is for measuring the search alone
+    #[arg(long, hide = true, requires = "baseline")]
+    pub(crate) no_corpus: bool,
     /// Stop at the first new finding
     #[arg(long)]
     pub fail_fast: bool,

@@ -75,7 +75,8 @@ impl<'a> Trees<'a> {
         {
             ledger.base.could_take_on = untaken(&worker.capabilities);
         }
-        let surveyed = if search.baseline.is_some() { stored::corpus()? } else { Vec::new() };
+        let surveyed =
+            if search.baseline.is_some() && !search.no_corpus { stored::corpus()? } else { Vec::new() };
         let (first, step) = search.shard.map_or((0, 1), |shard| (shard.index - 1, shard.count));
         let mut capabilities = worker.capabilities.clone();
         // A baseline judges what is not promised too.

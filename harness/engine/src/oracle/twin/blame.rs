@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use super::Sides;
 
 /// The packages whose code, outside their `models` folders, is shared by all architectures.
-const LIBRARIES: [&str; 5] = ["transformers/", "diffusers/", "accelerate/", "peft/", "torch/"];
+const LIBRARIES: [&str; 6] =
+    ["transformers/", "diffusers/", "accelerate/", "peft/", "compressed_tensors/", "torch/"];
 
 /// The errors with which a program says that something is wrong.
 const CHECKS: [&str; 3] = ["AssertionError", "SystemExit", "Failed"];
@@ -60,7 +61,7 @@ pub(super) fn in_model<'a>(
     let is_the_models =
         spot.is_some_and(|spot| (slip.is_some() || raises(spot)) && !is_shared(&spot.line.file));
     let is_unedited = match sides.case.is_program() {
-        true => close.offloaded.iter().flat_map(|seen| &seen.writes).all(|it| it.tensor.is_none()),
+        true => writes_in(close.offloaded).all(|it| it.tensor.is_none()),
         false => !sides.case.is_generated() && sides.case.last_edit(sides.step()).is_none(),
     };
     (
@@ -75,16 +76,12 @@ pub(super) fn in_model<'a>(
 /// A library may give that code a new copy at each read, whose name is not known. So for a `lost` tensor, the line
 /// that writes to it on the twin stands in, if it has written here too.
 pub(super) fn in_users_code<'a>(close: Sides<'a>, lost: Option<&str>) -> Option<Blame<'a>> {
-    let write = |side: &'a [Seen]| {
-        side.iter()
-            .flat_map(|seen| &seen.writes)
-            .find(|spot| lost.is_some() && spot.tensor.as_deref() == lost)
-    };
+    let write =
+        |side: &'a [Seen]| writes_in(side).find(|spot| lost.is_some() && spot.tensor.as_deref() == lost);
     let handled = close.offloaded.iter().rev().find_map(|seen| seen.handled.as_ref());
     let now = close.now().1;
     let raised = now.called_at.as_ref().filter(|_| matches!(now.status, Status::Raised { origin: None, .. }));
-    let has_run =
-        |spot: &&Spot| close.offloaded.iter().flat_map(|seen| &seen.writes).any(|it| it.line == spot.line);
+    let has_run = |spot: &&Spot| writes_in(close.offloaded).any(|it| it.line == spot.line);
     let is_check = matches!(&now.status, Status::Raised { error, .. } if CHECKS.contains(&&**error));
     // Code that has crashed may never have got to that tensor.
     let has_crashed = matches!(now.status, Status::Raised { .. }) && !is_check;
@@ -119,10 +116,10 @@ pub(super) fn key((spot, slip, _): Blame<'_>) -> String {
 
 /// The line of an edit that has written to a tensor, or else that which was running.
 pub(super) fn in_edit<'a>(close: Sides<'a>, tensor: Option<&str>) -> Blame<'a> {
-    let written = close
-        .offloaded
-        .iter()
-        .flat_map(|seen| &seen.writes)
-        .find(|it| tensor.is_some() && it.tensor.as_deref() == tensor);
+    let written = writes_in(close.offloaded).find(|it| tensor.is_some() && it.tensor.as_deref() == tensor);
     (close.now().1.called_at.as_ref().or(written), None, Some(Party::Edit))
+}
+
+fn writes_in(side: &[Seen]) -> impl Iterator<Item = &Spot> {
+    side.iter().flat_map(|seen| &seen.writes)
 }
