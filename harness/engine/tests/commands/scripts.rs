@@ -238,7 +238,8 @@ const OUR_WORDS: [&str; 5] = ["twin", "import offcheck", "from offcheck", "tenso
 #[test]
 fn deep_real_models_get_scripts_that_fit_a_bug_report_and_the_cures_on_file() {
     let mut lengths = Vec::new();
-    for library in ["accelerate", "compressed-tensors", "diffusers", "peft", "transformers"] {
+    for library in ["accelerate", "compressed-tensors", "diffusers", "llm-compressor", "peft", "transformers"]
+    {
         let desk = Desk::new();
         for entry in fs::read_dir(in_checkout(&format!("known/{library}-witnesses"))).unwrap() {
             let file = entry.unwrap().path();
@@ -273,6 +274,7 @@ fn deep_real_models_get_scripts_that_fit_a_bug_report_and_the_cures_on_file() {
             let script = script_of(&report, name).unwrap_or_else(|| panic!("{name} has no script"));
             let text = fs::read_to_string(desk.path("out").join(script)).unwrap();
             assert!(!OUR_WORDS.iter().any(|word| text.contains(word)), "{text}");
+            assert!(!text.contains("\ndef ") && !text.contains("\nclass "), "a helper is copied: {text}");
             lengths.push((text.lines().count(), name.to_owned()));
         }
     }

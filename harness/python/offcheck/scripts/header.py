@@ -27,7 +27,9 @@ def header(
     versions = {adapter.name or type(adapter).__name__: adapter.version}
     for package in (*packages_of(adapter), library, "torch"):
         if version := getattr(sys.modules.get(package), "__version__", None):
-            versions.setdefault(package.replace("_", "-"), version)
+            # A library may be imported without the hyphen in its name.
+            named = (name for name in versions if name.replace("-", "") == package)
+            versions.setdefault(next(named, package.replace("_", "-")), version)
     releases = ", ".join(f"{name} {version}".strip() for name, version in versions.items())
     status = "Exits with 1 if the bug shows."
     lines = [f"{releases}. {status}"] if len(releases + status) < WIDTH - 4 else [f"{releases}.", status]

@@ -24,6 +24,8 @@ from offcheck.models.generated.kinds import SOURCE
 from offcheck.models.specimen import LIBRARIES
 from offcheck.scripts.brief import Breach, Brief, Unscriptable
 from offcheck.scripts.header import Where, header
+from offcheck.scripts.real.choosing import choose
+from offcheck.scripts.real.trial import Trial
 from offcheck.scripts.real.write import RealScript
 from offcheck.scripts.run import Ending, in_fork, run
 from offcheck.scripts.write import Script
@@ -159,6 +161,11 @@ def _import_architecture(model: Json) -> None:
         recipe = json.loads(model["recipe"])
         if recipe["library"] in LIBRARIES:
             getattr(import_module(recipe["library"]), recipe["architecture"])
+        if recipe["library"] == "diffusers":
+            for name in (
+                name for part in recipe["config"].values() if isinstance(part, dict) for name in part
+            ):
+                import_module("offcheck.models.diffusers.building").class_named(name)
 
 
 def _try_real_model(job: _Job, number: int, finding: Json, where: Where) -> None:
@@ -198,10 +205,13 @@ def _write_real(job: _Job, finding: Json, where: Where, traces: bool) -> list[tu
     notes += [f"This is not promised, as {why}" for why in [finding["unpromised"]] if why]
     library = script.builder.specimen.recipe.library
     top = header(adapter, finding["title"], breach, notes, where if gpus else "cpu", gpus, library=library)
-    return [
-        (top + draft.text, draft.control, script.failing_line)
-        for draft in script.drafts(_SHORT - top.count("\n"))
-    ]
+    line = script.failing_line
+    trial = Trial(
+        lambda text, most: _run(text, "never", breach, where, most), _wanted(breach, finding["raised"]), line
+    )
+    site = finding["site"]["module"] if line else None
+    drafts = choose(script.drafter(), _SHORT - top.count("\n"), site, trial)
+    return [(top + draft.text, draft.control, line) for draft in drafts]
 
 
 def _import_library(backend: str) -> None:

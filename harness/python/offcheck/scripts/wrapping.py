@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 WIDTH = 110
 _TOKEN = re.compile(
-    r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|  #.*|lambda [\w, *]+:|, | (?:\+|or|and|!=|for [\w, ]+? in) |."""
+    r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|  #.*"""
+    r"|lambda [\w, *]+:|, | (?:\+|or|and|if|else|!=|for [\w, ]+? in) |."
 )
 
 

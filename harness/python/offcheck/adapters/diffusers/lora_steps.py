@@ -31,7 +31,9 @@ def load(model: Any, name: str, dora: bool = False, misfit: bool = False) -> Non
             layer.out_features, 2, *[3] * misfit, generator=generator
         )
         if dora:
-            state[f"{path}.lora_magnitude_vector"] = 1 + torch.rand(layer.out_features, generator=generator)
+            state[f"{path}.lora_magnitude_vector"] = torch.rand(layer.out_features, generator=generator).add(
+                1
+            )
     if denoiser_of(model):
         model.load_lora_weights(state, adapter_name=name)
     else:

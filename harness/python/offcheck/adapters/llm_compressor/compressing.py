@@ -28,10 +28,10 @@ _CALIBRATION = (
     *("propagate_error=false", "stage_weights_in_pinned_memory", "layerwise_compression"),
     "moe_calibrate_all_experts=false",
 )
-_ARGUMENTS = {field.name for field in dataclasses.fields(DatasetArguments)}
+ARGUMENTS = {field.name for field in dataclasses.fields(DatasetArguments)}
 OPTIONS = (
     *recipes.offered(),
-    *(word for word in _CALIBRATION if word.partition("=")[0] in _ARGUMENTS),
+    *(word for word in _CALIBRATION if word.partition("=")[0] in ARGUMENTS),
     *("save_compressed=false", "max_shard_size=20000", "dispatch", "save_twice", "one_by_one"),
 )
 
@@ -70,7 +70,7 @@ def calibration_of(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
 
 def compress(model: Any, inputs: dict[str, Any], options: dict[str, Any]) -> None:
     recipe = recipes.recipe_of(model, options)
-    given = {name: value for name, value in options.items() if name in _ARGUMENTS}
+    given = {name: value for name, value in options.items() if name in ARGUMENTS}
     if given.get("pipeline") != "datafree":
         given |= calibration_of(model, inputs)
     elif recipes.needs_data(options):

@@ -19,13 +19,16 @@ _CONVERSIONS = "transformers.conversion_mapping"
 
 def loading(cls: Any) -> AbstractContextManager[object]:
     """What the release's examples load in. It hands offloading to compressed-tensors, and splits experts."""
-    context: AbstractContextManager[object] = getattr(dev, "load_context", nullcontext)(cls)
+    context: AbstractContextManager[object] = (
+        dev.load_context(cls) if hasattr(dev, "load_context") else nullcontext()
+    )
     return context
 
 
 def load(cls: Any, checkpoint: str, **given: Any) -> Any:
     # The context replaces the method of the class that it gets, and binds it there for good.
     class Loader:
+        __wrapped__ = cls
         from_pretrained = cls.from_pretrained
 
     with loading(Loader):

@@ -7,7 +7,7 @@ from offcheck.models.diffusers.shrinking import SIDE, WIDTH
 from offcheck.wire import Json
 
 PROMPTS: Json = {"prompt": "a cat", "negative_prompt": "a dog"}
-_EMBEDDINGS: Json = dict.fromkeys(PROMPTS) | {
+EMBEDDINGS: Json = dict.fromkeys(PROMPTS) | {
     f"{sign}{key}": value
     for sign in ("", "negative_")
     for key, value in {
@@ -25,7 +25,7 @@ def calls(pipeline: Any, full_size: bool) -> list[Json]:
     takes = inspect.signature(pipeline.__call__).parameters
     needed = {key for key, each in takes.items() if each.default is each.empty}
     guesses: list[Json] = []
-    for text in [PROMPTS] if full_size else [PROMPTS, _EMBEDDINGS]:
+    for text in [PROMPTS] if full_size else [PROMPTS, EMBEDDINGS]:
         for side, frames in [(256, 5)] if full_size else [(32, 5), (64, 9)]:
             media = _media(side, frames)
             if "image" in takes:

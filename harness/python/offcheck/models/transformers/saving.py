@@ -20,29 +20,43 @@ def write_checkpoint(model: Any, folder: str, options: dict[str, Any]) -> Any:
     model = model.base_model if "loaded_as" in options else model
     if not (which := options.get("quantization")):
         return model
-    settings = _COMPRESSED if which == "compressed-int8" else which
-    is_compressed = isinstance(settings, dict) and settings["quant_method"] == "compressed-tensors"
-    given = {} if is_compressed else {"quantization_config": quantization_config(which)}
+    settings = compressed_settings(which)
+    given = {} if settings else {"quantization_config": quantization_config(which)}
     model = type(model).from_pretrained(folder, device_map="cpu", **given)
     shutil.rmtree(folder)
-    if is_compressed:
+    if settings:
         save_compressed(model, folder, settings, shards)
         return type(model).from_pretrained(folder, device_map="cpu")
     model.save_pretrained(folder, **shards)
     return model
 
 
-def save_compressed(model: Any, folder: str, settings: dict[str, Any], shards: dict[str, int]) -> None:
-    """With scales that fit the weights, and groups that fit a shrunk layer."""
-    from compressed_tensors import ModelCompressor
-    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+def compressed_settings(which: Any) -> dict[str, Any] | None:
+    """None for a method other than compressed-tensors."""
+    settings = _COMPRESSED if which == "compressed-int8" else which
+    return (
+        settings if isinstance(settings, dict) and settings["quant_method"] == "compressed-tensors" else None
+    )
+
+
+def fitted_config(settings: dict[str, Any]) -> Any:
+    """With groups that fit a shrunk layer."""
+    from compressed_tensors.quantization import QuantizationConfig
 
     config = QuantizationConfig(**settings | {"quantization_status": "frozen"})
     for scheme in config.config_groups.values():
         for each in filter(None, (scheme.weights, scheme.input_activations)):
             each.group_size = each.group_size and min(each.group_size, 32)
             each.block_structure = each.block_structure and [16, 16]
-    apply_quantization_config(model, config)
+    return config
+
+
+def save_compressed(model: Any, folder: str, settings: dict[str, Any], shards: dict[str, int]) -> None:
+    """With scales that fit the weights."""
+    from compressed_tensors import ModelCompressor
+    from compressed_tensors.quantization import apply_quantization_config
+
+    apply_quantization_config(model, fitted_config(settings))
     for layer in model.modules():
         for name, value in (
             layer.named_parameters(recurse=False) if hasattr(layer, "quantization_scheme") else ()

@@ -1,5 +1,7 @@
 """The script of a finding in a real or generated model.
 
 `write` takes the case's steps through the `recorder`, on the model and inputs of `building`, and ends with
-one of the `checks`. `tidy` then removes what a person would not have written.
+the one of the `checks` that `judging` picks. `drafts` puts the text together, and has `tidy` remove what a
+person would not have written. If that is long, `choosing` makes it shorter with `shorten` and the `cuts`
+that pass a `trial`.
 """

@@ -2,13 +2,12 @@
 
 import copy
 import json
-import keyword
 import sys
 import tempfile
 from collections.abc import Iterator
 from importlib import import_module
 from importlib.util import find_spec
-from itertools import groupby, starmap
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -21,52 +20,33 @@ from offcheck.models.recipe import Recipe, make_inputs
 from offcheck.options import chosen_in
 from offcheck.scripts.brief import Unscriptable
 from offcheck.scripts.definitions import Definitions
-from offcheck.scripts.real import shorten
+from offcheck.scripts.real import quantized, shorten
+from offcheck.scripts.real.literals import is_name, keywords, literal
 from offcheck.scripts.real.recorder import Recorder
+from offcheck.scripts.real.tidy import block
 from offcheck.scripts.syntax import call
 from offcheck.wire import Json
 from offcheck.worker import folders
-
-NOISE = """\
-for tensor in {}.state_dict().values():  # zeros and ones would hide a wrong value
-    if torch.is_tensor(tensor) and tensor.is_floating_point():
-        tensor.add_(0.1 * torch.rand(tensor.shape))"""
-_LONGEST_RUN = 8
-"""More equal numbers in a row are written as a product."""
 
 
 class Noise(str):
     """A statement that only makes wrong values easier to see."""
 
 
-def literal(value: Any) -> str:
-    if isinstance(value, dict):
-        if value and all(map(_is_name, value)):
-            return f"dict({keywords(value)})"
-        return "{" + ", ".join(f"{key!r}: {literal(each)}" for key, each in value.items()) + "}"
-    if isinstance(value, list):
-        parts: list[str | list[str]] = []
-        for text, run in groupby(map(literal, value)):
-            count = len([*run])
-            if count > _LONGEST_RUN or (count > 1 and len(text) * count > 5 * _LONGEST_RUN):
-                parts.append(f"[{text}] * {count}")
-            elif parts and isinstance(parts[-1], list):
-                parts[-1] += [text] * count
-            else:
-                parts.append([text] * count)
-        return " + ".join(it if isinstance(it, str) else f"[{', '.join(it)}]" for it in parts) or "[]"
-    # Python does not print an infinity as it reads it.
-    return f"float('{value}')" if isinstance(value, float) and value - value != 0 else repr(value)
-
-
-def keywords(values: Json) -> str:
-    if not all(map(_is_name, values)):
-        return f"**{literal(values)}"
-    return ", ".join(f"{key}={literal(value)}" for key, value in values.items())
-
-
-def _is_name(key: object) -> bool:
-    return isinstance(key, str) and key.isascii() and key.isidentifier() and not keyword.iskeyword(key)
+def _noise(parts: dict[str, torch.nn.Module]) -> list[Noise]:
+    """`parts` are the `original`, or else its components, by their expressions."""
+    if "original" in parts:
+        # A buffer may be a variance.
+        lines, whole, noise = [], "original", "0.1 * torch.rand"
+    else:
+        # With weights that all grow, every pixel would end up at a bound.
+        lines, whole, noise = [f"parts = nn.ModuleList([{', '.join(parts)}])"], "parts", "0.05 * torch.randn"
+    body = f"tensor.add_({noise}(tensor.shape))"
+    state = (each for part in parts.values() for each in part.state_dict().values())
+    if not all(torch.is_tensor(each) and each.is_floating_point() for each in state):
+        body = block("if torch.is_tensor(tensor) and tensor.is_floating_point():", [body])
+    loop = f"for tensor in {whole}.state_dict().values():  # zeros and ones would hide a wrong value"
+    return [*map(Noise, lines), Noise(block(loop, [body]))]
 
 
 def to(device: str) -> str:
@@ -116,7 +96,7 @@ class Builder:
         self.search_path[place] = str(folder)
         sys.path.insert(0, str(folder.resolve()))
         if is_file:
-            found = find_spec(module) if _is_name(module) and module != "__main__" else None
+            found = find_spec(module) if is_name(module) and module != "__main__" else None
             if not found or Path(found.origin or "").resolve() != Path(place).resolve():
                 return f"{self.name(import_module('runpy'))}.run_path({place!r})[{name!r}]"
         return f"{self.name(import_module(module))}.{name}"
@@ -141,6 +121,8 @@ class Builder:
                 write, given = specimen.library("transformers").write_checkpoint, recorder.namespace
                 written = recorder.call(write, given["original"], given["checkpoint"], form)
                 recorder.assign("original", written.must_work())
+                if recorder.traces and (lines := quantized.saving(self.name, form)):
+                    written.written = lambda _: lines
             else:
                 recorder.run("original.save_pretrained(checkpoint)")
         if recipe.lora and not self._loads:
@@ -177,6 +159,11 @@ class Builder:
         elif (device, dtype) != ("cpu", torch.float32):
             self.move_inputs("inputs", device, dtype)
 
+    def inputs_from(self, spec: Json, placing: Json) -> str:
+        """A statement for other inputs than the recipe's."""
+        dtype = self.specimen.dtype_of_inputs(placing["dtype"])
+        return f"inputs = {self._input(spec, placing['device'], dtype)}"
+
     def move_inputs(self, into: str, device: str, dtype: torch.dtype = torch.float32) -> None:
         cast = f", {dtype} if x.dtype == torch.float32 else None" * (dtype != torch.float32)
         if all(map(torch.is_tensor, self._recorder.namespace["inputs"].values())):
@@ -186,19 +173,21 @@ class Builder:
         self._recorder.run(f"{into} = {moved}")
 
     def _input(self, spec: Any, device: str, dtype: torch.dtype) -> str:
-        """What `make_inputs` makes of it, though with other random numbers."""
+        """What `make_inputs` makes of it, with other random numbers. {"blank": SIDE} is a black image."""
         if isinstance(spec, list):
             items = [self._input(each, device, dtype) for each in spec]
             is_repeated = len(items) > 2 and len(set(items)) == 1
             return f"[{items[0]}] * {len(items)}" if is_repeated else f"[{', '.join(items)}]"
         if not isinstance(spec, dict):
             return literal(spec)
+        if "blank" in spec:
+            return f"{self.name(import_module('PIL.Image'))}.new('RGB', ({spec['blank']}, {spec['blank']}))"
         if "picture" in spec:
             pixels = f"torch.randint(256, ({spec['picture']}, {spec['picture']}, 3)).byte().numpy()"
             return f"{self.name(import_module('PIL.Image'))}.fromarray({pixels})"
         if "randn" not in spec and "tensor" not in spec:
             entries = {key: self._input(each, device, dtype) for key, each in spec.items()}
-            if all(map(_is_name, entries)):
+            if all(map(is_name, entries)):
                 return call("dict", *map("=".join, entries.items()))
             return "{" + ", ".join(f"{key!r}: {text}" for key, text in entries.items()) + "}"
         made = make_inputs(spec)
@@ -235,24 +224,14 @@ class Builder:
         if recipe.library == "transformers":
             recorder.run(self._config(recipe.config))
             built = f"{self._class(self._classes()[0])}(config){self._eval()}"
-        elif hasattr(model, "components"):
-            given = []
-            for key, part in recipe.config.items():
-                value = (
-                    self._component(*next(iter(part.items()))) if isinstance(part, dict) else literal(part)
-                )
-                given.append(f"{key}={value}")
-            built = call(self._class(getattr(import_module("diffusers"), recipe.architecture)), *given)
         else:
-            built = self._component(recipe.architecture, recipe.config)
+            built = self.of_diffusers(recipe.config, evaluates=not self.specimen.checkpoint)
         recorder.run(f"original = {built}")
         parts = self._parts("original")
         dtypes = {it.dtype for part in parts.values() for it in part.parameters() if it.is_floating_point()}
         if dtypes - {dtype := getattr(torch, recipe.dtype)}:
             recorder.run(f"original.to({dtype})")
-        if "original" not in parts:
-            recorder.run(Noise(f"parts = nn.ModuleList([{', '.join(parts)}])"))
-        recorder.run(Noise(NOISE.format("original" if "original" in parts else "parts")))
+        recorder.run(*_noise(parts))
         if recipe.generation and model.can_generate():
             recorder.run(f"original.generation_config.update({keywords(recipe.generation)})")
 
@@ -277,8 +256,7 @@ class Builder:
             yield shorter
             return
         inputs, (cls, kind) = shorten.without_full_masks(recipe.inputs), self._classes()
-        dtype = self.specimen.dtype_of_inputs(placing["dtype"])
-        yield (shorter := shorter | {"inputs": f"inputs = {self._input(inputs, placing['device'], dtype)}"})
+        yield (shorter := shorter | {"inputs": self.inputs_from(inputs, placing)})
 
         def build(config: Json) -> Any:
             return cls(kind(**copy.deepcopy(config)))
@@ -290,13 +268,28 @@ class Builder:
         """A model that is loaded from a checkpoint is in that mode already."""
         return "" if self.specimen.checkpoint else ".eval()"
 
-    def _component(self, name: str, settings: Json) -> str:
+    def of_diffusers(self, config: Json, evaluates: bool) -> str:
+        """An expression for a model or a pipeline. If it `evaluates`, it leaves training mode."""
+        architecture = self._recipe.architecture
+        if not hasattr(self.specimen.model, "components"):
+            return self._component(architecture, config, evaluates)
+        parts = {
+            key: self._component(*next(iter(part.items())), evaluates)
+            if isinstance(part, dict)
+            else literal(part)
+            for key, part in config.items()
+        }
+        return call(
+            self._class(getattr(import_module("diffusers"), architecture)), *map("=".join, parts.items())
+        )
+
+    def _component(self, name: str, settings: Json, evaluates: bool) -> str:
         cls, given = import_module("offcheck.models.diffusers.building").class_named(name), keywords(settings)
         if not issubclass(cls, torch.nn.Module):
             return f"{self._class(cls)}({given})"
         if not hasattr(cls, "config_name"):  # It is transformers'.
             given = f"{self._class(cls.config_class)}({given})"
-        return f"{self._class(cls)}({given}){self._eval()}"
+        return f"{self._class(cls)}({given})" + ".eval()" * evaluates
 
     def _class(self, cls: type) -> str:
         # The libraries have a name at their top only once it has been asked for.

@@ -186,8 +186,6 @@ def flaws(clause: str) -> list[str]:
     if clause == "same-output.values":
         condition = "got.get('drift') and got['drift']['by'] > got['drift']['margin']"
         return bug_if(condition, "the outputs have moved by more than rounding explains:", "got['drift']")
-    if clause == "same-state.values":
-        return bug_if("got['unwritten']", "the checkpoint has a NaN, or nothing new, in", "got['unwritten']")
     condition = "got.get('missing') or got.get('unexpected') or got.get('untied')"
     return bug_if(condition, "the checkpoint does not load whole:", "got")
 

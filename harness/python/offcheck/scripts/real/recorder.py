@@ -17,7 +17,8 @@ from offcheck.models import running, steps
 from offcheck.scripts import syntax
 from offcheck.scripts.brief import Unscriptable
 from offcheck.scripts.definitions import Definitions
-from offcheck.scripts.real import store
+from offcheck.scripts.real import store, tidy
+from offcheck.scripts.real.literals import by_prefix
 from offcheck.scripts.recording.instrument import instrument
 from offcheck.scripts.recording.listing import Listing
 from offcheck.scripts.recording.spelling import LIVE, UNKNOWN, Event, Speller, is_atom
@@ -82,6 +83,8 @@ class _Speller(Speller):
         if isinstance(value, (str, PurePath)) and (path := self._path(str(value))):
             return path
         if isinstance(value, type):
+            # A class may stand in for another, to keep a library from changing that one.
+            value = vars(value).get("__wrapped__", value)
             kinds = (f"type({name})" for name, each in self.variables().items() if type(each) is value)
             return self._definitions.name_of(value) or next(kinds, UNKNOWN)
         if type(value) is dict and value and _is_data(value):
@@ -93,11 +96,23 @@ class _Speller(Speller):
                 if is_answer and _is_data(answer := dict(event.result)) and answer == value:  # type: ignore[call-overload]
                     return event.mark
         source = self.results.get(id(value))
+        if not (source and LIVE in source.text) and (rule := self._by_module(value)):
+            return rule
         if source and not self._variable(value) and type(value) in (dict, list, tuple, set):
             is_ours = source.form == "traced" or (_is_data(value) and LIVE not in source.text)
             if is_ours and not _is_long(value) and UNKNOWN not in (text := self._data(value)):
                 return text
         return super().__call__(value)
+
+    def _by_module(self, value: object) -> str | None:
+        """For a dict that has an entry for each module of the model."""
+        model = self._namespace.get("model")
+        if type(value) is not dict or "" not in value or len(value) == 1 or not isinstance(model, nn.Module):
+            return None
+        if not _is_data(value) or [*value] != [name for name, _ in model.named_modules()]:
+            return None
+        rule = by_prefix({name: self(each) for name, each in value.items()})
+        return rule and f"{{name: {rule} for name, _ in model.named_modules()}}"
 
     def _path(self, path: str) -> str | None:
         for name in ("checkpoint", "folder"):
@@ -154,6 +169,8 @@ class Recorded:
     result: Any = None
     error: Exception | None = None
     into: str = ""
+    written: Callable[[str], list[str]] | None = None
+    """Given `into`, the statements that do the same as the events, and that a script has in their place."""
 
     def must_work(self) -> "Recorded":
         if self.error:
@@ -172,6 +189,10 @@ class Recorder:
     def trace(self) -> None:
         """Until then, a script holds copies of our functions in place of the calls that they make."""
         self._tape.traced = instrument(self.namespace["adapter"], self._tape, _RECORDED, _WHOLE)
+
+    @property
+    def traces(self) -> bool:
+        return bool(self._tape.traced)
 
     def part(self) -> list[str | Recorded]:
         """Starts a part of the script, which uses only the variables of those before it."""
@@ -232,6 +253,9 @@ class Recorder:
     def statements(self, members: Collection[str]) -> dict[Recorded, list[str]]:
         printed = {}
         for recorded in self._recorded:
+            if recorded.written:
+                printed[recorded] = recorded.written(recorded.into)
+                continue
             try:
                 lines = self._listed(recorded.events, members)
             except Unscriptable:
@@ -240,7 +264,7 @@ class Recorder:
                 call = recorded.events[0]
                 text = f"{recorded.into} = {call.text}" if recorded.into else call.text
                 lines = self._listed([Event(call.number, text, kept=True)], members)
-            printed[recorded] = syntax.statements(lines)
+            printed[recorded] = tidy.without_alias(syntax.statements(lines))
         return printed
 
     def _listed(self, events: list[Event], members: Collection[str]) -> list[str]:

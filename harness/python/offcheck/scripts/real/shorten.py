@@ -72,8 +72,7 @@ def fewer_settings(
     def serves(settings: Json) -> bool:
         with suppress(Exception):
             found = shapes(settings)
-            is_small = sum(each.numel() for each in found.values()) <= _MOST_WEIGHTS
-            if found == wanted or (is_small and not keeps_sizes and found.keys() == wanted.keys()):
+            if found == wanted or (is_small(found) and not keeps_sizes and found.keys() == wanted.keys()):
                 return running(settings) == ran
         return False
 
@@ -81,7 +80,7 @@ def fewer_settings(
         wanted, ran = shapes(config), running(config)
     except Exception:
         return
-    for path, _ in sorted(_numbers(config), key=lambda each: -len(f"{each[0][-1]}{each[1]}")):
+    for path, _ in sorted(numbers(config), key=lambda each: -len(f"{each[0][-1]}{each[1]}")):
         fewer = part = copy.deepcopy(config)
         for key in path[:-1]:
             part = part[key]
@@ -90,10 +89,14 @@ def fewer_settings(
             yield (config := fewer)
 
 
-def _numbers(config: Json, above: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+def is_small(shapes: dict[str, torch.Size] | None) -> bool:
+    return shapes is not None and sum(each.numel() for each in shapes.values()) <= _MOST_WEIGHTS
+
+
+def numbers(config: Json, above: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
     """The default of any other setting, such as a backbone's, may have something downloaded."""
     for key, value in config.items():
         if isinstance(value, dict):
-            yield from _numbers(value, (*above, key))
+            yield from numbers(value, (*above, key))
         elif type(value) in (int, float, list) and not _OF_DEPTH.search(key):
             yield (*above, key), value

@@ -9,6 +9,7 @@ from offcheck.scripts.wrapping import WIDTH
 
 _PURE = ("config", "original", "inputs", "other_inputs", "device_map", "folder", "other_folder", "fresh")
 """Variables whose expression can be dropped, or moved to where it is used."""
+_LOADING = r"\w+\.from_pretrained\(checkpoint\)"
 
 
 def block(opening: str, statements: list[str]) -> str:
@@ -43,6 +44,15 @@ def with_copied_inputs(statement: str) -> str:
     return renamed(statement, {"inputs": "copy.deepcopy(inputs)"})
 
 
+def without_alias(statements: list[str]) -> list[str]:
+    """A value that is made in a `with` block can get its last name at once."""
+    alias = re.fullmatch(r"(\w+) = (\w+)", statements[-1]) if statements else None
+    before = "\n".join(statements[:-1])
+    if not alias or _count(alias[1], before, ast.expr_context) or not _count(alias[2], before, ast.Store):
+        return statements
+    return [renamed(each, {alias[2]: alias[1]}) for each in statements[:-1]]
+
+
 def saved_once(statements: list[str]) -> list[str]:
     """Two models that load what is made of a `fresh` one, such as a LoRA, can load it from one folder."""
     starts = [index for index, each in enumerate(statements) if each == "folder = tempfile.mkdtemp()"]
@@ -58,6 +68,39 @@ def saved_once(statements: list[str]) -> list[str]:
     return [*statements[:taken], *between, *statements[second.stop :]]
 
 
+def unsaved(statements: list[str]) -> list[str] | None:
+    """With copies of the `original` in place of its checkpoint. None if that serves for anything else."""
+    saving = ("checkpoint = tempfile.mkdtemp()", "original.save_pretrained(checkpoint)")
+    rest = [
+        re.sub(rf"^(\w+) = {_LOADING}$", r"\1 = copy.deepcopy(original)", each)
+        for each in statements
+        if each not in saving
+    ]
+    return None if any(_count("checkpoint", each) for each in rest) else rest
+
+
+def named_once(statements: list[str]) -> list[str]:
+    """Two models that get the same random tensors, such as a LoRA's, can get them from one variable."""
+    seeded = [index for index, each in enumerate(statements) if each.startswith("generator = ")]
+    uses = [index for index, each in enumerate(statements) if _count("generator", each)]
+    if not uses or uses != [index + 1 for index in seeded] or len({statements[it] for it in seeded}) > 1:
+        return statements
+    tensors = {_tensors_in(statements[index]) for index in uses}
+    if len(tensors) > 1 or not (text := tensors.pop()):
+        return statements
+    named = [each.replace(text, "weights") for each in statements]
+    if any(_count("generator", each) for each in named):
+        return statements
+    named[seeded[0]] = "weights = " + text.replace(", generator=generator", "")
+    return [each for index, each in enumerate(named) if index not in seeded[1:]]
+
+
+def _tensors_in(statement: str) -> str | None:
+    """The text of its first dict."""
+    dicts = (node for node in ast.walk(ast.parse(statement)) if isinstance(node, ast.Dict))
+    return next((ast.get_source_segment(statement, node) for node in dicts), None)
+
+
 def tidied(statements: list[str]) -> list[str]:
     statements = _without_last_copy([each for each in statements if each])
     for name in ("expected", "got"):
@@ -70,7 +113,8 @@ def tidied(statements: list[str]) -> list[str]:
             continue
         uses = _uses(name, statements, index)
         if not uses:
-            statements[index] = "" if name in _PURE and not _count(name, value) else value
+            is_idle = name in _PURE or (name == "reference" and re.fullmatch(_LOADING, value))
+            statements[index] = "" if is_idle and not _count(name, value) else value
         elif name in _PURE and len(uses) == 1 and (merged := _inlined(name, value, statements[uses[0]])):
             statements[index], statements[uses[0]] = "", merged
         elif uses[0] == index + 1 and statements[index + 1].startswith((f"{name}.to(", f"{name}.eval(")):

@@ -1,22 +1,20 @@
-"""From a finding in a real model to the drafts of its script."""
+"""From a finding in a real model to the statements of its script."""
 
 import copy
 import inspect
 import os
-import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from functools import partial
 from importlib import import_module
 from traceback import format_exception
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from offcheck.adapter import Adapter
-from offcheck.contract import Checkpoint
-from offcheck.models import functions, saved, specimen, steps
+from offcheck.models import functions, running, specimen, steps
 from offcheck.models.generated.kinds import SOURCE, design_of
-from offcheck.models.inside import scales_of
 from offcheck.models.repertoire import (
     AGAIN,
     READS,
@@ -31,41 +29,25 @@ from offcheck.models.repertoire import (
 from offcheck.scripts import helpers
 from offcheck.scripts.brief import Breach, Unscriptable
 from offcheck.scripts.definitions import Definitions
-from offcheck.scripts.real import checks, tidy
-from offcheck.scripts.real.building import Builder, Noise
+from offcheck.scripts.real import checks, oneshot, tidy
+from offcheck.scripts.real.building import Builder
+from offcheck.scripts.real.drafts import Care, Drafter, Form, Parts
+from offcheck.scripts.real.judging import OF_RESULTS, Judge
 from offcheck.scripts.real.recorder import VARIABLES, Recorded, Recorder
-from offcheck.scripts.real.store import stored_value
-from offcheck.scripts.syntax import used_names
-from offcheck.scripts.wrapping import wrapped
-from offcheck.scripts.write import CRASH, OTHER_ERRORS
 from offcheck.wire import Json
-from offcheck.worker import folders
 from offcheck.worker.choices import choosing
 from offcheck.worker.declaration import offered_by
 
-_EVEN = "os.environ['MKL_CBWR'] = 'AUTO'  # or a weight that is mapped from a file is summed in another order"
 _ELSEWHERE = "os.chdir(tempfile.mkdtemp())  # the library writes to the current folder"
-_OF_RESULTS = ("same-output", "round-trip.saved", "round-trip.state", "no-race")
-_OTHER_NAMES = ("config", "scratch", "tensor", "before", "allowed", "error", "files", "parts")
+_OTHER_NAMES = (
+    *("config", "scratch", "tensor", "before", "allowed", "error", "files", "parts"),
+    *("weights", "source", "wanted", "weight", "compressor"),
+)
 _FOR_TREES = {name for name, _ in inspect.getmembers(helpers, inspect.isfunction)} - {
     "allocated",
     "tree_leaves",
     "tree_map",
 }
-
-
-class Care(str):
-    """A statement that sets things up as the worker does, and that few bugs need."""
-
-
-class Draft(NamedTuple):
-    text: str
-    control: str
-    """The same without offloading. Unless that exits with 0, the script shows something else than the bug."""
-
-    @property
-    def lines(self) -> int:
-        return self.text.count("\n")
 
 
 class RealScript:
@@ -87,8 +69,7 @@ class RealScript:
         self._variables = self._recorder.namespace
         design = design_of(model, generated.kinds) if generated else None
         self.builder = Builder(model, design, self._repertoire.loads, self._recorder, self._definitions)
-        self._compares = False
-        """Whether the check would serve for two models that are not offloaded."""
+        self._oneshot: oneshot.Oneshot | None = None
         if traces:
             # What is imported later is not recorded.
             if {"decode", "generate"} & {split(each)[0] for each in self._steps}:
@@ -100,7 +81,9 @@ class RealScript:
         recorder, builder, layout = self._recorder, self.builder, self._case["layout"]
         self._start = recorder.part()
         no_grad = "torch.set_grad_enabled(False)"
-        recorder.run(Care(no_grad) if self._finding["raised"] else no_grad)
+        # A pipeline turns gradients off itself.
+        is_off = not isinstance(builder.specimen.model, torch.nn.Module) and not self._breach.is_about_memory
+        recorder.run(Care(no_grad) if self._finding["raised"] or is_off else no_grad)
         builder.start()
         if builder.specimen.recipe.library == SOURCE or builder.specimen.recipe.weights:
             recorder.run("torch.manual_seed(0)")
@@ -121,7 +104,10 @@ class RealScript:
             self._offloaded = recorder.part()
             self._last = self._side("model")
             self._check = recorder.part()
-            self._check += self._judge()
+            self._judge = Judge(self._breach, recorder, builder, self._placing, self._inputs, self._oneshot)
+            if not self._finding["raised"]:
+                self._check += self._judge.check()
+            self._last = self._judge.unreadable or self._last
         if os.listdir(here) or layout.get("relative"):
             self._start.insert(place, _ELSEWHERE)
 
@@ -157,7 +143,7 @@ class RealScript:
 
     @property
     def _compares_values(self) -> bool:
-        return self._breach.clause.startswith((*_OF_RESULTS, "same-state.values", "clean-removal"))
+        return self._breach.clause.startswith((*OF_RESULTS, "same-state.values", "clean-removal"))
 
     def _is_module(self, side: str) -> bool:
         return isinstance(self._variables[side], torch.nn.Module)
@@ -226,7 +212,9 @@ class RealScript:
         again = AGAIN in options and side == "model"
         model = self._variables[side]
         fails = is_last and side == "model"
+        written_as = self._written_as(function, side, given, is_last) if recorder.traces else None
         recorded = self._call(function, [model], given, fails)
+        recorded.written = written_as
         if recorded.error or (fails and self._breach.is_fatal and not again):
             return recorded
         if step.saves:
@@ -234,88 +222,29 @@ class RealScript:
         elif name not in (*RUNS, *READS):
             if steps.edited(model, recorded.result) is not model:
                 recorder.assign(side, recorded)
-        elif is_last and self._breach.clause.startswith((*_OF_RESULTS, "placement.execution")):
+        elif is_last and self._breach.clause.startswith((*OF_RESULTS, "placement.execution")):
             recorder.assign("expected" if side == "reference" else "got", recorded)
         return self._place(is_last) if again else recorded
 
-    def _judge(self) -> list[str]:
-        """The statements after the last step. Those that go around it come from `_guarded`."""
-        breach, variables = self._breach, self._variables
-        clause, path, device = breach.clause, breach.subject.get("path"), breach.subject.get("device")
-        if self._finding["raised"] or clause in ("accepts-valid.no-crash", "round-trip.untouched"):
-            return []
-        if isinstance(variables.get("got"), Checkpoint):
-            return self._judge_checkpoint(clause, path)
-        if clause == "bounded-memory.leak":
-            kept = f"torch.cuda.memory_allocated({device!r}) - before - allowed"
-            return [
-                "gc.collect()",
-                f"got = {kept}",
-                *checks.bug_if("got > 0", "bytes left on the GPU:", "got"),
-            ]
-        if clause == "bounded-memory.peak":
-            most = breach.expected["at-most"]
-            message = f"it should take at most {most} more bytes of the GPU, and takes"
-            return [
-                f"got = allocated({device!r}, 'peak') - before",
-                *checks.bug_if(f"got > {most}", message, "got"),
-            ]
-        if clause.startswith((*_OF_RESULTS, "placement.execution")) and "got" in variables:
-            expected, got = variables["expected"], variables["got"]
-            first = next((path for path, _ in steps.tensors_in(expected)), None)
-            if clause == "placement.execution":
-                return checks.bug_if(
-                    "not any(torch.is_tensor(x) and x.is_cuda for x in tree_leaves(got))",
-                    "the model now computes on the CPU",
-                )
-            self._compares = True
-            return checks.results(expected, got, first if breach.is_a_race else path)
-        if breach.subject["kind"] != "tensor":
-            raise Unscriptable(f"there is no check for {clause}")
-        name, reference, model = str(path), variables["reference"], variables["model"]
-        if name.endswith(checks.SCALES) and self._is_module("model"):
-            return checks.scales(
-                self.builder.name(scales_of), name.removesuffix(checks.SCALES), reference, model
-            )
-        if clause == "same-state.values" and (lines := self._judge_store(name)) is not None:
-            return lines
-        self._compares = (
-            clause.startswith(("same-state", "clean-removal", "ties-hold")) and "slot" not in breach.expected
-        )
-        return checks.state(breach, reference, model)
-
-    def _judge_checkpoint(self, clause: str, path: str | None) -> list[str]:
-        name, variables = self.builder.name, self._variables
-        if clause in ("round-trip.saved", "round-trip.ties-once"):
-            read = f"expected, got = {name(saved.result_of)}(expected), {name(saved.result_of)}(got)"
-            expected, got = (saved.result_of(variables[side]) for side in ("expected", "got"))
-            return [read, *checks.results(expected, got, path)]
-        original = "checkpoint" if self.builder.specimen.checkpoint else None
-        given = f"got, {name(self.builder.cls)}, {self._placing['dtype']}, {original}, inputs"
-        return [f"got = {name(saved.flaws_of)}({given})", *checks.flaws(clause)]
-
-    def _judge_store(self, name: str) -> list[str] | None:
-        """None if the tensor is resident."""
-        recorder, (wanted, lookup) = self._recorder, checks.slot(self._variables["reference"], name)
-        if not self._is_module("model"):
-            recorder.run(f"model = {self.builder.name(steps.root_of)}(model)")
-        model = self._variables["model"]
-        read = recorder.call(stored_value, self._adapter, model, name)
-        if read.error:
-            self._last = read
-            return []
-        if read.result is not None:
-            recorder.assign("got", read)
-            return checks.tensors(name, wanted, read.result, f"reference{lookup}", "got")
-        recorder.lines.remove(read)
-        found, lookup = checks.slot(model, name)
-        if not found.is_meta:
+    def _written_as(
+        self, function: Any, side: str, given: Json, is_last: bool
+    ) -> Callable[[str], list[str]] | None:
+        """The statements for a step whose recording would be too long, if it is such a one."""
+        model = self._variables[side]
+        if given.get("inputs") is not self._variables["inputs"]:
             return None
-        # Where a mended library would keep it, only the adapter can say.
-        lost = (
-            f"model{lookup}.is_meta and {self.builder.name(stored_value)}(adapter, model, {name!r}) is None"
-        )
-        return checks.bug_if(lost, f"{name} has no value, in the model or in its store")
+        if (
+            function is running.train
+            and self._is_module(side)
+            and not any(it.training for it in model.modules())
+        ):
+            back = [f"{side}.eval()"] * (not is_last)
+            return lambda into: [f"{side}.train()", f"{into and f'{into} = '}{side}(**inputs)", *back]
+        # Only the adapter knows how such a checkpoint is loaded.
+        if oneshot.is_the_step(function) and self._breach.clause != "round-trip.loaded":
+            self._oneshot = oneshot.Oneshot(self.builder.name, side, model, given["options"])
+            return self._oneshot.statements
+        return None
 
     def _guarded(self, statements: list[str]) -> list[str]:
         """The statements of the call that fails."""
@@ -346,72 +275,22 @@ class RealScript:
             str(line["text"]) if line and error and line["text"] in "".join(format_exception(error)) else ""
         )
 
-    def drafts(self, most_lines: int) -> list[Draft]:
-        """The shortest first. Settings are left out only of one that has more lines than that."""
-        # A check may read the adapter's own state, which the steps must then keep up to date.
-        self._draft(self._recorder.statements(()), (), {})
-        recorded = self._recorder.statements(self._definitions.members)
-        drafts = [self._draft(recorded, without, {}) for without in ((Noise, Care), (Care,), ())]
-        shortest = drafts[0]
-        module = self._finding["site"]["module"] if self.failing_line else None
-        for shorter in self.builder.shorter(self._placing, module) if shortest.lines > most_lines else ():
-            shortest = min(shortest, self._draft(recorded, (Noise, Care), shorter), key=lambda it: it.lines)
-            if shortest.lines <= most_lines:
-                break
-        return [*dict.fromkeys([shortest, *drafts])]
+    def drafter(self) -> Drafter:
+        """What writes the drafts of these steps."""
 
-    def _draft(
-        self, recorded: dict[Recorded, list[str]], without: tuple[type, ...], shorter: dict[str, str]
-    ) -> Draft:
-        def written(part: list[str | Recorded]) -> list[str]:
-            lines: list[str] = []
-            for each in (each for each in part if not isinstance(each, without)):
-                statements = recorded[each] if isinstance(each, Recorded) else [each]
-                is_guarded = each is self._last and (
-                    self._finding["raised"] or not self._check or self._last.error
-                )
-                lines += self._guarded(statements) if is_guarded else statements
-            return [self._plainly(each) if without else tidy.with_copied_inputs(each) for each in lines]
+        def parts(members: Collection[str]) -> Parts:
+            recorded = self._recorder.statements(members)
+            if self._last and (self._finding["raised"] or not self._check or self._last.error):
+                recorded[self._last] = self._guarded(recorded[self._last])
+            listed = (
+                [line for each in part for line in (recorded[each] if isinstance(each, Recorded) else [each])]
+                for part in (self._start, self._reference, self._offloaded, self._check)
+            )
+            return Parts(*listed)
 
-        start, reference, model, check = map(
-            written, (self._start, self._reference, self._offloaded, self._check)
+        drafter = partial(
+            Drafter, self._breach, self._judge.compares, self._placing, self.builder, self._definitions
         )
-        start = [shorter.get(each.partition(" = ")[0], each) for each in start]
-        # A first use of the GPU takes memory that is not the library's.
-        needed = used_names(*check) & {"reference", "expected", "allowed"} or self._breach.is_about_memory
-        again = [tidy.renamed(each, {"reference": "model", "expected": "got"}) for each in reference]
-        control = [*start, *reference, *([*again, *check] if self._compares else [])]
-        main = [*start, *(reference if needed else []), *model, *check]
-        if without:
-            main, control = tidy.saved_once(main), tidy.saved_once(control)
-        control_text = self._assemble(control)
-        return Draft(self._assemble(main), control_text)
-
-    def _plainly(self, statement: str) -> str:
-        """Without what only reads, or asks for that which would happen anyway."""
-        if re.fullmatch(r"model\.hf_device_map = .*|[\w.]+\.(get_\w+|to_dict)\(\)", statement):
-            return ""
-        if ".from_pretrained(checkpoint" not in statement:
-            return statement
-        if self.builder.specimen.dtype == torch.float32 and not self.builder.specimen.recipe.weights:
-            statement = re.sub(r", (torch_)?dtype=torch\.float32(?=[,)])", "", statement)
-        if "disk" not in self._placing.get("device_map", {"": "disk"}).values():
-            statement = re.sub(r", offload_folder=folder(?=[,)])", "", statement)
-        return statement
-
-    def _assemble(self, statements: list[str]) -> str:
-        if not used_names(*(it for it in statements if "_offcheck_chosen" not in it)) & {"adapter"}:
-            statements = [it for it in statements if "_offcheck_chosen" not in it]
-        main = "\n".join(tidy.tidied(statements))
-        first = [OTHER_ERRORS, *[CRASH] * (self._breach.clause == "accepts-valid.no-crash")]
-        first += [_EVEN] * (self._breach.clause == "same-output.values")
-        first += [f"sys.path.insert(0, {it!r})" for it in dict.fromkeys(self.builder.search_path.values())]
-        standard, others, copies = self._definitions.needed_by("\n".join([*first, main]))
-        copies = [re.sub(r":\n\n(?= )", ":\n", each) for each in copies]
-        found = {
-            f"sys.path.append({os.path.join(folders.USERS, it).removesuffix('/.')!r})"
-            for it in self.builder.search_path.values()
-        }
-        others = [line for line in others if line not in found]
-        head = "\n".join([*standard, "", *first, *others])
-        return wrapped(("\n\n\n" if copies else "\n\n").join([head, *copies, main])) + "\n"
+        # A check may read the adapter's own state, which the steps must then keep up to date.
+        drafter(parts(())).draft(Form(without=()))
+        return drafter(parts(self._definitions.members))
