@@ -241,7 +241,12 @@ impl Ledger {
     }
 
     /// Lists a cause as it is, with its files.
-    pub fn keep(&mut self, cause: Cause) -> Result<()> {
+    pub fn keep(&mut self, mut cause: Cause) -> Result<()> {
+        // Real models are named by their site, which the cases of several models may have.
+        let is_taken = |cause: &Cause| self.causes.iter().any(|it| it.has_file(&cause.file()));
+        while cause.failure.site.is_some() && cause.entry().is_none() && is_taken(&cause) {
+            cause.namesakes += 1;
+        }
         self.store(&cause).map(|()| self.causes.push(cause))
     }
 

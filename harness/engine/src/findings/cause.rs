@@ -89,6 +89,8 @@ pub struct Cause {
     pub face_of: Option<usize>,
     /// The reduced causes that it has taken in. They may still be other bugs, so their cases are kept.
     pub alike: Vec<Cause>,
+    /// How many earlier findings of a replay would have had its name.
+    pub namesakes: usize,
     /// How many of its later cases were reduced too, in case they have another cause.
     pub second_looks: u64,
     /// The cases that failed for this reason.
@@ -181,6 +183,7 @@ impl Cause {
                     .map(str::to_owned)
                     .chain(needs)
                     .chain(clause)
+                    .chain((self.namesakes > 0).then(|| self.namesakes.to_string()))
                     .fold(Dice::new(0), |dice, it| dice.with(&it));
                 format!("{}-{:08x}", kind.map_or("model", |it| it.1), { dice }.roll() >> 32)
             }

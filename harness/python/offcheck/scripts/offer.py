@@ -22,6 +22,7 @@ from offcheck import simcuda
 from offcheck.models import checkpoints
 from offcheck.models.generated.kinds import SOURCE
 from offcheck.models.specimen import LIBRARIES
+from offcheck.scripts import ranks
 from offcheck.scripts.brief import Breach, Brief, Unscriptable
 from offcheck.scripts.header import Where, header
 from offcheck.scripts.real.choosing import choose
@@ -211,7 +212,11 @@ def _write_real(job: _Job, finding: Json, where: Where, traces: bool) -> list[tu
     )
     site = finding["site"]["module"] if line else None
     drafts = choose(script.drafter(), _SHORT - top.count("\n"), site, trial)
-    return [(top + draft.text, draft.control, line) for draft in drafts]
+
+    def spread(text: str) -> str:
+        return ranks.of_real_model(text, case["ranks"], gpus > 0) if "ranks" in case else text
+
+    return [(top + spread(draft.text), spread(draft.control), line) for draft in drafts]
 
 
 def _import_library(backend: str) -> None:

@@ -1,8 +1,10 @@
 """What the script of a case with several processes has besides."""
 
+import ast
 import json
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,6 +21,8 @@ Statements = list[list[str]]
 """The lines of each call."""
 HANG_SECONDS = 5
 """A rank that waits this long for the others, in a step on a tiny model, will wait for ever."""
+_NO_GRAD = "torch.set_grad_enabled(False)  # or gloo, unlike NCCL, cannot write to a parameter on a GPU"
+_NEW_FOLDER = "tempfile.mkdtemp()"
 
 
 def forking(count: int) -> str:
@@ -39,9 +43,29 @@ def joining(count: int) -> str:
 
 
 def start(brief: Brief) -> list[str]:
-    no_grad = "torch.set_grad_enabled(False)  # or gloo, unlike NCCL, cannot write to a parameter on a GPU"
     uses_gpu = "cuda" in str([brief.device, *(step.action for step in brief.steps)])
-    return [joining(brief.ranks["count"]), *[no_grad] * uses_gpu] if brief.ranks else []
+    return [joining(brief.ranks["count"]), *[_NO_GRAD] * uses_gpu] if brief.ranks else []
+
+
+def of_real_model(script: str, count: int, uses_gpu: bool) -> str:
+    """The same script in several ranks, which have the same folders and wait for each save."""
+    lines = script.replace(_NEW_FOLDER, "next(folders)").splitlines()
+    module = ast.parse("\n".join(lines))
+    imports = [each for each in module.body if isinstance(each, ast.Import | ast.ImportFrom)]
+    standard = [each for each in imports if ast.unparse(each).split()[1] in sys.stdlib_module_names]
+    first, last = min(each.lineno for each in imports if each not in standard) - 1, imports[-1].end_lineno
+    saves = [
+        it for it in ast.walk(module) if isinstance(it, ast.Expr) and ".save_pretrained(" in ast.unparse(it)
+    ]
+    for save in sorted(saves, key=lambda it: -it.lineno):
+        lines.insert(save.end_lineno or 0, " " * save.col_offset + "dist.barrier()")
+    needed = [f"import {name}" for name in ("os", "sys", "tempfile") if f"import {name}" not in lines]
+    # A statement may run for the model and for its reference.
+    folders = f"folders = iter([{_NEW_FOLDER} for _ in range({2 * script.count(_NEW_FOLDER)})])"
+    before = [*needed, "from datetime import timedelta", folders, forking(count)]
+    after = ["import torch.distributed as dist", "", joining(count)]
+    after += [_NO_GRAD] * (uses_gpu and "set_grad_enabled(False)" not in script)
+    return "\n".join([*lines[:first], *before, *lines[first:last], *after, *lines[last:], "dist.barrier()\n"])
 
 
 def differences(brief: Brief) -> list[str]:

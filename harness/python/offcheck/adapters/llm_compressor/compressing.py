@@ -59,11 +59,14 @@ def calibration_of(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
     tokens = first["input_ids"]
     others = words[(tokens + torch.arange(tokens.numel()).view_as(tokens)) % len(words)]
     samples = [first, first | {"input_ids": tokens.where(torch.isin(tokens, torch.tensor(special)), others)}]
+    # Each rank needs a sample.
+    count = max(len(samples), torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1)
+    rows = [[index % len(samples)] for index in range(count)]
     return {
         # Its rows only number the samples. Working out a fingerprint fails beside a newer pyarrow.
-        "dataset": Dataset(InMemoryTable.from_pydict({"input_ids": [[0], [1]]}), fingerprint="samples"),
+        "dataset": Dataset(InMemoryTable.from_pydict({"input_ids": rows}), fingerprint="samples"),
         "data_collator": lambda rows: copy.deepcopy(samples[rows[0]["input_ids"][0]]),
-        "num_calibration_samples": len(samples),
+        "num_calibration_samples": count,
         "shuffle_calibration_samples": False,
     }
 
