@@ -5,7 +5,7 @@ import os
 from contextlib import nullcontext
 from pathlib import Path
 
-from torch import Tensor, nn
+from torch import nn
 
 from offcheck.adapter import Adapter
 from offcheck.contract import UNPROMISED
@@ -53,9 +53,8 @@ class Backend:
         self.tracer = Tracer(adapter)
         self._watch = ChangeWatch()
         self._real = Session(adapter, machine, operations, self._races)
-        self.is_rank = False
-        self.mapped: list[sharing.Mapping] = []
-        """The shared memory of a rank, if its last look had to know."""
+        self.locator: sharing.Locator | None = None
+        """Only a rank has one."""
 
     def following(self) -> Following:
         return self.tracer.is_on, self._watch.file
@@ -72,11 +71,6 @@ class Backend:
 
     def root(self, number: int) -> nn.Module:
         return self._case.model(number).root
-
-    def _place_of(self, value: Tensor) -> str | None:
-        if not sharing.place_of(value.data_ptr(), self.mapped):
-            self.mapped = sharing.mappings()
-        return sharing.place_of(value.data_ptr(), self.mapped)
 
     def about_adapter(self, request: Json) -> Json:
         """Returns the whole reply."""
@@ -189,16 +183,17 @@ class Backend:
 
     def look(self, values: bool) -> Json:
         """Returns the whole reply."""
-        self.mapped, locate = [], self._place_of if self.is_rank else None
+        earlier, self._looked = self._looked, self.snapshots(values)
+        return {"unchanged": {}} if self._brief and self._looked == earlier else {"looked": self._looked}
+
+    def snapshots(self, values: bool) -> list[Json]:
         try:
             models = sorted(self._case.models.items())
-            now = [snapshot(model.root, self._adapter, self._blame, values, locate) for _, model in models]
+            return [snapshot(it.root, self._adapter, self._blame, values, self.locator) for _, it in models]
         except Broken:
             raise
         except Exception as error:
             raise self._blame.adapter_error(error) from None
-        earlier, self._looked = self._looked, now
-        return {"unchanged": {}} if self._brief and not self.is_rank and now == earlier else {"looked": now}
 
     def reopen(self, folder: str) -> Json:
         if type(self._adapter).reopen is Adapter.reopen:

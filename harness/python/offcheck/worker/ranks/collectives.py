@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, Protocol
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
-from torch.utils._pytree import tree_leaves
 
 # The methods of a process group. Releases of torch have different ones of these.
 _COLLECTIVES = (
@@ -52,7 +51,7 @@ def follow(follower: Follower) -> None:
             if not (of_all and blocks):
                 follower.waiting()
                 return method(group, *args, **kwargs)
-            _finish(partial(method, group, *args, **kwargs), tree_leaves((args, kwargs)), follower)
+            _finish(partial(method, group, *args, **kwargs), args, follower)
             follower.left()
             return None
 
@@ -71,9 +70,9 @@ def follow(follower: Follower) -> None:
 
 
 @torch.no_grad()
-def _finish(start: Callable[[], Any], arguments: list[object], follower: Follower) -> None:
+def _finish(start: Callable[[], Any], arguments: tuple[object, ...], follower: Follower) -> None:
     """gloo stands in for NCCL, which writes to a parameter without autograd, and then keeps no tensor."""
-    held = [(each, each._use_count()) for each in arguments if isinstance(each, torch.Tensor)]
+    held = [(each, each._use_count()) for each in _tensors_in(arguments)]
     if work := start():
         with suppress(RuntimeError):
             work.wait(_SOON)
@@ -84,3 +83,9 @@ def _finish(start: Callable[[], Any], arguments: list[object], follower: Followe
     end = time.monotonic() + _LONGEST_RELEASE
     while any(each._use_count() > count for each, count in held) and time.monotonic() < end:
         time.sleep(1e-5)
+
+
+def _tensors_in(value: object) -> list[torch.Tensor]:
+    if isinstance(value, list | tuple):
+        return [tensor for each in value for tensor in _tensors_in(each)]
+    return [value] if isinstance(value, torch.Tensor) else []

@@ -34,7 +34,7 @@ class Done(NamedTuple):
     """Those that it has not told of yet."""
     ran: list[lines.Ran]
     segments: list[sharing.Mapping]
-    """The shared memory that it has mapped since its case began. Only after `look` and `end`."""
+    """The shared memory that it has mapped since its case began, as far as it has had to look."""
 
 
 class Held:
@@ -57,7 +57,6 @@ def serve(
         # It is the relay that keeps the time.
         dist.init_process_group("gloo", f"file://{meeting}/store", timedelta(days=1), count, number)
         folders.share(os.path.basename(meeting))
-        backend.is_rank = True
         rank = _Rank(backend, answer, relay)
         collectives.follow(rank)
         while True:
@@ -75,9 +74,10 @@ def serve(
 class _Rank:
     def __init__(self, backend: Backend, answer: Answerer, relay: Connection) -> None:
         self._backend, self._answer, self._relay = backend, answer, relay
-        self._is_late = self._has_late = self._has_ended = False
+        self._is_late = self._has_late = False
+        self._locator = backend.locator = sharing.Locator()
         self._untold: list[collectives.Call] = []
-        self._older: list[sharing.Mapping] = []
+        self._resident, self._older = sharing.resident_bytes(), sharing.mappings()
 
     def entering(self, call: collectives.Call) -> None:
         self._untold.append(call)
@@ -101,12 +101,12 @@ class _Rank:
     def take(self, order: Order) -> Done:
         backend, ((name, fields),) = self._backend, order.request.items()
         backend.follow(order.following)
-        self._is_late, self._has_late = False, order.has_late
+        self._is_late, self._has_late, self._locator.mapped = False, order.has_late, []
         if order.is_late:
             self._hold()
         if order.is_late and order.looks_first:
-            self._relay.send(Early(self._answer(backend, "look", {"values": True}).get("looked", [])))
-        self._is_late = order.is_late
+            self._relay.send(Early(backend.snapshots(values=True)))
+        self._is_late, self._locator.mapped = order.is_late, []
         reply = self._answer(backend, name, fields)
         if order.sliced:
             make_slices(backend.root(fields["model"]))
@@ -114,8 +114,7 @@ class _Rank:
         return Done(reply, calls, lines.hand_up(), self._new_segments(name))
 
     def _new_segments(self, request: str) -> list[sharing.Mapping]:
-        reads = request == "end" or (request == "begin" and not self._has_ended)
-        mapped = sharing.mappings() if reads else self._backend.mapped if request == "look" else []
-        new = [it for it in mapped if it.is_segment and it not in self._older and request != "begin"]
-        self._older, self._has_ended = mapped if reads else self._older, request == "end"
-        return new
+        mapped, older = self._locator.mapped, self._older
+        if request in ("begin", "end") and (resident := sharing.resident_bytes()) != self._resident:
+            self._resident, self._older = resident, (mapped := sharing.mappings())
+        return [it for it in mapped if it.is_segment and it not in older and request != "begin"]
