@@ -28,8 +28,12 @@ pub fn title(cause: &Cause) -> String {
         site => {
             let own = failure.case.steps.get(failure.step).map(|step| step.op.operation().to_string());
             let step = own.or_else(|| site.as_ref()?.step.clone()).unwrap_or("dropping the model".into());
+            // An option with its value says all that its name does.
+            let is_said = |need: &str| {
+                need == step || cause.needs.iter().any(|it| it.to_string().starts_with(&format!("{need}=")))
+            };
             let needs =
-                cause.needs.iter().filter(|need| need.to_string() != step).take(MOST_NEEDS).map(condition);
+                cause.needs.iter().filter(|need| !is_said(&need.to_string())).take(MOST_NEEDS).map(condition);
             let needs = Some(needs.format("; ").to_string()).filter(|it| !it.is_empty());
             format!("{step} {}{}", symptom(failure), needs.map_or(String::new(), |it| format!(" ({it})")))
         }

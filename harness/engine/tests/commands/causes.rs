@@ -14,7 +14,10 @@ const WITH_BUFFERS: &str = "Adapter):
 fn a_second_bug_that_the_first_seems_to_explain_is_listed_with_it() {
     let desk = Desk::new();
     desk.write("toy.py", &ADAPTER.replace("list(model.buffers())", TWO_BUGS));
-    let said = desk.offcheck(&format!("TOY_BUG=1 run {TOY} --cases 600 --no-scripts --verbose"), 1);
+    let said = desk.offcheck(
+        &format!("TOY_BUG=1 run {} --cases 600 --no-scripts --verbose", TOY.replace("--seed 1", "--seed 2")),
+        1,
+    );
     let report = desk.json("out/report.json");
     let findings = report["findings"].as_array().unwrap();
     let first =

@@ -22,7 +22,7 @@ fn case(options: &str) -> String {
 #[test]
 fn each_missing_wait_is_caught_and_nothing_else_is() {
     let desk = desk();
-    let said = desk.offcheck("run toy.py --cases 200 --jobs 1 --seed 1 --out out --no-scripts", 1);
+    let said = desk.offcheck("run toy.py --cases 200 --jobs 1 --seed 2 --out out --no-scripts", 1);
     let found = |finding: &Value| {
         let needs = finding["needs"].as_array().unwrap().iter().filter_map(Value::as_str);
         let waits: Vec<_> = needs.filter_map(|need| need.strip_prefix("option:without=")).collect();
