@@ -246,7 +246,7 @@ pub enum Breakdown {
     #[error("no reply within {0:?}")]
     Hung(Duration),
     /// One of several processes hangs.
-    #[error("{0}")]
+    #[error("none, since {0}")]
     Stuck(String),
 }
 

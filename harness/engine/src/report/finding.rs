@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use offcheck_protocol::{Clause, Devices, Invariant, Line};
+use offcheck_protocol::{Clause, Devices, Feature, Invariant, Line};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -108,7 +108,9 @@ impl Finding {
             }
             _ => 2,
         };
-        let reach = (!is_met, Reverse(named), Reverse(self.layouts.len()), self.needs.len() > 1);
+        // What several processes need is usual wherever there are several.
+        let is_narrow = self.needs.len() > 1 && !self.needs.contains(&Feature::Ranks.to_string());
+        let reach = (!is_met, Reverse(named), Reverse(self.layouts.len()), is_narrow);
         (self.known, is_rare, self.passes_on.is_none(), reach, harm, self.needs.len(), self.cause.clone())
     }
 }

@@ -16,7 +16,9 @@ pub fn setting(library: &Library, devices: Devices) -> String {
 /// The first line that a command prints.
 pub fn setting_and_seed(report: &Report) -> String {
     let seed = report.seed.map_or(String::new(), |seed| format!(", seed {seed}"));
-    setting(&report.library, report.devices) + &seed
+    let ranks =
+        report.settings.get("--ranks").filter(|it| *it != "1").map(|it| format!(", in {it} processes"));
+    setting(&report.library, report.devices) + &plain(&ranks.unwrap_or_default()) + &seed
 }
 
 /// Such as "accelerate 1.16.0".

@@ -34,12 +34,15 @@ for rank in range({count}):
         break  # each rank goes on from here
 else:
     ends = {{os.waitstatus_to_exitcode(os.wait()[1]) for _ in range({count})}} - {{0}}
-    worst = min(ends, default=0)
-    sys.exit(f'BUG: a rank died of signal {{-worst}}' if worst < 0 else worst)"""
+    died = ends - {{1, 2}}
+    sys.exit(f'BUG: a rank died, with status {{min(died)}}' if died else min(ends, default=0))"""
 
 
 def joining(count: int) -> str:
-    return f"dist.init_process_group('gloo', store, timedelta(seconds=60), {count}, rank)"
+    return f"""\
+hook = sys.excepthook
+dist.init_process_group('gloo', store, timedelta(seconds=60), {count}, rank)
+sys.excepthook = hook  # torch's own would swallow the traceback"""
 
 
 def start(brief: Brief) -> list[str]:

@@ -139,7 +139,7 @@ class Script:
             taken = ["else:", "    sys.exit('BUG: an invalid step was not refused')"]
             return ["try:", *indent(calls), *refused, *taken]
         if self._breach.clause == "accepts-valid.no-hang":
-            seconds = ranks.HANG_SECONDS if self._brief.ranks else self._seconds
+            seconds = min(ranks.HANG_SECONDS, self._seconds) if self._brief.ranks else self._seconds
             # The barrier that follows must not answer a rank that still waits.
             apart = ["faulthandler.cancel_dump_traceback_later()", f"time.sleep({seconds + 1:g})"]
             watch = f"faulthandler.dump_traceback_later({seconds:g}, exit=True)  # exits with 1"

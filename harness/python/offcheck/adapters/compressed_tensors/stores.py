@@ -66,9 +66,8 @@ class Stores(Adapter):
 
     def _note_ties(self, model: nn.Module) -> None:
         """Before a step that places the model."""
-        if dist.is_initialized():
-            with ct.disable_onloading():
-                self._had_ties |= bool(ties(model))
+        if dist.is_initialized() and not any(map(is_cached, model.modules())) and ties(model):
+            self._had_ties = True
 
     def _note_copied_ties(self, model: nn.Module, rests: dict[nn.Module, Any]) -> None:
         def is_copied(tensor: torch.Tensor, to: Any) -> bool:

@@ -126,7 +126,7 @@ impl Run<'_> {
                 return self.decline(
                     last,
                     Decline::Twin,
-                    format!("its ranks fail even without offloading: {how}"),
+                    format!("even without offloading, its ranks owe a reply: {how}"),
                 );
             }
             Err(stop) => return Ok(Err(stop)),
