@@ -53,6 +53,8 @@ def serve(
     """`meeting` is an empty folder, which all the ranks know."""
     status = 1
     try:
+        # Otherwise each of many small messages stops its sender, to run whoever has waited for it.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         os.environ.update(RANK=str(number), LOCAL_RANK="0", WORLD_SIZE=str(count), GLOO_SOCKET_IFNAME="lo")
         # It is the relay that keeps the time.
         dist.init_process_group("gloo", f"file://{meeting}/store", timedelta(days=1), count, number)
