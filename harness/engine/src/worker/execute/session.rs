@@ -1,19 +1,19 @@
 //! One pass over a case: each step is sent, looked at and judged before the next.
 
-use std::{collections::BTreeMap, rc::Rc};
+mod asking;
+
+use std::collections::BTreeMap;
 
 use offcheck_protocol::{
-    Action, Answer, Clause, Feature, Operation, Outcome, Reply, Request, Snapshot, Status, Unpromised, Value,
-    ranks::Ask,
+    Action, Answer, Clause, Feature, Operation, Outcome, Reply, Request, Snapshot, Status, ranks::Ask,
 };
-use strum::VariantArray;
 
 use super::{
     Decline, Failure, Raised, Trial,
     contact::{self, Contact},
     cost,
     files::{self, Files},
-    ranks::{self, Rank, Replies},
+    ranks::{Rank, Replies},
     scratch,
 };
 use crate::{
@@ -24,11 +24,8 @@ use crate::{
         invariants::{self, Ending, Observation, StateDiff, StepRecord, Verdicts},
     },
     support::error::Error,
-    worker::{Tally, Worker},
+    worker::Worker,
 };
-
-/// The most points of one step that are failed in turn. Beyond it they are sampled evenly.
-const SWEPT_POINTS: u64 = 64;
 
 /// Why a case went no further.
 enum Stop {
@@ -126,52 +123,13 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
-    fn to_all(&self, request: &Request) -> Ask {
-        ranks::to_all(self.case.processes(), request)
-    }
-
-    fn ask(&mut self, ask: Ask) -> Flow<Replies> {
-        self.rank = None;
-        ranks::ask(self.worker, ask)?.map_err(Stop::Broke)
-    }
-
     fn turn_to(&mut self, number: usize, early: bool) {
         self.rank = self.case.ranks.map(|_| Rank { number, early });
-    }
-
-    fn unexpected(&mut self, wanted: &str) -> Stop {
-        self.worker.broken(&format!("at step {} it owes the reply `{wanted}`", self.index + 1)).into()
-    }
-
-    /// Asks for something that is no work of the library's, so that any failure is an error.
-    fn set_up(&mut self, ask: Ask) -> Flow<Vec<Outcome>> {
-        let broken = |worker: &mut Worker, problem: &str| {
-            Stop::from(worker.broken(&format!("it cannot set up the model of a case: {problem}")))
-        };
-        let replies = ranks::ask(self.worker, ask)?.map_err(|how| broken(self.worker, &how.to_string()))?;
-        let outcome = |(_, reply)| match reply {
-            Reply::Ready {} => Ok(Outcome::default()),
-            Reply::Acted(outcome) => match outcome.status {
-                Status::Done => Ok(outcome),
-                Status::Declined { reason } => Err(self.decline(reason)),
-                Status::Raised { error, message, .. } => {
-                    Err(broken(self.worker, &format!("{error}: {message}")))
-                }
-            },
-            _ => Err(broken(self.worker, "a reply of the wrong kind")),
-        };
-        replies.each.into_iter().map(outcome).collect()
     }
 
     fn decline(&mut self, reason: String) -> Stop {
         self.trial.decline(self.index, Decline::Adapter, reason);
         Stop::Judged
-    }
-
-    fn build(&mut self, ask: Ask) -> Flow<()> {
-        let outcomes = self.set_up(ask)?;
-        self.observations = self.look(outcomes.iter(), false, self.world.nets.len())?;
-        Ok(())
     }
 
     fn step(&mut self, step: &Step) -> Flow<()> {
@@ -349,54 +307,6 @@ impl<'a> Session<'a> {
         step.probe || self.case.steps.get(self.index + 1).is_none_or(must_change_nothing)
     }
 
-    /// Sends the action with its fault, unless this is the retry after that fault.
-    fn act(
-        &mut self,
-        step: &Step,
-        plan: &StepPlan,
-        next: &World<'a>,
-        retry: bool,
-    ) -> Flow<Vec<(usize, Outcome)>> {
-        let kind = step.fault.filter(|_| !retry);
-        let fault = kind.zip(step.at).and_then(|(kind, at)| kind.in_worker(at));
-        let on_disk = kind.map_or(Ok(false), |kind| self.worker.disk_faults.arm(kind, step.at))?;
-        let (action, options) = (plan.action.clone(), step.options.clone());
-        let is_sound = |rank: usize| self.observations[rank].values && !self.observations[rank].damaged;
-        let has_values = !self.world.has_placeholders() && step.op.operation() != Operation::Load;
-        let ask = Ask {
-            late: step.late,
-            looks_first: has_values && step.late.is_some_and(is_sound),
-            ..self.to_all(&Request::Act { model: plan.model, action, fault, options })
-        };
-        let replies = self.ask(ask);
-        let tally = if on_disk { self.worker.disk_faults.disarm()? } else { Tally::default() };
-        let Replies { each, early, .. } = match replies {
-            Err(Stop::Broke(Breakdown::Crashed(_))) if tally.fired && kind == Some(FaultKind::Kill) => {
-                return Err(self.reopen(next));
-            }
-            replies => replies?,
-        };
-        step.late.zip(early).into_iter().try_for_each(|(rank, models)| self.judge_early(rank, models))?;
-        let outcome_of = |(rank, reply)| {
-            let Reply::Acted(mut outcome) = reply else { return Err(self.unexpected("acted")) };
-            self.turn_to(rank, false);
-            if let Some((reason, status)) = outcome.unusual.take() {
-                self.note_unusual(step.op.operation(), reason, status);
-            }
-            for Unpromised { reason, clauses } in &outcome.unpromised {
-                let clauses = if clauses.is_empty() { Clause::VARIANTS } else { clauses };
-                self.trial.release(&self.worker.capabilities, self.index, reason, clauses);
-            }
-            outcome.fired = tally.fired || (outcome.fired && fault.is_some());
-            if let Some(kind) = kind {
-                let points = kind.points(&outcome.points).unwrap_or(tally.points);
-                self.trial.note_fault(self.index, (kind, step.at), outcome.fired, points, SWEPT_POINTS);
-            }
-            Ok((rank, outcome))
-        };
-        each.into_iter().map(outcome_of).collect()
-    }
-
     /// Makes an advisory of a habit that the library has left. The case goes on.
     fn note_unusual(&mut self, operation: Operation, reason: String, status: Status) {
         let mismatch = Topic::Step { operation }.mismatch(Fact::Error(None), Fact::error_of(&status));
@@ -427,46 +337,6 @@ impl<'a> Session<'a> {
         let (before, left) = (self.observations[0].disk, files::bytes_below(&self.world.stores()));
         verdicts.check(Clause::RecoversMemory, Topic::Store.exceeds(before, left));
         self.record(verdicts, None).err().unwrap_or(Stop::Judged)
-    }
-
-    /// An answer of the wrong kind is the adapter's fault, and must not pass for a right one.
-    fn check_answer(&mut self, operation: Operation, outcome: &Outcome, ending: Ending) -> Flow<()> {
-        let whole = |value: &Value| {
-            value.shape.iter().try_fold(value.dtype.size(), |n, size| n.checked_mul(*size))
-                == Some(value.bytes.len())
-        };
-        let fits = match (operation.answer(), &outcome.answer) {
-            _ if ending != Ending::Taken => true,
-            (Some(_), Some(Answer::Output { value, .. })) if !whole(value) => false,
-            (Some(tag), answer) => answer.as_ref().map(<&str>::from) == Some(tag),
-            (None, _) => true,
-        };
-        if fits { Ok(()) } else { Err(self.unexpected("acted, with the answer that the action has")) }
-    }
-
-    /// Looks at each process, after its outcome.
-    fn look<'o>(
-        &mut self,
-        outcomes: impl Iterator<Item = &'o Outcome>,
-        values: bool,
-        expected: usize,
-    ) -> Flow<Vec<Observation>> {
-        let replies = self.ask(self.to_all(&Request::Look { values }))?.each;
-        let (disk, tampered) = (files::bytes_below(&self.world.stores()), self.files.tampered());
-        let observation = |((rank, reply), outcome): ((usize, Reply), &Outcome)| {
-            let models = match (reply, self.observations.get(rank)) {
-                (Reply::Looked(models), _) => Rc::new(models),
-                (Reply::Unchanged {}, Some(earlier)) => earlier.models.clone(),
-                _ => return Err(self.unexpected("looked")),
-            };
-            if models.len() < expected {
-                return Err(self.unexpected(&format!("looked, with {expected} model(s)")));
-            }
-            let (memory, tampered) = (outcome.memory.clone(), tampered.clone());
-            self.used_device |= memory.iter().flat_map(|memory| &memory.devices).any(|usage| usage.peak > 0);
-            Ok(Observation { models, values, memory, disk, tampered, ..Observation::default() })
-        };
-        replies.into_iter().zip(outcomes).map(observation).collect()
     }
 
     /// Stops the case if the verdicts end it.
