@@ -14,8 +14,21 @@ use crate::{
 /// A model of a million modules, the most that a case may have, takes about this much to write.
 const MAX_FILE_BYTES: u64 = 128 << 20;
 /// The keys whose values are words of ours, in which case and `_` for `-` do not matter.
-const WORDS: [&str; 13] = [
-    "op", "kind", "role", "dtype", "stored", "to", "style", "join", "io", "ties", "fault", "reuse", "devices",
+const WORDS: [&str; 14] = [
+    "op",
+    "kind",
+    "role",
+    "dtype",
+    "stored",
+    "to",
+    "style",
+    "join",
+    "io",
+    "ties",
+    "fault",
+    "reuse",
+    "devices",
+    "placeholders",
 ];
 
 impl Case {

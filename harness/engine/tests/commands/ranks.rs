@@ -127,7 +127,7 @@ fn what_cannot_have_those_ranks_is_refused(#[case] line: &str, #[case] why: &str
 #[case("ranks = 9", "", "`ranks` is from 1 to 8")]
 #[case("sliced = true", "", "`sliced` needs `ranks = 2`")]
 #[case("ranks = 2", "late = 2,", "`late` is a rank, from 0 to 1")]
-#[case("ranks = 2\nplaceholders = 'meta'", "module = 'a',", "the first step is a `dispatch`")]
+#[case("ranks = 2\nplaceholders = 'Other_Dtype'", "module = 'a',", "the first step is a `dispatch`")]
 fn a_case_that_misuses_ranks_says_how(#[case] top: &str, #[case] keys: &str, #[case] why: &str) {
     let text = format!("format = 1\n{top}\n{LAYER}\nsteps = [{{ {keys} op = 'offload' }}]");
     assert_has(&text.parse::<offcheck::Case>().unwrap_err().to_string(), &[why]);
