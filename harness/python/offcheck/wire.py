@@ -37,6 +37,10 @@ class Wire:
         # Unlike stdout, stderr is not block-buffered, so a fork that dies has said all that it printed.
         sys.stdout = sys.stderr
 
+    def close(self) -> None:
+        self._input.close()
+        self._output.close()
+
     def receive(self) -> tuple[str, Json] | None:
         """Returns the next request's name and fields, or `None` once the input has ended."""
         line = self._input.readline()

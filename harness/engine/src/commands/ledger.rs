@@ -1,6 +1,6 @@
 //! The running totals and findings of a run, which all of its jobs share.
 
-use std::{collections::BTreeMap, path::Path, sync::Arc, time::Instant};
+use std::{collections::BTreeMap, path::{Path, PathBuf}, sync::Arc, time::Instant};
 
 use itertools::Itertools;
 use offcheck_protocol::{Clause, Feature, Invariant, Operation};
@@ -23,6 +23,9 @@ use crate::{
 
 /// Reasons are free text, and a report must not grow with the length of a run.
 const MOST_REASONS: usize = 50;
+
+/// A search waits this many times as long as writing its report took, before it does that again.
+const PAUSE_BETWEEN_SAVES: u32 = 30;
 
 /// Fewer may all have met a known bug by chance.
 const MOST_STUCK: u64 = 20;
@@ -52,6 +55,11 @@ pub struct Ledger {
     moved: Option<bool>,
     /// The cases that failed where they should have moved a tensor, and moved none.
     stuck: u64,
+    /// When the report may next be written, and whether it has findings that the one on disk lacks.
+    next_save: Instant,
+    pub has_news: bool,
+    /// The files of drafts that have been reduced. The report on disk may still name them.
+    pub spent: Vec<PathBuf>,
 }
 
 impl Ledger {
@@ -107,6 +115,9 @@ impl Ledger {
             digest: 0,
             moved: None,
             stuck: 0,
+            next_save: Instant::now(),
+            has_news: false,
+            spent: Vec::new(),
         }
     }
 
@@ -329,9 +340,25 @@ impl Ledger {
         self.save()
     }
 
-    pub fn save(&self) -> Result<Report> {
+    pub fn save(&mut self) -> Result<Report> {
         let report = self.report();
-        self.out.save(&report).map(|()| report)
+        self.out.save(&report)?;
+        for file in std::mem::take(&mut self.spent) {
+            if !self.causes.iter().chain(&self.drafts).any(|cause| cause.has_file(&file)) {
+                let _ = std::fs::remove_file(self.out.path.join(file));
+            }
+        }
+        Ok(report)
+    }
+
+    /// Keeps the report on disk nearly current, so that a run which is killed has left its findings.
+    pub fn save_news(&mut self) -> Result<()> {
+        let started = Instant::now();
+        if self.has_news && started >= self.next_save {
+            self.save()?;
+            (self.has_news, self.next_save) = (false, started + PAUSE_BETWEEN_SAVES * started.elapsed());
+        }
+        Ok(())
     }
 }
 

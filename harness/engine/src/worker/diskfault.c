@@ -47,7 +47,8 @@ static volatile struct Control {
 
 #define REAL(name) ({ static typeof(&name) real; real ? real : (real = dlsym(RTLD_NEXT, #name)); })
 
-__attribute__((constructor)) static void attach(void) {
+// A worker that was forked from a shared parent calls this again, with a file of its own.
+__attribute__((constructor)) void offcheck_attach(void) {
   const char *file = getenv("OFFCHECK_DISK_FAULTS");
   int fd = file ? open(file, O_RDWR | O_CLOEXEC) : -1;
   if (fd < 0) return;

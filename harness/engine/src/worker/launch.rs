@@ -21,6 +21,8 @@ use crate::support::{
 };
 
 const REFERENCE_WORKER: &str = "offcheck-reference-worker";
+/// Python's arguments, before the adapter. -P keeps the current folder from shadowing the library.
+const WORKER: [&str; 3] = ["-P", "-m", "offcheck.worker"];
 
 /// How to start a backend's worker.
 #[derive(Clone, Debug)]
@@ -78,8 +80,7 @@ impl Launch {
                 (library.clone(), with_dependencies(&python, &library, version, own, real_models)?)
             }
         };
-        // -P keeps the current folder from shadowing the library.
-        let arguments = ["-P", "-m", "offcheck.worker", &adapter].map(OsString::from).to_vec();
+        let arguments = WORKER.into_iter().chain([&*adapter]).map(OsString::from).collect();
         Ok(Self {
             python: Some(python.clone()),
             environment: python::environment(&release)?,
@@ -130,6 +131,14 @@ impl Launch {
         let mut command = self.bare_command();
         command.args(&self.arguments).env_remove(BRIEF);
         command.envs((self.python.is_some() || self.name == "reference").then_some((BRIEF, "1")));
+        command
+    }
+
+    /// The worker's program, with only what Python reads as it starts. Any side of a comparison can be a fork of it.
+    pub(super) fn for_parent(&self) -> Command {
+        let mut command = Command::new(&self.program);
+        let at_start = self.environment.iter().filter(|(name, _)| python::VARIABLES.contains(name));
+        command.args(WORKER).envs(at_start.cloned());
         command
     }
 

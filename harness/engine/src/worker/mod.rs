@@ -1,10 +1,12 @@
 //! A backend's worker: starting it, talking to it, and starting it again.
 
 pub mod base;
+mod child;
 pub mod coverage;
 mod disk_fault;
 pub mod execute;
 mod launch;
+mod parent;
 mod process;
 pub mod python;
 mod range;
@@ -73,7 +75,6 @@ pub struct Worker {
 
 impl Worker {
     pub fn start(launch: &Launch, devices: Devices, limits: Limits) -> Result<Self> {
-        launch.adapter().map_or(Ok(()), |adapter| range::check_found(launch.bare_command(), adapter))?;
         let scratch = Scratch::small()?;
         let temporary = scratch.path().join("tmp");
         fs::create_dir(&temporary).map_err(Error::io("create", &temporary))?;
@@ -109,22 +110,14 @@ impl Worker {
         let log = self.coverage.as_ref().map(|_| self.scratch.path().join(coverage::Log::FILE));
         command.envs(log.map(|log| ("OFFCHECK_COVERAGE_LOG", log)));
         self.disk_faults.load_into(&mut command)?;
-        let program = PathBuf::from(command.get_program());
-        self.process =
-            Some(Process::spawn(command, self.limits.memory).map_err(Error::io("start", &program))?);
+        self.process = Some(parent::start(&self.launch, self.devices, self.limits, command)?);
         (self.used, self.open, self.warm) = (false, None, None);
         match self
             .exchange(&Request::Hello { protocol: PROTOCOL, devices: self.devices }, self.limits.start)?
         {
             Ok(Reply::Hello(declaration)) => Ok(declaration),
             Ok(_) => Err(self.broken("its first reply must be `hello`")),
-            Err(Breakdown::Crashed(how)) => {
-                Err(self.broken(&format!("it ended before it said hello ({how})")))
-            }
-            Err(_) => {
-                let limit = self.limits.start;
-                Err(self.broken(&format!("it did not say hello within {limit:?}: see --start-timeout")))
-            }
+            Err(how) => Err(self.broken(&unstarted(&how))),
         }
     }
 
@@ -269,11 +262,7 @@ impl Worker {
             Silence::TimedOut if !stray.is_empty() => {
                 Err(self.broken(&format!("it wrote this in place of a reply: {stray}")))
             }
-            Silence::TimedOut => Ok(Err(Breakdown::Hung(limit))),
-            Silence::Exited(how) => Ok(Err(Breakdown::Crashed(how))),
-            Silence::TooMuchMemory(bytes) => {
-                Ok(Err(Breakdown::Crashed(format!("stopped for using {} MiB of memory", bytes >> 20))))
-            }
+            silence => Ok(Err(silence.breakdown(limit))),
         }
     }
 
@@ -287,8 +276,19 @@ impl Worker {
     pub fn broken(&mut self, problem: &str) -> Error {
         let stderr = self.take_stderr();
         (self.process, self.open) = (None, None);
-        let stderr = if stderr.is_empty() { stderr } else { format!("\nIts standard error ends:\n{stderr}") };
-        Error::Backend(format!("the backend {} is not working: {problem}{stderr}", self.launch.name))
+        not_working(&self.launch, problem, &stderr)
+    }
+}
+
+fn not_working(launch: &Launch, problem: &str, stderr: &str) -> Error {
+    let heading = if stderr.is_empty() { "" } else { "\nIts standard error ends:\n" };
+    Error::Backend(format!("the backend {} is not working: {problem}{heading}{stderr}", launch.name))
+}
+
+fn unstarted(how: &Breakdown) -> String {
+    match how {
+        Breakdown::Hung(limit) => format!("it did not say hello within {limit:?}: see --start-timeout"),
+        Breakdown::Crashed(how) | Breakdown::Stuck(how) => format!("it ended before it said hello ({how})"),
     }
 }
 

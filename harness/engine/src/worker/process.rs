@@ -2,9 +2,13 @@
 
 use std::{
     fs,
-    io::{self, ErrorKind, Write},
-    os::{fd::AsFd, unix::process::CommandExt},
-    process::{Child, ChildStderr, ChildStdin, ChildStdout, Command, Stdio},
+    io::{self, ErrorKind, PipeReader, PipeWriter, Write},
+    os::{
+        fd::{AsFd, AsRawFd},
+        unix::process::CommandExt,
+    },
+    path::PathBuf,
+    process::Command,
     time::{Duration, Instant},
 };
 
@@ -12,10 +16,10 @@ use rustix::{
     buffer::spare_capacity,
     event::{PollFd, PollFlags, poll},
     io::{Errno, ioctl_fionbio},
-    process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid},
 };
 
-use crate::support::interrupt;
+use super::child::Child;
+use crate::{oracle::evidence::Breakdown, support::interrupt};
 
 /// How often a wait looks at signals, at the process and at its memory.
 const TICK: Duration = Duration::from_millis(100);
@@ -34,11 +38,50 @@ pub enum Silence {
     Interrupted,
 }
 
+impl Silence {
+    /// For a process that had `limit` to reply.
+    pub fn breakdown(self, limit: Duration) -> Breakdown {
+        match self {
+            Self::Exited(how) => Breakdown::Crashed(how),
+            Self::TooMuchMemory(bytes) => {
+                Breakdown::Crashed(format!("stopped for using {} MiB of memory", bytes >> 20))
+            }
+            Self::TimedOut | Self::EndlessLine | Self::Interrupted => Breakdown::Hung(limit),
+        }
+    }
+}
+
+/// The standard input, output and error of a process that has yet to start.
+pub struct Streams {
+    ours: (PipeWriter, PipeReader, PipeReader),
+    theirs: (PipeReader, PipeWriter, PipeWriter),
+}
+
+impl Streams {
+    pub fn new() -> io::Result<Self> {
+        let (input, output, errors) = (io::pipe()?, io::pipe()?, io::pipe()?);
+        [input.1.as_fd(), output.0.as_fd(), errors.0.as_fd()].iter().try_for_each(|fd| ioctl_fionbio(fd, true))?;
+        Ok(Self { ours: (input.1, output.0, errors.0), theirs: (input.0, output.1, errors.1) })
+    }
+
+    /// Where a process that is no child of ours can open its ends.
+    pub fn paths(&self) -> [PathBuf; 3] {
+        let (input, output, errors) = &self.theirs;
+        [input.as_raw_fd(), output.as_raw_fd(), errors.as_raw_fd()]
+            .map(|fd| format!("/proc/{}/fd/{fd}", std::process::id()).into())
+    }
+
+    pub fn to(self, child: Child, memory_limit: u64) -> Process {
+        let ((input, output, errors), (unread, stderr, longest_request)) = (self.ours, Default::default());
+        Process { child, input, output, errors: Some(errors), unread, stderr, longest_request, memory_limit }
+    }
+}
+
 pub struct Process {
-    child: Child,
-    input: ChildStdin,
-    output: ChildStdout,
-    errors: Option<ChildStderr>,
+    pub(super) child: Child,
+    input: PipeWriter,
+    output: PipeReader,
+    errors: Option<PipeReader>,
     unread: Vec<u8>,
     stderr: Vec<u8>,
     longest_request: usize,
@@ -47,29 +90,11 @@ pub struct Process {
 
 impl Process {
     pub fn spawn(mut command: Command, memory_limit: u64) -> io::Result<Self> {
+        let streams = Streams::new()?;
+        let (input, output, errors) = &streams.theirs;
+        command.stdin(input.try_clone()?).stdout(output.try_clone()?).stderr(errors.try_clone()?);
         // A group of its own lets us end its forks with it, and keeps Ctrl-C from reaching it first.
-        let mut child = command
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .process_group(0)
-            .spawn()?;
-        let (Some(input), Some(output), Some(errors)) =
-            (child.stdin.take(), child.stdout.take(), child.stderr.take())
-        else {
-            unreachable!("all three are piped")
-        };
-        [input.as_fd(), output.as_fd(), errors.as_fd()].iter().try_for_each(|fd| ioctl_fionbio(fd, true))?;
-        Ok(Self {
-            child,
-            input,
-            output,
-            errors: Some(errors),
-            unread: Vec::new(),
-            stderr: Vec::new(),
-            longest_request: 0,
-            memory_limit,
-        })
+        Ok(streams.to(Child::Started(command.process_group(0).spawn()?), memory_limit))
     }
 
     /// Sends `request`, which may be empty, and waits for one line.
@@ -128,7 +153,7 @@ impl Process {
     fn check_health(&mut self, deadline: Instant) -> Result<(), Silence> {
         interrupt::check().map_err(|_| Silence::Interrupted)?;
         // A child of the worker may hold its output open after the worker is gone.
-        if self.has_exited() {
+        if !self.child.is_running() {
             let before = self.unread.len();
             read_some(&mut self.output, &mut self.unread);
             return if self.unread.len() > before { Ok(()) } else { Err(Silence::Exited(self.end())) };
@@ -140,51 +165,22 @@ impl Process {
         }
     }
 
-    /// Whether it has exited. This leaves it unreaped, so that its id cannot pass to a stranger before we
-    /// kill its group.
-    fn peek(&self) -> rustix::io::Result<bool> {
-        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-        waitid(WaitId::Pid(Pid::from_child(&self.child)), options).map(|status| status.is_some())
-    }
-
-    fn has_exited(&self) -> bool {
-        self.peek().unwrap_or(true)
-    }
-
     /// Ends the process and its forks, and says how it ended.
     fn end(&mut self) -> String {
         // One that has just closed its output gets a moment to exit with a status of its own.
         let grace = Instant::now() + 50 * TICK;
-        while !self.has_exited() && Instant::now() < grace {
+        while self.child.is_running() && Instant::now() < grace {
             std::thread::sleep(Duration::from_millis(2));
         }
-        let exited = self.has_exited();
-        self.kill();
-        match self.child.wait() {
-            Ok(status) if exited => status.to_string(),
-            // Its status is now that of our own kill.
-            _ => "it closed its output, and was then stopped".to_owned(),
-        }
-    }
-
-    fn kill(&mut self) {
-        // Success means that the leader is our child and not yet reaped, so the group is still ours.
-        if self.peek().is_ok() {
-            let _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
-        }
+        let status = self.child.status();
+        self.child.kill();
+        status.map_or("it closed its output, and was then stopped".to_owned(), |status| status.to_string())
     }
 
     /// What it has printed to standard error since this was last called, or the end of that.
     pub fn take_stderr(&mut self) -> String {
         self.read_stderr();
         String::from_utf8_lossy(&std::mem::take(&mut self.stderr)).trim().to_owned()
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        self.kill();
-        let _ = self.child.wait();
     }
 }
 

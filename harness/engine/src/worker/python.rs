@@ -12,6 +12,8 @@ use crate::support::{
     error::{Error, Result},
 };
 
+pub const VARIABLES: [&str; 2] = ["PYTHONPATH", "PYTHONHASHSEED"];
+
 /// Puts our package on Python's path, and then the folders of a `release`.
 /// A fixed hash seed makes the order of sets repeat.
 pub fn environment(release: &[PathBuf]) -> Result<Vec<(&'static str, OsString)>> {
@@ -20,7 +22,7 @@ pub fn environment(release: &[PathBuf]) -> Result<Vec<(&'static str, OsString)>>
     let folders = [assets::path("harness/python")?].into_iter().chain(release.to_vec()).chain(inherited);
     let search_path = env::join_paths(folders)
         .map_err(|error| Error::Usage(format!("cannot build PYTHONPATH: {error}")))?;
-    Ok(vec![("PYTHONPATH", search_path), ("PYTHONHASHSEED", "0".into())])
+    Ok(VARIABLES.into_iter().zip([search_path, "0".into()]).collect())
 }
 
 /// Python in that environment, with no arguments yet.

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import traceback
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
 from offcheck.wire import Broken, Json, Wire, printable
-from offcheck.worker.exits import describe
+from offcheck.worker import parent
+from offcheck.worker.exits import describe, exit_after
 from offcheck.worker.startup import start
 
 if TYPE_CHECKING:
@@ -23,7 +24,8 @@ def serve(arguments: list[str]) -> int:
     """Serves until the input ends, and returns the exit status."""
     wire = Wire()
     try:
-        request = wire.receive()
+        while (request := wire.receive()) and request[0] == "fork":
+            wire, arguments = parent.fork(wire, **request[1]), [request[1]["adapter"]]
         if request is None:
             return 0
         if len(arguments) != 1:
@@ -50,25 +52,11 @@ def _supervise(wire: Wire, backend: Backend) -> None:
     while True:
         child = os.fork()
         if child == 0:
-            _be_the_fork(wire, backend)
+            exit_after(lambda: _answer(wire, backend), hung_up=HUNG_UP)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         if status == HUNG_UP:
             return
         wire.send({"ready": {}} if status == REFRESH else {"died": {"how": describe(status)}})
-
-
-def _be_the_fork(wire: Wire, backend: Backend) -> NoReturn:
-    status = 1
-    try:
-        status = _answer(wire, backend)
-    except BrokenPipeError:
-        status = HUNG_UP
-    except SystemExit as stop:
-        status = stop.code if isinstance(stop.code, int) else 1
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(status)
 
 
 def _answer(wire: Wire, backend: Backend) -> int:

@@ -7,6 +7,7 @@ import logging
 import os
 import sys
 import warnings
+from functools import cache
 from typing import TYPE_CHECKING
 
 from offcheck.wire import PROTOCOL, Broken, Json
@@ -19,7 +20,9 @@ from offcheck.worker.loading import load_adapter
 from offcheck.worker.redirect import redirect_imports
 
 if TYPE_CHECKING:
+    from offcheck.adapter import Adapter
     from offcheck.worker.backend import Backend
+    from offcheck.worker.machine import Machine
 
 _ENVIRONMENT = {
     # Thread pools do not survive a fork, and these tensors are too small to gain from one.
@@ -49,21 +52,39 @@ def start(adapter_name: str, hello: Json) -> tuple[Backend, Json]:
             f"the offcheck command speaks protocol {hello.get('protocol')}, but the offcheck package of "
             f"{sys.executable} speaks {PROTOCOL}: install the same release of both"
         )
+    adapter, declaration = load(adapter_name, hello["devices"])
+    folders.leave_users()
+    if path := os.environ.get(log.VARIABLE):
+        log.Log(Scope(adapter), path)
+
+    from offcheck.worker.backend import Backend
+
+    return Backend(adapter, set_up_devices(hello["devices"]), declaration), declaration
+
+
+@cache
+def set_up_devices(devices: str) -> Machine:
+    """All that does not depend on the library. A parent may have done it."""
     # Collections from here on happen at fixed points, so that addresses and peaks repeat.
     gc.disable()
-    import_torch(hello["devices"])
+    import_torch(devices)
 
     from offcheck.worker.machine import set_up
 
     # Simulated devices must exist before anything asks torch whether there is a GPU.
-    machine = set_up(hello["devices"])
+    return set_up(devices)
+
+
+@cache
+def load(adapter_name: str, devices: str) -> tuple[Adapter, Json]:
+    """All that the workers of one library have in common. A parent may have done it."""
+    machine = set_up_devices(devices)
     redirect_imports()
     adapter = load_adapter(adapter_name)
     folders.leave_users()
     declaration = declare(adapter, machine)
     declaration["options"] = choices.declared(adapter, declaration["operations"])
 
-    from offcheck.worker.backend import Backend
     from offcheck.worker.warm_up import warm_up
 
     warm_up(machine)
@@ -73,11 +94,9 @@ def start(adapter_name: str, hello: Json) -> tuple[Backend, Json]:
         preload()
     # Some libraries change the filters as they are imported.
     warnings.simplefilter("ignore")
-    if path := os.environ.get(log.VARIABLE):
-        log.Log(Scope(adapter), path)
     gc.collect()
     gc.freeze()
-    return Backend(adapter, machine, declaration), declaration
+    return adapter, declaration
 
 
 def import_torch(devices: str) -> None:

@@ -167,6 +167,7 @@ impl<'a> Job<'a> {
             self.console.counted(ledger.base.cases);
             trial.advisories.iter().try_for_each(|advisory| ledger.note_advisory(advisory))?;
         }
+        ledger.save_news()?;
         drop(ledger);
         self.was_fluke = false;
         self.weigh(case, trial)
@@ -193,7 +194,8 @@ impl<'a> Job<'a> {
             // Saved before it is reduced, so that an interruption does not lose it.
             ledger.store(&cause)?;
             ledger.drafts.push(cause.clone());
-            ledger.save()?;
+            ledger.has_news = true;
+            ledger.save_news()?;
             cause.file()
         };
         let mut reduced = self.reduce(&cause)?;
@@ -232,11 +234,9 @@ impl<'a> Job<'a> {
                 ledger.add(cause, &kin);
             }
         }
-        ledger.save()?;
-        if !ledger.causes.iter().chain(&ledger.drafts).any(|other| other.has_file(&draft)) {
-            let _ = std::fs::remove_file(ledger.out.path.join(draft));
-        }
-        Ok(())
+        ledger.spent.push(draft);
+        ledger.has_news = true;
+        ledger.save_news()
     }
 
     /// The new findings so far that are this cause too: it would have explained them had it come first,

@@ -6,7 +6,7 @@ mod real;
 mod steps;
 mod tree;
 
-use std::{collections::HashSet, path::Path, time::Duration};
+use std::{cell::OnceCell, collections::HashSet, path::Path, time::Duration};
 
 use itertools::Itertools;
 
@@ -113,18 +113,23 @@ fn measure_tree(case: &mut Case) -> Measures {
 struct Candidate {
     case: Case,
     tags: Tags,
-    text: String,
+    text: OnceCell<String>,
     size: [usize; 6],
 }
 
 impl Candidate {
     fn new(mut case: Case, capabilities: &Capabilities) -> Option<Self> {
         let (tags, size) = (Edits::of(&case).measure)(&mut case)?;
-        capabilities.objection(&tags).is_none().then(|| Self { text: case.to_string(), case, tags, size })
+        capabilities.objection(&tags).is_none().then(|| Self { text: OnceCell::new(), case, tags, size })
+    }
+
+    /// Writing a case takes longer than checking it, and most are dropped for their size.
+    fn text(&self) -> &str {
+        self.text.get_or_init(|| self.case.to_string())
     }
 
     fn rank(&self) -> impl Ord + use<> {
-        (self.size, self.text.len())
+        (self.size, self.text().len())
     }
 
     /// What each edit of these families makes of it.
@@ -134,7 +139,7 @@ impl Candidate {
 
     /// Smaller, and with nothing unusual that the other lacks, which is how one bug turns into another.
     fn improves_on(&self, other: &Self) -> bool {
-        self.rank() < other.rank() && self.is_as_usual_as(other)
+        self.is_as_usual_as(other) && self.size <= other.size && self.rank() < other.rank()
     }
 
     fn is_as_usual_as(&self, other: &Self) -> bool {
@@ -175,7 +180,7 @@ pub(crate) fn reduce_along<E>(
             while let Some(edit) = edits.get(index) {
                 let smaller = best
                     .edited(edit, capabilities)
-                    .filter(|next| next.improves_on(&best) && tried.insert(next.text.clone()));
+                    .filter(|next| next.improves_on(&best) && tried.insert(next.text().to_owned()));
                 let ran = smaller.as_ref().map(|next| fails(&next.case)).transpose()?.flatten();
                 match smaller.zip(ran) {
                     Some((next, ran)) => {
@@ -215,7 +220,7 @@ pub(crate) fn without(case: &Case, unwanted: Tag, capabilities: &Capabilities) -
 /// The cases that one edit makes of this one, those of the gentlest edits first.
 pub(crate) fn neighbours(case: &Case, capabilities: &Capabilities) -> Vec<Case> {
     let Some(case) = Candidate::new(case.clone(), capabilities) else { return Vec::new() };
-    let edited = case.edits(Edits::of(&case.case).nearby, capabilities).unique_by(|next| next.text.clone());
+    let edited = case.edits(Edits::of(&case.case).nearby, capabilities).unique_by(|next| next.text().to_owned());
     edited.sorted_by_key(|next| case.size[0] - next.size[0]).map(|next| next.case).collect()
 }
 

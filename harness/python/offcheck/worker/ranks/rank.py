@@ -1,7 +1,6 @@
 """One of the processes of a case."""
 
 import os
-import traceback
 from collections.abc import Callable
 from datetime import timedelta
 from multiprocessing.connection import Connection
@@ -51,26 +50,16 @@ def serve(
     backend: Backend, answer: Answerer, relay: Connection, number: int, count: int, meeting: str
 ) -> NoReturn:
     """`meeting` is an empty folder, which all the ranks know."""
-    status = 1
-    try:
-        # Otherwise each of many small messages stops its sender, to run whoever has waited for it.
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        os.environ.update(RANK=str(number), LOCAL_RANK="0", WORLD_SIZE=str(count), GLOO_SOCKET_IFNAME="lo")
-        # It is the relay that keeps the time.
-        dist.init_process_group("gloo", f"file://{meeting}/store", timedelta(days=1), count, number)
-        folders.share(os.path.basename(meeting))
-        rank = _Rank(backend, answer, relay)
-        collectives.follow(rank)
-        while True:
-            relay.send(rank.take(relay.recv()))
-    except (EOFError, ConnectionError):
-        status = 0
-    except SystemExit as stop:
-        status = stop.code if isinstance(stop.code, int) else 1
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(status)
+    # Otherwise each of many small messages stops its sender, to run whoever has waited for it.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    os.environ.update(RANK=str(number), LOCAL_RANK="0", WORLD_SIZE=str(count), GLOO_SOCKET_IFNAME="lo")
+    # It is the relay that keeps the time.
+    dist.init_process_group("gloo", f"file://{meeting}/store", timedelta(days=1), count, number)
+    folders.share(os.path.basename(meeting))
+    rank = _Rank(backend, answer, relay)
+    collectives.follow(rank)
+    while True:
+        relay.send(rank.take(relay.recv()))
 
 
 class _Rank:

@@ -6,6 +6,7 @@ import shutil
 import signal
 import tempfile
 from contextlib import suppress
+from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -13,7 +14,7 @@ from pathlib import Path
 from offcheck.wire import Json
 from offcheck.worker import lines
 from offcheck.worker.backend import Backend
-from offcheck.worker.exits import describe
+from offcheck.worker.exits import describe, exit_after
 from offcheck.worker.ranks import rank, sharing
 from offcheck.worker.ranks.request import Request
 
@@ -84,7 +85,8 @@ class Team:
             if not (pid := os.fork()):
                 for pipe in self._pipes:
                     pipe.close()
-                rank.serve(self._backend, self._answer, theirs, number, count, self._meeting)
+                work = partial(rank.serve, self._backend, self._answer, theirs, number, count, self._meeting)
+                exit_after(work, hung_up=0)
             theirs.close()
             self._pids.append(pid)
 
