@@ -7,6 +7,8 @@ from pathlib import Path
 from power.command import Json, Offcheck
 from power.corpus import Bug, Release, Symptom
 
+_KINDS = ("findings", "advisories")
+
 
 class Matcher:
     """Follows one search, and remembers what its findings did on the good releases."""
@@ -17,11 +19,12 @@ class Matcher:
 
     def match(self, report: Json, *, final: bool) -> dict[Bug, Json]:
         """The finding that counts for each bug that was found."""
-        listed = (each for finding in report["findings"] for each in (finding, *finding.get("alike", ())))
-        reduced = (finding for finding in listed if finding["reduced"])
-        findings = sorted(
-            [*reduced, *report["advisories"]], key=lambda finding: finding["found_after_seconds"]
+        listed = (
+            each | {"is_advice": kind == "advisories"} for kind in _KINDS for each in _forms(report[kind])
         )
+        # The advisories of real models are told apart by their site, and are not reduced.
+        reduced = (each for each in listed if each["reduced"] or (each["is_advice"] and each["site"]))
+        findings = sorted(reduced, key=lambda finding: finding["found_after_seconds"])
         alike = {bug: list(filter(symptom.shows_in, findings)) for bug, symptom in self._symptoms.items()}
         # A replay takes cores from the search, so it waits until its result could end the search.
         if not final and len(_one_each(alike)) < len(alike):
@@ -43,6 +46,10 @@ class Matcher:
 
     def _is_fixed(self, bug: Bug, finding: Json) -> bool:
         return bug.good is None or bug.clause in self._held[bug.good, self._folder / finding["case"]]
+
+
+def _forms(findings: Sequence[Json]) -> list[Json]:
+    return [each for finding in findings for each in (finding, *finding.get("alike", ()))]
 
 
 def _one_each(candidates: Mapping[Bug, Sequence[Json]]) -> dict[Bug, Json]:

@@ -92,7 +92,7 @@ def _row(*cells: object) -> str:
 
 def _outcome_row(bug: Bug, finding: Json | None) -> str:
     result: tuple[object, ...] = ("advice" if finding else "missed", "", "", "")
-    if finding and finding["reduced"]:
+    if finding and not finding["is_advice"]:
         result = ("found", *_measures(finding))
     return _row(bug.name, bug.bad.version, bug.bad.devices, *result)
 
@@ -104,11 +104,13 @@ def _print_totals(outcomes: Mapping[Bug, Json | None]) -> None:
     fixed = {bug for bug in outcomes if bug.good}
     print(f"\nFound {share(outcomes)}: {share(fixed)} fixed, {share(outcomes.keys() - fixed)} live.")
     found = {bug.cause for bug, finding in outcomes.items() if finding}
-    advised = found - {bug.cause for bug, finding in outcomes.items() if finding and finding["reduced"]}
+    advised = found - {bug.cause for bug, finding in outcomes.items() if finding and not finding["is_advice"]}
     causes = {bug.cause for bug in outcomes}
     print(
         f"That is {len(found)} of {len(causes)} distinct causes, {len(advised)} of them only as advisories."
     )
-    if measures := [_measures(finding) for finding in outcomes.values() if finding and finding["reduced"]]:
+    if measures := [
+        _measures(finding) for finding in outcomes.values() if finding and not finding["is_advice"]
+    ]:
         seconds, modules, steps = map(median, zip(*measures, strict=True))
         print(f"Medians of those found: {seconds:.1f} s, {modules:g} modules, {steps:g} steps.")

@@ -1,6 +1,9 @@
 //! What offcheck asks of a Python adapter beyond the protocol: its work, and the code that it reaches.
 
-use std::{collections::BTreeSet, path::PathBuf};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -13,8 +16,9 @@ pub enum Ask {
     Traffic {},
     /// Compares the library with the older source in these folders. Answered by `edits`.
     Compare(Vec<PathBuf>),
-    /// Starts noting which of the statements in this file run. Answered by `ready`.
-    Watch(PathBuf),
+    /// Starts noting which statements of the `Edits` in this file run, and perhaps what their functions do.
+    /// Answered by `ready`.
+    Watch { file: PathBuf, effects: bool },
     /// Stops that.
     Watched {},
 }
@@ -24,8 +28,11 @@ pub enum Ask {
 pub enum Told {
     Coverage(Vec<Function>),
     Edits(Edits),
-    /// The indices of the statements that ran.
-    Watched(BTreeSet<usize>),
+    /// The indices of the statements that ran, and for each function that did, a digest of what it returned and altered.
+    Watched {
+        ran: BTreeSet<usize>,
+        effects: BTreeMap<usize, String>,
+    },
     /// Only simulated devices count it.
     Traffic(Option<Traffic>),
 }
@@ -44,6 +51,8 @@ pub struct Edits {
     pub files: Vec<String>,
     /// All those of the functions that have changed.
     pub statements: Vec<Statement>,
+    /// The file and name of those that the older source has too, unless they are too many to compare.
+    pub functions: Vec<(String, String)>,
     pub not_followed: u64,
     pub unread_files: u64,
 }

@@ -167,6 +167,7 @@ features! {
     "Hook layouts" {
         LeafHook [Usual]: "A module offloaded by a hook of its own."
         AncestorHook [OptIn]: "A hook that loads a whole subtree."
+        Preload [Usual, Avoidable]: "A step that names classes to load whole, whether or not their modules are offloaded."
         PrefixedStore [Usual]: "An offloaded module two or more levels down, so its store keys have a prefix."
         OffloadedBuffers [OptIn]: "A buffer that is offloaded."
         PartialOffload [OptIn]: "An `offload` of a module other than the root."
@@ -204,6 +205,7 @@ features! {
         DiskReadBack [Usual, Avoidable]: "A `read-state`, `save` or `remove` while something is offloaded to disk."
         TightBudget [Usual, Avoidable]:
             "A `plan` whose first budget is too small for some module that has tensors or a no-split class, with all below it."
+        NoFirstAccelerator [Usual, Avoidable]: "A `plan` with budgets, but none for accelerator 0."
         LaterMain [OptIn]: "A map whose main device is not its lowest accelerator."
         ManyDevices [OptIn]: "The third or fourth accelerator is used. A backend that accepts this gets four simulated devices."
         DeviceGap: "A map that leaves out an accelerator between two others, or budgets that leave out one below another."

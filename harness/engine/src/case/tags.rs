@@ -82,6 +82,11 @@ impl Tag {
         }
     }
 
+    /// Options count as features here.
+    pub fn is_unusual_feature(self) -> bool {
+        !matches!(self, Self::Operation(_)) && self.is_unusual()
+    }
+
     /// Whether it may be what sets a small case apart, if nothing unusual does.
     pub fn is_setting(self) -> bool {
         matches!(self, Self::Trait(_)) || matches!(self, Self::Feature(feature) if feature.is_placement())

@@ -1,6 +1,11 @@
 //! The running totals and findings of a run, which all of its jobs share.
 
-use std::{collections::BTreeMap, path::{Path, PathBuf}, sync::Arc, time::Instant};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Instant,
+};
 
 use itertools::Itertools;
 use offcheck_protocol::{Clause, Feature, Invariant, Operation};
@@ -23,6 +28,7 @@ use crate::{
 
 /// Reasons are free text, and a report must not grow with the length of a run.
 const MOST_REASONS: usize = 50;
+const MOST_ADVISORIES: usize = 4 * MOST_REASONS;
 
 /// A search waits this many times as long as writing its report took, before it does that again.
 const PAUSE_BETWEEN_SAVES: u32 = 30;
@@ -35,12 +41,13 @@ const NEVER_MOVED: &str = "no step was seen to offload or move a tensor, so noth
 pub struct Ledger {
     /// Its tallies are kept current. Its findings and statuses are derived by [`Self::report`].
     pub base: Report,
+    /// Those of known failures, of new findings, and of the advisories that were reduced.
     pub causes: Vec<Cause>,
     /// Confirmed, and being reduced.
     pub drafts: Vec<Cause>,
     /// One example for each symptom that the baseline has too.
     old: BTreeMap<String, Cause>,
-    /// One example for each advisory clause, each reason why a claimed one was not promised, and each place.
+    /// Of the others: one example for each clause, each reason why a claimed one was not promised, and each place.
     advisories: BTreeMap<(Clause, Option<String>, Option<String>), Cause>,
     pub out: OutFolder,
     pub started: Instant,
@@ -182,19 +189,27 @@ impl Ledger {
         self.base.replays.push(Replayed { file, skipped, caveat, held, broken });
     }
 
-    /// Keeps the smallest example of each advisory clause. They fail no run, so none is reduced.
+    /// Keeps the smallest example of each advisory clause, where those are not reduced.
     pub fn note_advisory(&mut self, advisory: &Failure) -> Result<()> {
-        // What else an unpromised step breaks only follows from the first.
-        let telling = if advisory.unpromised.is_some() { 1 } else { usize::MAX };
-        for breach in advisory.breaches.iter().take(telling) {
-            let key = (breach.0, advisory.unpromised.clone(), advisory.place().map(str::to_owned));
+        for one in advisory.each_advisory() {
+            let key = (one.breaches[0].0, one.unpromised.clone(), one.place().map(str::to_owned));
             let earlier = self.advisories.remove(&key);
-            if earlier.is_some() || key.1.is_none() || self.advisories.len() < 4 * MOST_REASONS {
-                let failure = || Failure { breaches: vec![breach.clone()], ..advisory.clone() };
+            if earlier.is_some() || key.1.is_none() || self.advisories.len() < MOST_ADVISORIES {
                 let example =
-                    self.smaller(earlier, advisory, || Cause { advisory: true, ..Cause::new(failure()) })?;
+                    self.smaller(earlier, advisory, || Cause { advisory: true, ..Cause::new(one) })?;
                 self.advisories.insert(key, example);
             }
+        }
+        Ok(())
+    }
+
+    /// Lists the cause of an advisory, unless another job has just done that.
+    pub fn keep_advisory(&mut self, cause: Cause) -> Result<()> {
+        let count = self.causes.iter().filter(|it| it.advisory).count();
+        match self.causes.iter_mut().find(|it| it.has_file(&cause.file())) {
+            Some(same) => same.join(&cause),
+            None if cause.failure.unpromised.is_none() || count < MOST_ADVISORIES => self.keep(cause)?,
+            None => {}
         }
         Ok(())
     }
@@ -309,9 +324,12 @@ impl Ledger {
             }
         }
         joined.retain(|cause| cause.face_of.is_none() && !is_idle(cause));
+        let (advisories, joined): (Vec<_>, Vec<_>) = joined.into_iter().partition(|cause| cause.advisory);
         let causes = joined.iter().chain(&self.drafts).chain(self.old.values()).map(|it| self.findings(it));
         report.findings = causes.sorted_by_key(|group| group[0].weight()).concat();
-        report.advisories = self.advisories.values().flat_map(|cause| self.findings(cause)).collect();
+        let advisories = advisories.iter().chain(self.advisories.values()).flat_map(|it| self.findings(it));
+        report.advisories =
+            advisories.sorted_by_key(|it| (it.clause, it.reason.clone(), it.cause.clone())).collect();
         crate::report::models::mark_broken(&mut report.models, &report.findings);
         for finding in &report.findings {
             let tallies =
@@ -324,7 +342,7 @@ impl Ledger {
     /// Writes the last report, which says how the work ended.
     pub fn finish(mut self, ending: Result<()>) -> Result<Report> {
         self.base.complete = ending.is_ok();
-        let excused = self.causes.iter().chain(&self.drafts).all(|cause| cause.known.is_some());
+        let excused = self.causes.iter().chain(&self.drafts).all(|cause| !cause.is_new());
         let moved = self.moved.or((excused && self.stuck >= MOST_STUCK).then_some(false));
         if moved == Some(false) && self.base.complete && self.base.seed.is_some() {
             let tallies = self.base.clauses.values_mut().chain(self.base.invariants.values_mut());

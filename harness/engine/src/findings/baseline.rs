@@ -132,6 +132,25 @@ impl Baseline {
         self.ask_on(&mut *self.worker()?, failure)
     }
 
+    /// Where both sides fail at one step, puts first what only the code under test breaks.
+    pub fn lead_with_news(&self, failure: &mut Failure) -> Result<()> {
+        let theirs = self.at_step_of(failure)?;
+        failure.breaches.sort_by_key(|(clause, _)| theirs.as_ref().is_some_and(|it| it.breaks(*clause)));
+        Ok(())
+    }
+
+    /// Whether a tree that is not broken alike on both sides has all that is wrong on the baseline, and so more.
+    fn is_worse(&self, failure: &Failure) -> Result<bool> {
+        Ok(failure.net.is_some()
+            && self.at_step_of(failure)?.is_some_and(|theirs| fails_alike(&theirs, failure)))
+    }
+
+    fn at_step_of(&self, failure: &Failure) -> Result<Option<Failure>> {
+        let runs = self.offers(&tags_of(&failure.case));
+        let theirs = runs.then(|| triage::attempt(&mut *self.worker()?, &shortened(failure))).transpose()?;
+        Ok(theirs.flatten().filter(|theirs| theirs.step == failure.step))
+    }
+
     /// The answers for several breaches of one trial. Mostly one run shows them all to be old.
     pub fn ask_all(&self, failures: &[&Failure]) -> Result<Vec<Answer>> {
         let last = failures.iter().max_by_key(|failure| failure.step).filter(|_| failures.len() > 1);
@@ -184,17 +203,25 @@ impl Baseline {
         Ok(false)
     }
 
-    /// For a case that fails differently on the two sides: reduces it until the baseline passes or fails
+    /// For a case that fails differently on the two sides: reduces it until the baseline passes, or else fails
     /// alike. Curing one bug lets cases run on into another, and that must not look like a regression.
     pub fn settle(&self, tested: &mut Worker, failure: Failure) -> Result<(Answer, Failure)> {
-        let (capabilities, mut settled) = (tested.capabilities.clone(), None);
+        let (capabilities, mut settled, mut smallest) = (tested.capabilities.clone(), None, failure.clone());
         let ending = reduce::reduce_along(&triage::up_to_failure(&failure), &capabilities, |case| {
             let again = triage::attempt(tested, case)?;
             let Some(again) = again.filter(|again| again.resembles(&failure, failure.breaches[0].0)) else {
                 return Ok(None);
             };
             match self.ask(&again)? {
-                Answer::Differs => Ok(Some(again.case)),
+                Answer::Differs => {
+                    smallest = again;
+                    Ok(Some(smallest.case.clone()))
+                }
+                // The edit may have taken out a new bug and left the old one. Another may do the opposite.
+                Answer::FailsAlike if again.net.is_some() => {
+                    settled.get_or_insert((Answer::FailsAlike, again));
+                    Ok(None)
+                }
                 answer => {
                     settled = Some((answer, again));
                     Err(None)
@@ -203,6 +230,7 @@ impl Baseline {
         });
         match ending {
             Err(Some(error)) => Err(error),
+            Ok(_) if self.is_worse(&smallest)? => Ok((Answer::Differs, smallest)),
             _ => Ok(settled.unwrap_or((Answer::Differs, failure))),
         }
     }
@@ -233,6 +261,7 @@ fn fails_alike(ours: &Failure, theirs: &Failure) -> bool {
     };
     let same_place = place(ours) == place(theirs);
     (ours.step, error(ours)) == (theirs.step, error(theirs))
+        && ours.damaged.iter().all(|subject| theirs.damaged.contains(subject))
         && ((has(true) && (same_place || message(ours) == message(theirs)))
             || (has(false) && same_place && ours.site.is_some()))
 }

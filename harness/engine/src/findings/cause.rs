@@ -191,7 +191,7 @@ impl Cause {
                 let error = self.failure.raised.iter().map(|raised| format!("-{}", raised.error));
                 format!("baseline-{}{}", self.failure.breaches[0].0, error.collect::<String>())
             }
-            None if self.advisory => {
+            None if self.advisory && !self.reduced => {
                 let why = self.failure.unpromised.as_ref().map(|why| Dice::new(0).with(why).roll() >> 40);
                 self.failure.breaches[0].0.to_string()
                     + &why.map_or(String::new(), |why| format!("-{why:06x}"))
@@ -229,10 +229,19 @@ impl Cause {
         }
     }
 
-    /// The unusual features of a failure that its own case lacks.
-    pub fn extra_features(&self, failure: &Failure) -> Vec<Tag> {
-        let is_feature = |tag: &Tag| matches!(tag, Tag::Feature(_)) && tag.is_unusual();
-        failure.tags.iter().filter(|tag| is_feature(tag) && !self.failure.tags.has(*tag)).collect()
+    /// The unusual features and the options of a failure that its own case lacks.
+    pub fn extras(&self, failure: &Failure) -> Vec<Tag> {
+        failure.tags.iter().filter(|tag| tag.is_unusual_feature() && !self.failure.tags.has(*tag)).collect()
+    }
+
+    /// Only what it takes to explain a failure, as one of the forms of a cause that has this count.
+    pub fn form(&self, count: u64) -> Self {
+        let Failure { breaches, raised, tags, site, .. } = &self.failure;
+        let (breaches, raised, tags, site) = (breaches.clone(), raised.clone(), tags.clone(), site.clone());
+        let failure = Failure { breaches, raised, tags, site, ..Failure::default() };
+        let (needs, known, shows, reduced) =
+            (self.needs.clone(), self.known.clone(), self.shows, self.reduced);
+        Self { failure, needs, known, shows, reduced, count, ..Self::default() }
     }
 
     /// Takes in another reduced cause if both raise the very same error and need a feature in
@@ -242,7 +251,8 @@ impl Cause {
             && self.describes(&other.failure)
             && self.failure.breaches[0] == other.failure.breaches[0];
         let common: Vec<_> = self.needs.iter().copied().filter(|need| other.needs.contains(need)).collect();
-        let absorbed = self.known.is_none() && same_error && common.iter().copied().any(is_unusual_feature);
+        let absorbed =
+            self.known.is_none() && same_error && common.iter().copied().any(Tag::is_unusual_feature);
         if absorbed {
             self.needs = common;
             self.join(other);
@@ -256,13 +266,9 @@ impl Cause {
 /// is, where it was placed; and else what it does.
 pub fn possible_needs(failure: &Failure) -> [Vec<Tag>; 2] {
     let tags = &failure.tags;
-    let distinctive = tags.iter().any(is_unusual_feature);
+    let distinctive = tags.iter().any(Tag::is_unusual_feature);
     [
         tags.iter().filter(|tag| tag.is_unusual() || (!distinctive && tag.is_setting())).collect(),
         tags.iter().filter(|tag| matches!(tag, Tag::Operation(_))).collect(),
     ]
-}
-
-fn is_unusual_feature(tag: Tag) -> bool {
-    !matches!(tag, Tag::Operation(_)) && tag.is_unusual()
 }

@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use itertools::Itertools;
 use offcheck_protocol::Clause;
 
 use super::{
@@ -9,7 +10,7 @@ use super::{
     reduce,
 };
 use crate::{
-    case::{Case, Tag},
+    case::{Case, Tag, Tags},
     oracle::tags_of,
     support::error::{Result, unless_broken},
     worker::{
@@ -154,7 +155,7 @@ pub fn shrink(worker: &mut Worker, mut cause: Cause, kept: Clause) -> Result<Cau
     let started = Instant::now();
     // Sharing a process is much faster, and right unless the library keeps state between cases.
     for isolated in [false, true] {
-        let (failure, finished) = smallest(worker, &cause.failure, isolated, started + reduce::TIME)?;
+        let (failure, finished) = smallest(worker, &cause.failure, &[], isolated, started + reduce::TIME)?;
         let confirmed =
             if failure.breaks(Clause::ValidNoHang) { Some(failure) } else { recurs(worker, &[], &failure)? };
         if let Some(failure) = confirmed {
@@ -171,23 +172,35 @@ pub fn shrink(worker: &mut Worker, mut cause: Cause, kept: Clause) -> Result<Cau
     Ok(Cause { shows: Shows::Sometimes, ..cause })
 }
 
-/// The reduced form of a failure that was counted with one of the `causes`, if it may be another bug: each
-/// of them either cannot explain it, or lacks a feature without which it passes.
-pub fn second_look(worker: &mut Worker, failure: &Failure, causes: &[&Cause]) -> Result<Option<Cause>> {
-    let (small, finished) = smallest(worker, failure, false, Instant::now() + reduce::TIME)?;
-    for cause in causes.iter().filter(|cause| small.tags.has_all(&cause.needs)) {
-        if !needs_more(worker, &small, cause)? {
-            return Ok(None);
+/// A failure reduced in the process at hand, with its true needs.
+pub fn reduced(worker: &mut Worker, failure: &Failure) -> Result<Cause> {
+    let started = Instant::now();
+    let (small, finished) = smallest(worker, failure, &[], false, started + reduce::TIME)?;
+    let cause =
+        Cause { reduced: finished, reduce_seconds: started.elapsed().as_secs_f64(), ..Cause::new(small) };
+    if finished { with_true_needs(worker, cause) } else { Ok(cause) }
+}
+
+/// A failure reduced until it has nothing more than one of these `forms`, and without gaining the needs of any.
+pub fn apart_from(worker: &mut Worker, failure: &Failure, forms: &[Cause]) -> Result<Failure> {
+    Ok(smallest(worker, failure, forms, false, Instant::now() + reduce::TIME)?.0)
+}
+
+/// The first of these forms whose needs a reduced failure has, with no other feature or option that it needs.
+pub fn same_form(worker: &mut Worker, small: &Failure, forms: &[Cause]) -> Result<Option<usize>> {
+    let fitting = forms.iter().enumerate().filter(|(_, form)| small.tags.has_all(&form.needs));
+    for (nth, form) in fitting.sorted_by_key(|(_, form)| form.extras(small).len()) {
+        if !needs_more(worker, small, form)? {
+            return Ok(Some(nth));
         }
     }
-    let Some(again) = recurs(worker, &[], &small)?.filter(|_| finished) else { return Ok(None) };
-    with_true_needs(worker, Cause { reduced: true, ..Cause::new(again) }).map(Some)
+    Ok(None)
 }
 
 /// Whether a case passes once a feature is taken out, though it then still has all that the cause needs.
 fn needs_more(worker: &mut Worker, failure: &Failure, cause: &Cause) -> Result<bool> {
     let is_enough = |case: &Case| tags_of(case).has_all(&cause.needs);
-    for extra in cause.extra_features(failure) {
+    for extra in cause.extras(failure) {
         let variant = reduce::without(&failure.case, extra, &worker.capabilities).filter(is_enough);
         if let Some(variant) = variant.filter(|it| it.step_count() == failure.case.step_count())
             && attempt(worker, &variant)?.is_none()
@@ -219,21 +232,28 @@ pub fn with_true_needs(worker: &mut Worker, cause: Cause) -> Result<Cause> {
     Ok(cause)
 }
 
+/// The smallest form of a failure, and whether the reduction came to its end. It never gains all the needs of one
+/// of the `others`, and it stops as soon as it has nothing more than one of them.
 fn smallest(
     worker: &mut Worker,
     original: &Failure,
+    others: &[Cause],
     isolated: bool,
     deadline: Instant,
 ) -> Result<(Failure, bool)> {
     let (mut best, capabilities) = (original.clone(), worker.capabilities.clone());
     let mut fails = |case: &Case| {
-        if Instant::now() > deadline {
+        let is_no_more = |other: &Cause| best.tags.has_all(&other.needs) && other.extras(&best).is_empty();
+        if Instant::now() > deadline || others.iter().any(is_no_more) {
             return Err(None);
         }
         if isolated {
             worker.refresh()?;
         }
         let again = attempt(worker, case)?.filter(|again| again.resembles(original, original.breaches[0].0));
+        let gains =
+            |tags: &Tags| others.iter().any(|it| tags.has_all(&it.needs) && !best.tags.has_all(&it.needs));
+        let again = again.filter(|again| !gains(&again.tags));
         Ok(again.map(|again| best = again).map(|()| best.case.clone()))
     };
     let shortened = up_to_failure(original);

@@ -16,6 +16,10 @@ pub struct Change {
     pub not_followed: u64,
     pub unread_files: u64,
     pub variations: u64,
+    #[serde(default)]
+    pub compared: u64,
+    #[serde(default)]
+    pub differed: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -29,7 +33,7 @@ pub struct Unreached {
 
 impl Change {
     pub(crate) fn of(watch: &Watch, variations: u64) -> Self {
-        let changed = watch.changed();
+        let (changed, (compared, differed)) = (watch.changed(), *watch.contrasted.lock());
         let unreached = changed.iter().filter(|(_, ran)| !ran).map(|(it, _)| Unreached {
             file: it.file.clone(),
             function: it.function.clone(),
@@ -42,6 +46,8 @@ impl Change {
             not_followed: watch.edits.not_followed,
             unread_files: watch.edits.unread_files,
             variations,
+            compared,
+            differed,
         }
     }
 
@@ -49,20 +55,29 @@ impl Change {
     pub(crate) fn joined(mut self, other: &Self) -> Self {
         let theirs: std::collections::HashSet<_> = other.unreached.iter().collect();
         self.unreached.retain(|line| theirs.contains(line));
-        Self { variations: self.variations + other.variations, ..self }
+        let (compared, differed) = (self.compared + other.compared, self.differed + other.differed);
+        Self { variations: self.variations + other.variations, compared, differed, ..self }
     }
 
     /// None of it is the library's own text.
     pub(crate) fn headline(&self) -> String {
         let (left, lines) = (self.unreached.len(), count(self.lines as usize, "changed line"));
+        let (is_unseen, compared) =
+            (self.compared > 0 && self.differed == 0, count(self.compared as usize, "case"));
+        let unseen = format!(
+            "No changed function returned or altered anything else than before, in {compared} compared. \
+             If one should, this run has not tested that."
+        );
         let mut sentences = vec![match left {
             _ if self.lines + self.not_followed + self.unread_files == 0 => {
                 "No function or constant has changed.".to_owned()
             }
             _ if self.lines == 0 => "No changed line could be followed.".to_owned(),
+            0 if is_unseen => unseen.clone(),
             0 => format!("Cases ran {} of {lines}.", self.lines),
             _ => format!("No case ran {left} of {lines}, so this run says nothing about those."),
         }];
+        sentences.extend((left > 0 && is_unseen).then_some(unseen));
         if self.not_followed > 0 {
             let changes = count(self.not_followed as usize, "change");
             sentences.push(format!("Not followed: {changes} with no line of a function to show for it."));

@@ -219,6 +219,8 @@ fn add_tallies(sum: &mut Report, report: &Report) -> Result<()> {
     add_counts(&mut sum.options, &report.options);
     sum.coverage = sum.coverage.take().zip(report.coverage.as_ref()).map(|(ours, more)| ours.joined(more));
     sum.change = sum.change.take().zip(report.change.as_ref()).map(|(ours, more)| ours.joined(more));
+    // Reports do not say which ran, so the shard that ran the most stands for all.
+    sum.combinations = sum.combinations.max(report.combinations);
     add_counts(&mut sum.faults, &report.faults);
     add_counts(&mut sum.declined, &report.declined);
     sum.declined_cases = sum.declined_cases.zip(report.declined_cases).map(|(ours, more)| ours + more);
@@ -251,6 +253,7 @@ fn explains(earlier: &[Finding], later: &[Finding]) -> bool {
 fn same_advisory(a: &[Finding], b: &[Finding]) -> bool {
     match a[0].site.is_some() || b[0].site.is_some() {
         true => a[0].cause == b[0].cause,
+        false if a[0].reduced || b[0].reduced => explains(a, b),
         false => (a[0].clause, &a[0].reason) == (b[0].clause, &b[0].reason),
     }
 }

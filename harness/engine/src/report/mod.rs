@@ -7,6 +7,7 @@
 mod attempt;
 mod baseline;
 mod change;
+mod combinations;
 pub(crate) mod comparison;
 mod coverage;
 mod drawing;
@@ -36,6 +37,7 @@ use smart_default::SmartDefault;
 pub(crate) use attempt::Attempt;
 pub use baseline::{Baseline, Fixed};
 pub use change::{Change, Unreached};
+pub use combinations::Combinations;
 pub use coverage::{Coverage, Function};
 pub use drawing::Row;
 pub use finding::Finding;
@@ -93,6 +95,7 @@ pub struct Report {
     pub features: BTreeMap<Feature, u64>,
     #[serde(default)]
     pub options: BTreeMap<String, u64>,
+    pub combinations: Option<Combinations>,
     pub faults: BTreeMap<FaultKind, u64>,
     pub declined: BTreeMap<String, u64>,
     #[default(Some(0))]

@@ -1,5 +1,6 @@
 //! Where cases come from: generated from a seed, stored in files, or laid out around a real model.
 
+mod combinations;
 pub mod generate;
 pub mod layouts;
 mod numbered;
@@ -9,6 +10,7 @@ mod shard;
 pub mod stored;
 mod untaken;
 
-pub use numbered::Source;
+pub use combinations::Combinations;
+pub use numbered::{Small, Source};
 pub use shard::Shard;
 pub use untaken::untaken;

@@ -1,8 +1,9 @@
 //! The numbered cases of a seed.
 
 use offcheck_protocol::Feature;
+use parking_lot::Mutex;
 
-use super::generate::Choices;
+use super::{Combinations, generate::Choices};
 use crate::{
     case::{Capabilities, Case, Tag, Tags},
     oracle::exact,
@@ -16,11 +17,26 @@ use crate::{
 /// needs that shape too is still met.
 const UNSTEERED: usize = 12;
 /// The same for the shapes with a step that is not promised, whose flaws are only advisories.
-const UNPROMISED: usize = 20;
+const UNPROMISED: usize = 8;
 /// A case that the backend would decline is drawn again, up to so many times. The tree of `--from` may leave no other.
 const DRAWS: u64 = 20;
-/// The percentage of small cases in a search that has them. They then take about half of its time.
-const SMALL: usize = 80;
+/// A small case is the best of so many. Each takes a fifth as long to make as to run, so more cost as much as they gain.
+const CANDIDATES: usize = 2;
+/// What a candidate scores for each tag, pair and triple that no earlier case of its lane has.
+const SCORES: [u64; 3] = [300, 30, 1];
+/// The cases are dealt to lanes, and each is chosen in view of the earlier ones of its own. So one of 2, 3, 4, 6 or
+/// 12 shards has to make no case of another.
+const LANES: u64 = 12;
+
+/// The percentage of small cases. They have no faults and few modules, so they are quick, and their features meet.
+#[derive(Clone, Copy)]
+pub enum Small {
+    None = 0,
+    /// For a search that ends after so many cases.
+    Half = 50,
+    /// For one that ends after so much time.
+    Most = 80,
+}
 
 /// A case depends on the seed, its number, the backend's declaration and its known failures. It
 /// never depends on what a run has found, so jobs and shards cannot change it.
@@ -30,12 +46,21 @@ pub struct Source {
     tree: Option<Case>,
     /// What each known failure needs.
     known: Vec<Vec<Tag>>,
-    /// Whether most cases are small. They find more in a given time, and less in a given number of cases,
-    /// since they have no faults and few steps.
-    pub mostly_small: bool,
+    pub small: Small,
+    /// Whether there is a change to aim at.
+    pub aims: bool,
     /// How many processes every case has, if the user has said.
     pub ranks: Option<usize>,
+    lanes: Vec<Mutex<Lane>>,
 }
+
+struct Lane {
+    met: Combinations,
+    /// Which candidate each of its cases so far was.
+    chosen: Vec<u64>,
+}
+
+type Drawn = (Choices, (Case, Tags));
 
 impl Source {
     pub fn new(
@@ -52,29 +77,59 @@ impl Source {
                 "the tree of --from has the feature `{feature}`, which this backend does not accept here"
             )));
         }
-        Ok(Self { seed, capabilities, tree, known, mostly_small: false, ranks: None })
+        let lane = |_| Mutex::new(Lane { met: Combinations::new(&capabilities), chosen: Vec::new() });
+        let (lanes, small) =
+            ((0..LANES).map(lane).collect(), if tree.is_some() { Small::None } else { Small::Half });
+        Ok(Self { seed, capabilities, tree, known, small, aims: false, ranks: None, lanes })
     }
 
     pub fn case(&self, index: u64) -> (Case, Tags) {
-        self.draw(index, true).1
+        self.draw(index).1
     }
 
-    /// The choices of a case, and that case. Unless it is `steered`, it may have any shape that would be judged.
-    pub fn draw(&self, index: u64, steered: bool) -> (Choices, (Case, Tags)) {
-        let mut dice = self.dice(index);
-        let small = self.mostly_small && dice.clone().with("small").percent(SMALL);
+    /// Where there is a change, every second case may have any shape that would be judged.
+    pub fn is_aimed(&self, index: u64) -> bool {
+        self.aims && index % 2 == 1
+    }
+
+    /// The choices of a case, and that case.
+    pub fn draw(&self, index: u64) -> Drawn {
+        let mut lane = self.lanes[(index % LANES) as usize].lock();
+        if let Some(nth) = lane.chosen.get((index / LANES) as usize) {
+            return self.candidate(index, *nth);
+        }
+        loop {
+            let next = lane.chosen.len() as u64 * LANES + index % LANES;
+            let candidates = (0..DRAWS).map(|nth| (nth, self.candidate(next, nth)));
+            let judged = candidates.filter(|(_, (_, (_, tags)))| !self.is_declined(tags));
+            let score =
+                |tags: &Tags| -> u64 { lane.met.unmet(tags).iter().zip(SCORES).map(|(a, b)| a * b).sum() };
+            let (nth, drawn) = judged
+                .take(if self.is_small(next) { CANDIDATES } else { 1 })
+                .max_by_key(|(_, (_, (_, tags)))| score(tags))
+                .unwrap_or_else(|| (0, self.candidate(next, 0)));
+            lane.met.note(&drawn.1.1);
+            lane.chosen.push(nth);
+            if next == index {
+                return drawn;
+            }
+        }
+    }
+
+    fn is_small(&self, index: u64) -> bool {
+        self.dice(index).with("small").percent(self.small as usize)
+    }
+
+    fn candidate(&self, index: u64, nth: u64) -> Drawn {
+        let (mut dice, steered) = (self.dice(index), !self.is_aimed(index));
         let known = (!dice.percent(UNSTEERED) && steered).then_some(&self.known);
         let seldom = (!dice.percent(UNPROMISED) && steered).then_some(&self.capabilities.seldom);
         let avoided = Vec::from_iter([known, seldom].into_iter().flatten().flatten());
-        let candidate = |nth| {
-            let mut choices = Choices::candidate(self.seed, index, nth);
-            choices.ranks = self.ranks.unwrap_or(choices.ranks);
-            let choices = if small { choices.small() } else { choices };
-            let drawn = self.avoiding(&choices, &avoided, dice.clone());
-            (choices, drawn)
-        };
-        let judged = (0..DRAWS).map(candidate).find(|(_, (_, tags))| !self.is_declined(tags));
-        judged.unwrap_or_else(|| candidate(0))
+        let mut choices = Choices::candidate(self.seed, index, nth);
+        choices.ranks = self.ranks.unwrap_or(choices.ranks);
+        let choices = if self.is_small(index) { choices.small() } else { choices };
+        let drawn = self.avoiding(&choices, &avoided, dice);
+        (choices, drawn)
     }
 
     pub fn dice(&self, index: u64) -> Dice {
@@ -108,5 +163,37 @@ impl Source {
         };
         let tags = exact::survey(&case).expect("generated cases are valid");
         (case, tags)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn source() -> Source {
+        Source {
+            small: Small::Most,
+            ..Source::new(1, Capabilities::everything(2), None, Vec::new()).unwrap()
+        }
+    }
+
+    #[test]
+    fn a_case_is_the_same_whichever_others_were_asked_for() {
+        let (whole, shard) = (source(), source());
+        let all = Vec::from_iter((0..80).map(|index| whole.case(index).0));
+        assert!((0..16).rev().map(|nth| 5 * nth).all(|index| shard.case(index).0 == all[index as usize]));
+    }
+
+    #[test]
+    fn choosing_among_candidates_meets_more_triples_than_taking_the_first() {
+        let source = source();
+        let triples = |draw: &dyn Fn(u64) -> Drawn| {
+            let mut met = Combinations::new(&source.capabilities);
+            (0..240).for_each(|index| met.note(&draw(index).1.1));
+            met.tally()[1].0
+        };
+        let (chosen, first) =
+            (triples(&|index| source.draw(index)), triples(&|index| source.candidate(index, 0)));
+        assert!(10 * chosen > 11 * first, "{chosen} and {first}");
     }
 }

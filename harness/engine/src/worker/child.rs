@@ -1,15 +1,18 @@
-//! A process that leads a group of its own, whether we have started it or a [`Parent`] has forked it for us.
+//! A process that leads a group of its own, whether we have started it or another process has forked it for us.
 
 use std::{fs, os::unix::process::ExitStatusExt, process::ExitStatus, sync::Arc, thread, time::Duration};
 
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
 
-use super::parent::Parent;
-
 /// Neither kind is reaped before it is dropped, so its id cannot pass to a stranger before we kill its group.
 pub enum Child {
     Started(std::process::Child),
-    Forked(u32, Arc<Parent>),
+    Forked {
+        id: u32,
+        parent: u32,
+        /// What keeps that alive.
+        _keeper: Arc<dyn Send + Sync>,
+    },
 }
 
 impl Child {
@@ -21,7 +24,7 @@ impl Child {
     pub fn id(&self) -> u32 {
         match self {
             Self::Started(child) => child.id(),
-            Self::Forked(id, _) => *id,
+            Self::Forked { id, .. } => *id,
         }
     }
 
@@ -34,14 +37,14 @@ impl Child {
                 let raw = ended.map(|it| it.terminating_signal().or(it.exit_status().map(|code| code << 8)));
                 Some(raw.flatten().map(ExitStatus::from_raw))
             }
-            Self::Forked(id, parent) => {
+            Self::Forked { id, parent, .. } => {
                 // After the name come the fields from the third on, as proc_pid_stat(5) counts them.
                 let stat = fs::read(format!("/proc/{id}/stat")).ok()?;
                 let stat = String::from_utf8_lossy(&stat);
                 let fields: Vec<_> = stat.rsplit(')').next()?.split_whitespace().collect();
                 let number = |nth: usize| fields.get(nth - 3)?.parse::<u32>().ok();
                 let status = || ExitStatus::from_raw(number(52).unwrap_or(0).cast_signed());
-                (number(4)? == parent.id).then(|| (fields[0] == "Z").then(status))
+                (number(4)? == *parent).then(|| (fields[0] == "Z").then(status))
             }
         }
     }
@@ -67,7 +70,7 @@ impl Drop for Child {
         self.kill();
         match self {
             Self::Started(child) => drop(child.wait()),
-            Self::Forked(..) => {
+            Self::Forked { .. } => {
                 while self.is_running() {
                     thread::sleep(Duration::from_millis(1));
                 }

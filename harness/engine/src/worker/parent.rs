@@ -16,16 +16,15 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    DiskFaults, Launch, Limits, Process, Scratch, Silence, child::Child, not_working, process::Streams, range,
-    unstarted,
+    DiskFaults, Launch, Limits, Process, Scratch, Silence, child::Child, not_working, process::Streams,
+    range, unstarted,
 };
 use crate::support::error::{Error, Result};
 
 /// By what they were started with. Each lives as long as any of its forks.
 static PARENTS: Mutex<BTreeMap<String, Weak<Parent>>> = Mutex::new(BTreeMap::new());
 
-pub struct Parent {
-    pub id: u32,
+struct Parent {
     /// With what has gone wrong, once it can fork no more.
     process: Mutex<(Process, Option<String>)>,
     devices: Devices,
@@ -49,8 +48,14 @@ enum Ask<'a> {
 #[derive(Deserialize)]
 #[serde(rename_all = "kebab-case")]
 enum Told {
-    Forked(u32),
-    Error { message: String },
+    /// The parent is not the process that we started, if Python is behind a script.
+    Forked {
+        id: u32,
+        parent: u32,
+    },
+    Error {
+        message: String,
+    },
 }
 
 /// Starts a worker, which has yet to be told `hello`.
@@ -99,8 +104,8 @@ impl Parent {
     }
 
     fn of(process: Process, devices: Devices, files: Option<(DiskFaults, Scratch)>) -> Self {
-        let (id, loads_adapter) = (process.child.id(), files.is_none());
-        Self { id, process: Mutex::new((process, None)), devices, loads_adapter, _files: files }
+        let loads_adapter = files.is_none();
+        Self { process: Mutex::new((process, None)), devices, loads_adapter, _files: files }
     }
 
     /// One that is busy may still be importing.
@@ -127,7 +132,9 @@ impl Parent {
         }
         let problem = match process.exchange((line + "\n").as_bytes(), Instant::now() + limits.start) {
             Ok(reply) => match serde_json::from_slice(&reply) {
-                Ok(Told::Forked(id)) => return Ok(streams.to(Child::Forked(id, self.clone()), limits.memory)),
+                Ok(Told::Forked { id, parent }) => {
+                    return Ok(streams.to(Child::Forked { id, parent, _keeper: self.clone() }, limits.memory));
+                }
                 Ok(Told::Error { message }) => message,
                 Err(_) => format!("it wrote this in place of a reply: {}", super::excerpt(&reply)),
             },

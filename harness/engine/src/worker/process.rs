@@ -60,7 +60,9 @@ pub struct Streams {
 impl Streams {
     pub fn new() -> io::Result<Self> {
         let (input, output, errors) = (io::pipe()?, io::pipe()?, io::pipe()?);
-        [input.1.as_fd(), output.0.as_fd(), errors.0.as_fd()].iter().try_for_each(|fd| ioctl_fionbio(fd, true))?;
+        [input.1.as_fd(), output.0.as_fd(), errors.0.as_fd()]
+            .iter()
+            .try_for_each(|fd| ioctl_fionbio(fd, true))?;
         Ok(Self { ours: (input.1, output.0, errors.0), theirs: (input.0, output.1, errors.1) })
     }
 

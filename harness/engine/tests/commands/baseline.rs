@@ -126,6 +126,41 @@ fn a_search_is_aimed_at_the_change_and_says_what_it_left() {
         .for_each(|file| assert_has(&desk.read(file), &["return False"]));
 }
 
+#[rstest]
+#[case::the_same("names = [*model._buffers]", false)]
+#[case::another_result("names = [0] if list(model.buffers()) else []", true)]
+#[case::an_altered_argument("names = [*model._buffers]; model.seen = 1", true)]
+fn a_green_run_says_if_the_change_never_made_a_difference(#[case] now: &str, #[case] differs: bool) {
+    let desk = Desk::new();
+    let with = |line: &str| {
+        format!("{}\ndef look(model):\n    {line}\n    return names\n", offloading_after("look(model)", &[]))
+    };
+    desk.write("before/adapter.py", &with("names = list(model._buffers)"));
+    desk.write("adapter.py", &with(now));
+    let said = desk.offcheck(&format!("run adapter.py --baseline before {}", SEARCH.replace("150", "60")), 0);
+    assert_eq!(said.contains("Cases ran "), differs, "{said}");
+    assert_eq!(said.contains("No changed function returned or altered anything else"), !differs, "{said}");
+    let change = &desk.json("out/report.json")["change"];
+    if now.contains("buffers()) else") {
+        // Every case runs the line, so only the few in which it differs can have been varied.
+        assert!(change["variations"].as_u64() > Some(10), "{change}");
+    }
+}
+
+#[test]
+fn more_damage_where_an_old_bug_strikes_too_is_new() {
+    let desk = Desk::new();
+    let with = |kept: &str| {
+        let spoil = format!("\n\ndef spoil(name, p):\n    return p if name in {kept} else p * 0 + 7\n");
+        TEMPLATE.replace("nn.Parameter(p.cpu(), ", "nn.Parameter(spoil(name, p.cpu()).to(p.dtype), ") + &spoil
+    };
+    // Every layer's weight comes before its bias, and is the first that is wrong on both sides.
+    desk.write("before/adapter.py", &with("['bias']"));
+    desk.write("adapter.py", &with("[]"));
+    desk.write("tree.toml", "format = 1\nmodules = [{ path = 'a', kind = 'linear' }]");
+    desk.offcheck(&format!("run adapter.py --baseline before --from tree.toml {SEARCH} --fail-fast"), 1);
+}
+
 /// The toy, with a first line for its `offload`.
 fn offloading_after(line: &str, kinds: &[&str]) -> String {
     let patch = "\n\ndef offload(self, model, *rest, usual=MyAdapter.offload):\n    LINE\n    usual(self, model, *rest)\n";

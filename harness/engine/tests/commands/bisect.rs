@@ -15,14 +15,29 @@ case "$PYTHONPATH" in
   *diffusers-0.40*) echo "no such module" >&2; exit 1 ;;
   *) export FROZEN_BUG=1 ;;
 esac
-exec "${OFFCHECK_PYTHON:-python3}" worker.py
+exec "${OFFCHECK_PYTHON:-python3}" parent.py
 "#;
+const PARENT: &str = "
+import os, sys
+from offcheck.wire import Wire
+from offcheck.worker import parent, startup
+
+startup.load = startup.set_up_devices = lambda *_: None
+wire = Wire()
+while request := wire.receive():
+    earlier, wire = wire, parent.fork(wire, **request[1])
+    if wire is not earlier and request[1]['loads']:
+        os.dup2(wire._input.fileno(), 0)
+        os.dup2(wire._output.fileno(), 1)
+        os.execv(sys.executable, [sys.executable, 'worker.py'])
+";
 const BISECT: &str = "OFFCHECK_CACHE=cache bisect diffusers case.toml --python ./python --devices cpu";
 
 fn desk(about: &str) -> Desk {
     let desk = Desk::new();
     desk.write("case.toml", &format!("{OFFLOADED}[about]\n{about}"));
     desk.write("python", PYTHON);
+    desk.write("parent.py", PARENT);
     fs::set_permissions(desk.path("python"), fs::Permissions::from_mode(0o755)).unwrap();
     desk
 }

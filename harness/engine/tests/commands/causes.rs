@@ -15,7 +15,7 @@ fn a_second_bug_that_the_first_seems_to_explain_is_listed_with_it() {
     let desk = Desk::new();
     desk.write("toy.py", &ADAPTER.replace("list(model.buffers())", TWO_BUGS));
     let said = desk.offcheck(
-        &format!("TOY_BUG=1 run {} --cases 600 --no-scripts --verbose", TOY.replace("--seed 1", "--seed 2")),
+        &format!("TOY_BUG=1 run {} --cases 600 --no-scripts --verbose", TOY.replace("--seed 1", "--seed 4")),
         1,
     );
     let report = desk.json("out/report.json");
@@ -28,6 +28,31 @@ fn a_second_bug_that_the_first_seems_to_explain_is_listed_with_it() {
     assert_has(&desk.read(&format!("out/{case}")), &["shape = ["]);
     let name = case.trim_start_matches("findings/");
     [said, desk.read("out/report.html")].iter().for_each(|text| assert_has(text, &[name]));
+}
+
+#[test]
+fn the_advisories_of_one_clause_are_reduced_and_told_apart() {
+    let desk = Desk::new();
+    let two_wastes = "list(model.buffers()) or any(type(it).__name__ == 'Conv1d' for it in model.modules())";
+    let advised = "advisories = ('accepts-valid.no-error',)\n    claims";
+    desk.write("toy.py", &ADAPTER.replace("list(model.buffers())", two_wastes).replace("claims", advised));
+    desk.offcheck(&format!("TOY_BUG=1 run {TOY} --cases 150"), 0);
+    let report = desk.json("out/report.json");
+    let advisories = report["advisories"].as_array().unwrap();
+    for need in ["buffer", "conv1d"] {
+        let its = advisories.iter().find(|it| it["needs"] == serde_json::json!([need, "infer-map"]));
+        let its = its.unwrap_or_else(|| panic!("no {need} in {advisories:?}"));
+        assert_eq!((&its["reduced"], &its["modules"]), (&true.into(), &1.into()));
+    }
+    let share = |run: &str, all: &str| {
+        let [run, all] = [run, all].map(|key| report["combinations"][key].as_f64().unwrap());
+        run / all
+    };
+    assert!(
+        0.0 < share("triples_run", "triples")
+            && share("triples_run", "triples") < share("pairs_run", "pairs")
+    );
+    assert_has(&desk.read("out/summary.md"), &["% of the pairs"]);
 }
 
 #[test]
@@ -53,7 +78,7 @@ fn a_habit_that_a_library_leaves_hides_no_bug_of_a_later_step() {
 }
 
 #[test]
-fn deep_only_a_search_with_no_number_of_cases_takes_small_ones() {
+fn deep_a_search_with_no_number_of_cases_takes_more_small_ones() {
     let desk = Desk::new();
     let modules_a_case = |budget: &str| {
         desk.offcheck(&format!("run {TOY} {budget}"), 0);
@@ -61,5 +86,5 @@ fn deep_only_a_search_with_no_number_of_cases_takes_small_ones() {
         report["modules"].as_f64().unwrap() / report["cases"].as_f64().unwrap()
     };
     let (timed, counted) = (modules_a_case("--time 5"), modules_a_case("--time 100 --cases 300"));
-    assert!(timed < 0.7 * counted, "{timed} and {counted}");
+    assert!(timed < 0.9 * counted, "{timed} and {counted}");
 }

@@ -29,6 +29,7 @@ mod screen;
 mod scripts;
 mod shapes;
 mod signals;
+mod starting;
 mod support;
 mod unreached;
 mod unstarted;

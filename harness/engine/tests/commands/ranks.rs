@@ -92,6 +92,24 @@ fn each_rank_is_judged_and_nothing_outlives_one_that_fails() {
 }
 
 #[test]
+fn a_real_model_that_fails_only_in_several_processes_is_a_finding_though_its_twin_fails_too() {
+    let desk = desk();
+    let edit = "import torch.distributed as dist\ndef edit(model):\n    assert not (WHEN)\n";
+    let layout = "layout = { way = 'offload', to = 'cpu' }\nmodel.source = 'offcheck.models.sample:model'";
+    let case =
+        format!("format = 1\nranks = 2\n[real]\n{layout}\nsurgery = 'edit.py:edit'\nsteps = ['surgery']");
+    desk.write("case.toml", &case);
+    for (when, status, words) in [
+        ("dist.is_initialized() and dist.get_rank()", 1, "AssertionError"),
+        ("True", 3, "even without offloading"),
+    ] {
+        desk.write("edit.py", &edit.replace("WHEN", when));
+        let said = desk.offcheck("replay ranks.py case.toml --devices cpu --no-scripts --out out", status);
+        assert_has(&said, &[words]);
+    }
+}
+
+#[test]
 fn a_case_is_reduced_to_one_process_if_its_bug_needs_no_more() {
     let desk = desk();
     desk.write("case.toml", &case("zeroes", ""));

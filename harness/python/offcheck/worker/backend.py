@@ -51,7 +51,7 @@ class Backend:
         tracks = isinstance(machine, Simulated) and any(name.startswith("no-race") for name in listed)
         self._races = Tracker(adapter) if tracks else None
         self.tracer = Tracer(adapter)
-        self._watch = ChangeWatch()
+        self._watch = ChangeWatch(adapter)
         self._real = Session(adapter, machine, operations, self._races)
         self.locator: sharing.Locator | None = None
         """Only a rank has one."""
@@ -82,7 +82,7 @@ class Backend:
             return {"adapter": {"edits": compare(self._adapter, request["compare"])}}
         if "watched" in request:
             return {"adapter": {"watched": self._watch.stop()}}
-        self._watch.start(request["watch"])
+        self._watch.start(**request["watch"])
         return {"ready": {}}
 
     def about_real_model(self, request: Json) -> Json:

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 
 def exit_after(work: Callable[[], int], hung_up: int) -> NoReturn:
-    """Ends this process with the status that `work` returns, or with `hung_up` if nobody is listening any more."""
+    """Ends this process with the status that `work` returns, or with `hung_up` if nobody listens."""
     status = 1
     try:
         status = work()

@@ -41,6 +41,7 @@ class Lines:
         self._wanted = wanted
         self._follows: dict[tuple[str, int, str], object] = {}
         self._ran: Ran = {}
+        self.on_return: Callable[[FrameType, object], None] | None = None
         _EVERY.append(self)
         self._other: Any = None
         """What traces besides, as under `--coverage`."""
@@ -66,6 +67,8 @@ class Lines:
     def _step(self, other: Any, frame: FrameType, event: str, argument: object) -> Any:
         if event == "line" and (line := (frame.f_code.co_filename, frame.f_lineno)) not in self._ran:
             self._ran[line] = function_of(frame.f_code)
+        elif event == "return" and self.on_return:
+            self.on_return(frame, argument)
         if other:
             other(frame, event, argument)
         return frame.f_trace

@@ -1,9 +1,10 @@
-"""Forking a worker from a process that has imported what several of them share. The engine's `parent.rs` asks."""
+"""Forking a worker from a process that has imported what several of them share."""
 
 import ctypes
 import os
 import sys
 import tempfile
+from contextlib import suppress
 
 from offcheck.wire import Wire
 from offcheck.worker import startup
@@ -12,7 +13,7 @@ from offcheck.worker import startup
 def fork(
     wire: Wire, devices: str, adapter: str, loads: bool, streams: list[str], environment: list[list[str]]
 ) -> Wire:
-    """Returns in both processes, with the wire of each. The parent never reaps a fork, so its id stays taken."""
+    """Returns in both processes, with the wire of each. No fork is reaped, so that its id stays taken."""
     if loads:
         startup.load(adapter, devices)
     else:
@@ -24,11 +25,12 @@ def fork(
             os.dup2(stream, number)
         os.close(stream)
     if child:
-        os.setpgid(child, child)
-        wire.send({"forked": child})
         return wire
+    # The engine ends a worker by its group, so it hears of none before that exists.
+    os.setpgid(0, 0)
+    wire.send({"forked": {"id": os.getpid(), "parent": os.getppid()}})
     wire.close()
-    _take_on({name: value for name, value in environment})
+    _take_on({each[0]: each[1] for each in environment})
     return Wire()
 
 
@@ -37,4 +39,6 @@ def _take_on(environment: dict[str, str]) -> None:
     os.environ.update(environment)
     sys.dont_write_bytecode |= "PYTHONDONTWRITEBYTECODE" in environment
     tempfile.tempdir = None
-    ctypes.CDLL(None).offcheck_attach()
+    # Without the injector, the engine says so when a case needs it.
+    with suppress(AttributeError):
+        ctypes.CDLL(None).offcheck_attach()

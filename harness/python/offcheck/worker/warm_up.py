@@ -17,7 +17,12 @@ from offcheck.networks.values import encode
 from offcheck.networks.wrappers import wrap
 from offcheck.worker.machine import Machine
 
-_IMPORTED_ON_FIRST_USE = ("numpy.ctypeslib", "psutil", "offcheck.simcuda._host_reads", "offcheck.worker.ranks.team")
+_IMPORTED_ON_FIRST_USE = (
+    "numpy.ctypeslib",
+    "psutil",
+    "offcheck.simcuda._host_reads",
+    "offcheck.worker.ranks.team",
+)
 
 
 @torch.no_grad()

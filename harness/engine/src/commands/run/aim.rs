@@ -1,4 +1,5 @@
-//! Aiming a search at a change: a case that runs a rare part of a changed function is followed by variations.
+//! Aiming a search at a change: a case is followed by variations if it runs a rare part of a changed function, or
+//! is one of the few in which that returns or alters something else than it did.
 //!
 //! What is rare is judged by the first cases alone, so the variations do not depend on which job ran what.
 
@@ -10,6 +11,8 @@ use crate::worker::execute::Ran;
 
 /// The number of those first cases, and the most variations of one case.
 const SAMPLE: usize = 40;
+/// A comparison takes longer than two cases, so after the sample only one turn in so many has one.
+const CONTRAST_EVERY: u64 = 4;
 /// The weight of a case that runs what no other case of the sample does.
 const WHOLE: usize = 1 << 20;
 
@@ -39,6 +42,11 @@ pub struct Lead {
 }
 
 impl Aim {
+    /// Whether what the changed functions do in this turn is compared with the older code.
+    pub fn contrasts(turn: u64) -> bool {
+        turn < SAMPLE as u64 || turn % CONTRAST_EVERY == 1
+    }
+
     /// `turn` counts the cases of this shard.
     pub fn note(&self, turn: u64, index: u64, ran: Ran) {
         let (mut state, sampled) = (self.0.lock(), turn < SAMPLE as u64);

@@ -96,6 +96,7 @@ impl Campaign<'_> {
             let turn = self.turns.fetch_add(1, Relaxed);
             let number = self.shard.map_or(turn, |it| turn * u64::from(it.count) + u64::from(it.index) - 1);
             job.ran.clear();
+            job.contrasts = Aim::contrasts(turn);
             if !self.source.take(job, number)? {
                 break;
             }
@@ -118,6 +119,7 @@ impl Campaign<'_> {
         {
             let (mut next, mut promising) = (self.source.vary(job, index)?, false);
             job.aimed_from = job.older.clone();
+            job.contrasts = job.worker.watch.as_ref().is_some_and(|watch| watch.has_effect_in(&rarest));
             for _ in 0..variations {
                 let Some(case) = self.goes_on(job)?.then(|| next(promising)).flatten() else { break };
                 promising =

@@ -3,8 +3,10 @@
 mod aim;
 mod baselines;
 mod campaign;
+mod investigate;
 mod job;
 mod models;
+mod past;
 pub mod search;
 mod settings;
 #[cfg(test)]

@@ -146,7 +146,7 @@ fn run_in(attempt: &mut Attempt, search: &Search, extras: &Extras<'_>, console: 
         .iter()
         .any(|it| !matches!(it, Operation::Build | Operation::Forward));
     let mut trees = (!of_models && (acts || plan.is_none()))
-        .then(|| Trees::new(search, extras, (seed, tree), &workers[0], &mut ledger))
+        .then(|| Trees::new(search, extras, (seed, tree), older.is_some(), &workers[0], &mut ledger))
         .transpose()?;
     // Trees leave generated models their time. A search that ends when it has seen enough needs no reserve.
     if let Some((trees, generated)) =

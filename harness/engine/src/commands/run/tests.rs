@@ -11,13 +11,13 @@ use super::{
     job::{Job, Shared, Tally},
 };
 use crate::{
-    case::Case,
-    commands::ledger::Ledger,
+    case::{Capabilities, Case},
+    commands::{console::Console, ledger::Ledger},
     findings::{Shows, baseline::Baseline},
     oracle::tags_of,
     report::{OutFolder, Report},
     support::error::Exit,
-    worker::{Worker, base},
+    worker::{Worker, base, execute::Failure},
 };
 
 const TOY: &str = include_str!("../../../tests/commands/toys/offloads.py");
@@ -43,6 +43,12 @@ fn start(folder: &Path, name: &str, line: &str) -> (Search, Worker) {
     (search, worker.unwrap())
 }
 
+fn shared<'a>(search: &'a Search, worker: &Worker, out: OutFolder, console: &'a Console) -> Shared<'a> {
+    let ledger = Mutex::new(Ledger::new(&search.subject, worker, out));
+    let (writer, baselines, older, untried, avoided) = Default::default();
+    Shared { writer, search, ledger, console, baselines, older, untried, avoided }
+}
+
 /// Has a job judge a case of each kind, perhaps against a baseline, and checks the report of each.
 fn judge_each_kind(now: &str, before: Option<&str>, check: impl Fn(&Report)) {
     let folder = tempfile::tempdir().unwrap();
@@ -58,16 +64,9 @@ fn judge_each_kind(now: &str, before: Option<&str>, check: impl Fn(&Report)) {
         let _ = fs::remove_dir(folder.path().join("mark"));
         let case: Case = format!("format = 1\n{text}").parse().unwrap();
         let out = OutFolder::create(Some(&folder.path().join(index.to_string())), "toy", "").unwrap();
-        let shared = Shared {
-            writer: Default::default(),
-            search: &search,
-            ledger: Mutex::new(Ledger::new(&search.subject, &worker, out)),
-            console: &Default::default(),
-            baselines: baseline.clone().map(Baselines::chosen).unwrap_or_default(),
-            older: None,
-            untried: Vec::new(),
-            avoided: Vec::new(),
-        };
+        let (baselines, console) =
+            (baseline.clone().map(Baselines::chosen).unwrap_or_default(), Console::default());
+        let shared = Shared { baselines, ..shared(&search, &worker, out, &console) };
         let mut job = Job::new(worker, &shared);
         job.start_afresh().unwrap();
         let ending = job.examine(&case, Tally::Case(&tags_of(&case))).map(drop);
@@ -143,4 +142,22 @@ fn a_failure_that_does_not_come_again_is_said_to_show_sometimes() {
 #[test]
 fn a_crash_that_does_not_come_again_is_the_machines() {
     judge_each_kind("if once(): os.abort()", None, |report| assert_eq!(report.findings, [], "{report}"));
+}
+
+#[test]
+fn a_tree_goes_on_past_a_failure_if_that_hides_a_later_step() {
+    let folder = tempfile::tempdir().unwrap();
+    let ((search, mut worker), console) = (start(folder.path(), "now.py", "pass"), Console::default());
+    worker.capabilities = Capabilities::everything(0);
+    let shared = shared(&search, &worker, OutFolder::open(folder.path()).unwrap(), &console);
+    let job = Job::new(worker, &shared);
+    let steps = "{ op = 'offload', to = 'disk' }, { op = 'save' }, { op = 'read-state' }, { op = 'save' }, { op = 'forward' }";
+    let case: Case = format!("format = 1\nmodules = [{{ path = 'a', kind = 'linear' }}]\nsteps = [{steps}]")
+        .parse()
+        .unwrap();
+    let past = |step| job.past(&case, &Failure { step, ..Failure::default() }).map(|rest| rest.steps);
+    let placed_otherwise = past(0).unwrap();
+    assert!(placed_otherwise[0] != case.steps[0] && placed_otherwise[1..] == case.steps[1..]);
+    assert_eq!(past(1), Some([0, 2, 4].map(|at| case.steps[at].clone()).into()));
+    assert_eq!(past(3), None);
 }

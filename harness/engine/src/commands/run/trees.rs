@@ -10,17 +10,19 @@ use super::{
     job::{Job, Tally},
 };
 use crate::{
-    case::Case,
+    case::{Case, Tags},
     commands::ledger::Ledger,
     oracle::tags_of,
-    report::Report,
-    source::{self, stored, untaken},
+    report::{self, Report},
+    source::{self, Combinations, Small, stored, untaken},
     support::error::Result,
-    worker::Worker,
+    worker::{Worker, execute::Trial},
 };
 
 /// So many of the cases that pass are run on a baseline too, to see what the change has fixed.
 const CASES_FOR_FIXES: u64 = 60;
+/// A case goes on past so many failures.
+const MOST_PASSED: usize = 2;
 /// If the backend would decline so many variations of a case in a row, it gets no more.
 const VARIATION_DRAWS: usize = 20;
 
@@ -57,6 +59,7 @@ pub struct Trees<'a> {
     extras: &'a Extras<'a>,
     /// The stored cases that have yet to run on both the baseline and the code under test.
     surveyed: Mutex<Vec<(PathBuf, Case)>>,
+    ran: Mutex<Combinations>,
 }
 
 impl<'a> Trees<'a> {
@@ -64,6 +67,7 @@ impl<'a> Trees<'a> {
         search: &Search,
         extras: &'a Extras<'a>,
         (seed, tree): (u64, Option<Case>),
+        aims: bool,
         worker: &Worker,
         ledger: &mut Ledger,
     ) -> Result<Self> {
@@ -83,14 +87,40 @@ impl<'a> Trees<'a> {
         capabilities.seldom.retain(|_| search.baseline.is_none());
         let mut numbered = source::Source::new(seed, capabilities, tree, steering)?;
         numbered.ranks = search.ranks;
-        numbered.mostly_small = search.cases_asked().is_none() && extras.enough.is_none();
+        numbered.aims = aims;
+        match search.cases_asked() {
+            // The quotas of a certificate count cases, and are meant for whole ones.
+            _ if extras.enough.is_some() => numbered.small = Small::None,
+            None => numbered.small = Small::Most,
+            Some(_) => {}
+        }
         Ok(Self {
             numbered,
             most: if extras.enough.is_some() { search.cases } else { search.cases_asked() },
             time: search.time,
             extras,
+            ran: Mutex::new(Combinations::new(&worker.capabilities)),
             surveyed: Mutex::new(surveyed.into_iter().skip(first as usize).step_by(step as usize).collect()),
         })
+    }
+
+    /// Notes what a case has run, and judges what its failures hid.
+    fn go_on(&self, job: &mut Job<'_>, (mut case, mut tags): (Case, Tags), mut trial: Trial) -> Result<()> {
+        for passed in 0.. {
+            let Some(failure) = &trial.failure else {
+                trial.cut_at.is_none().then(|| self.ran.lock().note(&tags));
+                break;
+            };
+            self.ran.lock().note(&failure.tags);
+            let rest = (passed < MOST_PASSED && !job.is_over()).then(|| job.past(&case, failure)).flatten();
+            let Some((its, rest)) = rest.map(|rest| (tags_of(&rest), rest)) else { break };
+            if self.numbered.is_declined(&its) {
+                break;
+            }
+            let Some(next) = job.examine(&rest, Tally::Extra(&Tags::default()))? else { break };
+            (tags, case, trial) = (its, rest, next);
+        }
+        Ok(())
     }
 
     /// Returns whether there was a stored case left to run, and time for it.
@@ -111,18 +141,22 @@ impl Source for Trees<'_> {
         }
         // One for each generated case, so that a short `--time` is not spent on these alone.
         self.survey_one(job)?;
-        // Where there is a change, every second case is steered away from nothing.
-        job.aimed_from = job.older.clone().filter(|_| number % 2 == 1);
-        let (_, (case, tags)) = self.numbered.draw(number, job.aimed_from.is_none());
-        if let Some(trial) = job.examine(&case, Tally::Case(&tags))?.filter(|_| number < CASES_FOR_FIXES) {
+        job.aimed_from = job.older.clone().filter(|_| self.numbered.is_aimed(number));
+        let (case, tags) = self.numbered.case(number);
+        let Some(trial) = job.examine(&case, Tally::Case(&tags))? else { return Ok(true) };
+        if number < CASES_FOR_FIXES {
             job.look_for_fix(&case, &trial, None)?;
         }
-        Ok(true)
+        self.go_on(job, (case, tags), trial).map(|()| true)
+    }
+
+    fn finish(&self, job: &mut Job<'_>) -> Result<()> {
+        job.ledger().base.combinations = report::Combinations::of(self.ran.lock().tally());
+        Ok(())
     }
 
     fn vary(&self, _job: &mut Job<'_>, number: u64) -> Result<Variations<'_>> {
-        let (mut parent, mut dice) =
-            (self.numbered.draw(number, number.is_multiple_of(2)).0, self.numbered.dice(number));
+        let (mut parent, mut dice) = (self.numbered.draw(number).0, self.numbered.dice(number));
         let mut last = parent.clone();
         Ok(Box::new(move |promising| {
             if promising {

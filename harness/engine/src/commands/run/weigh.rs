@@ -16,7 +16,7 @@ use crate::{
     oracle::tags_of,
     report::Fixed,
     support::error::{Result, unless_broken},
-    worker::execute::{self, Failure, Lens, Trial},
+    worker::execute::{self, Failure, Lens, Ran, Trial},
 };
 
 /// The advisory clause whose breach is taken for the failure, if any is.
@@ -43,6 +43,39 @@ impl Job<'_> {
         for (index, answer) in baseline.ask_all(&failures)?.into_iter().enumerate() {
             let (failure, advisory) = (failures[index].clone(), clauses[index]);
             self.through(lens(&[], advisory), |job| job.compare(&baseline, failure, answer, advisory))?;
+        }
+        Ok(())
+    }
+
+    /// Lists what a case has broken without failing. With a baseline or `--fail-fast` that is beside the question,
+    /// and a real model has a site to tell causes by, so neither waits for a reduction.
+    pub(super) fn advise(&mut self, advisory: &Failure) -> Result<()> {
+        if advisory.net.is_none() || self.baselines.chosen.is_some() || self.search.fail_fast {
+            return self.ledger().note_advisory(advisory);
+        }
+        advisory.each_advisory().try_for_each(|one| {
+            let (clause, why) = (one.breaches[0].0, one.unpromised.clone());
+            let lens = Arc::new(move |trial: &mut Trial| {
+                let mut all = trial.advisories.iter().flat_map(Failure::each_advisory);
+                trial.failure = all.find(|it| it.breaks(clause) && it.unpromised == why);
+                Ok(())
+            });
+            self.advising = true;
+            let ending = self.through(lens, |job| job.investigate_advisory(one));
+            self.advising = false;
+            ending
+        })
+    }
+
+    /// Adds to what a case has run of the change each function that did something else in the older code.
+    pub(super) fn contrast(&mut self, case: &Case, trial: &mut Trial) -> Result<()> {
+        let (Some(older), Some(watch)) = (self.older.clone(), self.worker.watch.clone()) else {
+            return Ok(());
+        };
+        if !trial.effects.is_empty() && older.offers(&tags_of(case)) && !self.is_over() {
+            let differing = unless_broken(watch.contrast(&mut *older.worker()?, case, trial))?;
+            trial.ran.extend(differing.into_iter().flatten());
+            self.ran.extend(&trial.ran);
         }
         Ok(())
     }
@@ -106,6 +139,9 @@ impl Job<'_> {
     /// Notes whether the baseline passes the case of a cause and, unless it fails alike, the lines which differ.
     pub(super) fn trace(&mut self, baseline: &Baseline, cause: &mut Cause) -> Result<()> {
         let answer = baseline.ask(&cause.failure)?;
+        if answer == Answer::Differs {
+            baseline.lead_with_news(&mut cause.failure)?;
+        }
         if answer != Answer::FailsAlike {
             cause.changed = changed_lines(&mut self.worker, baseline, &cause.failure.case)?;
             cause.passes_on = (answer == Answer::Passes).then(|| baseline.name.clone());
@@ -114,7 +150,7 @@ impl Job<'_> {
     }
 
     fn has_finding_like(&self, failure: &Failure) -> bool {
-        self.ledger().causes.iter().any(|cause| cause.known.is_none() && cause.describes(failure))
+        self.ledger().causes.iter().any(|cause| cause.is_new() && cause.describes(failure))
     }
 
     fn through(&mut self, lens: Lens, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
@@ -130,8 +166,9 @@ impl Job<'_> {
             return Ok(());
         }
         let bare = Case { about: Default::default(), ..case.clone() };
+        let contrasts = std::mem::take(&mut self.contrasts);
         let ending = self.run(&bare).and_then(|trial| self.weigh(&bare, &trial).map(|()| trial));
-        self.ran.clear();
+        (self.ran, self.contrasts) = (Ran::new(), contrasts);
         // The generated cases will meet a broken backend too, and count it.
         unless_broken(ending)?.map_or(Ok(()), |trial| self.look_for_fix(case, &trial, Some(file)))
     }

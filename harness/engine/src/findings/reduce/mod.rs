@@ -4,6 +4,7 @@ mod devices;
 mod ranks;
 mod real;
 mod steps;
+mod sweeps;
 mod tree;
 
 use std::{cell::OnceCell, collections::HashSet, path::Path, time::Duration};
@@ -46,6 +47,7 @@ struct Edits {
 
 const TREE_PASSES: &[Pass] = &[
     ranks::fewer,
+    sweeps::all,
     steps::drop_steps,
     tree::drop_modules,
     tree::drop_tensors,
@@ -217,10 +219,16 @@ pub(crate) fn without(case: &Case, unwanted: Tag, capabilities: &Capabilities) -
     Some(current.case)
 }
 
+/// The case without the steps that have lost their meaning, if the backend can then run it.
+pub(crate) fn valid(case: Case, capabilities: &Capabilities) -> Option<Case> {
+    Candidate::new(case, capabilities).map(|valid| valid.case)
+}
+
 /// The cases that one edit makes of this one, those of the gentlest edits first.
 pub(crate) fn neighbours(case: &Case, capabilities: &Capabilities) -> Vec<Case> {
     let Some(case) = Candidate::new(case.clone(), capabilities) else { return Vec::new() };
-    let edited = case.edits(Edits::of(&case.case).nearby, capabilities).unique_by(|next| next.text().to_owned());
+    let edited =
+        case.edits(Edits::of(&case.case).nearby, capabilities).unique_by(|next| next.text().to_owned());
     edited.sorted_by_key(|next| case.size[0] - next.size[0]).map(|next| next.case).collect()
 }
 

@@ -52,7 +52,7 @@ fn relocate(case: &mut Case, moved: &dyn Fn(&str) -> Option<String>) {
     });
 }
 
-fn remove(case: &mut Case, gone: &[String]) {
+pub fn remove(case: &mut Case, gone: &[String]) {
     let mut gone: BTreeSet<_> = gone.iter().cloned().collect();
     let is_gone = |gone: &BTreeSet<String>, at: &str| path::ancestors(at).any(|above| gone.contains(above));
     // Other names of what goes must go too.

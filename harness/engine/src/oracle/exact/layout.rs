@@ -73,6 +73,7 @@ impl World<'_> {
         let net = &mut self.nets[model];
         net.dispatch(map, how, own_map)?;
         let mut tags = Tags::default();
+        tags.add_if(!how.preload.is_empty(), Feature::Preload);
         if own_map {
             // Nothing else about the backend's own map is known before it runs.
             tags.add(Feature::PlannedMap);
@@ -107,6 +108,7 @@ impl World<'_> {
         let top = &net.nodes[net.module(module)?];
         let mut plan = StepPlan::new(Action::Offload { module: module.to_owned(), to, device, layout })
             .with(again, Feature::Redispatch)
+            .with(!preload.is_empty(), Feature::Preload)
             .with(!module.is_empty(), Feature::PartialOffload)
             .with(top.has_tensors() || top.loader.is_some(), Feature::OffloadedTop)
             .with(net.has_only_lists(net.module(module)?), Feature::TopOfLists)
@@ -186,6 +188,7 @@ impl World<'_> {
             .with(dtype.is_some(), Feature::PlannedCast)
             .with(budgets.len() > 1, Feature::Accelerator)
             .with(tight, Feature::TightBudget)
+            .with(!budgets.is_empty() && !budgets.contains_key(&Device::Cuda(0)), Feature::NoFirstAccelerator)
             .with(!no_split.is_empty(), Feature::NoSplit))
     }
 

@@ -32,10 +32,10 @@ pub use build::{Located, Place, build};
 pub use calls::TENSOR_MARK;
 pub use checkpoint::Checkpoint;
 pub use devices::budget_features;
-pub use features::{SPECIAL_NAMES, map_features, placement_features, tree_features};
+pub use features::{SPECIAL_NAMES, largest_whole, map_features, placement_features, tree_features};
 pub use forward::Pass;
 pub use grow::wrapped_name;
-pub use net::{CellId, Hooks, Named, Net, Node, NodeId, OpenScope, Rest, is_layer};
+pub use net::{CellId, Hooks, Named, Net, Node, NodeId, OpenScope, Rest, Slot, is_layer};
 pub use placement::{ABSENT_DEVICE, accelerators_of, only_device, target_of};
 
 use crate::{

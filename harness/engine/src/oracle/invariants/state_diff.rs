@@ -16,20 +16,24 @@ pub struct Check {
     /// Whether there was anything to compare.
     pub made: bool,
     pub mismatch: Option<Mismatch>,
+    /// What else is wrong, after the subject of that.
+    others: Vec<Topic>,
 }
 
 impl Check {
     fn expect(&mut self, holds: bool, mismatch: impl FnOnce() -> Mismatch) {
         self.made = true;
-        if !holds && self.mismatch.is_none() {
-            self.mismatch = Some(mismatch());
+        match self.mismatch {
+            _ if holds => {}
+            None => self.mismatch = Some(mismatch()),
+            Some(_) => self.others.push(mismatch().subject),
         }
     }
 
     /// The same check, without a mismatch in a tensor of the other model.
     pub fn of_model(&self, model: usize) -> Self {
         let elsewhere = |it: &Mismatch| matches!(&it.subject, Topic::Tensor(name) if name.model != model);
-        Self { made: self.made, mismatch: self.mismatch.clone().filter(|it| !elsewhere(it)) }
+        Self { mismatch: self.mismatch.clone().filter(|it| !elsewhere(it)), ..self.clone() }
     }
 
     pub fn report(&self, clause: wire::Clause, verdicts: &mut super::Verdicts) {
@@ -119,6 +123,19 @@ impl StateDiff {
         }
         diff.separate.made |= owners.len() > 1;
         diff
+    }
+
+    /// All that is wrong in the way of this mismatch, if that is one of these.
+    pub fn wrong_like(&self, mismatch: &Mismatch) -> Vec<Topic> {
+        let by_role =
+            [&self.meta, &self.rest, &self.ties].into_iter().flat_map(|it| [&it.parameters, &it.buffers]);
+        let checks = by_role.chain([&self.names, &self.metadata, &self.requires_grad, &self.in_scope]);
+        let others = checks.filter(|it| it.mismatch.as_ref() == Some(mismatch)).flat_map(|it| &it.others);
+        let is_value = self.values.iter().any(|wrong| wrong.mismatch == *mismatch);
+        others
+            .chain(self.values.iter().filter(|_| is_value).map(|it| &it.mismatch.subject))
+            .cloned()
+            .collect()
     }
 
     pub fn first_value(&self) -> Option<Mismatch> {

@@ -67,6 +67,7 @@ impl<'a> View<'a> {
                 omissions => Serde(models::omissions(&report.models)),
             },
             change => report.change.as_ref().map(|it| context! { headline => it.headline(), unreached => it.shown() }),
+            combinations => report.combinations.map(|it| it.sentence()),
             coverage => report.coverage.as_ref().map(|it| context! { headline => it.headline(), gaps => Serde(it.gaps()) }),
             unstarted => "The run did not start, so nothing was tested.",
             untaken => "Not tested, as the backend has not opted in",

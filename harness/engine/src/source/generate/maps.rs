@@ -6,7 +6,7 @@ use offcheck_protocol::{Device, DeviceMap, Feature, Target};
 
 use super::Swarm;
 use crate::{
-    oracle::exact::{ABSENT_DEVICE, Net, NodeId, budget_features, target_of},
+    oracle::exact::{ABSENT_DEVICE, Net, NodeId, budget_features, largest_whole, target_of},
     support::{dice::Dice, path},
 };
 
@@ -187,9 +187,24 @@ pub fn budgets(net: &Net, swarm: &Swarm<'_>, dice: &mut Dice) -> BTreeMap<Device
         0 | 1 => 4 * per_name,
         2 => total,
         3 | 4 => sizes.iter().take(dice.below(sizes.len())).sum(),
+        5 | 6 => total / 2 + dice.below(total as usize) as u64,
         _ => dice.below(total as usize * 3 / 2) as u64,
     };
     devices.into_iter().chain([Device::Cpu]).map(|device| (device, budget() / shares)).collect()
+}
+
+/// Budgets in which that of the first device goes from little to all that the model could need, in even strides.
+/// They are fewer for a model with few tensors, which has few maps.
+pub fn sweep(net: &Net, swarm: &Swarm<'_>, most: usize, dice: &mut Dice) -> Vec<BTreeMap<Device, u64>> {
+    let count = most.min(net.aliases().len());
+    // A planner keeps room for the largest layer besides.
+    let stride = (net.bytes() + largest_whole(net, &[])) as usize / count.max(1) + 1;
+    let one = |nth: usize| {
+        let mut budgets = budgets(net, swarm, dice);
+        budgets.values_mut().take(1).for_each(|first| *first = (nth * stride + dice.below(stride)) as u64);
+        budgets
+    };
+    (0..count).map(one).collect()
 }
 
 /// The class of some module that has children, if the feature that needs one is tried.

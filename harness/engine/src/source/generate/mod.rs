@@ -66,8 +66,11 @@ impl<'a> Swarm<'a> {
     fn wants(&self, tag: impl Into<Tag>) -> bool {
         let tag = tag.into();
         let index = match tag {
-            Tag::Feature(feature) => feature as u64,
+            Tag::Operation(_) | Tag::Feature(Feature::ExtraTensor) if self.small => {
+                return self.capabilities.allows(tag);
+            }
             Tag::Operation(operation) => 1000 + operation as u64,
+            Tag::Feature(feature) => feature as u64,
             Tag::Option(_) | Tag::Trait(_) => return false,
         };
         self.capabilities.allows(tag) && Dice::new(self.seed ^ Dice::new(index).roll()).percent(self.breadth)
@@ -176,10 +179,16 @@ impl Choices {
     /// These choices for a few modules and steps. Such a case runs several times as fast, and seldom has
     /// one bug in the way of another.
     pub(crate) fn small(mut self) -> Self {
-        for (draws, most) in
-            [(&mut self.modules, 3), (&mut self.tensors, 2), (&mut self.ties, 2), (&mut self.steps, 2)]
-        {
-            draws.truncate(draws.len() % (most + 1));
+        let mut dice = Dice::new(self.swarm).with("small");
+        let sizes = [
+            (&mut self.modules, 0, 3),
+            (&mut self.tensors, 0, 3),
+            (&mut self.ties, 0, 2),
+            (&mut self.steps, 1, 4),
+        ];
+        for (draws, least, most) in sizes {
+            draws.resize(least + dice.below(most - least + 1), 0);
+            draws.fill_with(|| dice.roll());
         }
         Self { small: true, ..self }
     }

@@ -5,12 +5,12 @@ use offcheck_protocol::{DType, DeviceMap, Feature, Operation, Role, Tier, Wrappe
 use super::{Swarm, maps, tensors::any_tensor, tree::layer_kind};
 use crate::{
     case::{Op, StoredTies},
-    oracle::exact::{Hooks, Net, Node, World},
+    oracle::exact::{Hooks, Net, Node, Slot, World},
     support::{dice::Dice, path},
 };
 
 /// The further plans that a small case makes before the one that it uses.
-const PLANS: usize = 3;
+const PLANS: usize = 7;
 
 pub struct Proposer<'a> {
     pub world: &'a World<'a>,
@@ -28,9 +28,21 @@ impl<'a> Proposer<'a> {
         self.swarm.tries(feature, chance, self.dice)
     }
 
+    /// A module, and most often one that is offloaded, shared, tied or has more tensors than a layer does.
     fn module(&mut self, fits: impl Fn(&Node) -> bool) -> Option<String> {
         let net = self.net();
-        self.dice.pick(net.modules().into_iter().filter(|(_, id)| fits(&net.nodes[*id]))).map(|(at, _)| at)
+        let modules = net.modules();
+        let weight = |id: usize| {
+            let is_shared = modules.iter().filter(|(_, other)| *other == id).count() > 1;
+            let node = &net.nodes[id];
+            let is_odd = |(slot, cell): (&Slot, _)| {
+                !matches!(&*slot.name, "weight" | "bias") || net.slots_of(cell).len() > 1
+            };
+            (1 + 2 * usize::from(is_shared || node.tensors().any(is_odd)))
+                * (1 + usize::from(node.has_offloaded()))
+        };
+        let fitting = modules.iter().filter(|(_, id)| fits(&net.nodes[*id]));
+        self.dice.weighted(fitting.map(|(at, id)| (weight(*id), at.clone())))
     }
 
     /// A tensor, and most often one that an earlier step, a tie or an unusual state makes delicate.
@@ -146,7 +158,7 @@ impl<'a> Proposer<'a> {
             }
             Operation::Offload => {
                 let (module, device) = match net.hooks {
-                    Hooks::None(here) if self.tries(Feature::PartialOffload, 35) => {
+                    Hooks::None(here) if self.tries(Feature::PartialOffload, 50) => {
                         (self.module(Node::is_callable)?, here)
                     }
                     Hooks::Partial(here) => (self.module(Node::is_callable)?, here),
@@ -165,10 +177,10 @@ impl<'a> Proposer<'a> {
                     self.tries(Feature::PlannedCast, 45).then(|| self.dice.one_of([DType::F16, DType::Bf16]));
                 // A planner's bugs lie in narrow ranges of budgets, and a small tree is quick to plan again.
                 let others =
-                    (0..if swarm.small { PLANS } else { 0 }).map(|_| maps::budgets(net, swarm, self.dice));
+                    maps::sweep(net, swarm, if swarm.small { PLANS } else { 0 }, self.dice).into_iter();
                 let plan = |budgets| Op::Plan { budgets, no_split: no_split.clone(), dtype };
                 let mut ops: Vec<_> = others.chain([budgets]).map(plan).collect();
-                ops.push(if self.dice.percent(25) {
+                ops.push(if self.dice.percent(40) {
                     self.load(None, false, buffers, Vec::new())
                 } else {
                     by_own_map

@@ -29,8 +29,9 @@ impl Swarm<'_> {
             Feature::EmptyParameterList => 3,
             _ => 6,
         };
-        // Most shapes take many modules or steps.
-        let chance = if self.small && chance < 50 { 0 } else { chance };
+        // These take many modules.
+        let is_large = feature == Feature::Tower || GRAPH_SHAPES.contains(&feature);
+        let chance = if self.small && is_large { chance / 3 } else { chance };
         self.capabilities.allows(feature) && Dice::new(self.seed).with(&feature.to_string()).percent(chance)
     }
 }

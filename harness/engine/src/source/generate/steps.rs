@@ -43,7 +43,9 @@ pub fn resolve(tree: &Case, swarm: &Swarm<'_>, choices: &[u64]) -> Vec<Step> {
     }
     for choice in choices.iter().chain(sequence.steps.is_empty().then_some(&swarm.seed)) {
         let weights = sequence.weights();
-        sequence.add(&mut Dice::new(*choice), &weights);
+        let mut dice = Dice::new(*choice);
+        sequence.add(&mut dice, &weights);
+        sequence.fill_scope(&mut dice);
     }
     while sequence.world.nets.iter().any(|net| !net.scopes.is_empty())
         && sequence.add(&mut dice, &[(1, Operation::ExitScope)])
@@ -77,6 +79,16 @@ impl<'a> Sequence<'a> {
             owes_fault: false,
             shared_folder: tree.shared_folder,
         })
+    }
+
+    /// A scope that was just opened tests little unless something happens in it.
+    fn fill_scope(&mut self, dice: &mut Dice) {
+        use Operation::*;
+        if self.steps.last().is_some_and(|step| matches!(step.op.operation(), LoadModule | KeepLoaded)) {
+            for _ in 0..dice.below(4) {
+                self.add(dice, &[(4, Forward), (4, Update), (2, Commit), (1, LoadModule), (1, KeepLoaded)]);
+            }
+        }
     }
 
     /// How likely each operation is now. One that carries on what was begun is always switched on.
@@ -159,6 +171,12 @@ impl<'a> Sequence<'a> {
         always
             .into_iter()
             .chain(swarmed.into_iter().filter(|(_, operation)| few || self.swarm.wants(*operation)))
+            .map(|(weight, operation)| {
+                // A small case has few steps, and gains more from a new operation. It ends with a forward anyway.
+                let is_spent =
+                    operation == Forward || self.steps.iter().any(|it| it.op.operation() == operation);
+                (if self.swarm.small && !is_spent { 3 * weight } else { weight }, operation)
+            })
             .collect()
     }
 

@@ -27,7 +27,7 @@ pub fn any_tensor(at: String, swarm: &Swarm<'_>, dice: &mut Dice) -> TensorSpec 
     );
     let floats = [(F16, DType::F16), (Bf16, DType::Bf16), (F64, DType::F64), (Fp8, DType::Fp8)];
     let dtypes = floats.into_iter().chain([(Int64, DType::Int64), (Int8, DType::Int8), (Bool, DType::Bool)]);
-    spec.dtype = swarm.vary(None, 40, dice, dtypes.map(|(feature, dtype)| (feature, Some(dtype))));
+    spec.dtype = swarm.vary(None, 45, dice, dtypes.map(|(feature, dtype)| (feature, Some(dtype))));
     let shapes = [
         (Scalar, vec![]),
         (ZeroSize, vec![0, 3]),
@@ -55,6 +55,18 @@ fn owners(case: &Case, swarm: &Swarm<'_>) -> Vec<String> {
         false => swarm.wants(if at.is_empty() { Feature::RootTensor } else { Feature::InnerTensor }),
     };
     real_modules(case).into_iter().filter(|at| takes_tensors(case, at) && wanted(at)).collect()
+}
+
+/// One of them, and most often one that already has something unusual, so that features meet.
+fn any_owner(case: &Case, swarm: &Swarm<'_>, dice: &mut Dice) -> Option<String> {
+    let weight = |at: &String| {
+        let is_shared =
+            case.modules.iter().filter_map(|spec| spec.same_as.as_ref()).any(|it| path::within(at, it));
+        let has_extra = case.tensors.iter().any(|spec| path::split(&spec.path).0 == at);
+        let is_inner = !at.is_empty() && !is_layer(kind_at(case, at));
+        1 + 3 * usize::from(is_shared) + 2 * usize::from(has_extra) + 2 * usize::from(is_inner)
+    };
+    dice.weighted(owners(case, swarm).into_iter().map(|at| (weight(&at), at)))
 }
 
 fn ballast(at: String) -> TensorSpec {
@@ -91,7 +103,7 @@ pub fn add_tensor(case: &mut Case, swarm: &Swarm<'_>, dice: &mut Dice) {
     if swarm.tries(Feature::LargeTensor, 8, dice) {
         return add_ballast(case, swarm, dice);
     }
-    let Some(owner) = dice.pick(owners(case, swarm)) else { return };
+    let Some(owner) = any_owner(case, swarm, dice) else { return };
     if swarm.tries(Feature::ShadowedName, 15, dice) && add_namesakes(case, &owner, swarm, dice) {
         return;
     }
@@ -198,7 +210,7 @@ fn choose_ends(
             dice.pick(untied.clone().filter(|spec| last_owners.contains(&owner(&spec.path))))?.clone()
         }
         Shape::Buffers | Shape::Large => {
-            let at = free_path(case, &dice.pick(owners(case, swarm))?, swarm, dice);
+            let at = free_path(case, &any_owner(case, swarm, dice)?, swarm, dice);
             let spec = match shape {
                 Shape::Buffers => TensorSpec { role: Role::Buffer, ..TensorSpec::new(at) },
                 _ => ballast(at),
@@ -206,7 +218,12 @@ fn choose_ends(
             case.tensors.push(spec.clone());
             spec
         }
-        _ => dice.pick(untied.clone().filter(|spec| spec.role == Role::Parameter))?.clone(),
+        _ => {
+            let may_tie =
+                |spec: &&TensorSpec| spec.role == Role::Parameter || swarm.wants(Feature::BufferTie);
+            let weight = |spec: &TensorSpec| if case.tensors.contains(spec) { 4 } else { 1 };
+            dice.weighted(untied.clone().filter(may_tie).map(|spec| (weight(spec), spec)))?.clone()
+        }
     };
     let here = owner(&first.path);
     let nested = shape == Shape::ParentChild

@@ -78,7 +78,9 @@ fn add_module(case: &mut Case, swarm: &Swarm<'_>, dice: &mut Dice) {
         holds_modules && path::depth(at) < MAX_DEPTH
     };
     let parents: Vec<_> = real_modules(case).into_iter().filter(open).collect();
-    let parent = if swarm.tries(Deep, 60, dice) { parents.last().cloned() } else { dice.pick(parents) };
+    // Few modules would otherwise nearly all be children of the root.
+    let goes_down = swarm.tries(Deep, 60, dice) || (swarm.small && dice.percent(30));
+    let parent = if goes_down { parents.last().cloned() } else { dice.pick(parents) };
     let Some(parent) = parent else { return };
     let (at, calls_all) = (
         free_path(case, &parent, swarm, dice),
@@ -95,7 +97,7 @@ fn add_module(case: &mut Case, swarm: &Swarm<'_>, dice: &mut Dice) {
     };
     if let Some(original) = dice
         .pick(real_modules(case).into_iter().filter(shareable))
-        .filter(|_| swarm.tries(SharedModule, 15, dice))
+        .filter(|_| swarm.tries(SharedModule, 30, dice))
     {
         return case.modules.push(ModuleSpec { same_as: Some(original), ..ModuleSpec::new(at, Kind::Block) });
     }
@@ -162,7 +164,7 @@ pub fn push(case: &mut Case, at: String, kind: Kind, swarm: &Swarm<'_>, dice: &m
             };
             push(case, path::join(&at, wrapped_name(kind)), inner, swarm, dice);
         }
-        _ if kind != Kind::Graph && swarm.tries(Feature::EmptyModule, 25, dice) => {}
+        _ if kind != Kind::Graph && swarm.tries(Feature::EmptyModule, 35, dice) => {}
         _ => {
             // Grouping the members of a list, or joining the results of a graph, takes more than one.
             for _ in 0..if matches!(kind, Kind::ModuleList | Kind::Graph) { 1 + dice.below(3) } else { 1 } {
@@ -255,7 +257,7 @@ pub fn vary_forwards(case: &mut Case, swarm: &Swarm<'_>, dice: &mut Dice) {
             let declared =
                 if dice.percent(70) { net.members(id) } else { node.children.keys().cloned().collect() };
             spec.calls = vary_calls(declared, swarm, dice);
-            if swarm.tries(ChildRead, 15, dice) {
+            if swarm.tries(ChildRead, 25, dice) {
                 let usable =
                     net.names().into_iter().filter(|named| named.node != id && !net.cells[named.cell].cargo);
                 spec.reads.extend(

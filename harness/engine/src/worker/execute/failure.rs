@@ -6,7 +6,11 @@ use serde::{Deserialize, Serialize};
 use super::Rank;
 use crate::{
     case::{Case, Tags},
-    oracle::{evidence::Mismatch, exact::Net, twin::Site},
+    oracle::{
+        evidence::{Mismatch, Topic},
+        exact::Net,
+        twin::Site,
+    },
 };
 
 /// The clauses that one step broke.
@@ -18,6 +22,8 @@ pub struct Failure {
     pub step: usize,
     /// The most telling first.
     pub breaches: Vec<(Clause, Mismatch)>,
+    /// A breach names the first tensor that is wrong. These are all that are wrong in those ways.
+    pub damaged: Vec<Topic>,
     pub raised: Option<Raised>,
     pub stderr: String,
     /// The tree as it should be after that step.
@@ -65,6 +71,12 @@ impl Failure {
 
     pub fn breaks(&self, clause: Clause) -> bool {
         self.clauses().any(|each| each == clause)
+    }
+
+    /// Of an advisory: one for each clause. What else an unpromised step breaks only follows from the first.
+    pub fn each_advisory(&self) -> impl Iterator<Item = Self> + '_ {
+        let telling = self.breaches.iter().take(if self.unpromised.is_some() { 1 } else { usize::MAX });
+        telling.map(|breach| Self { breaches: vec![breach.clone()], ..self.clone() })
     }
 
     /// Whether the worker crashed or hung.

@@ -283,9 +283,14 @@ impl<'a> Session<'a> {
         if due.max(seen) == Contact::Moved {
             self.trial.moved = Some(self.contact == Contact::Moved);
         }
-        self.observations[rank] = Observation { damaged: !record.diff.values.is_empty(), ..now };
+        let diff = record.diff;
+        self.observations[rank] = Observation { damaged: !diff.values.is_empty(), ..now };
         self.turn_to(rank, false);
-        self.record(verdicts, Some(outcome))
+        let flow = self.record(verdicts, Some(outcome));
+        if let Some(failure) = &mut self.trial.failure {
+            failure.damaged = failure.breaches.iter().flat_map(|(_, it)| diff.wrong_like(it)).collect();
+        }
+        flow
     }
 
     /// A rank that has yet to come to a step still has the model as it was, whatever the others have done.

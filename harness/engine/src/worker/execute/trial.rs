@@ -10,7 +10,8 @@ use crate::{
     oracle::{evidence::Mismatch, invariants::Verdicts},
 };
 
-/// Indices into the statements of the functions that differ from a baseline's.
+/// Indices into the statements of the functions that differ from a baseline's. After those come the functions
+/// themselves, each of which counts if it did something else than the baseline's.
 pub type Ran = BTreeSet<usize>;
 pub type Breaches = Vec<(Clause, Mismatch)>;
 
@@ -60,6 +61,8 @@ pub struct Trial {
     pub planned: Option<DeviceMap>,
     /// What it ran of the change, if that was watched.
     pub ran: Ran,
+    /// A digest of what each changed function did, if that was asked for and a changed statement ran.
+    pub effects: BTreeMap<usize, String>,
     /// The steps whose fault has no `at`, each with a point to try.
     pub(super) points: Vec<(usize, u64)>,
     /// The clauses that the backend has stopped promising in this case, each with its reason.

@@ -152,7 +152,11 @@ class Accelerate(Adapter):
             "load disk remove",
             "wrapper unwrap",
         ),
-        *("plan view-tie", "plan buffer-tie", "buffer-tie ancestor-hook"),
+        *("plan view-tie", "plan buffer-tie", "buffer-tie preload", "buffer-tie tie-stored-once"),
+        *("shared-module buffer plan", "shared-module buffer preload", "wrapper save"),
+        *("shared-module non-persistent plan", "shared-module non-persistent preload"),
+        *("shared-module large-tensor offload", "shared-module large-tensor load"),
+        "option:strategy=balanced_low_0 no-first-accelerator",
     )
 
     _for_dispatch = choices.DISPATCH

@@ -122,7 +122,8 @@ class CompressedTensors(Structure):
             "option:read_twice",
             "option:onload_tensors disk",
         ),
-        *("shared-module convert", "shared-module ancestor-hook"),
+        *("shared-module convert", "shared-module preload", "shared-module no-split"),
+        *("offload preload root-tensor", "offload preload buffer-tie"),
     )
 
     # docs/reference/libraries/compressed-tensors.md says what each option does.

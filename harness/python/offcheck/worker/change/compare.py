@@ -17,6 +17,8 @@ from offcheck.worker.coverage.scope import Definition, defined, library_files
 
 # Two releases of a large library differ in more files than can be parsed before the user loses patience.
 MOST_BYTES = 3 << 20
+# With more changed functions, nearly every case would differ in some, and comparing them would take long.
+MOST_COMPARED = 20
 _BLOCKS = ("body", "handlers", "orelse", "finalbody", "cases")
 
 
@@ -45,7 +47,7 @@ def compare(adapter: Adapter, older_folders: Sequence[str]) -> Json:
         "files": [printable(name) for name, path, _ in differing if path.exists()],
         "statements": [],
     }
-    edits |= {"not_followed": 0, "unread_files": 0}
+    edits |= {"functions": [], "not_followed": 0, "unread_files": 0}
     room = MOST_BYTES
     for name, path, old in differing:
         new = path.read_bytes() if path.is_file() else b""
@@ -56,7 +58,9 @@ def compare(adapter: Adapter, older_folders: Sequence[str]) -> Json:
         else:
             edits["statements"] += [{"file": printable(name), "path": str(path), **it} for it in found[0]]
             edits["not_followed"] += found[1]
-    return edits
+            both = {it["function"] for it in found[0]} & {each for each, _ in defined(ast.parse(old))}
+            edits["functions"] += [(printable(name), each) for each in sorted(both)]
+    return edits if len(edits["functions"]) <= MOST_COMPARED else edits | {"functions": []}
 
 
 def _differing(adapter: Adapter, older_folders: list[Path]) -> Iterator[tuple[str, Path, bytes]]:

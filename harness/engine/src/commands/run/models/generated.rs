@@ -162,7 +162,10 @@ impl Visit<'_, '_> {
             return case.without(failure.step);
         }
         let ledger = self.job.ledger();
-        let cause = ledger.causes.iter().find(|it| it.describes(failure) && failure.tags.has_all(&it.needs));
+        let cause = ledger
+            .causes
+            .iter()
+            .find(|it| !it.advisory && it.describes(failure) && failure.tags.has_all(&it.needs));
         let mut conditions = case.context.outline.iter().flat_map(|outline| &outline.unpromised);
         let condition = conditions.find(|(why, _)| failure.unpromised.as_ref() == Some(why));
         let is_needed = |tag: &_| match condition {

@@ -120,7 +120,13 @@ impl Run<'_> {
             values: is_removal(step) || (unsaved && step == last),
             closely: false,
         };
-        let plain = match open::twin(self.worker, case, at_twin)? {
+        let plain = open::twin(self.worker, case, at_twin)?;
+        let raises = |seen: &Seen| matches!(seen.status, Status::Raised { .. });
+        let fails = plain.as_ref().map_or(true, |plain| plain.iter().take(last + 1).any(raises));
+        if case.ranks.is_some() && fails && or_stop!(self.fails_for_its_ranks(case, &at_twin)) {
+            return Ok(Ok(()));
+        }
+        let plain = match plain {
             // That says nothing of the model's other cases.
             Err(Stop::Broke(how)) if case.ranks.is_some() => {
                 return self.decline(
@@ -185,6 +191,31 @@ impl Run<'_> {
             }
         }
         Ok(Ok(()))
+    }
+
+    /// For a case whose twin fails in several processes: whether it works in one, and fails offloaded in several. That
+    /// is then recorded. Values are not judged, since a library may divide its work among the ranks.
+    fn fails_for_its_ranks(&mut self, case: &RealCase, look: &dyn Fn(usize) -> Look) -> Fallible<bool> {
+        let last = case.steps.len();
+        let alone = open::twin(self.worker, &RealCase { ranks: None, ..case.clone() }, look)?;
+        let works = |it: &Arc<[Seen]>| it.iter().take_while(|it| it.status == Status::Done).count() > last;
+        let Some(alone) = alone.ok().filter(works) else { return Ok(Ok(false)) };
+        let (mut case, mut seen) = (case.clone(), Vec::new());
+        for step in 0..=last {
+            match open::take(self.worker, &case, step, false, None, look(step))? {
+                Ok(each) => keep_worst(&mut case, &alone, &mut seen, each),
+                Err(Stop::Broke(how)) => return self.broke_down(&case, step, how).map(|()| Ok(true)),
+                Err(stop) => return Ok(Err(stop)),
+            }
+            let sides = Sides { case: &case, twin: &alone[..=last], offloaded: &seen };
+            self.note_promises(sides);
+            if matches!(seen[step].status, Status::Raised { .. }) {
+                return Ok(self.record(sides, sides.judge())?.map(|_| true));
+            } else if seen[step].status != Status::Done {
+                break;
+            }
+        }
+        Ok(Ok(false))
     }
 
     /// An edit of the user's comes only in a layout that holds without it, so no flaw of the layout excuses it.
