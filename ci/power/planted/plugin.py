@@ -3,15 +3,17 @@
 With `--only-tests` it runs just those, in that order, and notes no lines.
 """
 
-import inspect
 import json
 import sys
 from collections.abc import Generator
+from functools import partial
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
 import pytest
+
+from power.planted import ranks
 
 COLLECTION = "(collection)"
 
@@ -46,9 +48,16 @@ class _Notes:
         return (yield from self._noting(item.nodeid))
 
     def pytest_collection_modifyitems(self, items: list[pytest.Function]) -> None:
-        # The processes that `torchrun` starts have no simulated devices.
-        kept = {item.nodeid: item for item in items if "@torchrun" not in inspect.getsource(item.function)}
+        kept = {item.nodeid: item for item in items}
         items[:] = [kept[name] for name in self._only or kept if name in kept]
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> bool | None:
+        if (count := ranks.world_size(pyfuncitem.function)) is None:
+            return None
+        given = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
+        assert ranks.run(partial(pyfuncitem.obj, **given), count, self._lines)
+        return True
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         self._outcomes.add(report.outcome)

@@ -14,9 +14,9 @@ from offcheck.worker.loading import load_adapter
 
 HALVES = ("tuning", "unseen")
 
-# Messages, and code for other hardware, quantized kernels or several processes, which neither side can run.
+# Messages, and code for other hardware or quantized kernels, which neither side can run.
 _LEFT_OUT = re.compile(
-    r"logger\.|warnings\.|print\(|verbose|tqdm|is_torch_version|compare_versions|dist\."
+    r"logger\.|warnings\.|print\(|verbose|tqdm|is_torch_version|compare_versions"
     r"|is_(npu|mlu|xpu|musa|sdaa|hpu|mps|neuron|bnb|torch_xla)_|\b(npu|mlu|xpu|musa|sdaa|hpu|mps)\b"
     r"|Int8|4bit|8bit|FP4|SCB|fp16_statistics|AffineQuant|QTensor|QBits"
 )
