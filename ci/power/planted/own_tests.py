@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import tarfile
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -70,8 +69,9 @@ class OwnTests:
         release = f"{library}=={version(library)}"
         _pip("download", "--no-binary", library, "--dest", self._folder, release)
         _pip("install", "--upgrade", "--target", self._folder / "needs", _NEEDS)
-        with tarfile.open(next(self._folder.glob("*.tar.gz"))) as archive:
-            archive.extractall(self._folder / "source", filter="data")
+        # Before Python 3.11.4, `tarfile` cannot keep an archive within its folder.
+        archive = next(self._folder.glob("*.tar.gz"))
+        subprocess.run(["tar", "-xf", archive, f"--one-top-level={self._folder / 'source'}"], check=True)
 
     def _run(self, package: Path, tests: list[str] | None, seconds: float) -> dict[str, Json]:
         """The last note on each test that was started."""

@@ -53,7 +53,8 @@ pub struct Baseline {
     /// What it can run. Its workers judge by the claims of the code under test.
     own: Capabilities,
     workers: Vec<Mutex<Worker>>,
-    runs: AtomicUsize,
+    /// How often each has been used.
+    runs: Vec<AtomicUsize>,
     /// Whether it has been seen to offload with the adapter as it is now.
     usable: AtomicBool,
 }
@@ -64,16 +65,14 @@ impl Baseline {
         let (name, version) = (workers[0].launch.name.clone(), workers[0].declaration.version.clone());
         let own = workers[0].capabilities.clone();
         workers.iter_mut().for_each(|worker| worker.capabilities = tested.clone());
-        let workers = workers.into_iter().map(Mutex::new).collect();
-        let (runs, usable) = Default::default();
-        Arc::new(Self { name, source, version, own, workers, runs, usable })
+        let (workers, runs) = workers.into_iter().map(|it| (Mutex::new(it), AtomicUsize::new(0))).unzip();
+        Arc::new(Self { name, source, version, own, workers, runs, usable: AtomicBool::new(false) })
     }
 
     pub fn worker(&self) -> Result<MutexGuard<'_, Worker>> {
-        let run = self.runs.fetch_add(1, Relaxed);
-        let (round, turn) = (run / self.workers.len(), run % self.workers.len());
-        let mut worker = self.workers[turn].lock();
-        if round % BATCH == BATCH - 1 && worker.declaration.forks {
+        let free = self.workers.iter().zip(&self.runs).find_map(|(it, runs)| Some((it.try_lock()?, runs)));
+        let (mut worker, runs) = free.unwrap_or_else(|| (self.workers[0].lock(), &self.runs[0]));
+        if runs.fetch_add(1, Relaxed) % BATCH == BATCH - 1 && worker.declaration.forks {
             worker.refresh()?;
         }
         Ok(worker)

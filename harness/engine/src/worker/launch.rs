@@ -93,6 +93,10 @@ impl Launch {
         self.python.as_ref().and(self.arguments.last())?.to_str()
     }
 
+    pub fn is_built_in(&self) -> bool {
+        self.adapter().is_some_and(|adapter| !adapter.ends_with(".py"))
+    }
+
     /// This Python backend under another name, with whatever `folders` hold imported from there.
     pub fn redirected(&self, name: &str, adapter: &Path, folders: &[PathBuf]) -> Result<Self> {
         let mut launch = Self { name: name.to_owned(), coverage: None, ..self.clone() };

@@ -68,7 +68,7 @@ pub fn start(launch: &Launch, devices: Devices, limits: Limits, command: Command
     }
     let first = launch.for_parent();
     let root = shared(format!("{devices} {first:?}"), || Parent::spawn(first, devices, limits))?;
-    if adapter.ends_with(".py") {
+    if !launch.is_built_in() {
         return check().and_then(|()| root.fork(launch, &command, limits));
     }
     let own = launch.command();

@@ -4,6 +4,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use itertools::Itertools;
+use offcheck_protocol::Devices;
 
 use super::Search;
 use crate::{
@@ -21,7 +22,8 @@ use crate::{
     },
 };
 
-/// Only failing cases run on a baseline, so one of its workers can serve several jobs.
+/// Mostly failing cases run on a baseline, so one of its workers can serve several jobs. Those that are only
+/// forks cost so little that no job has to wait for one.
 const JOBS_PER_WORKER: usize = 3;
 
 #[derive(Default)]
@@ -40,7 +42,9 @@ pub fn start_chosen(
 ) -> Result<Option<(base::Source, Vec<Worker>)>> {
     let Some(name) = &search.baseline else { return Ok(None) };
     let source = base::resolve(name, launch, search.subject.devices)?;
-    let workers = start_workers(&search.subject, &source.launch, jobs.div_ceil(JOBS_PER_WORKER));
+    let are_forks = source.launch.is_built_in() && search.subject.devices != Devices::Cuda;
+    let count = if are_forks { jobs } else { jobs.div_ceil(JOBS_PER_WORKER) };
+    let workers = start_workers(&search.subject, &source.launch, count);
     let unusable = |error| match error {
         Error::Backend(problem) => {
             let hint =

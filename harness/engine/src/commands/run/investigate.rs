@@ -177,7 +177,8 @@ impl Job<'_> {
         if !has_room(&self.ledger().causes[index]) {
             return Ok(());
         }
-        let other = Cause { advisory: self.advising, reduced: true, found_after, ..Cause::new(small) };
+        let (advisory, passes_on) = (self.advising, self.passed_by.clone());
+        let other = Cause { advisory, passes_on, reduced: true, found_after, ..Cause::new(small) };
         let other = triage::with_true_needs(&mut self.worker, other)?;
         let mut ledger = self.ledger();
         if !ledger.causes.iter().any(|cause| cause.has_file(&other.file())) {
@@ -195,11 +196,13 @@ impl Job<'_> {
             false => !cause.advisory && (self.excuses || cause.known.is_none()),
         };
         let ledger = self.ledger();
-        let fits = |(_, it): &(usize, &Cause)| is_of_kind(it) && wanted(it) && it.describes(failure);
-        let causes = ledger.causes.iter().enumerate().filter(fits);
+        // A case that the baseline passes says more than one that it fails too, and so is not lost behind that.
+        let is_weaker = |it: &Cause| self.passed_by.is_some() && is_own_tree(it) && it.passes_on.is_none();
+        let fits = |(_, it): &(usize, &Cause)| wanted(it) && it.describes(failure) && !is_weaker(it);
+        let causes = ledger.causes.iter().enumerate().filter(|(_, it)| is_of_kind(it));
         let others = causes.clone().flat_map(|(index, cause)| cause.alike.iter().map(move |it| (index, it)));
         let form = |(index, it): (usize, &Cause)| (index, it.form(ledger.causes[index].count));
-        causes.chain(others.filter(fits)).map(form).unzip()
+        causes.chain(others).filter(fits).map(form).unzip()
     }
 
     fn uncounted(&mut self, failure: Failure, among: fn(&Cause) -> bool) -> Result<Option<Failure>> {

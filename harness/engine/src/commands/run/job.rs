@@ -56,6 +56,8 @@ pub struct Job<'a> {
     pub(super) excuses: bool,
     /// Whether the failure at hand is an advisory, and is to stay one.
     pub(super) advising: bool,
+    /// The baseline that passes the case at hand, if that is being pursued as a regression.
+    pub(super) passed_by: Option<String>,
     /// Whether what the changed functions do in its cases is compared with what they do in the older code.
     pub(super) contrasts: bool,
     /// For a case that is aimed at a change, the code from before it.
@@ -77,9 +79,21 @@ impl<'a> std::ops::Deref for Job<'a> {
 
 impl<'a> Job<'a> {
     pub fn new(worker: Worker, shared: &'a Shared<'a>) -> Self {
-        let (history, aimed_from, ran, deadline) = Default::default();
+        let (history, passed_by, aimed_from, ran, deadline) = Default::default();
         let (excuses, [advising, contrasts, was_fluke]) = (true, [false; 3]);
-        Self { worker, shared, history, excuses, advising, contrasts, aimed_from, ran, deadline, was_fluke }
+        Self {
+            worker,
+            shared,
+            history,
+            excuses,
+            advising,
+            passed_by,
+            contrasts,
+            aimed_from,
+            ran,
+            deadline,
+            was_fluke,
+        }
     }
 
     pub fn shared(&self) -> &'a Shared<'a> {

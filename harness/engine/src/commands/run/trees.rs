@@ -74,9 +74,7 @@ impl<'a> Trees<'a> {
         let steering =
             ledger.causes.iter().filter(|it| it.known.is_some()).map(|it| it.needs.clone()).collect();
         // What a built-in adapter leaves out, it leaves out on purpose.
-        if worker.launch.adapter().is_none_or(|name| name.ends_with(".py"))
-            && worker.launch.name != "reference"
-        {
+        if !worker.launch.is_built_in() && worker.launch.name != "reference" {
             ledger.base.could_take_on = untaken(&worker.capabilities);
         }
         let surveyed =

@@ -133,7 +133,11 @@ impl Job<'_> {
 
     /// Investigates a regression along cases that the baselines pass, so that it cannot turn into an old bug.
     fn pursue(&mut self, baselines: &[Arc<Baseline>], failure: Failure, advisory: Advisory) -> Result<()> {
-        self.through(lens(baselines, advisory), |job| job.investigate(failure, Some(&baselines[0])))
+        self.passed_by = Some(baselines[0].name.clone());
+        let ending =
+            self.through(lens(baselines, advisory), |job| job.investigate(failure, Some(&baselines[0])));
+        self.passed_by = None;
+        ending
     }
 
     /// Notes whether the baseline passes the case of a cause and, unless it fails alike, the lines which differ.
