@@ -125,9 +125,9 @@ impl Source {
         let known = (!dice.percent(UNSTEERED) && steered).then_some(&self.known);
         let seldom = (!dice.percent(UNPROMISED) && steered).then_some(&self.capabilities.seldom);
         let avoided = Vec::from_iter([known, seldom].into_iter().flatten().flatten());
-        let mut choices = Choices::candidate(self.seed, index, nth);
+        let choices = Choices::candidate(self.seed, index, nth);
+        let mut choices = if self.is_small(index) { choices.small() } else { choices };
         choices.ranks = self.ranks.unwrap_or(choices.ranks);
-        let choices = if self.is_small(index) { choices.small() } else { choices };
         let drawn = self.avoiding(&choices, &avoided, dice);
         (choices, drawn)
     }
@@ -145,13 +145,18 @@ impl Source {
         let mut capabilities = std::borrow::Cow::Borrowed(&self.capabilities);
         loop {
             let (case, tags) = self.resolve(choices, &capabilities);
-            // Each round forbids one more tag, so this ends.
-            let is_met =
-                |needs: &&&Vec<Tag>| tags.has_all(needs) && needs.iter().all(|it| capabilities.allows(*it));
             let may_go = |need: &&Tag| self.ranks.is_none() || **need != Feature::Ranks.into();
-            match shapes.iter().find(is_met).and_then(|needs| dice.pick(needs.iter().filter(may_go))) {
-                Some(need) => capabilities.to_mut().forbid(*need),
-                None => return (case, tags),
+            let mut is_clear = true;
+            for needs in shapes.iter().filter(|needs| tags.has_all(needs)) {
+                let is_left = needs.iter().all(|it| capabilities.allows(*it));
+                if let Some(need) = dice.pick(needs.iter().filter(may_go)).filter(|_| is_left) {
+                    capabilities.to_mut().forbid(*need);
+                    is_clear = false;
+                }
+            }
+            // Each round forbids more tags, so this ends.
+            if is_clear {
+                return (case, tags);
             }
         }
     }

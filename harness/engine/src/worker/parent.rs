@@ -61,19 +61,18 @@ enum Told {
 /// Starts a worker, which has yet to be told `hello`.
 pub fn start(launch: &Launch, devices: Devices, limits: Limits, command: Command) -> Result<Process> {
     let Some(adapter) = launch.adapter() else { return spawn(command, limits) };
-    let check = || range::check_found(launch.bare_command(), adapter);
+    range::check_found(launch.bare_command(), adapter)?;
     // CUDA does not survive a fork.
     if devices == Devices::Cuda || !Child::can_follow_forks() {
-        return check().and_then(|()| spawn(command, limits));
+        return spawn(command, limits);
     }
     let first = launch.for_parent();
     let root = shared(format!("{devices} {first:?}"), || Parent::spawn(first, devices, limits))?;
     if !launch.is_built_in() {
-        return check().and_then(|()| root.fork(launch, &command, limits));
+        return root.fork(launch, &command, limits);
     }
     let own = launch.command();
     let side = shared(format!("{devices} {own:?}"), || {
-        check()?;
         Ok(Parent::of(root.fork(launch, &own, limits)?, devices, None))
     })?;
     side.fork(launch, &command, limits)

@@ -43,15 +43,17 @@ def declared(adapter: Adapter, operations: Collection[str]) -> list[Json]:
 
 
 def _labels(adapter: Adapter, attribute: str, name: str, values: object) -> list[bool | int | str]:
-    place = f"{place_of(adapter, attribute)}: the option `{name}`"
+    def mistake(problem: str) -> Broken:
+        return Broken(f"{place_of(adapter, attribute)}: the option `{name}` {problem}")
+
     if isinstance(values, str) or not isinstance(values, Sequence) or not values:
-        raise Broken(f"{place} needs a list of the values to try, as in `{name}=[True]`")
+        raise mistake(f"needs a list of the values to try, as in `{name}=[True]`")
     labels = [label(value) for value in values]
     for each in labels:
         if " at 0x" in str(each) or (type(each) is int and abs(each) >= 2**63):
-            raise Broken(f"{place} has a value that a case file cannot hold, {each}: list a word for it")
+            raise mistake(f"has a value that a case file cannot hold, {each}: list a word for it")
     if len({repr(each) for each in labels}) < len(labels):
-        raise Broken(f"{place} has two values that are spelt alike: {labels}")
+        raise mistake(f"has two values that are spelt alike: {labels}")
     return labels
 
 

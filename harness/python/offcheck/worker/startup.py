@@ -87,6 +87,8 @@ def load(adapter_name: str, devices: str) -> tuple[Adapter, Json]:
 
     from offcheck.worker.warm_up import warm_up
 
+    # Looking for garbage among all that was imported would take a quarter as long as importing it.
+    gc.freeze()
     warm_up(machine)
     if os.environ.get(REAL_MODELS):
         from offcheck.worker.real.preload import preload

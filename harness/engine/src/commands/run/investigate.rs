@@ -23,6 +23,8 @@ const MOST_ALIKE: usize = 24;
 /// known failure, since there the exit status depends on it.
 const LOOKS: u64 = 2;
 const CHECK_EVERY: u64 = 8;
+/// A tree with no more modules is quick to reduce.
+const SMALL_MODULES: usize = 6;
 
 /// Whether a tree's failure is compared with this cause only after it has been reduced.
 fn is_own_tree(cause: &Cause) -> bool {
@@ -153,7 +155,9 @@ impl Job<'_> {
         if let Some(nth) = forms.iter().position(|form| failure.tags.has_all(&form.needs)) {
             let (cause, looks) =
                 (&mut self.ledger().causes[indices[nth]], if self.advising { 1 } else { LOOKS });
-            if (cause.second_looks / looks).pow(2) >= cause.count {
+            if (cause.second_looks / looks).pow(2) >= cause.count
+                || failure.case.modules.len() > SMALL_MODULES
+            {
                 cause.meet(&failure);
                 return Ok(None);
             }

@@ -42,6 +42,7 @@ use crate::{
 
 /// The percentage of cases that have two processes. Each takes about as long as four others.
 const WITH_RANKS: usize = 6;
+const SMALL_WITH_RANKS: usize = 10;
 
 /// The part of the capabilities that one case goes looking for.
 struct Swarm<'a> {
@@ -190,7 +191,7 @@ impl Choices {
             draws.resize(least + dice.below(most - least + 1), 0);
             draws.fill_with(|| dice.roll());
         }
-        Self { small: true, ..self }
+        Self { small: true, ranks: if dice.percent(SMALL_WITH_RANKS) { 2 } else { 1 }, ..self }
     }
 
     fn swarm<'a>(&self, capabilities: &'a Capabilities) -> Swarm<'a> {

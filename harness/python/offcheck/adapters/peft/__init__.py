@@ -38,7 +38,7 @@ class Peft(Transformers):
     rejects: Collection[str] = (*Transformers.rejects, "offloaded-tie", "non-contiguous")
     declines: Collection[str] = (
         *Transformers.declines,
-        *("load no-free-linear", "plan tie", "plan root-tensor", "plan inner-tensor"),
+        *("load no-free-linear", "load absent-key", "plan tie", "plan root-tensor", "plan inner-tensor"),
     )
 
     def load(
