@@ -65,7 +65,7 @@ def _be_rank(
     def over_gloo(*_: Any, **__: Any) -> None:
         init("gloo", f"file://{meeting}/store", timedelta(seconds=_SECONDS), count, number)
 
-    init, dist.init_process_group = dist.init_process_group, over_gloo  # type: ignore[assignment]
+    init, dist.init_process_group = dist.init_process_group, over_gloo
     os.environ.update(RANK=str(number), LOCAL_RANK=str(number), WORLD_SIZE=str(count))
     os.environ.update(TORCHELASTIC_RUN_ID="forked", GLOO_SOCKET_IFNAME="lo")
     try:

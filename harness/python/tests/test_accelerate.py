@@ -59,6 +59,16 @@ def test_values_are_found_under_ancestors_and_in_chains(worker, tmp_path):
     assert worker.unpromised("is-offloaded", module="inner.b")["clauses"] == ["placement.answers"]
 
 
+def test_a_root_that_loads_its_subtree_is_read_by_module(worker, tmp_path):
+    worker.start(block({"a": linear(scaling(2))}, cls="Inner"))
+    whole = worker.look()["tensors"]["a.weight"]["value"]
+    action = {"op": "dispatch", "map": {"": "disk"}, "main": "cpu", "force": False}
+    action["layout"] = layout(tmp_path, preload=["Inner"])
+    worker.ask("act", model=0, action=action, options={"written": "safetensors"})
+    read = worker.ask("act", model=0, action={"op": "read-state"}, options={"by_module": "to-cpu"})
+    assert read["acted"]["answer"]["state"]["a.weight"] == whole
+
+
 def test_a_scope_shows_the_loaded_copy(worker, tmp_path):
     worker.start(model())
     dispatch(worker, tmp_path)

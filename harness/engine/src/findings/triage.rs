@@ -1,6 +1,6 @@
 //! Deciding whether a failure is new, and if so, confirming and reducing it.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use itertools::Itertools;
 use offcheck_protocol::Clause;
@@ -23,6 +23,9 @@ use crate::{
 pub const CONFIRMATIONS: usize = 3;
 /// A step that overran its deadline gets this many times as long before it counts as a hang.
 const PATIENCE: u32 = 3;
+/// An edit of a tree may lead to a hang, which is not the failure that is being reduced. So a step then gets only
+/// this long, and so many times as long as the whole case took.
+const STRAY_HANG: (Duration, u32) = (Duration::from_secs(2), 20);
 
 #[derive(strum::EnumIs)]
 pub enum Explanation {
@@ -197,9 +200,11 @@ pub fn same_form(worker: &mut Worker, small: &Failure, forms: &[Cause]) -> Resul
     Ok(None)
 }
 
-/// Whether a case passes once a feature is taken out, though it then still has all that the cause needs.
+/// Whether a case passes once a feature is taken out, though it then still has all that is unusual among the cause's needs.
 fn needs_more(worker: &mut Worker, failure: &Failure, cause: &Cause) -> Result<bool> {
-    let is_enough = |case: &Case| tags_of(case).has_all(&cause.needs);
+    // Where a model is placed may follow from the feature, as an accelerator does from starting on one.
+    let unusual = cause.needs.iter().copied().filter(|need| !need.is_setting()).collect_vec();
+    let is_enough = |case: &Case| tags_of(case).has_all(&unusual);
     for extra in cause.extras(failure) {
         let variant = reduce::without(&failure.case, extra, &worker.capabilities).filter(is_enough);
         if let Some(variant) = variant.filter(|it| it.step_count() == failure.case.step_count())
@@ -241,8 +246,8 @@ fn smallest(
     isolated: bool,
     deadline: Instant,
 ) -> Result<(Failure, bool)> {
-    let (mut best, capabilities) = (original.clone(), worker.capabilities.clone());
-    let mut fails = |case: &Case| {
+    let (mut best, capabilities, usual) = (original.clone(), worker.capabilities.clone(), worker.limits.step);
+    let mut fails = |case: &Case, limit: Duration| {
         let is_no_more = |other: &Cause| best.tags.has_all(&other.needs) && other.extras(&best).is_empty();
         if Instant::now() > deadline || others.iter().any(is_no_more) {
             return Err(None);
@@ -250,15 +255,19 @@ fn smallest(
         if isolated {
             worker.refresh()?;
         }
-        let again = attempt(worker, case)?.filter(|again| again.resembles(original, original.breaches[0].0));
+        let again = worker.with_step_limit(limit, |worker| attempt(worker, case))?;
+        let again = again.filter(|again| again.resembles(original, original.breaches[0].0));
         let gains =
             |tags: &Tags| others.iter().any(|it| tags.has_all(&it.needs) && !best.tags.has_all(&it.needs));
         let again = again.filter(|again| !gains(&again.tags));
         Ok(again.map(|again| best = again).map(|()| best.case.clone()))
     };
     let shortened = up_to_failure(original);
-    let start = if matches!(fails(&shortened), Ok(Some(_))) { &shortened } else { &original.case };
-    match reduce::reduce_along(start, &capabilities, fails) {
+    let started = Instant::now();
+    let start = if matches!(fails(&shortened, usual), Ok(Some(_))) { &shortened } else { &original.case };
+    let is_quick = original.net.is_some() && !original.breaks(Clause::ValidNoHang);
+    let limit = if is_quick { usual.min(STRAY_HANG.0 + STRAY_HANG.1 * started.elapsed()) } else { usual };
+    match reduce::reduce_along(start, &capabilities, |case| fails(case, limit)) {
         Ok(_) => Ok((best, true)),
         Err(None) => Ok((best, false)),
         Err(Some(error)) => Err(error),

@@ -23,7 +23,7 @@ const MOST_ALIKE: usize = 24;
 /// known failure, since there the exit status depends on it.
 const LOOKS: u64 = 2;
 const CHECK_EVERY: u64 = 8;
-/// A tree with no more modules is quick to reduce.
+/// A tree with no more modules is quick to reduce, in one process.
 const SMALL_MODULES: usize = 6;
 
 /// Whether a tree's failure is compared with this cause only after it has been reduced.
@@ -152,12 +152,11 @@ impl Job<'_> {
             return Ok(Some(failure));
         }
         let found_after = self.ledger().progress();
+        let is_quick = failure.case.modules.len() <= SMALL_MODULES && failure.case.ranks.is_none();
         if let Some(nth) = forms.iter().position(|form| failure.tags.has_all(&form.needs)) {
             let (cause, looks) =
                 (&mut self.ledger().causes[indices[nth]], if self.advising { 1 } else { LOOKS });
-            if (cause.second_looks / looks).pow(2) >= cause.count
-                || failure.case.modules.len() > SMALL_MODULES
-            {
+            if (cause.second_looks / looks).pow(2) >= cause.count || !is_quick {
                 cause.meet(&failure);
                 return Ok(None);
             }

@@ -29,12 +29,10 @@ def visit_the_cpu(module: nn.Module) -> None:
 @torch.no_grad()
 def read_by_module(model: nn.Module, to_device: bool) -> dict[str, Tensor]:
     """Fills in the placeholders of a state dict. Parents go first, as they put back those of children."""
-    state = model.state_dict()
-    for path, module in model.named_modules(remove_duplicate=False):
+    # It takes the name of any tensor of the module's, and can tell only a module that has a name.
+    state = model.state_dict(prefix="model.")
+    for path, module in model.named_modules(prefix="model", remove_duplicate=False):
         if hook := offloading_hook(module):
             where = [hook.execution_device] if to_device else []
-            # It takes the name of any tensor of the module's.
-            modeling.get_state_dict_from_offload(
-                module, f"{path}.weight" if path else "weight", state, *where
-            )
-    return state
+            modeling.get_state_dict_from_offload(module, f"{path}.weight", state, *where)
+    return {name.removeprefix("model."): value for name, value in state.items()}

@@ -149,12 +149,17 @@ class CacheDit(Adapter):
             return targets if reason else ()
 
         may_stay = note()
+        starts_on = {each.device for each in (*part.parameters(), *part.buffers()) if each.is_cuda}
         if "mode" in self.route:
             model.eval()
         if "via" in self.route:
             handle = cache_dit.layerwise_cpu_offload(source, **arguments)
         else:
             handle = cache_dit.layerwise_offload(source, **arguments)
+        if "non_blocking" in arguments:
+            # Whoever asks for that must wait for the copies to the host, before another device reads them.
+            for other in starts_on - {device}:
+                torch.cuda.synchronize(other)
         vars(model).setdefault(_CALLS, []).append(_Call(source, handle, may_stay, note))
 
     def before_forward(self, model: nn.Module) -> None:
