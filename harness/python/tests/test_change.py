@@ -3,6 +3,7 @@ import runpy
 import sys
 
 import pytest
+from offcheck import Adapter
 from offcheck.models import specimen
 from offcheck.worker.change.compare import between
 from offcheck.worker.change.watch import ChangeWatch
@@ -85,8 +86,8 @@ def test_the_watch_notes_what_runs_and_leaves_another_tracer_its_lines(tmp_path)
     new = OLD.replace("return None", "return 0")
     (file := tmp_path / "lib.py").write_text(new)
     statements = [{"path": str(file), **it} for it in between(OLD.encode(), new.encode())[0]]
-    (tmp_path / "statements").write_text(json.dumps(statements))
-    store, watch, others = runpy.run_path(str(file))["Store"](), ChangeWatch(), set()
+    (tmp_path / "statements").write_text(json.dumps({"statements": statements, "functions": []}))
+    store, watch, others = runpy.run_path(str(file))["Store"](), ChangeWatch(Adapter()), set()
     store.values = {}
 
     def other(frame, _event, _argument):
@@ -101,7 +102,7 @@ def test_the_watch_notes_what_runs_and_leaves_another_tracer_its_lines(tmp_path)
             store.read("")
     finally:
         sys.settrace(None)
-    ran = [statements[number] for number in watch.stop()]
+    ran = [statements[number] for number in watch.stop()["ran"]]
     assert [it["text"] for it in ran] == [
         "if key:",
         "try:",

@@ -70,8 +70,10 @@ def test_a_users_subclass_is_tested_as_its_parent_is(worker, tmp_path):
         mine = other.greeting["hello"]
         assert other.ask("real", offer={})["real"]["offer"]["generated"]
     assert "load" in mine["operations"] and "view-tie" in mine["accepts"]
-    for key in ("operations", "claims", "advisories", "rejects", "declines", "seldom"):
+    for key in ("operations", "claims", "advisories", "rejects", "declines"):
         assert mine[key] == built_in[key]
+    # What the parent does not promise of a step says nothing about a method that replaces it.
+    assert mine["seldom"] == [shape for shape in built_in["seldom"] if "offload" not in shape]
     # Its own method need not work in several processes.
     assert [*mine["accepts"], "ranks"] == built_in["accepts"]
     assert {option["operation"] for option in mine["options"] if option["stored_only"]} == {"offload"}
