@@ -75,11 +75,17 @@ def _search(
         matcher = Matcher(offcheck, symptoms, run.folder)
         for report in run.reports():
             if regressions:
-                report |= {"advisories": [], "findings": [it for it in report["findings"] if not it["known"]]}
+                report |= {"advisories": [], "findings": _new_within(report["findings"], effort.seconds)}
             found = matcher.match(report, final=report["complete"])
             if len(found) == len(bugs):
                 break
     return {bug: found.get(bug) for bug in bugs}
+
+
+def _new_within(findings: Sequence[Json], seconds: int) -> list[Json]:
+    """A search overruns its time by the imports for generated models, and by its last cases."""
+    timely = (it for it in findings if not it["known"] and it["found_after_seconds"] <= seconds)
+    return [it | {"alike": _new_within(it.get("alike", ()), seconds)} for it in timely]
 
 
 def _measures(finding: Json) -> tuple[float, int, int]:
