@@ -75,6 +75,7 @@ pub struct Worker {
 
 impl Worker {
     pub fn start(launch: &Launch, devices: Devices, limits: Limits) -> Result<Self> {
+        launch.adapter().map_or(Ok(()), |adapter| range::check_found(launch.bare_command(), adapter))?;
         let scratch = Scratch::small()?;
         let temporary = scratch.path().join("tmp");
         fs::create_dir(&temporary).map_err(Error::io("create", &temporary))?;

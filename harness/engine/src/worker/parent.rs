@@ -17,19 +17,19 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     DiskFaults, Launch, Limits, Process, Scratch, Silence, child::Child, not_working, process::Streams,
-    range, unstarted,
+    unstarted,
 };
 use crate::support::error::{Error, Result};
 
 /// By what they were started with. Each lives as long as any of its forks.
-static PARENTS: Mutex<BTreeMap<String, Weak<Parent>>> = Mutex::new(BTreeMap::new());
+static PARENTS: Mutex<BTreeMap<String, Arc<Mutex<Weak<Parent>>>>> = Mutex::new(BTreeMap::new());
 
 struct Parent {
     /// With what has gone wrong, once it can fork no more.
     process: Mutex<(Process, Option<String>)>,
     devices: Devices,
-    loads_adapter: bool,
-    _files: Option<(DiskFaults, Scratch)>,
+    /// Those of the one that has only torch. A fork of that has none, and loads its adapter.
+    files: Option<(DiskFaults, Scratch)>,
 }
 
 /// What `offcheck/worker/parent.py` is asked, and what it answers.
@@ -60,10 +60,8 @@ enum Told {
 
 /// Starts a worker, which has yet to be told `hello`.
 pub fn start(launch: &Launch, devices: Devices, limits: Limits, command: Command) -> Result<Process> {
-    let Some(adapter) = launch.adapter() else { return spawn(command, limits) };
-    range::check_found(launch.bare_command(), adapter)?;
     // CUDA does not survive a fork.
-    if devices == Devices::Cuda || !Child::can_follow_forks() {
+    if launch.adapter().is_none() || devices == Devices::Cuda || !Child::can_follow_forks() {
         return spawn(command, limits);
     }
     let first = launch.for_parent();
@@ -84,13 +82,13 @@ fn spawn(command: Command, limits: Limits) -> Result<Process> {
 }
 
 fn shared(key: String, start: impl FnOnce() -> Result<Parent>) -> Result<Arc<Parent>> {
-    let mut parents = PARENTS.lock();
-    parents.retain(|_, parent| parent.strong_count() > 0);
-    if let Some(parent) = parents.get(&key).and_then(Weak::upgrade).filter(|it| it.may_fork()) {
+    let slot = PARENTS.lock().entry(key).or_default().clone();
+    let mut slot = slot.lock();
+    if let Some(parent) = slot.upgrade().filter(|it| it.may_fork()) {
         return Ok(parent);
     }
     let parent = Arc::new(start()?);
-    parents.insert(key, Arc::downgrade(&parent));
+    *slot = Arc::downgrade(&parent);
     Ok(parent)
 }
 
@@ -103,8 +101,7 @@ impl Parent {
     }
 
     fn of(process: Process, devices: Devices, files: Option<(DiskFaults, Scratch)>) -> Self {
-        let loads_adapter = files.is_none();
-        Self { process: Mutex::new((process, None)), devices, loads_adapter, _files: files }
+        Self { process: Mutex::new((process, None)), devices, files }
     }
 
     /// One that is busy may still be importing.
@@ -119,7 +116,7 @@ impl Parent {
         let ask = Ask::Fork {
             devices: self.devices,
             adapter: launch.adapter().unwrap_or_default(),
-            loads: self.loads_adapter,
+            loads: self.files.is_none(),
             streams: streams.paths(),
             environment: set.collect(),
         };
