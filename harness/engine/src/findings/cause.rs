@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::known::Entry;
 use crate::{
-    case::{Case, Tag, real::traits},
+    case::{Case, Tag, Tags, real::traits},
     support::dice::Dice,
     worker::execute::Failure,
 };
@@ -229,9 +229,12 @@ impl Cause {
         }
     }
 
-    /// The unusual features and the options of a failure that its own case lacks.
-    pub fn extras(&self, failure: &Failure) -> Vec<Tag> {
-        failure.tags.iter().filter(|tag| tag.is_unusual_feature() && !self.failure.tags.has(*tag)).collect()
+    /// The unusual features and the options among these that its own case lacks, other than another value of an option.
+    pub fn extras(&self, tags: &Tags) -> Vec<Tag> {
+        let is_own = |tag: &Tag| {
+            self.failure.tags.has(tag.as_option().and_then(|it| Tag::of_word(it).next()).unwrap_or(*tag))
+        };
+        tags.iter().filter(|tag| tag.is_unusual_feature() && !is_own(tag)).collect()
     }
 
     /// Only what it takes to explain a failure, as one of the forms of a cause that has this count.

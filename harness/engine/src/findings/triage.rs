@@ -158,18 +158,15 @@ pub fn shrink(worker: &mut Worker, mut cause: Cause, kept: Clause) -> Result<Cau
     let started = Instant::now();
     // Sharing a process is much faster, and right unless the library keeps state between cases.
     for isolated in [false, true] {
-        let (failure, finished) = smallest(worker, &cause.failure, &[], isolated, started + reduce::TIME)?;
+        let (failure, finished) =
+            smallest(worker, &cause.failure, Goal { isolated, ..Goal::by(started + reduce::TIME) })?;
         let confirmed =
             if failure.breaks(Clause::ValidNoHang) { Some(failure) } else { recurs(worker, &[], &failure)? };
         if let Some(failure) = confirmed {
-            let reduce_seconds = started.elapsed().as_secs_f64();
-            let reduced = Cause {
-                reduced: finished,
-                reduce_seconds,
+            return Ok(Cause {
                 found_after: cause.found_after,
-                ..Cause::new(failure)
-            };
-            return if finished { with_true_needs(worker, reduced) } else { Ok(reduced) };
+                ..cause_of(worker, failure, started, finished)?
+            });
         }
     }
     Ok(Cause { shows: Shows::Sometimes, ..cause })
@@ -178,21 +175,33 @@ pub fn shrink(worker: &mut Worker, mut cause: Cause, kept: Clause) -> Result<Cau
 /// A failure reduced in the process at hand, with its true needs.
 pub fn reduced(worker: &mut Worker, failure: &Failure) -> Result<Cause> {
     let started = Instant::now();
-    let (small, finished) = smallest(worker, failure, &[], false, started + reduce::TIME)?;
+    let (small, finished) = smallest(worker, failure, Goal::by(started + reduce::TIME))?;
+    cause_of(worker, small, started, finished)
+}
+
+fn cause_of(worker: &mut Worker, small: Failure, started: Instant, finished: bool) -> Result<Cause> {
     let cause =
         Cause { reduced: finished, reduce_seconds: started.elapsed().as_secs_f64(), ..Cause::new(small) };
     if finished { with_true_needs(worker, cause) } else { Ok(cause) }
 }
 
 /// A failure reduced until it has nothing more than one of these `forms`, and without gaining the needs of any.
-pub fn apart_from(worker: &mut Worker, failure: &Failure, forms: &[Cause]) -> Result<Failure> {
-    Ok(smallest(worker, failure, forms, false, Instant::now() + reduce::TIME)?.0)
+/// Says whether there was time for that.
+pub fn apart_from(worker: &mut Worker, failure: &Failure, forms: &[Cause]) -> Result<(Failure, bool)> {
+    let deadline = Instant::now() + reduce::TIME;
+    let fitting = forms.iter().filter(|form| failure.tags.has_all(&form.needs));
+    let mut failure = failure.clone();
+    // It mostly is the nearest of them, which the few edits that take out the rest will show.
+    if let Some(nearest) = fitting.min_by_key(|form| form.extras(&failure.tags).len()) {
+        failure = smallest(worker, &failure, Goal { forms, towards: Some(nearest), ..Goal::by(deadline) })?.0;
+    }
+    smallest(worker, &failure, Goal { forms, ..Goal::by(deadline) })
 }
 
 /// The first of these forms whose needs a reduced failure has, with no other feature or option that it needs.
 pub fn same_form(worker: &mut Worker, small: &Failure, forms: &[Cause]) -> Result<Option<usize>> {
     let fitting = forms.iter().enumerate().filter(|(_, form)| small.tags.has_all(&form.needs));
-    for (nth, form) in fitting.sorted_by_key(|(_, form)| form.extras(small).len()) {
+    for (nth, form) in fitting.sorted_by_key(|(_, form)| form.extras(&small.tags).len()) {
         if !needs_more(worker, small, form)? {
             return Ok(Some(nth));
         }
@@ -205,7 +214,7 @@ fn needs_more(worker: &mut Worker, failure: &Failure, cause: &Cause) -> Result<b
     // Where a model is placed may follow from the feature, as an accelerator does from starting on one.
     let unusual = cause.needs.iter().copied().filter(|need| !need.is_setting()).collect_vec();
     let is_enough = |case: &Case| tags_of(case).has_all(&unusual);
-    for extra in cause.extras(failure) {
+    for extra in cause.extras(&failure.tags) {
         let variant = reduce::without(&failure.case, extra, &worker.capabilities).filter(is_enough);
         if let Some(variant) = variant.filter(|it| it.step_count() == failure.case.step_count())
             && attempt(worker, &variant)?.is_none()
@@ -220,10 +229,17 @@ fn needs_more(worker: &mut Worker, failure: &Failure, cause: &Cause) -> Result<b
 /// that claimed to need that place would not explain its own case.
 pub fn with_true_needs(worker: &mut Worker, cause: Cause) -> Result<Cause> {
     let (failure, mut others) = (&cause.failure, Vec::new());
-    for case in reduce::offloaded_otherwise(&up_to_failure(failure), &worker.capabilities) {
-        let alike =
-            |other: &Failure| other.step == failure.step && other.resembles(failure, failure.breaches[0].0);
+    let case = up_to_failure(failure);
+    let alike = |it: &Failure| it.step == failure.step && it.resembles(failure, failure.breaches[0].0);
+    for case in reduce::offloaded_otherwise(&case, &worker.capabilities) {
         others.extend(attempt(worker, &case)?.filter(alike));
+    }
+    // An option's value is not needed if every other one fails too.
+    for cases in reduce::other_values(&case, &worker.capabilities) {
+        let failures: Vec<_> = cases.iter().map(|case| attempt(worker, case)).try_collect()?;
+        others.extend(
+            failures.into_iter().map(|it| it.filter(alike)).collect::<Option<Vec<_>>>().into_iter().flatten(),
+        );
     }
     for possible in possible_needs(failure) {
         let mut needs = Vec::new();
@@ -237,20 +253,46 @@ pub fn with_true_needs(worker: &mut Worker, cause: Cause) -> Result<Cause> {
     Ok(cause)
 }
 
-/// The smallest form of a failure, and whether the reduction came to its end. It never gains all the needs of one
-/// of the `others`, and it stops as soon as it has nothing more than one of them.
-fn smallest(
-    worker: &mut Worker,
-    original: &Failure,
-    others: &[Cause],
+/// How far a reduction goes, and by which edits.
+#[derive(Clone, Copy)]
+struct Goal<'a> {
+    /// It never gains all the needs of one of these, and stops as soon as it has nothing more than one of them.
+    forms: &'a [Cause],
+    /// Only edits are run that keep what this form needs, and take out some of the rest.
+    towards: Option<&'a Cause>,
+    /// Whether each run gets a fresh process.
     isolated: bool,
     deadline: Instant,
-) -> Result<(Failure, bool)> {
+}
+
+impl Goal<'_> {
+    fn by(deadline: Instant) -> Self {
+        Self { forms: &[], towards: None, isolated: false, deadline }
+    }
+
+    fn is_reached(&self, tags: &Tags) -> bool {
+        self.forms.iter().any(|form| tags.has_all(&form.needs) && form.extras(tags).is_empty())
+    }
+
+    fn is_worth_a_run(&self, from: &Case, to: &Case) -> bool {
+        self.towards.is_none_or(|form| {
+            let (from, to) = (tags_of(from), tags_of(to));
+            let rest = |tags: &Tags| form.extras(tags).into_iter().map(|it| tags.count(it)).sum::<usize>();
+            rest(&to) < rest(&from) && form.needs.iter().all(|need| to.has(*need) || !from.has(*need))
+        })
+    }
+}
+
+/// The smallest form of a failure, and whether the reduction came to its end.
+fn smallest(worker: &mut Worker, original: &Failure, goal: Goal<'_>) -> Result<(Failure, bool)> {
     let (mut best, capabilities, usual) = (original.clone(), worker.capabilities.clone(), worker.limits.step);
+    let (Goal { forms: others, isolated, deadline, .. }, shortened) = (goal, up_to_failure(original));
     let mut fails = |case: &Case, limit: Duration| {
-        let is_no_more = |other: &Cause| best.tags.has_all(&other.needs) && other.extras(&best).is_empty();
-        if Instant::now() > deadline || others.iter().any(is_no_more) {
+        if Instant::now() > deadline || goal.is_reached(&best.tags) {
             return Err(None);
+        }
+        if *case != shortened && !goal.is_worth_a_run(&best.case, case) {
+            return Ok(None);
         }
         if isolated {
             worker.refresh()?;
@@ -262,14 +304,13 @@ fn smallest(
         let again = again.filter(|again| !gains(&again.tags));
         Ok(again.map(|again| best = again).map(|()| best.case.clone()))
     };
-    let shortened = up_to_failure(original);
     let started = Instant::now();
     let start = if matches!(fails(&shortened, usual), Ok(Some(_))) { &shortened } else { &original.case };
     let is_quick = original.net.is_some() && !original.breaks(Clause::ValidNoHang);
     let limit = if is_quick { usual.min(STRAY_HANG.0 + STRAY_HANG.1 * started.elapsed()) } else { usual };
     match reduce::reduce_along(start, &capabilities, |case| fails(case, limit)) {
         Ok(_) => Ok((best, true)),
-        Err(None) => Ok((best, false)),
+        Err(None) => Ok((best, Instant::now() <= deadline)),
         Err(Some(error)) => Err(error),
     }
 }

@@ -92,22 +92,28 @@ impl Source {
         self.aims && index % 2 == 1
     }
 
+    /// The same choices as those of a case that has been drawn, without these tags, unless that would be declined.
+    pub fn without(&self, index: u64, gone: &[Tag]) -> Option<(Case, Tags)> {
+        let nth = *self.lanes[(index % LANES) as usize].lock().chosen.get((index / LANES) as usize)?;
+        Some(self.candidate(index, nth, gone).1).filter(|(_, tags)| !self.is_declined(tags))
+    }
+
     /// The choices of a case, and that case.
     pub fn draw(&self, index: u64) -> Drawn {
         let mut lane = self.lanes[(index % LANES) as usize].lock();
         if let Some(nth) = lane.chosen.get((index / LANES) as usize) {
-            return self.candidate(index, *nth);
+            return self.candidate(index, *nth, &[]);
         }
         loop {
             let next = lane.chosen.len() as u64 * LANES + index % LANES;
-            let candidates = (0..DRAWS).map(|nth| (nth, self.candidate(next, nth)));
+            let candidates = (0..DRAWS).map(|nth| (nth, self.candidate(next, nth, &[])));
             let judged = candidates.filter(|(_, (_, (_, tags)))| !self.is_declined(tags));
             let score =
                 |tags: &Tags| -> u64 { lane.met.unmet(tags).iter().zip(SCORES).map(|(a, b)| a * b).sum() };
             let (nth, drawn) = judged
                 .take(if self.is_small(next) { CANDIDATES } else { 1 })
                 .max_by_key(|(_, (_, (_, tags)))| score(tags))
-                .unwrap_or_else(|| (0, self.candidate(next, 0)));
+                .unwrap_or_else(|| (0, self.candidate(next, 0, &[])));
             lane.met.note(&drawn.1.1);
             lane.chosen.push(nth);
             if next == index {
@@ -120,7 +126,7 @@ impl Source {
         self.dice(index).with("small").percent(self.small as usize)
     }
 
-    fn candidate(&self, index: u64, nth: u64) -> Drawn {
+    fn candidate(&self, index: u64, nth: u64, gone: &[Tag]) -> Drawn {
         let (mut dice, steered) = (self.dice(index), !self.is_aimed(index));
         let known = (!dice.percent(UNSTEERED) && steered).then_some(&self.known);
         let seldom = (!dice.percent(UNPROMISED) && steered).then_some(&self.capabilities.seldom);
@@ -128,7 +134,7 @@ impl Source {
         let choices = Choices::candidate(self.seed, index, nth);
         let mut choices = if self.is_small(index) { choices.small() } else { choices };
         choices.ranks = self.ranks.unwrap_or(choices.ranks);
-        let drawn = self.avoiding(&choices, &avoided, dice);
+        let drawn = self.avoiding(&choices, &avoided, gone, dice);
         (choices, drawn)
     }
 
@@ -140,16 +146,27 @@ impl Source {
         self.capabilities.declines.iter().any(|shape| tags.has_all(shape))
     }
 
-    /// The case of some choices, without one tag of each of these shapes.
-    pub fn avoiding(&self, choices: &Choices, shapes: &[&Vec<Tag>], mut dice: Dice) -> (Case, Tags) {
+    /// The case of some choices, without one tag of each of these shapes, and without all that is `gone`.
+    pub fn avoiding(
+        &self,
+        choices: &Choices,
+        shapes: &[&Vec<Tag>],
+        gone: &[Tag],
+        mut dice: Dice,
+    ) -> (Case, Tags) {
         let mut capabilities = std::borrow::Cow::Borrowed(&self.capabilities);
+        let may_go = |need: &&Tag| self.ranks.is_none() || **need != Feature::Ranks.into();
+        gone.iter().filter(may_go).for_each(|tag| capabilities.to_mut().forbid(*tag));
         loop {
             let (case, tags) = self.resolve(choices, &capabilities);
-            let may_go = |need: &&Tag| self.ranks.is_none() || **need != Feature::Ranks.into();
             let mut is_clear = true;
             for needs in shapes.iter().filter(|needs| tags.has_all(needs)) {
                 let is_left = needs.iter().all(|it| capabilities.allows(*it));
-                if let Some(need) = dice.pick(needs.iter().filter(may_go)).filter(|_| is_left) {
+                // Much else goes with a tie or a tier, so it is mostly the narrower need that goes.
+                let weight =
+                    |need: &Tag| if need.is_unusual() && *need != Feature::Tie.into() { 4 } else { 1 };
+                let need = dice.weighted(needs.iter().filter(may_go).map(|need| (weight(need), need)));
+                if let Some(need) = need.filter(|_| is_left) {
                     capabilities.to_mut().forbid(*need);
                     is_clear = false;
                 }
@@ -198,7 +215,7 @@ mod tests {
             met.tally()[1].0
         };
         let (chosen, first) =
-            (triples(&|index| source.draw(index)), triples(&|index| source.candidate(index, 0)));
+            (triples(&|index| source.draw(index)), triples(&|index| source.candidate(index, 0, &[])));
         assert!(10 * chosen > 11 * first, "{chosen} and {first}");
     }
 }

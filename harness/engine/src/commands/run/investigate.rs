@@ -2,8 +2,9 @@
 
 use itertools::Itertools;
 
-use super::job::Job;
+use super::job::{Job, Pursuit};
 use crate::{
+    case::Tag,
     findings::{
         Cause, Shows,
         baseline::Baseline,
@@ -19,9 +20,8 @@ const CAUSES_PER_SYMPTOM: usize = 8;
 /// The other forms that are listed with one cause.
 const MOST_ALIKE: usize = 24;
 /// Taking a failure apart costs many runs, so it is done to only some of those that a new cause seems to explain:
-/// of trees, so many times the square root of its count, and of real models one in so many. It always is for a
-/// known failure, since there the exit status depends on it.
-const LOOKS: u64 = 2;
+/// of real models to one in so many, and of trees to a number that grows with the square root of the cause's count
+/// and of its other forms. It always is for a known failure, since there the exit status depends on it.
 const CHECK_EVERY: u64 = 8;
 /// A tree with no more modules is quick to reduce, in one process.
 const SMALL_MODULES: usize = 6;
@@ -36,6 +36,14 @@ impl Job<'_> {
     pub(super) fn admit(&self, failure: &Failure) -> Result<()> {
         let mut fitting = self.untried.iter().filter(|known| known.covers(failure));
         fitting.try_for_each(|known| self.ledger().admit(&known.entry, failure))
+    }
+
+    /// What the first cause that may explain a failure needs. The known ones come first.
+    pub(super) fn needs_of(&self, failure: &Failure) -> Vec<Tag> {
+        let ledger = self.ledger();
+        let forms = ledger.causes.iter().flat_map(|cause| std::iter::once(cause).chain(&cause.alike));
+        let mut fitting = forms.filter(|it| it.describes(failure) && failure.tags.has_all(&it.needs));
+        fitting.find(|it| !it.advisory).map(|cause| cause.needs.clone()).unwrap_or_default()
     }
 
     pub(super) fn investigate(&mut self, failure: Failure, against: Option<&Baseline>) -> Result<()> {
@@ -154,23 +162,24 @@ impl Job<'_> {
         let found_after = self.ledger().progress();
         let is_quick = failure.case.modules.len() <= SMALL_MODULES && failure.case.ranks.is_none();
         if let Some(nth) = forms.iter().position(|form| failure.tags.has_all(&form.needs)) {
-            let (cause, looks) =
-                (&mut self.ledger().causes[indices[nth]], if self.advising { 1 } else { LOOKS });
-            if (cause.second_looks / looks).pow(2) >= cause.count || !is_quick {
+            let cause = &mut self.ledger().causes[indices[nth]];
+            let keenness = if cause.advisory { 1 } else { 2 + 3 * cause.alike.len() as u64 };
+            if cause.second_looks.pow(2) >= keenness * cause.count || !is_quick {
                 cause.meet(&failure);
                 return Ok(None);
             }
             cause.second_looks += 1;
         }
-        let small = triage::apart_from(&mut self.worker, &failure, &forms)?;
+        let (small, in_time) = triage::apart_from(&mut self.worker, &failure, &forms)?;
         if let Some(nth) = triage::same_form(&mut self.worker, &small, &forms)? {
             self.ledger().causes[indices[nth]].meet(&failure);
             return Ok(None);
         }
         // It has been kept from slipping to an old cause. If it does so now, it may still be another bug.
-        let smallest = triage::apart_from(&mut self.worker, &small, &[])?;
+        let (smallest, _) = triage::apart_from(&mut self.worker, &small, &[])?;
         match self.count(smallest, |_| true)? {
-            Ok(index) => self.list_with(index, small, found_after).map(|()| None),
+            Ok(index) if in_time => self.list_with(index, small, found_after).map(|()| None),
+            Ok(_) => Ok(None),
             Err(rest) => Ok(Some(*rest)),
         }
     }
@@ -180,7 +189,8 @@ impl Job<'_> {
         if !has_room(&self.ledger().causes[index]) {
             return Ok(());
         }
-        let (advisory, passes_on) = (self.advising, self.passed_by.clone());
+        let passes_on = if let Pursuit::Regression(name) = &self.pursuit { Some(name.clone()) } else { None };
+        let advisory = self.pursuit.is_advisory();
         let other = Cause { advisory, passes_on, reduced: true, found_after, ..Cause::new(small) };
         let other = triage::with_true_needs(&mut self.worker, other)?;
         let mut ledger = self.ledger();
@@ -194,13 +204,14 @@ impl Job<'_> {
 
     /// The causes that have the symptom of a failure, and then their other forms, each with the index of its cause.
     fn forms_like(&self, failure: &Failure, wanted: fn(&Cause) -> bool) -> (Vec<usize>, Vec<Cause>) {
-        let is_of_kind = |cause: &Cause| match self.advising {
+        let is_of_kind = |cause: &Cause| match self.pursuit.is_advisory() {
             true => cause.advisory && cause.failure.unpromised == failure.unpromised,
             false => !cause.advisory && (self.excuses || cause.known.is_none()),
         };
         let ledger = self.ledger();
         // A case that the baseline passes says more than one that it fails too, and so is not lost behind that.
-        let is_weaker = |it: &Cause| self.passed_by.is_some() && is_own_tree(it) && it.passes_on.is_none();
+        let is_weaker =
+            |it: &Cause| self.pursuit.is_regression() && is_own_tree(it) && it.passes_on.is_none();
         let fits = |(_, it): &(usize, &Cause)| wanted(it) && it.describes(failure) && !is_weaker(it);
         let causes = ledger.causes.iter().enumerate().filter(|(_, it)| is_of_kind(it));
         let others = causes.clone().flat_map(|(index, cause)| cause.alike.iter().map(move |it| (index, it)));

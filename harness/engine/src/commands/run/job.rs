@@ -47,6 +47,17 @@ pub enum Tally<'a> {
     Variation,
 }
 
+/// What the failure at hand is taken for.
+#[derive(Clone, Default, strum::EnumIs)]
+pub enum Pursuit {
+    #[default]
+    Failure,
+    /// One that fails nothing.
+    Advisory,
+    /// With the baseline that passes its case.
+    Regression(String),
+}
+
 pub struct Job<'a> {
     pub worker: Worker,
     shared: &'a Shared<'a>,
@@ -54,10 +65,8 @@ pub struct Job<'a> {
     pub(super) history: Vec<Case>,
     /// Whether known failures may excuse the failure at hand.
     pub(super) excuses: bool,
-    /// Whether the failure at hand is an advisory, and is to stay one.
-    pub(super) advising: bool,
-    /// The baseline that passes the case at hand, if that is being pursued as a regression.
-    pub(super) passed_by: Option<String>,
+    /// What its worker's lens shows.
+    pub(super) pursuit: Pursuit,
     /// Whether what the changed functions do in its cases is compared with what they do in the older code.
     pub(super) contrasts: bool,
     /// For a case that is aimed at a change, the code from before it.
@@ -79,15 +88,13 @@ impl<'a> std::ops::Deref for Job<'a> {
 
 impl<'a> Job<'a> {
     pub fn new(worker: Worker, shared: &'a Shared<'a>) -> Self {
-        let (history, passed_by, aimed_from, ran, deadline) = Default::default();
-        let (excuses, [advising, contrasts, was_fluke]) = (true, [false; 3]);
+        let (history, pursuit, contrasts, aimed_from, ran, deadline, was_fluke) = Default::default();
         Self {
             worker,
             shared,
             history,
-            excuses,
-            advising,
-            passed_by,
+            excuses: true,
+            pursuit,
             contrasts,
             aimed_from,
             ran,

@@ -6,7 +6,6 @@ mod campaign;
 mod investigate;
 mod job;
 mod models;
-mod past;
 pub mod search;
 mod settings;
 #[cfg(test)]

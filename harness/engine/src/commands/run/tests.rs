@@ -2,25 +2,29 @@
 
 use std::{fs, path::Path};
 
-use offcheck_protocol::Devices;
+use offcheck_protocol::{Devices, Operation};
 use parking_lot::Mutex;
+use rstest::rstest;
 
 use super::{
     Search,
     baselines::Baselines,
+    campaign::Source,
     job::{Job, Shared, Tally},
+    trees::{Extras, Trees},
 };
 use crate::{
-    case::{Capabilities, Case},
+    case::Case,
     commands::{console::Console, ledger::Ledger},
-    findings::{Shows, baseline::Baseline},
+    findings::{Shows, baseline::Baseline, triage},
     oracle::tags_of,
     report::{OutFolder, Report},
     support::error::Exit,
-    worker::{Worker, base, execute::Failure},
+    worker::{Worker, base},
 };
 
 const TOY: &str = include_str!("../../../tests/commands/toys/offloads.py");
+const OPTIONS: &str = "offcheck.Options('offload', flavour=['a', 'b', 'c'])";
 const CASES: [&str; 3] = [
     "modules = [{ path = 'a', kind = 'linear' }]\nsteps = [{ op = 'offload' }, { op = 'forward' }]",
     "[real]\nlayout = { way = 'offload', to = 'cpu' }\nsteps = ['forward']\nmodel.source = 'offcheck.models.sample:model'",
@@ -32,10 +36,13 @@ fn start(folder: &Path, name: &str, line: &str) -> (Search, Worker) {
     let mark = folder.join("mark").display().to_string();
     let once = format!("def once():\n    return not os.path.exists({mark:?}) and not os.mkdir({mark:?})\n");
     let planted = TOY
-        .replace("    rejects =", "    generated_models = True\n    rejects =")
+        .replace(
+            "    rejects =",
+            &format!("    generated_models = True\n    options = {OPTIONS}\n    rejects ="),
+        )
         .replace("        hosted = {}\n", &format!("        {line}\n        hosted = {{}}\n"));
     let file = folder.join(name);
-    fs::write(&file, format!("{planted}\nimport itertools, offcheck, os\nCALLS = itertools.count()\n{once}"))
+    fs::write(&file, format!("import itertools, offcheck, os\n{planted}\nCALLS = itertools.count()\n{once}"))
         .unwrap();
     let mut search = Search::new(file.to_str().unwrap());
     search.subject.devices = Devices::Cpu;
@@ -145,19 +152,35 @@ fn a_crash_that_does_not_come_again_is_the_machines() {
 }
 
 #[test]
-fn a_tree_goes_on_past_a_failure_if_that_hides_a_later_step() {
-    let folder = tempfile::tempdir().unwrap();
-    let ((search, mut worker), console) = (start(folder.path(), "now.py", "pass"), Console::default());
-    worker.capabilities = Capabilities::everything(0);
+fn a_tree_goes_on_without_the_feature_that_its_failure_needs() {
+    let (folder, console, extras) = (tempfile::tempdir().unwrap(), Console::default(), Extras::default());
+    let (search, worker) = start(folder.path(), "now.py", "if list(model.buffers()): raise RuntimeError");
     let shared = shared(&search, &worker, OutFolder::open(folder.path()).unwrap(), &console);
-    let job = Job::new(worker, &shared);
-    let steps = "{ op = 'offload', to = 'disk' }, { op = 'save' }, { op = 'read-state' }, { op = 'save' }, { op = 'forward' }";
-    let case: Case = format!("format = 1\nmodules = [{{ path = 'a', kind = 'linear' }}]\nsteps = [{steps}]")
-        .parse()
-        .unwrap();
-    let past = |step| job.past(&case, &Failure { step, ..Failure::default() }).map(|rest| rest.steps);
-    let placed_otherwise = past(0).unwrap();
-    assert!(placed_otherwise[0] != case.steps[0] && placed_otherwise[1..] == case.steps[1..]);
-    assert_eq!(past(1), Some([0, 2, 4].map(|at| case.steps[at].clone()).into()));
-    assert_eq!(past(3), None);
+    let trees = Trees::new(&search, &extras, (1, None), false, &worker, &mut shared.ledger.lock()).unwrap();
+    let mut job = Job::new(worker, &shared);
+    let counts = || {
+        let ledger = shared.ledger.lock();
+        (ledger.causes.iter().map(|it| it.count).sum::<u64>(), ledger.base.operations[&Operation::Forward])
+    };
+    let (mut failed, mut went_on) = (0, 0);
+    for number in 0..40 {
+        let before = counts();
+        trees.take(&mut job, number).unwrap();
+        failed += u32::from(counts().0 > before.0);
+        went_on += u32::from(counts().0 > before.0 && counts().1 > before.1);
+    }
+    assert!(failed > 8 && 10 * went_on > 8 * failed, "{went_on} of {failed}");
+}
+
+#[rstest]
+#[case::any("'flavour' in self.options", &["option:flavour"])]
+#[case::one("self.options.get('flavour') == 'b'", &["option:flavour", "option:flavour=b"])]
+fn a_finding_needs_the_value_of_an_option_only_if_another_passes(#[case] when: &str, #[case] needs: &[&str]) {
+    let folder = tempfile::tempdir().unwrap();
+    let mut worker = start(folder.path(), "now.py", &format!("if {when}: raise RuntimeError")).1;
+    let case = "format = 1\nmodules = [{ path = 'a', kind = 'linear' }]\n\
+                steps = [{ op = 'offload', options = { flavour = 'b' } }]";
+    let failure = triage::attempt(&mut worker, &case.parse().unwrap()).unwrap().unwrap();
+    let cause = triage::reduced(&mut worker, &failure).unwrap();
+    assert_eq!(Vec::from_iter(cause.needs.into_iter().map(String::from)), needs);
 }

@@ -2,6 +2,7 @@
 
 use std::{path::PathBuf, time::Duration};
 
+use offcheck_protocol::Operation;
 use parking_lot::Mutex;
 
 use super::{
@@ -10,13 +11,16 @@ use super::{
     job::{Job, Tally},
 };
 use crate::{
-    case::{Case, Tags},
+    case::{Case, Tag, Tags},
     commands::ledger::Ledger,
     oracle::tags_of,
     report::{self, Report},
     source::{self, Combinations, Small, stored, untaken},
     support::error::Result,
-    worker::{Worker, execute::Trial},
+    worker::{
+        Worker,
+        execute::{Failure, Trial},
+    },
 };
 
 /// So many of the cases that pass are run on a baseline too, to see what the change has fixed.
@@ -102,22 +106,29 @@ impl<'a> Trees<'a> {
         })
     }
 
-    /// Notes what a case has run, and judges what its failures hid.
-    fn go_on(&self, job: &mut Job<'_>, (mut case, mut tags): (Case, Tags), mut trial: Trial) -> Result<()> {
-        for passed in 0.. {
-            let Some(failure) = &trial.failure else {
-                trial.cut_at.is_none().then(|| self.ran.lock().note(&tags));
-                break;
-            };
+    /// Notes what a case has run. A failure ends it, so it is then made again without what that needs, or else
+    /// without the operation that failed.
+    fn go_on(&self, job: &mut Job<'_>, number: u64, mut tags: Tags, mut trial: Trial) -> Result<()> {
+        let mut gone = Vec::new();
+        while let Some(failure) = &trial.failure {
             self.ran.lock().note(&failure.tags);
-            let rest = (passed < MOST_PASSED && !job.is_over()).then(|| job.past(&case, failure)).flatten();
-            let Some((its, rest)) = rest.map(|rest| (tags_of(&rest), rest)) else { break };
-            if self.numbered.is_declined(&its) {
-                break;
+            if gone.len() == MOST_PASSED || failure.is_breakdown() || job.is_over() {
+                return Ok(());
             }
-            let Some(next) = job.examine(&rest, Tally::Extra(&Tags::default()))? else { break };
-            (tags, case, trial) = (its, rest, next);
+            let mut ways = job.needs_of(failure);
+            ways.retain(|need| need.is_unusual_feature());
+            ways.extend(hiding_operation(failure).filter(|_| ways.is_empty()).map(Tag::from));
+            let without =
+                |tag: Tag| Some((tag, self.numbered.without(number, &[&gone[..], &[tag]].concat())?));
+            let rests = ways.into_iter().filter_map(without).filter(|(_, (_, its))| *its != tags);
+            let Some((tag, (rest, its))) = rests.max_by_key(|(_, (_, its))| its.iter().count()) else {
+                return Ok(());
+            };
+            let Some(next) = job.examine(&rest, Tally::Extra(&Tags::default()))? else { return Ok(()) };
+            gone.push(tag);
+            (tags, trial) = (its, next);
         }
+        trial.cut_at.is_none().then(|| self.ran.lock().note(&tags));
         Ok(())
     }
 
@@ -128,6 +139,13 @@ impl<'a> Trees<'a> {
             .filter(|_| !job.is_over())
             .map_or(Ok(false), |(file, case)| job.survey(&case, &file).map(|()| true))
     }
+}
+
+/// The operation that has failed, if its case has others after it. A forward is in every case.
+fn hiding_operation(failure: &Failure) -> Option<Operation> {
+    let mut rest = failure.case.steps.iter().skip(failure.step).map(|step| step.op.operation());
+    let failed = rest.next().filter(|it| *it != Operation::Forward)?;
+    rest.any(|it| it != failed && it != Operation::Forward).then_some(failed)
 }
 
 impl Source for Trees<'_> {
@@ -145,7 +163,7 @@ impl Source for Trees<'_> {
         if number < CASES_FOR_FIXES {
             job.look_for_fix(&case, &trial, None)?;
         }
-        self.go_on(job, (case, tags), trial).map(|()| true)
+        self.go_on(job, number, tags, trial).map(|()| true)
     }
 
     fn finish(&self, job: &mut Job<'_>) -> Result<()> {
@@ -162,7 +180,7 @@ impl Source for Trees<'_> {
             }
             (0..VARIATION_DRAWS).find_map(|_| {
                 last = parent.varied(&mut dice);
-                let (case, tags) = self.numbered.avoiding(&last, &[], dice.clone());
+                let (case, tags) = self.numbered.avoiding(&last, &[], &[], dice.clone());
                 (!self.numbered.is_declined(&tags)).then_some(case)
             })
         }))

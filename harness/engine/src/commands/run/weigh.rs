@@ -4,7 +4,7 @@ use std::{path::Path, sync::Arc};
 
 use offcheck_protocol::Clause;
 
-use super::job::Job;
+use super::job::{Job, Pursuit};
 use crate::{
     case::Case,
     findings::{
@@ -42,7 +42,9 @@ impl Job<'_> {
             trial.failure.iter().map(|failure| (failure, None)).chain(advisories).unzip();
         for (index, answer) in baseline.ask_all(&failures)?.into_iter().enumerate() {
             let (failure, advisory) = (failures[index].clone(), clauses[index]);
-            self.through(lens(&[], advisory), |job| job.compare(&baseline, failure, answer, advisory))?;
+            self.through(lens(&[], advisory), Pursuit::Failure, |job| {
+                job.compare(&baseline, failure, answer, advisory)
+            })?;
         }
         Ok(())
     }
@@ -60,10 +62,7 @@ impl Job<'_> {
                 trial.failure = all.find(|it| it.breaks(clause) && it.unpromised == why);
                 Ok(())
             });
-            self.advising = true;
-            let ending = self.through(lens, |job| job.investigate_advisory(one));
-            self.advising = false;
-            ending
+            self.through(lens, Pursuit::Advisory, |job| job.investigate_advisory(one))
         })
     }
 
@@ -107,7 +106,9 @@ impl Job<'_> {
             Answer::Differs => {
                 let asked = baseline.clone();
                 let unlike = move |failure: &Failure| Ok(asked.ask(failure)? != Answer::FailsAlike);
-                self.through(keeping(unlike, None), |job| job.investigate(failure, Some(baseline)))
+                self.through(keeping(unlike, None), Pursuit::Failure, |job| {
+                    job.investigate(failure, Some(baseline))
+                })
             }
         }
     }
@@ -133,11 +134,8 @@ impl Job<'_> {
 
     /// Investigates a regression along cases that the baselines pass, so that it cannot turn into an old bug.
     fn pursue(&mut self, baselines: &[Arc<Baseline>], failure: Failure, advisory: Advisory) -> Result<()> {
-        self.passed_by = Some(baselines[0].name.clone());
-        let ending =
-            self.through(lens(baselines, advisory), |job| job.investigate(failure, Some(&baselines[0])));
-        self.passed_by = None;
-        ending
+        let pursuit = Pursuit::Regression(baselines[0].name.clone());
+        self.through(lens(baselines, advisory), pursuit, |job| job.investigate(failure, Some(&baselines[0])))
     }
 
     /// Notes whether the baseline passes the case of a cause and, unless it fails alike, the lines which differ.
@@ -157,10 +155,15 @@ impl Job<'_> {
         self.ledger().causes.iter().any(|cause| cause.is_new() && cause.describes(failure))
     }
 
-    fn through(&mut self, lens: Lens, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        let outer = self.worker.lens.replace(lens);
+    fn through(
+        &mut self,
+        lens: Lens,
+        pursuit: Pursuit,
+        work: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let outer = (self.worker.lens.replace(lens), std::mem::replace(&mut self.pursuit, pursuit));
         let ending = work(self);
-        self.worker.lens = outer;
+        (self.worker.lens, self.pursuit) = outer;
         ending
     }
 

@@ -1,6 +1,7 @@
 //! Making a failing case as small as it can be while it fails in the same way.
 
 mod devices;
+mod owners;
 mod ranks;
 mod real;
 mod steps;
@@ -10,6 +11,7 @@ mod tree;
 use std::{cell::OnceCell, collections::HashSet, path::Path, time::Duration};
 
 use itertools::Itertools;
+use offcheck_protocol::Setting;
 
 use crate::{
     case::{Capabilities, Case, Tag, Tags, real::RealCase},
@@ -54,12 +56,13 @@ const TREE_PASSES: &[Pass] = &[
     tree::hoist,
     steps::simplify,
     tree::simplify,
+    owners::all,
     tree::rename,
 ];
 const TREE: Edits = Edits {
     passes: TREE_PASSES,
     removals: TREE_PASSES,
-    gentle: &[ranks::fewer, steps::simplify, tree::drop_tensors, tree::simplify, tree::rename],
+    gentle: &[ranks::fewer, steps::simplify, owners::all, tree::drop_tensors, tree::simplify, tree::rename],
     nearby: &[
         ranks::fewer,
         steps::simplify,
@@ -212,16 +215,11 @@ pub(crate) fn without(case: &Case, unwanted: Tag, capabilities: &Capabilities) -
         };
         let best_of = |pass: &Pass| current.edits(&[*pass], capabilities).filter(lessens).max_by_key(kept);
         let Edits { gentle, removals, .. } = Edits::of(case);
-        let whole =
-            gentle.iter().filter_map(best_of).find(|next| plain(next) && next.size[0] == current.size[0]);
+        let is_whole = |next: &Candidate| plain(next) && next.size[0] == current.size[0];
+        let whole = gentle.iter().rev().filter_map(best_of).filter(is_whole).max_by_key(kept);
         current = whole.or_else(|| removals.iter().filter_map(best_of).max_by_key(kept))?;
     }
     Some(current.case)
-}
-
-/// The case without the steps that have lost their meaning, if the backend can then run it.
-pub(crate) fn valid(case: Case, capabilities: &Capabilities) -> Option<Case> {
-    Candidate::new(case, capabilities).map(|valid| valid.case)
 }
 
 /// The cases that one edit makes of this one, those of the gentlest edits first.
@@ -239,6 +237,23 @@ pub(crate) fn offloaded_otherwise(case: &Case, capabilities: &Capabilities) -> V
         .filter(|next| next.size[0] == case.size[0] && next.is_as_usual_as(&case))
         .map(|next| next.case)
         .collect()
+}
+
+/// For each option of a tree's steps, the case with every other value that is generated for it.
+pub(crate) fn other_values(case: &Case, capabilities: &Capabilities) -> Vec<Vec<Case>> {
+    let mut all = Vec::new();
+    for (index, step) in case.steps.iter().enumerate() {
+        let offered = capabilities.options.iter().filter(|it| it.operation == step.op.operation());
+        for (option, own) in offered.filter_map(|it| Some((it, step.options.get(&it.name)?))) {
+            let with = |value: &Setting| {
+                let mut other = case.clone();
+                other.steps[index].options.insert(option.name.clone(), value.clone());
+                other
+            };
+            all.push(option.values.iter().filter(|value| *value != own).map(with).collect());
+        }
+    }
+    all
 }
 
 /// The modules of a case, not counting a root that only holds them.

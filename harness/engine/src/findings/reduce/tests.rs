@@ -108,3 +108,37 @@ fn taking_a_feature_out_brings_no_other_oddity_in() {
     assert!(rest.has(Operation::ReadState));
     assert_eq!(rest.iter().find(|tag| tag.is_unusual() && !before.has(*tag)), None);
 }
+
+/// A need would otherwise be laid at a feature that only went along with another.
+#[rstest::rstest]
+#[case::a_name(Feature::OverlappingNames, &[Feature::RootTensor, Feature::Buffer])]
+#[case::a_role(Feature::Buffer, &[Feature::RootTensor, Feature::OverlappingNames])]
+#[case::an_owner(Feature::RootTensor, &[Feature::Buffer])]
+fn one_feature_of_a_tensor_goes_without_the_others(#[case] unwanted: Feature, #[case] kept: &[Feature]) {
+    let case: Case = r#"
+        format = 1
+        modules = [{ path = "a", kind = "linear", bias = false }]
+        tensors = [{ path = "scale", role = "buffer" }]
+        steps = [{ op = "offload", to = "cpu" }, { op = "forward" }]"#
+        .parse()
+        .unwrap();
+    let rest = survey(&without(&case, unwanted.into(), &Capabilities::everything(2)).unwrap()).unwrap();
+    assert!(!rest.has(unwanted) && kept.iter().all(|it| rest.has(*it)), "{rest:?}");
+}
+
+#[rstest::rstest]
+#[case::a_tie_on_the_root(&[Feature::BufferTie], &["buffer", "tie", "buffer-tie"])]
+#[case::a_root_that_is_a_layer(&[Feature::RootTensor], &["root-tensor"])]
+fn nothing_unusual_stays_for_want_of_another_owner(#[case] needs: &[Feature], #[case] left: &[&str]) {
+    let case: Case = r#"
+        format = 1
+        modules = [{ path = "", kind = "linear" }]
+        tensors = [{ path = "0", role = "buffer" }, { path = "1", role = "buffer" }]
+        ties = [["0", "1"]]
+        steps = [{ op = "dispatch", map = { "" = "disk" } }]"#
+        .parse()
+        .unwrap();
+    let small = reduced(&case, &Vec::from_iter(needs.iter().copied().map(Tag::from)));
+    let tags = survey(&small).unwrap();
+    assert_eq!(Vec::from_iter(tags.iter().filter(|it| it.is_unusual()).map(String::from)), left, "{small}");
+}

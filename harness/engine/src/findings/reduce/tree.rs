@@ -64,7 +64,7 @@ pub fn remove(case: &mut Case, gone: &[String]) {
     relocate(case, &|at| (!is_gone(&gone, at)).then(|| at.to_owned()));
 }
 
-fn rename_prefix(case: &mut Case, from: &str, to: &str) {
+pub fn rename_prefix(case: &mut Case, from: &str, to: &str) {
     relocate(case, &|at| {
         Some(path::relative(at, from).map_or_else(|| at.to_owned(), |rest| path::join(to, rest)))
     });
@@ -205,9 +205,18 @@ fn move_out(case: &mut Case, from: &str, to: &str) {
 }
 
 /// The first letter that nothing in the case is called.
-fn unused_name(case: &Case) -> String {
+pub fn unused_name(case: &Case) -> String {
+    first_unused(case, 'a')
+}
+
+/// The same from a letter on that is no part of `weight` or `bias`, with which a tensor's name would overlap.
+pub fn unused_tensor_name(case: &Case) -> String {
+    first_unused(case, 'j')
+}
+
+fn first_unused(case: &Case, first: char) -> String {
     let used: BTreeSet<_> = case.paths().flat_map(|at| at.split('.')).collect();
-    let names = ('a'..='z').map(String::from).chain((0..).map(|index| format!("n{index}")));
+    let names = (first..='z').map(String::from).chain((0..).map(|index| format!("n{index}")));
     names.into_iter().find(|name| !used.contains(name.as_str())).unwrap_or_default()
 }
 
@@ -312,8 +321,9 @@ fn make_plain(case: &mut Case, at: &str) {
 pub fn rename(case: &Case) -> Vec<Edit> {
     let tensors =
         case.tensors.iter().map(|spec| spec.path.clone()).filter(|at| path::split(at).1 != "weight");
-    let rename = |at: String| -> Edit {
-        Box::new(move |case| rename_prefix(case, &at, &path::join(path::split(&at).0, &unused_name(case))))
+    let rename = |at: String, name: fn(&Case) -> String| {
+        edit(move |case| rename_prefix(case, &at, &path::join(path::split(&at).0, &name(case))))
     };
-    module_paths(case).into_iter().chain(tensors).map(rename).collect()
+    let modules = module_paths(case).into_iter().map(|at| rename(at, unused_name));
+    modules.chain(tensors.map(|at| rename(at, unused_tensor_name))).collect()
 }

@@ -10,6 +10,9 @@ use crate::{
     support::{dice::Dice, path},
 };
 
+/// A small case takes the map with the most targets among so many.
+const MAP_DRAWS: usize = 3;
+
 /// The accelerators that a case uses.
 pub fn accelerators(swarm: &Swarm<'_>) -> Vec<Device> {
     unusual_accelerators(swarm).unwrap_or_else(|| first_accelerators(swarm))
@@ -41,10 +44,10 @@ pub fn any_device(swarm: &Swarm<'_>, dice: &mut Dice) -> Device {
 
 /// The targets that one map draws from.
 fn palette(swarm: &Swarm<'_>, dice: &mut Dice) -> Vec<Target> {
-    if swarm.tries(Feature::OneDevice, 20, dice) {
+    if dice.percent(20) && swarm.wants(Feature::OneDevice) {
         return vec![Target::Device(any_device(swarm, dice))];
     }
-    if swarm.tries(Feature::AllDisk, 15, dice) {
+    if dice.percent(15) && swarm.wants(Feature::AllDisk) {
         return vec![Target::Disk];
     }
     let accelerators = accelerators(swarm)
@@ -63,9 +66,15 @@ fn palette(swarm: &Swarm<'_>, dice: &mut Dice) -> Vec<Target> {
 
 /// A map that covers every tensor.
 pub fn valid_map(net: &Net, swarm: &Swarm<'_>, dice: &mut Dice) -> DeviceMap {
+    let palette = palette(swarm, dice);
+    // A small tree has few keys, and its ties join those. Most of its maps would have one target.
+    let maps = (0..if swarm.small { MAP_DRAWS } else { 1 }).map(|_| map_from(&palette, net, swarm, dice));
+    maps.max_by_key(|map| BTreeSet::from_iter(map.values()).len()).unwrap_or_default()
+}
+
+fn map_from(palette: &[Target], net: &Net, swarm: &Swarm<'_>, dice: &mut Dice) -> DeviceMap {
     let mut keys = Vec::new();
     choose_keys(net, "", net.root, swarm, dice, &mut keys);
-    let palette = palette(swarm, dice);
     let (count, first) = (palette.len(), dice.below(palette.len()));
     // The first keys go through the palette, so that a map of several targets really has several.
     let target = |index| palette[if index < count { (first + index) % count } else { dice.below(count) }];

@@ -181,10 +181,12 @@ impl Choices {
     /// one bug in the way of another.
     pub(crate) fn small(mut self) -> Self {
         let mut dice = Dice::new(self.swarm).with("small");
+        // A map of three targets takes three layers, and a planner needs something to split.
+        let (least, most, ties) = dice.one_of([(0, 2, 2), (2, 5, 4)]);
         let sizes = [
-            (&mut self.modules, 0, 3),
+            (&mut self.modules, least, most),
             (&mut self.tensors, 0, 3),
-            (&mut self.ties, 0, 2),
+            (&mut self.ties, 0, ties),
             (&mut self.steps, 1, 4),
         ];
         for (draws, least, most) in sizes {

@@ -88,7 +88,7 @@ impl<'a> Proposer<'a> {
                 let add = |before| Op::AddHook { module: module.clone(), before };
                 return Some(vec![
                     add(self.tries(Feature::HookBefore, 50)),
-                    add(false),
+                    add(!swarm.capabilities.allows(Feature::HookAfter)),
                     Op::RemoveHook { module },
                 ]);
             }
@@ -176,10 +176,13 @@ impl<'a> Proposer<'a> {
                 let dtype =
                     self.tries(Feature::PlannedCast, 45).then(|| self.dice.one_of([DType::F16, DType::Bf16]));
                 // A planner's bugs lie in narrow ranges of budgets, and a small tree is quick to plan again.
-                let others =
-                    maps::sweep(net, swarm, if swarm.small { PLANS } else { 0 }, self.dice).into_iter();
+                let mut all = maps::sweep(net, swarm, if swarm.small { PLANS } else { 0 }, self.dice);
+                all.push(budgets);
+                // The last is the one that is used.
+                let last = all.len() - 1;
+                all.swap(if self.dice.percent(60) { self.dice.below(last + 1) } else { last }, last);
                 let plan = |budgets| Op::Plan { budgets, no_split: no_split.clone(), dtype };
-                let mut ops: Vec<_> = others.chain([budgets]).map(plan).collect();
+                let mut ops: Vec<_> = all.into_iter().map(plan).collect();
                 ops.push(if self.dice.percent(40) {
                     self.load(None, false, buffers, Vec::new())
                 } else {

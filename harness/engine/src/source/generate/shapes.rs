@@ -5,7 +5,7 @@ use offcheck_protocol::{Device, Feature, Kind, NodeStyle, Operation, Role, Tier}
 use super::{
     Swarm, maps,
     steps::Sequence,
-    tree::{free_path, kind_at, push, real_modules},
+    tree::{free_path, insert, kind_at, push, real_modules},
 };
 use crate::{
     case::{Case, ModuleSpec, Op, Step, TensorSpec},
@@ -84,16 +84,6 @@ fn new_child(case: &Case, swarm: &Swarm<'_>, dice: &mut Dice) -> String {
     let holds = |at: &String| matches!(kind_at(case, at), Kind::Block | Kind::ModuleList | Kind::ModuleDict);
     let parent = dice.pick(real_modules(case).into_iter().filter(holds)).unwrap_or_default();
     free_path(case, &parent, swarm, dice)
-}
-
-/// Lists a module before any of its siblings, or after all. A list keeps its members in order.
-fn insert(case: &mut Case, spec: ModuleSpec, dice: &mut Dice) {
-    let parent = path::split(&spec.path).0;
-    let is_sibling = |other: &ModuleSpec| !other.path.is_empty() && path::split(&other.path).0 == parent;
-    let siblings = (0..case.modules.len()).filter(|index| is_sibling(&case.modules[*index]));
-    let free = kind_at(case, parent) != Kind::ModuleList;
-    let before = dice.pick(siblings).filter(|_| free && dice.percent(70));
-    case.modules.insert(before.unwrap_or(case.modules.len()), spec);
 }
 
 impl Sequence<'_> {

@@ -21,6 +21,8 @@ const TRIES: usize = 8;
 const FAULTY_CASES: usize = 8;
 /// How likely an operation is that has no weight of its own.
 const DEFAULT_WEIGHT: usize = 3;
+/// What is added to the weight of a small case's favourite operation.
+const FAVOUR: usize = 80;
 
 pub struct Sequence<'a> {
     pub world: World<'a>,
@@ -166,8 +168,10 @@ impl<'a> Sequence<'a> {
             }
         }
         // A backend with few operations needs all of them in every case.
-        let few =
-            swarmed.iter().filter(|(_, operation)| self.swarm.capabilities.allows(*operation)).count() <= 4;
+        let offered = swarmed.iter().map(|it| it.1).filter(|it| self.swarm.capabilities.allows(*it));
+        let few = offered.clone().count() <= 4;
+        // Each small case favours one, so that none is rare.
+        let favourite = Dice::new(self.swarm.seed).with("favourite").pick(offered);
         always
             .into_iter()
             .chain(swarmed.into_iter().filter(|(_, operation)| few || self.swarm.wants(*operation)))
@@ -175,7 +179,11 @@ impl<'a> Sequence<'a> {
                 // A small case has few steps, and gains more from a new operation. It ends with a forward anyway.
                 let is_spent =
                     operation == Forward || self.steps.iter().any(|it| it.op.operation() == operation);
-                (if self.swarm.small && !is_spent { 3 * weight } else { weight }, operation)
+                match self.swarm.small && !is_spent {
+                    true if Some(operation) == favourite => (3 * weight + FAVOUR, operation),
+                    true => (3 * weight, operation),
+                    false => (weight, operation),
+                }
             })
             .collect()
     }

@@ -4,10 +4,10 @@ use offcheck_protocol::{DType, Feature, Kind, Role, WIDTH};
 
 use super::{
     Swarm,
-    tree::{free_path, kind_at, real_modules},
+    tree::{MAX_DEPTH, free_path, insert, kind_at, real_modules},
 };
 use crate::{
-    case::{Case, TensorSpec},
+    case::{Case, ModuleSpec, TensorSpec},
     oracle::exact::is_layer,
     support::{dice::Dice, path},
 };
@@ -64,9 +64,20 @@ fn any_owner(case: &Case, swarm: &Swarm<'_>, dice: &mut Dice) -> Option<String> 
             case.modules.iter().filter_map(|spec| spec.same_as.as_ref()).any(|it| path::within(at, it));
         let has_extra = case.tensors.iter().any(|spec| path::split(&spec.path).0 == at);
         let is_inner = !at.is_empty() && !is_layer(kind_at(case, at));
-        1 + 3 * usize::from(is_shared) + 2 * usize::from(has_extra) + 2 * usize::from(is_inner)
+        // No map can split a root that has tensors, unless it has keys for them.
+        let usual = if at.is_empty() { 1 } else { 2 };
+        usual + 6 * usize::from(is_shared) + 2 * usize::from(has_extra) + 4 * usize::from(is_inner)
     };
     dice.weighted(owners(case, swarm).into_iter().map(|at| (weight(&at), at)))
+}
+
+/// A new module that is to have nothing but a tensor, as a norm or a rotary embedding does.
+fn new_holder(case: &mut Case, swarm: &Swarm<'_>, dice: &mut Dice) -> Option<String> {
+    let blocks = real_modules(case).into_iter().filter(|at| kind_at(case, at) == Kind::Block);
+    let parent = dice.pick(blocks.filter(|at| path::depth(at) < MAX_DEPTH)).filter(|_| dice.percent(20))?;
+    let at = free_path(case, &parent, swarm, dice);
+    insert(case, ModuleSpec::new(&at, Kind::Block), dice);
+    Some(at)
 }
 
 fn ballast(at: String) -> TensorSpec {
@@ -103,7 +114,7 @@ pub fn add_tensor(case: &mut Case, swarm: &Swarm<'_>, dice: &mut Dice) {
     if swarm.tries(Feature::LargeTensor, 8, dice) {
         return add_ballast(case, swarm, dice);
     }
-    let Some(owner) = any_owner(case, swarm, dice) else { return };
+    let Some(owner) = new_holder(case, swarm, dice).or_else(|| any_owner(case, swarm, dice)) else { return };
     if swarm.tries(Feature::ShadowedName, 15, dice) && add_namesakes(case, &owner, swarm, dice) {
         return;
     }
@@ -204,13 +215,18 @@ fn choose_ends(
     let (all, tied): (_, Vec<_>) = (tensors(case), case.ties.concat());
     let last_owners: Vec<_> = case.ties.last().into_iter().flatten().map(|name| owner(name)).collect();
     let untied = all.iter().filter(|spec| !tied.contains(&spec.path));
+    let nested = shape == Shape::ParentChild
+        || (shape == Shape::Large && dice.percent(60) && swarm.capabilities.allows(Feature::ParentChildTie));
+    // No map can split a root that has tensors, so a tie with a parent mostly lies further down.
+    let is_deep = |at: &str| nested && path::depth(at) > 1;
     let first = match shape {
         Shape::Group => dice.pick(all.iter().filter(|spec| tied.contains(&spec.path)))?.clone(),
         Shape::Chain | Shape::Double => {
             dice.pick(untied.clone().filter(|spec| last_owners.contains(&owner(&spec.path))))?.clone()
         }
         Shape::Buffers | Shape::Large => {
-            let at = free_path(case, &any_owner(case, swarm, dice)?, swarm, dice);
+            let deep = dice.pick(owners(case, swarm).into_iter().filter(|at| is_deep(at)));
+            let at = free_path(case, &deep.or_else(|| any_owner(case, swarm, dice))?, swarm, dice);
             let spec = match shape {
                 Shape::Buffers => TensorSpec { role: Role::Buffer, ..TensorSpec::new(at) },
                 _ => ballast(at),
@@ -221,13 +237,16 @@ fn choose_ends(
         _ => {
             let may_tie =
                 |spec: &&TensorSpec| spec.role == Role::Parameter || swarm.wants(Feature::BufferTie);
-            let weight = |spec: &TensorSpec| if case.tensors.contains(spec) { 4 } else { 1 };
+            let weight = |spec: &TensorSpec| {
+                [case.tensors.contains(spec), is_deep(&owner(&spec.path))]
+                    .map(|it| if it { 4 } else { 1 })
+                    .iter()
+                    .product()
+            };
             dice.weighted(untied.clone().filter(may_tie).map(|spec| (weight(spec), spec)))?.clone()
         }
     };
     let here = owner(&first.path);
-    let nested = shape == Shape::ParentChild
-        || (shape == Shape::Large && dice.percent(60) && swarm.capabilities.allows(Feature::ParentChildTie));
     let fits = |there: &String| match shape {
         Shape::SameModule => *there == here,
         _ if nested => *there != here && path::within(&here, there),
@@ -243,7 +262,11 @@ fn choose_ends(
     ) {
         return Some((first.path, second.path.clone()));
     }
-    let there = dice.pick(real_modules(case).into_iter().filter(|at| takes_tensors(case, at) && fits(at)))?;
+    let wanted = if nested { real_modules(case) } else { owners(case, swarm) };
+    let fitting = wanted.into_iter().filter(|at| takes_tensors(case, at) && fits(at));
+    let there = dice.weighted(fitting.map(|at| (if at.is_empty() { 1 } else { 4 }, at)));
+    let is_plain = matches!(shape, Shape::Pair | Shape::Group | Shape::Buffers);
+    let there = is_plain.then(|| new_holder(case, swarm, dice)).flatten().or(there)?;
     let twin = free_path(case, &there, swarm, dice);
     case.tensors.push(TensorSpec { path: twin.clone(), ..first.clone() });
     Some((first.path, twin))

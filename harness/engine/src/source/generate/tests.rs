@@ -28,7 +28,7 @@ fn every_feature_and_operation_is_in_at_least_one_case_in_a_hundred() {
 }
 
 #[test]
-fn small_cases_have_under_half_the_modules_and_two_of_a_kind_more_often() {
+fn small_cases_have_under_two_thirds_of_the_modules_and_two_of_a_kind_more_often() {
     let capabilities = Capabilities::everything(2);
     let measure = |prepare: fn(Choices) -> Choices| {
         let cases: Vec<_> =
@@ -37,7 +37,7 @@ fn small_cases_have_under_half_the_modules_and_two_of_a_kind_more_often() {
         (cases.iter().map(|case| case.modules.len()).sum::<usize>(), cases.iter().filter(has_pair).count())
     };
     let (usual, small) = (measure(|choices| choices), measure(Choices::small));
-    assert!(2 * small.0 < usual.0 && small.1 > usual.1, "{usual:?} and {small:?}");
+    assert!(3 * small.0 < 2 * usual.0 && small.1 > usual.1, "{usual:?} and {small:?}");
 }
 
 #[test]

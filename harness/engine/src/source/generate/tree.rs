@@ -9,7 +9,7 @@ use crate::{
     support::{dice::Dice, path},
 };
 
-const MAX_DEPTH: usize = 5;
+pub const MAX_DEPTH: usize = 5;
 /// Each is a prefix, a suffix or an inner part of another.
 const OVERLAPPING_NAMES: [&str; 6] = ["l1", "l10", "al1", "fc", "fc2", "xfcx"];
 const NUMERIC_NAMES: [&str; 4] = ["0", "1", "10", "01"];
@@ -32,12 +32,10 @@ fn plant(case: &mut Case, swarm: &Swarm<'_>, dice: &mut Dice) {
     case.dtype =
         swarm.vary(DType::F32, 35, dice, [(F16, DType::F16), (Bf16, DType::Bf16), (F64, DType::F64)]);
     case.device = swarm.vary(Device::Cpu, 20, dice, [(StartOnDevice, Device::Cuda(0))]);
-    case.reuse = swarm.vary(
-        self::AddressReuse::Never,
-        90,
-        dice,
-        [(Feature::AddressReuse, self::AddressReuse::Immediate)],
-    );
+    // It hides no other bug, so the swarm need not ration it.
+    if swarm.capabilities.allows(Feature::AddressReuse) && dice.percent(85) {
+        case.reuse = self::AddressReuse::Immediate;
+    }
     case.frozen |= swarm.tries(Frozen, 60, dice);
     case.shared_folder = swarm.tries(SharedFolder, 55, dice);
     let roots = [
@@ -172,6 +170,16 @@ pub fn push(case: &mut Case, at: String, kind: Kind, swarm: &Swarm<'_>, dice: &m
             }
         }
     }
+}
+
+/// Lists a module before any of its siblings, or after all. A list keeps its members in order.
+pub fn insert(case: &mut Case, spec: ModuleSpec, dice: &mut Dice) {
+    let parent = path::split(&spec.path).0;
+    let is_sibling = |other: &ModuleSpec| !other.path.is_empty() && path::split(&other.path).0 == parent;
+    let siblings = (0..case.modules.len()).filter(|index| is_sibling(&case.modules[*index]));
+    let free = kind_at(case, parent) != Kind::ModuleList;
+    let before = dice.pick(siblings).filter(|_| free && dice.percent(70));
+    case.modules.insert(before.unwrap_or(case.modules.len()), spec);
 }
 
 /// Equal blocks in a row, as the layers of a transformer are.

@@ -65,7 +65,7 @@ impl Designer<'_> {
         model.blocks = 1 + dice.below(3);
         let others: Vec<_> = (0..dice.below(4)).map(|_| any(dice)).collect();
         for kind in self.in_turn(Role::Layer, number).into_iter().chain(others) {
-            let share = dice.one_of([0, 0, 60]);
+            let share = dice.one_of([0, 40, 80]);
             let attributes = self.names(Role::Attribute).into_iter().filter(|_| dice.percent(share));
             let layer = Vec::from_iter([kind].into_iter().chain(attributes)).join(" ");
             if dice.percent(50) { &mut model.block } else { &mut model.after }.push(layer);

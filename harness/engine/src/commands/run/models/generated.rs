@@ -161,16 +161,12 @@ impl Visit<'_, '_> {
         {
             return case.without(failure.step);
         }
-        let ledger = self.job.ledger();
-        let cause = ledger
-            .causes
-            .iter()
-            .find(|it| !it.advisory && it.describes(failure) && failure.tags.has_all(&it.needs));
+        let needs = self.job.needs_of(failure);
         let mut conditions = case.context.outline.iter().flat_map(|outline| &outline.unpromised);
         let condition = conditions.find(|(why, _)| failure.unpromised.as_ref() == Some(why));
         let is_needed = |tag: &_| match condition {
             Some((_, words)) => words.split_whitespace().any(|word| traits::names(word, &String::from(*tag))),
-            None => cause.is_some_and(|cause| cause.needs.contains(tag)),
+            None => needs.contains(tag),
         };
         let without = |tag| reduce::without(&failure.case, tag, &self.job.worker.capabilities)?.real;
         failure.tags.iter().filter(is_needed).find_map(without)
