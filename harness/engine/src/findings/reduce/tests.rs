@@ -142,3 +142,15 @@ fn nothing_unusual_stays_for_want_of_another_owner(#[case] needs: &[Feature], #[
     let tags = survey(&small).unwrap();
     assert_eq!(Vec::from_iter(tags.iter().filter(|it| it.is_unusual()).map(String::from)), left, "{small}");
 }
+
+#[test]
+fn two_tensors_that_need_one_name_get_a_plain_one() {
+    let case: Case = r#"
+        format = 1
+        modules = [{ path = "a", kind = "linear", bias = false }]
+        tensors = [{ path = "10", role = "buffer" }, { path = "a.10" }]"#
+        .parse()
+        .unwrap();
+    let small = reduced(&case, &[Feature::ShadowedName.into()]);
+    assert!(!survey(&small).unwrap().has(Feature::NumericName), "{small}");
+}

@@ -325,5 +325,13 @@ pub fn rename(case: &Case) -> Vec<Edit> {
         edit(move |case| rename_prefix(case, &at, &path::join(path::split(&at).0, &name(case))))
     };
     let modules = module_paths(case).into_iter().map(|at| rename(at, unused_name));
-    modules.chain(tensors.map(|at| rename(at, unused_tensor_name))).collect()
+    // A bug may need two tensors to have one name, whichever it is.
+    let namesakes = tensors.clone().into_group_map_by(|at| path::split(at).1.to_owned());
+    let together = namesakes.into_values().filter(|all| all.len() > 1).sorted().map(|all| {
+        edit(move |case| {
+            let name = unused_tensor_name(case);
+            all.iter().for_each(|at| rename_prefix(case, at, &path::join(path::split(at).0, &name)));
+        })
+    });
+    modules.chain(tensors.map(|at| rename(at, unused_tensor_name))).chain(together).collect()
 }
