@@ -84,3 +84,12 @@ def test_a_hook_of_each_style_runs_until_it_is_removed(worker, tmp_path, style):
     worker.choose(recurse=True)
     worker.do("remove-hook", module="layers.0", hook=1)
     assert worker.output() == times(-2, plus=-2)
+
+
+def test_where_a_prefetched_block_module_rests_is_not_promised_once_it_is_skipped(worker, tmp_path):
+    worker.start(block({"a": linear(scaling(2)), "b": linear(scaling(-1))}, cls="Root"))
+    worker.choose(use_stream=True, block_modules="first")
+    offload(worker, tmp_path, "cpu", preload=["Root"])
+    worker.forward()
+    worker.do("set-calls", module="", calls=[])
+    assert worker.unpromised_forward()["clauses"] == ["bounded-memory.leak", "placement.parameters"]

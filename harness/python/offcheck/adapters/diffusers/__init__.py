@@ -175,7 +175,8 @@ class Diffusers(Adapter):
         groups = list(filter(None, map(group_of, model.modules())))
         if any(group.offload_leader in group.modules[1:] for group in groups):
             self.unpromised(_IN_TURN)
-        if any(group.stream for group in groups):
+        # The group of a block module has no stream of its own, and is prefetched all the same.
+        if any(group.stream or not group.onload_self for group in groups):
             reason = "groups are prefetched in the order of the first forward, and stay until they have run"
             self.unpromised(reason, "placement.parameters", "bounded-memory.leak")
 
