@@ -59,6 +59,16 @@ def test_values_are_found_under_ancestors_and_in_chains(worker, tmp_path):
     assert worker.unpromised("is-offloaded", module="inner.b")["clauses"] == ["placement.answers"]
 
 
+def test_a_shared_module_is_found_by_each_name_in_the_store_that_a_hook_makes(worker, tmp_path):
+    shared = linear(scaling(2))
+    worker.start(block({"b": shared, "a": shared}, cls="Inner"))
+    action = {"op": "offload", "module": "", "to": "cpu", "device": "cpu"}
+    action["layout"] = layout(tmp_path, preload=["Inner"])
+    worker.ask("act", model=0, action=action, options={"own_store": True, "via": "by-hand"})
+    assert worker.places() == {"b.weight": (None, "cpu"), "a.weight": (None, "cpu")}
+    assert worker.output() == times(4)
+
+
 def test_a_root_that_loads_its_subtree_is_read_by_module(worker, tmp_path):
     worker.start(block({"a": linear(scaling(2))}, cls="Inner"))
     whole = worker.look()["tensors"]["a.weight"]["value"]

@@ -49,6 +49,11 @@ def stored_by_hook(model: nn.Module, tensor: str) -> Stored | None:
     if name not in module._parameters and not offloads_buffer and not slot.is_meta:
         return None
     tier = _tier(hook.weights_map, key)
+    if tier is None and "." in key:
+        # A hook that makes its own store visits a shared module once, by its first name.
+        hooked = next(above for above, path in lineage(model, tensor) if path == key)
+        key = next(f"{path}.{name}" for path, each in hooked.named_modules() if each is module)
+        tier = _tier(hook.weights_map, key)
     # A checkpoint goes to disk in its own dtype, and the hook casts it to the slot's at each load.
     return None if tier is None else Stored(tier, lambda: hook.weights_map[key].to(slot.dtype))
 

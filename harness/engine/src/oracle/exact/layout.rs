@@ -139,7 +139,7 @@ impl World<'_> {
     pub(super) fn forward(&mut self, model: usize) -> Valid<StepPlan> {
         let net = &self.nets[model];
         let pass = forward(net, &mut self.dice())?;
-        net.check_hand_overs(pass.calls.iter().map(|(id, _)| *id))?;
+        net.check_hand_overs(&pass.entered)?;
         let device = match net.hooks {
             Hooks::None(device) | Hooks::Partial(device) => device,
             Hooks::Whole => Device::Cpu,

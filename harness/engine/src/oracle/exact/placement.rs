@@ -189,9 +189,11 @@ impl Net {
     }
 
     /// A part that runs elsewhere may hand on its output there, and only a hook would move it back.
-    pub(super) fn check_hand_overs(&self, calls: impl Iterator<Item = NodeId>) -> Valid<()> {
+    pub(super) fn check_hand_overs(&self, entered: &[NodeId]) -> Valid<()> {
         let Hooks::Partial(home) = self.hooks else { return Ok(()) };
-        let mut later = calls.map(|id| &self.nodes[id]).skip_while(|node| node.runs_on == home);
+        // A container that has tensors gets a hook, which moves its input although it computes nothing.
+        let called = entered.iter().map(|id| &self.nodes[*id]).filter(|it| it.computes() || it.has_tensors());
+        let mut later = called.skip_while(|node| node.runs_on == home).filter(|node| node.computes());
         ensure!(
             later.all(|node| !node.has_tensors() || node.policy != Some(Policy::RESIDENT))
                 && !(self.has_part_elsewhere() && self.has_graph()),
@@ -273,5 +275,28 @@ impl Hooking<'_> {
     /// Where a map's offloaded modules run.
     pub fn main_device(&self, map: &DeviceMap) -> Device {
         self.main.or_else(|| accelerators_of(map).pop_first()).unwrap_or(Device::Cpu)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rstest::rstest;
+
+    use crate::{case::Case, oracle::exact::survey};
+
+    #[rstest]
+    #[case::elsewhere("cuda:0", false)]
+    #[case::at_home("cpu", true)]
+    fn a_container_with_a_tensor_hands_its_input_on_where_it_runs(#[case] device: &str, #[case] valid: bool) {
+        let text = format!(
+            r#"
+            format = 1
+            modules = [{{ path = "s", kind = "sequential" }}, {{ path = "b", kind = "linear" }}]
+            tensors = [{{ path = "s.j" }}]
+            steps = [{{ op = "offload", module = "s", to = "cpu", device = "{device}" }}, {{ op = "forward" }}]
+            "#
+        );
+        let case: Case = toml::from_str(&text).unwrap();
+        assert_eq!(survey(&case).is_ok(), valid);
     }
 }
