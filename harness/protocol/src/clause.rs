@@ -121,7 +121,7 @@ clauses! {
             "Inputs and outputs keep their container types."
     }
     SameState [General] "tensors' values" {
-        StateNames "same-state.names" "loses or adds a tensor":
+        StateNames "same-state.names" "loses or adds a tensor, or changes its kind":
             "The model has the tensor names that it should have, each as the right kind of parameter or buffer."
         StateMetadata "same-state.metadata" "changes a tensor's dtype, shape or class":
             "Every tensor has the dtype and shape that it should have."

@@ -9,19 +9,19 @@ use super::{
     console::{Console, conclude},
     ledger::Ledger,
     remedies,
-    start::start_worker,
+    start::{start_baseline, start_worker},
 };
 use crate::{
     case::Case,
-    findings::{Cause, triage},
+    findings::{Cause, baseline::Baseline, triage},
     oracle::tags_of,
-    report::{Attempt, Report},
+    report::{self, Attempt, Report},
     source::stored,
     support::{
         error::{Error, Exit, Result},
         interrupt,
     },
-    worker::{Subject, Worker, execute},
+    worker::{Subject, Worker, base, execute},
 };
 
 /// A replay of stored cases.
@@ -37,6 +37,9 @@ pub struct Replay {
     /// Where the report goes [default: a folder in offcheck-out]
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
+    /// Fail only on what this older code does not do too. It is named as for `run`
+    #[arg(long, value_name = "BASE")]
+    pub baseline: Option<String>,
     /// Run all cases in one process, for a finding that needs earlier cases
     #[arg(long)]
     pub same_process: bool,
@@ -48,7 +51,7 @@ pub struct Replay {
 impl Replay {
     /// A replay of files or folders with every default.
     pub fn new(subject: Subject, paths: Vec<PathBuf>) -> Self {
-        Self { subject, paths, out: None, same_process: false, no_scripts: false }
+        Self { subject, paths, out: None, baseline: None, same_process: false, no_scripts: false }
     }
 }
 
@@ -68,25 +71,29 @@ fn replay_watched(options: &Replay, console: &Console) -> Result<Report> {
 }
 
 fn replay_all(options: &Replay, console: &Console, attempt: &mut Attempt) -> Result<Report> {
-    let Replay { subject, paths, same_process, no_scripts, .. } = options;
+    let Replay { subject, paths, baseline, same_process, no_scripts, .. } = options;
     let cases = stored::read_all(paths)?;
     let named = cases.iter().flat_map(|(_, case)| &case.real).flat_map(|real| real.named_code()).unique();
     console.note_code(&Vec::from_iter(named));
     let mut launch = subject.launch()?;
+    baseline.iter().try_for_each(|name| base::check(name, &launch))?;
     let models: Vec<_> = cases.iter().filter_map(|(_, case)| Some(case.origin()?.0.clone())).collect();
     if !models.is_empty() && launch.python.is_some() {
         launch = launch.for_real_models(&models)?;
     }
     let out = attempt.folder("replay")?;
     let mut worker = start_worker(subject, &launch)?;
+    let baseline = start_baseline(subject, baseline.as_ref(), &launch, 1)?
+        .map(|(source, older)| Baseline::new(source, older, &worker.capabilities));
     let mut ledger = Ledger::new(subject, &worker, out);
+    ledger.base.baseline = baseline.as_deref().map(report::Baseline::of);
     console.started(&ledger.save()?);
     let ending = cases.iter().try_for_each(|(file, case)| {
         interrupt::check()?;
         if !same_process {
             worker.refresh()?;
         }
-        match replay_one(&mut worker, case, file, !same_process, &mut ledger, console) {
+        match replay_one(&mut worker, baseline.as_deref(), case, file, !same_process, &mut ledger, console) {
             Err(Error::Backend(message)) => ledger.base.errors.push(format!("{}: {message}", file.display())),
             other => other?,
         }
@@ -98,6 +105,7 @@ fn replay_all(options: &Replay, console: &Console, attempt: &mut Attempt) -> Res
 
 fn replay_one(
     worker: &mut Worker,
+    baseline: Option<&Baseline>,
     case: &Case,
     file: &Path,
     fresh: bool,
@@ -118,10 +126,14 @@ fn replay_one(
         trial = triage::patiently(worker, |worker| execute::run(worker, case))?;
     }
     ledger.count(case, &tags, &trial);
+    if let Some(old) = baseline.map(|baseline| baseline.sift(&mut trial)).transpose()?.flatten() {
+        ledger.note_old(&old)?;
+    }
     ledger.note_replayed(file, &trial);
     trial.advisories.iter().try_for_each(|advisory| ledger.note_advisory(advisory))?;
     if let Some(failure) = trial.failure {
-        let cause = Cause { source: Some(file.to_owned()), ..Cause::new(failure) };
+        let mut cause = Cause { source: Some(file.to_owned()), ..Cause::new(failure) };
+        baseline.iter().try_for_each(|baseline| baseline.trace(worker, &mut cause))?;
         console.found();
         ledger.keep(cause)?;
     }

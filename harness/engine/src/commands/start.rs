@@ -4,7 +4,7 @@
 use std::thread;
 
 use offcheck_protocol::{
-    Action, AddressReuse, Answer, Clause, Device, Kind, Operation, Reply, Request, Status,
+    Action, AddressReuse, Answer, Clause, Device, Devices, Kind, Operation, Reply, Request, Status,
 };
 
 use crate::{
@@ -14,9 +14,16 @@ use crate::{
         invariants::{Observation, StateDiff},
     },
     report::wording::words,
-    support::{error::Result, values::decode},
-    worker::{Launch, Subject, Worker},
+    support::{
+        error::{Error, Result},
+        values::decode,
+    },
+    worker::{Launch, Subject, Worker, base},
 };
+
+/// Mostly failing cases run on a baseline, so one of its workers can serve several jobs. Those that are only
+/// forks cost so little that no job has to wait for one.
+const JOBS_PER_WORKER: usize = 3;
 
 /// Starts workers side by side, and returns them once each has passed its smoke check.
 pub fn start_workers(subject: &Subject, launch: &Launch, count: usize) -> Result<Vec<Worker>> {
@@ -26,6 +33,29 @@ pub fn start_workers(subject: &Subject, launch: &Launch, count: usize) -> Result
 pub fn start_worker(subject: &Subject, launch: &Launch) -> Result<Worker> {
     let mut worker = Worker::start(launch, subject.devices, subject.limits())?;
     smoke_check(&mut worker).map(|()| worker)
+}
+
+/// The source and the workers of `--baseline`, if it is given.
+pub fn start_baseline(
+    subject: &Subject,
+    name: Option<&String>,
+    launch: &Launch,
+    jobs: usize,
+) -> Result<Option<(base::Source, Vec<Worker>)>> {
+    let Some(name) = name else { return Ok(None) };
+    let source = base::resolve(name, launch, subject.devices)?;
+    let are_forks = source.launch.is_built_in() && subject.devices != Devices::Cuda;
+    let count = if are_forks { jobs } else { jobs.div_ceil(JOBS_PER_WORKER) };
+    let workers = start_workers(subject, &source.launch, count);
+    let unusable = |error| match error {
+        Error::Backend(problem) => {
+            let hint =
+                if name.starts_with("git:") { "\nIts commit lacks any file that git ignores." } else { "" };
+            Error::Backend(format!("the baseline does not start: {problem}{hint}"))
+        }
+        other => other,
+    };
+    Ok(Some((source, workers.map_err(unusable)?)))
 }
 
 /// Gives each item a thread, and waits for all of them.

@@ -77,7 +77,9 @@ pub struct Cause {
     pub advisory: bool,
     /// Whether the baseline fails in the same way.
     pub old: bool,
-    /// The baseline or release that passes its case.
+    /// The baseline or release that does not fail in this way.
+    pub new_since: Option<String>,
+    /// That one again, if it passes the case.
     pub passes_on: Option<String>,
     /// The lines of its case which differ there, or on one that fails it in another way.
     pub changed: Vec<ChangedLine>,

@@ -6,7 +6,7 @@ use offcheck_protocol::Clause;
 use serde::{Deserialize, Serialize};
 
 use super::wording::words;
-use crate::worker::execute::Failure;
+use crate::{findings, worker::execute::Failure};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -14,6 +14,12 @@ pub struct Baseline {
     pub name: String,
     pub version: String,
     pub fixed: Vec<Fixed>,
+}
+
+impl Baseline {
+    pub(crate) fn of(older: &findings::baseline::Baseline) -> Self {
+        Self { name: older.name.clone(), version: older.version.clone(), fixed: Vec::new() }
+    }
 }
 
 /// A case that fails on the baseline, and passes now.

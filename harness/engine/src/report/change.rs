@@ -59,14 +59,14 @@ impl Change {
         Self { variations: self.variations + other.variations, compared, differed, ..self }
     }
 
-    /// None of it is the library's own text.
-    pub(crate) fn headline(&self) -> String {
+    /// None of it is the library's own text. A run that has `found` something has seen a difference.
+    pub(crate) fn headline(&self, found: bool) -> String {
         let (left, lines) = (self.unreached.len(), count(self.lines as usize, "changed line"));
         let (is_unseen, compared) =
-            (self.compared > 0 && self.differed == 0, count(self.compared as usize, "case"));
+            (!found && self.compared > 0 && self.differed == 0, count(self.compared as usize, "case"));
         let unseen = format!(
             "No changed function returned or altered anything else than before, in {compared} compared. \
-             If one should, this run has not tested that."
+             That is right for a refactoring, but a new behaviour has gone untested."
         );
         let mut sentences = vec![match left {
             _ if self.lines + self.not_followed + self.unread_files == 0 => {

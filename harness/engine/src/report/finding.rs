@@ -119,6 +119,9 @@ impl Finding {
 pub fn findings_of(cause: &Cause, subject: &Subject, out: &Path) -> Vec<Finding> {
     let Failure { case, step, breaches, raised, stderr, net, site, rank, .. } = &cause.failure;
     let unpromised = cause.failure.unpromised.clone().filter(|_| cause.advisory);
+    let alike = |other: &Cause| {
+        findings_of(&Cause { new_since: cause.new_since.clone(), ..other.clone() }, subject, out)
+    };
     let finding = |(clause, mismatch): &(Clause, Mismatch)| {
         let [what, expected, observed] = words(*clause, mismatch);
         let what = rank.map_or(what.clone(), |rank| format!("{what} {rank}"));
@@ -165,7 +168,7 @@ pub fn findings_of(cause: &Cause, subject: &Subject, out: &Path) -> Vec<Finding>
             replay: replay_command(cause, subject, out),
             script: cause.script.as_ref().map(|_| cause.file().with_extension("py")),
             alike: match *clause == breaches[0].0 {
-                true => cause.alike.iter().flat_map(|other| findings_of(other, subject, out)).collect(),
+                true => cause.alike.iter().flat_map(alike).collect(),
                 false => Vec::new(),
             },
         }
@@ -184,6 +187,7 @@ fn replay_command(cause: &Cause, subject: &Subject, out: &Path) -> String {
         words.extend(["--same-process".into(), text(&out.join(cause.earlier_folder()))]);
     }
     words.push(text(&cause.source.clone().unwrap_or_else(|| out.join(cause.file()))));
+    words.extend(cause.new_since.iter().flat_map(|older| ["--baseline".into(), older.clone()]));
     if subject.devices != Devices::Sim {
         words.extend(["--devices".into(), subject.devices.to_string()]);
     }

@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use itertools::Itertools;
 use offcheck_protocol::{
-    Clause, Device, Line, Value,
+    Clause, Device, Line, Role, Value,
     race::{Access, AccessKind, Stream, Wait},
 };
 
@@ -110,6 +110,7 @@ fn fact(topic: &Topic, fact: &Fact, wanted: bool) -> String {
             or(*device, if wanted { "loaded on " } else { "a real tensor on " }, "a meta placeholder")
         }
         (Fact::Rest(rest), _) => or(*rest, "", NOWHERE),
+        (Fact::Role(Some(Role::NonPersistent)), _) => "a non-persistent buffer".into(),
         (Fact::Role(role), _) => or(*role, "a ", "no such tensor"),
         (Fact::Type { dtype, shape }, _) => type_of(*dtype, shape),
         (Fact::RequiresGrad(flag), _) => format!("requires_grad={flag}"),

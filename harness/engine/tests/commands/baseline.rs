@@ -159,6 +159,17 @@ fn more_damage_where_an_old_bug_strikes_too_is_new() {
     desk.write("adapter.py", &with("[]"));
     desk.write("tree.toml", "format = 1\nmodules = [{ path = 'a', kind = 'linear' }]");
     desk.offcheck(&format!("run adapter.py --baseline before --from tree.toml {SEARCH} --fail-fast"), 1);
+
+    // The replay tells the regression from the old bug, which stays when the change is undone.
+    let replay = replay_of_the_finding(&desk);
+    desk.offcheck(&replay, 1);
+    desk.write("adapter.py", &with("['bias']"));
+    desk.offcheck(&replay, 0);
+}
+
+fn replay_of_the_finding(desk: &Desk) -> String {
+    let command = findings(desk, false)[0]["replay"].as_str().unwrap().to_owned();
+    format!("{} --no-scripts --out again", &command[command.find("replay ").unwrap()..])
 }
 
 /// The toy, with a first line for its `offload`.
@@ -212,6 +223,9 @@ fn an_advisory_fails_the_run_only_if_it_held_on_the_baseline() {
         &desk.offcheck(&format!("run {bad} --baseline {good} {SEARCH} --verbose"), 1),
         &["FAILED same-state.values"],
     );
+    let replay = replay_of_the_finding(&desk);
+    desk.offcheck(&replay, 1);
+    desk.offcheck(&replay.replace("FROZEN_BUG=1", ""), 0);
 }
 
 #[test]

@@ -4,7 +4,6 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use itertools::Itertools;
-use offcheck_protocol::Devices;
 
 use super::Search;
 use crate::{
@@ -16,15 +15,11 @@ use crate::{
         version,
     },
     worker::{
-        Launch, Worker,
+        Worker,
         base::{self, Origin},
         execute::Failure,
     },
 };
-
-/// Mostly failing cases run on a baseline, so one of its workers can serve several jobs. Those that are only
-/// forks cost so little that no job has to wait for one.
-const JOBS_PER_WORKER: usize = 3;
 
 #[derive(Default)]
 pub struct Baselines {
@@ -32,28 +27,6 @@ pub struct Baselines {
     pub chosen: Option<Arc<Baseline>>,
     /// By the id of a known failure, its release, where that is not the code under test.
     releases: BTreeMap<String, Arc<Baseline>>,
-}
-
-/// The source and the workers of `--baseline`, if it is given.
-pub fn start_chosen(
-    search: &Search,
-    launch: &Launch,
-    jobs: usize,
-) -> Result<Option<(base::Source, Vec<Worker>)>> {
-    let Some(name) = &search.baseline else { return Ok(None) };
-    let source = base::resolve(name, launch, search.subject.devices)?;
-    let are_forks = source.launch.is_built_in() && search.subject.devices != Devices::Cuda;
-    let count = if are_forks { jobs } else { jobs.div_ceil(JOBS_PER_WORKER) };
-    let workers = start_workers(&search.subject, &source.launch, count);
-    let unusable = |error| match error {
-        Error::Backend(problem) => {
-            let hint =
-                if name.starts_with("git:") { "\nIts commit lacks any file that git ignores." } else { "" };
-            Error::Backend(format!("the baseline does not start: {problem}{hint}"))
-        }
-        other => other,
-    };
-    Ok(Some((source, workers.map_err(unusable)?)))
 }
 
 impl Baselines {

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 pub use super::trees::Extras;
 use super::{
     Search,
-    baselines::{self, Baselines},
+    baselines::Baselines,
     campaign::{self, Source},
     job::{Job, Shared},
     models::{self, Generated, Models, Plan},
@@ -24,7 +24,12 @@ use super::{
 };
 use crate::{
     case::{Case, Tag},
-    commands::{console::Console, ledger::Ledger, remedies, start::start_workers},
+    commands::{
+        console::Console,
+        ledger::Ledger,
+        remedies,
+        start::{start_baseline, start_workers},
+    },
     findings::{
         baseline::Baseline,
         known::{Known, KnownFile},
@@ -82,7 +87,8 @@ fn run_in(attempt: &mut Attempt, search: &Search, extras: &Extras<'_>, console: 
     let mut tested = launch.clone();
     tested.coverage = search.coverage.then(Default::default);
     let (workers, chosen) = thread::scope(|threads| {
-        let chosen = threads.spawn(|| baselines::start_chosen(search, &launch, jobs));
+        let chosen =
+            threads.spawn(|| start_baseline(&search.subject, search.baseline.as_ref(), &launch, jobs));
         (
             start_workers(&search.subject, &tested, jobs),
             chosen.join().unwrap_or_else(|panic| resume_unwind(panic)),
@@ -96,11 +102,7 @@ fn run_in(attempt: &mut Attempt, search: &Search, extras: &Extras<'_>, console: 
     (ledger.base.seed, ledger.base.shard) = (Some(seed), search.shard);
     ledger.base.cases_asked = search.cases_asked();
     ledger.base.from_digest = tree.as_ref().map(|tree| format!("{:016x}", tree.fingerprint()));
-    ledger.base.baseline = chosen.as_ref().map(|chosen| report::Baseline {
-        name: chosen.name.clone(),
-        version: chosen.version.clone(),
-        fixed: Vec::new(),
-    });
+    ledger.base.baseline = chosen.as_deref().map(report::Baseline::of);
     let watch_change = |older: Option<&Arc<Baseline>>, workers: &mut [Worker]| {
         let watch = Watch::new(&mut workers[0], older.map_or(&[], |older| &older.source.folders))?;
         workers.iter_mut().for_each(|worker| worker.watch.clone_from(&watch));

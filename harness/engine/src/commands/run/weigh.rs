@@ -8,9 +8,7 @@ use super::job::{Job, Pursuit};
 use crate::{
     case::Case,
     findings::{
-        Cause,
         baseline::{Answer, Baseline},
-        changed::changed_lines,
         triage,
     },
     oracle::tags_of,
@@ -136,19 +134,6 @@ impl Job<'_> {
     fn pursue(&mut self, baselines: &[Arc<Baseline>], failure: Failure, advisory: Advisory) -> Result<()> {
         let pursuit = Pursuit::Regression(baselines[0].name.clone());
         self.through(lens(baselines, advisory), pursuit, |job| job.investigate(failure, Some(&baselines[0])))
-    }
-
-    /// Notes whether the baseline passes the case of a cause and, unless it fails alike, the lines which differ.
-    pub(super) fn trace(&mut self, baseline: &Baseline, cause: &mut Cause) -> Result<()> {
-        let answer = baseline.ask(&cause.failure)?;
-        if answer == Answer::Differs {
-            baseline.lead_with_news(&mut cause.failure)?;
-        }
-        if answer != Answer::FailsAlike {
-            cause.changed = changed_lines(&mut self.worker, baseline, &cause.failure.case)?;
-            cause.passes_on = (answer == Answer::Passes).then(|| baseline.name.clone());
-        }
-        Ok(())
     }
 
     fn has_finding_like(&self, failure: &Failure) -> bool {

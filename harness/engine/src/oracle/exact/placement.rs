@@ -296,7 +296,7 @@ mod tests {
             steps = [{{ op = "offload", module = "s", to = "cpu", device = "{device}" }}, {{ op = "forward" }}]
             "#
         );
-        let case: Case = toml::from_str(&text).unwrap();
+        let case: Case = text.parse().unwrap();
         assert_eq!(survey(&case).is_ok(), valid);
     }
 }

@@ -66,7 +66,7 @@ impl<'a> View<'a> {
                 tally => models::tally(&report.models),
                 omissions => Serde(models::omissions(&report.models)),
             },
-            change => report.change.as_ref().map(|it| context! { headline => it.headline(), unreached => it.shown() }),
+            change => report.change.as_ref().map(|it| context! { headline => it.headline(report.exit() == Exit::Violated), unreached => it.shown() }),
             combinations => report.combinations.map(|it| it.sentence()),
             coverage => report.coverage.as_ref().map(|it| context! { headline => it.headline(), gaps => Serde(it.gaps()) }),
             unstarted => "The run did not start, so nothing was tested.",

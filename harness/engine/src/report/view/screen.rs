@@ -159,7 +159,7 @@ fn untested(report: &Report) -> Vec<String> {
 fn change(report: &Report) -> (Option<String>, Vec<String>) {
     let lines =
         report.change.iter().flat_map(|change| change.shown()).map(|it| cut(&format!("- {it}"), WIDTH));
-    (report.change.as_ref().map(|change| change.headline()), lines.collect())
+    (report.change.as_ref().map(|change| change.headline(report.exit() == Exit::Violated)), lines.collect())
 }
 
 fn counts(report: &Report) -> String {
