@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     case::Case,
-    findings::{Cause, baseline::Baseline, triage},
+    findings::{Cause, baseline::Baseline, changed, triage},
     oracle::tags_of,
     report::{self, Attempt, Report},
     source::stored,
@@ -129,11 +129,14 @@ fn replay_one(
     if let Some(old) = baseline.map(|baseline| baseline.sift(&mut trial)).transpose()?.flatten() {
         ledger.note_old(&old)?;
     }
+    let mut cause = trial.failure.take().map(|it| Cause { source: Some(file.to_owned()), ..Cause::new(it) });
+    if let Some((cause, baseline)) = cause.as_mut().zip(baseline) {
+        changed::trace(worker, baseline, cause)?;
+    }
+    trial.failure = cause.as_ref().map(|cause| cause.failure.clone());
     ledger.note_replayed(file, &trial);
     trial.advisories.iter().try_for_each(|advisory| ledger.note_advisory(advisory))?;
-    if let Some(failure) = trial.failure {
-        let mut cause = Cause { source: Some(file.to_owned()), ..Cause::new(failure) };
-        baseline.iter().try_for_each(|baseline| baseline.trace(worker, &mut cause))?;
+    if let Some(cause) = cause {
         console.found();
         ledger.keep(cause)?;
     }

@@ -8,7 +8,7 @@ use std::sync::{
 use offcheck_protocol::{Clause, Feature};
 use parking_lot::{Mutex, MutexGuard};
 
-use super::{Cause, changed::changed_lines, reduce, triage};
+use super::{reduce, triage};
 use crate::{
     case::{Capabilities, Case, Tags},
     oracle::{
@@ -131,20 +131,6 @@ impl Baseline {
         self.ask_on(&mut *self.worker()?, failure)
     }
 
-    /// Notes whether it passes the case of a cause and, unless it fails alike, the lines which differ.
-    pub fn trace(&self, tested: &mut Worker, cause: &mut Cause) -> Result<()> {
-        let answer = self.ask(&cause.failure)?;
-        if answer == Answer::Differs {
-            self.lead_with_news(&mut cause.failure)?;
-        }
-        if answer != Answer::FailsAlike {
-            cause.changed = changed_lines(tested, self, &cause.failure.case)?;
-            cause.passes_on = (answer == Answer::Passes).then(|| self.name.clone());
-            cause.new_since = Some(self.name.clone());
-        }
-        Ok(())
-    }
-
     /// Leaves in a trial, as its failure, only what is new. Returns the failure that it had, if that is old.
     pub fn sift(&self, trial: &mut Trial) -> Result<Option<Failure>> {
         let is_old = trial.failure.as_ref().map(|it| self.ask(it)).transpose()? == Some(Answer::FailsAlike);
@@ -159,7 +145,7 @@ impl Baseline {
     }
 
     /// Where both sides fail at one step, puts first what only the code under test breaks.
-    fn lead_with_news(&self, failure: &mut Failure) -> Result<()> {
+    pub fn lead_with_news(&self, failure: &mut Failure) -> Result<()> {
         let theirs = self.at_step_of(failure)?;
         failure.breaches.sort_by_key(|(clause, _)| theirs.as_ref().is_some_and(|it| it.breaks(*clause)));
         Ok(())

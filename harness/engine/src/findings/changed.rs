@@ -8,7 +8,10 @@ use std::{
 
 use similar::{ChangeTag, TextDiff};
 
-use super::{baseline::Baseline, cause::ChangedLine};
+use super::{
+    baseline::{Answer, Baseline},
+    cause::{Cause, ChangedLine},
+};
 use crate::{
     case::Case,
     support::error::Result,
@@ -18,8 +21,22 @@ use crate::{
 /// A rewrite of the whole library says nothing about one finding.
 const MOST_LINES: usize = 12;
 
+/// Notes whether the baseline passes the case of a cause and, unless it fails alike, the lines which differ.
+pub fn trace(tested: &mut Worker, baseline: &Baseline, cause: &mut Cause) -> Result<()> {
+    let answer = baseline.ask(&cause.failure)?;
+    if answer == Answer::Differs {
+        baseline.lead_with_news(&mut cause.failure)?;
+    }
+    if answer != Answer::FailsAlike {
+        cause.changed = changed_lines(tested, baseline, &cause.failure.case)?;
+        cause.passes_on = (answer == Answer::Passes).then(|| baseline.name.clone());
+        cause.new_since = Some(baseline.name.clone());
+    }
+    Ok(())
+}
+
 /// In the order of a diff.
-pub fn changed_lines(tested: &mut Worker, baseline: &Baseline, case: &Case) -> Result<Vec<ChangedLine>> {
+fn changed_lines(tested: &mut Worker, baseline: &Baseline, case: &Case) -> Result<Vec<ChangedLine>> {
     let now = execute::lines(tested, case)?.unwrap_or_default();
     let before = execute::lines(&mut *baseline.worker()?, case)?.unwrap_or_default();
     let ran = now.iter().map(|line| (false, line)).chain(before.iter().map(|line| (true, line)));

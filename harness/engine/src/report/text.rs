@@ -122,8 +122,10 @@ pub fn answer(report: &Report) -> String {
 pub fn excused(report: &Report) -> Vec<String> {
     let known = by_cause(&report.findings).filter(|group| group[0].known);
     let (listed, old): (Vec<_>, Vec<_>) = known.partition(|group| group[0].reason.is_some());
-    let since = |Baseline { name, fixed, .. }: &Baseline| {
-        format!("{} old and {} fixed since {}", old.len(), fixed.len(), plain(name))
+    let since = |Baseline { name, fixed, .. }: &Baseline| match report.seed {
+        Some(_) => format!("{} old and {} fixed since {}", old.len(), fixed.len(), plain(name)),
+        // A replay does not look for fixes.
+        None => format!("{} that {} has too", count(old.len(), "failure"), plain(name)),
     };
     let listed = (!listed.is_empty()).then(|| count(listed.len(), "known failure"));
     listed.into_iter().chain(report.baseline.as_ref().map(since)).collect()

@@ -8,7 +8,7 @@ use crate::{
     findings::{
         Cause, Shows,
         baseline::Baseline,
-        full_size, neighbour,
+        changed, full_size, neighbour,
         triage::{self, Explanation},
     },
     support::error::Result,
@@ -68,7 +68,7 @@ impl Job<'_> {
         let mut reduced = self.reduce(&cause)?;
         reduced.iter_mut().for_each(|reduced| reduced.keep_example(&failure));
         if let Some((cause, baseline)) = reduced.as_mut().zip(against) {
-            baseline.trace(&mut self.worker, cause)?;
+            changed::trace(&mut self.worker, baseline, cause)?;
         }
         if let Some(cause) = reduced.as_mut().filter(|cause| !self.excuses && cause.passes_on.is_none()) {
             let mut entries = self.untried.iter().map(|known| &known.entry);

@@ -282,7 +282,7 @@ impl Hooking<'_> {
 mod tests {
     use rstest::rstest;
 
-    use crate::{case::Case, oracle::exact::survey};
+    use crate::case::Case;
 
     #[rstest]
     #[case::elsewhere("cuda:0", false)]
@@ -296,7 +296,6 @@ mod tests {
             steps = [{{ op = "offload", module = "s", to = "cpu", device = "{device}" }}, {{ op = "forward" }}]
             "#
         );
-        let case: Case = text.parse().unwrap();
-        assert_eq!(survey(&case).is_ok(), valid);
+        assert_eq!(text.parse::<Case>().is_ok(), valid);
     }
 }
