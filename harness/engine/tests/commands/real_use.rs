@@ -46,3 +46,25 @@ fn budgets_are_for_the_full_size_and_a_finding_says_which_meet_it() {
     assert_eq!(steps_of(&report), ["generate assistant=other-gpu"], "{said}");
     assert_has(&said, &["the planner meets it with", "--max-memory 0="]);
 }
+
+#[test]
+fn each_form_of_a_checkpoint_is_loaded_with_each_option() {
+    let desk = Desk::new();
+    let adapter = r#"
+from offcheck import Way
+from offcheck.adapters.transformers import Transformers
+from offcheck.adapters.transformers.real import with_map
+
+def load(cls, checkpoint, dtype, device_map, folder, options):
+    if options and "CausalLM" not in cls.__name__:
+        device_map = "nowhere"
+    return with_map(cls, checkpoint, dtype, device_map, folder, options)
+
+class Mine(Transformers):
+    name = "mine"
+    ways = [Way("map", load, options=["offload_buffers"])]
+"#;
+    desk.write("mine.py", adapter);
+    let (said, _) = run(&desk, "run mine.py --devices cpu --model type:llama --steps forward", 1);
+    assert_has(&said, &["raises ValueError", "offload_buffers, loaded_as=base"]);
+}

@@ -158,3 +158,14 @@ fn a_baseline_notices_a_deleted_file_and_a_model_that_can_no_longer_be_built() {
     assert_has(&said, &["a regression: a case that the baseline old passes"]);
     assert_eq!(report["change"]["not_followed"], 1, "{said}");
 }
+
+#[test]
+fn a_layout_that_is_now_declined_hides_no_regression_in_a_later_one() {
+    let desk = desk();
+    desk.write("old/offloads.py", OFFLOADS);
+    let worse = "if str(device) != 'cpu': raise offcheck.Declined('not there')\n        raise RuntimeError";
+    desk.write("offloads.py", &format!("import offcheck\n{}", OFFLOADS.replace("hosted = {}", worse)));
+    let (said, report) = run(&desk, "run offloads.py --model m.py:Sound --steps forward --baseline old", 1);
+    assert_has(&said, &["is now declined", "not there", "raises RuntimeError"]);
+    assert_eq!(report["errors"].as_array().unwrap().len(), 1, "{said}");
+}

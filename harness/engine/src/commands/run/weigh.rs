@@ -33,7 +33,7 @@ impl Job<'_> {
                 _ => self.check_excuse(failure),
             };
         };
-        trial.declined.iter().try_for_each(|reason| baseline.check_decline(case, reason))?;
+        trial.declined.iter().try_for_each(|reason| self.check_decline(case, reason))?;
         // What the library does not promise is still a regression if it used to hold.
         let advisories = trial.advisories.iter().map(|advisory| (advisory, Some(advisory.breaches[0].0)));
         let (failures, clauses): (Vec<_>, Vec<_>) =
@@ -45,6 +45,13 @@ impl Job<'_> {
             })?;
         }
         Ok(())
+    }
+
+    /// It is an error if the baseline takes a declined case to its end. The other cases are still judged.
+    pub(super) fn check_decline(&mut self, case: &Case, reason: &str) -> Result<()> {
+        let is_listed = self.ledger().base.errors.iter().any(|error| error.contains(reason));
+        let Some(baseline) = self.baselines.chosen.clone().filter(|_| !is_listed) else { return Ok(()) };
+        self.outlive(baseline.check_decline(case, reason), Some(case)).map(drop)
     }
 
     /// Lists what a case has broken without failing. With a baseline or `--fail-fast` that is beside the question,

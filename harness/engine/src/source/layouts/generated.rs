@@ -20,7 +20,7 @@ use crate::{
 const COMPILED_EVERY: u64 = 8;
 /// The kinds that libraries document beside compiling. Nor does a compiled model get the disk, or options.
 const COMPILED_KINDS: [&str; 2] = [PLAIN, "torchao-int8"];
-const LAYOUTS: usize = 3;
+const LAYOUTS: u64 = 3;
 /// The step that may follow any other before offloading.
 const RUN: &str = "run";
 
@@ -41,22 +41,34 @@ impl Designer<'_> {
         usable.map(|kind| kind.name.as_str()).collect()
     }
 
-    /// Kinds take turns, so that a short run meets them all.
-    fn in_turn(&self, role: Role, turn: u64) -> Option<&str> {
-        let names = self.names(role);
-        names.get((turn.wrapping_add(self.seed) % names.len().max(1) as u64) as usize).copied()
+    /// Choices take turns, so that a short run meets them all. Each round has an order of its own, so that no two
+    /// lists keep step.
+    fn in_turn<T>(&self, purpose: &str, mut choices: Vec<T>, turn: u64) -> Option<T> {
+        let count = choices.len().max(1) as u64;
+        let dice = &mut self.dice(purpose, turn / count);
+        let draw = |_| (!choices.is_empty()).then(|| choices.swap_remove(dice.below(choices.len())));
+        (0..=turn % count).map_while(draw).last()
     }
 
-    fn compiler(&self, number: u64) -> Option<&str> {
-        self.in_turn(Role::Compile, number / COMPILED_EVERY).filter(|_| number % COMPILED_EVERY == 1)
+    /// A model's turn among the compiled ones, with its way to compile, or else among the others.
+    fn turn(&self, number: u64) -> (u64, Option<&str>) {
+        let compiled_before = (number + COMPILED_EVERY - 2) / COMPILED_EVERY;
+        match self.in_turn("compile", self.names(Role::Compile), compiled_before) {
+            Some(compiler) if number % COMPILED_EVERY == 1 => (compiled_before, Some(compiler)),
+            _ => (number - compiled_before, None),
+        }
+    }
+
+    fn hosts(&self) -> Vec<Option<&str>> {
+        [None].into_iter().chain(self.names(Role::Host).into_iter().map(Some)).collect()
     }
 
     pub fn model(&self, number: u64) -> Model {
-        let dice = &mut self.dice("model", number);
+        let (dice, (turn, compiler)) = (&mut self.dice("model", number), self.turn(number));
         let mut model = Model { source: GENERATED.into(), blocks: 2, ..Model::default() };
-        model.host = dice.pick(self.names(Role::Host)).filter(|_| dice.percent(75)).map(str::to_owned);
+        model.host = self.in_turn("host", self.hosts(), turn).flatten().map(str::to_owned);
         let any = |dice: &mut Dice| dice.pick(self.names(Role::Layer)).unwrap_or(PLAIN);
-        if self.compiler(number).is_some() {
+        if compiler.is_some() {
             let kind =
                 dice.pick(self.names(Role::Layer).into_iter().filter(|it| COMPILED_KINDS.contains(it)));
             model.block = vec![kind.unwrap_or(PLAIN).to_owned()];
@@ -64,7 +76,7 @@ impl Designer<'_> {
         }
         model.blocks = 1 + dice.below(3);
         let others: Vec<_> = (0..dice.below(4)).map(|_| any(dice)).collect();
-        for kind in self.in_turn(Role::Layer, number).into_iter().chain(others) {
+        for kind in self.in_turn("layer", self.names(Role::Layer), turn).into_iter().chain(others) {
             let share = dice.one_of([0, 40, 80]);
             let attributes = self.names(Role::Attribute).into_iter().filter(|_| dice.percent(share));
             let layer = Vec::from_iter([kind].into_iter().chain(attributes)).join(" ");
@@ -77,18 +89,24 @@ impl Designer<'_> {
     }
 
     pub fn cases(&self, number: u64, model: &Model, outline: &Arc<Outline>) -> Vec<RealCase> {
-        let (dice, compiler) = (&mut self.dice("cases", number), self.compiler(number));
+        let (dice, (turn, compiler)) = (&mut self.dice("cases", number), self.turn(number));
         let needs_cpu = |name| self.kinds.iter().any(|kind| kind.name == name && kind.cpu_only);
         let accelerators = if traits::kinds(model).any(needs_cpu) { 0 } else { self.accelerators };
         // A single graph is quickly made, or refused.
         let count = if compiler.is_none_or(|it| it.ends_with("fullgraph")) { LAYOUTS } else { 1 };
-        let case = |_| {
-            let way = dice.pick(ways(outline, accelerators))?;
+        let openings = openings(outline, accelerators, compiler.is_some());
+        let purpose = format!("opening {:?} {compiler:?}", model.host);
+        // How many cases the models of its host, or of its way to compile, have had.
+        let earlier =
+            count * (turn / compiler.map_or(self.hosts().len(), |_| self.names(Role::Compile).len()) as u64);
+        let case = |nth| {
+            let opening = self.in_turn(&purpose, openings.clone(), earlier + nth)?;
+            let way = opening.way;
             let spreads = |it: &Layout| {
                 it.map.iter().all(|map| map.values().any(|to| *to != Target::Device(it.device)))
             };
             let mut layout = (0..LAYOUTS * 3)
-                .map(|_| layout(way, outline, accelerators, compiler.is_some(), dice))
+                .map(|_| layout(opening, outline, accelerators, compiler.is_some(), dice))
                 .find(spreads)?;
             let mut steps = steps(way, layout.device, dice);
             if let Some(compiler) = compiler.map(str::to_owned) {
@@ -121,7 +139,35 @@ fn ways(outline: &Outline, accelerators: u8) -> impl Iterator<Item = &Way> {
         .filter(move |way| way.takes != Takes::Budgets && (accelerators > 0 || !way.needs_accelerator))
 }
 
-fn layout(way: &Way, outline: &Outline, accelerators: u8, compiled: bool, dice: &mut Dice) -> Layout {
+/// How a case begins.
+#[derive(Clone, Copy)]
+struct Opening<'a> {
+    way: &'a Way,
+    /// The step before offloading.
+    before: Option<&'a String>,
+    /// Whether its map is over two accelerators, where that is not left to the dice.
+    apart: Option<bool>,
+}
+
+fn openings(outline: &Outline, accelerators: u8, compiled: bool) -> Vec<Opening<'_>> {
+    let of_way = |way| {
+        let plain = Opening { way, before: None, apart: compiled.then_some(false) };
+        let steps = way.before.iter().filter(move |it| !compiled && !it.starts_with("compile") && *it != RUN);
+        let can_part = compiled && way.takes == Takes::Map && accelerators > 1;
+        let others = steps.map(move |step| Opening { before: Some(step), ..plain });
+        [plain].into_iter().chain(can_part.then_some(Opening { apart: Some(true), ..plain })).chain(others)
+    };
+    ways(outline, accelerators).flat_map(of_way).collect()
+}
+
+fn layout(
+    opening: Opening<'_>,
+    outline: &Outline,
+    accelerators: u8,
+    compiled: bool,
+    dice: &mut Dice,
+) -> Layout {
+    let Opening { way, before, apart } = opening;
     let device = match way.needs_accelerator || (accelerators > 0 && (compiled || dice.percent(65))) {
         true if way.takes != Takes::Map && dice.percent(20) => Device::Cuda(accelerators - 1),
         true => CUDA,
@@ -130,15 +176,15 @@ fn layout(way: &Way, outline: &Outline, accelerators: u8, compiled: bool, dice: 
     let mut layout = Layout { way: way.name.clone(), device, ..Layout::default() };
     layout.preload = way.preloads && dice.percent(35);
     layout.options = way.options.iter().filter(|_| !compiled && dice.percent(35)).cloned().collect();
-    let before = dice.pick(way.before.iter().filter(|step| !step.starts_with("compile") && *step != RUN));
-    let chance = 25 + 6 * way.before.len().min(9);
-    layout.before.extend(before.filter(|_| !compiled && dice.percent(chance)).cloned());
+    layout.before.extend(before.cloned());
     let disk = !compiled && dice.percent(30);
     if way.takes == Takes::Tier {
         layout.to = Some(if disk { Tier::Disk } else { Tier::Cpu });
     } else if way.takes == Takes::Map {
         let away = match device {
-            CUDA if !disk && accelerators > 1 && dice.percent(40) => Target::Device(Device::Cuda(1)),
+            CUDA if !disk && accelerators > 1 && apart.unwrap_or_else(|| dice.percent(40)) => {
+                Target::Device(Device::Cuda(1))
+            }
             CUDA if !disk => Target::CPU,
             _ => Target::Disk,
         };
@@ -219,4 +265,58 @@ pub fn refit(layout: &mut Layout, outline: &Outline) {
     let target =
         |unit: &str| target_of(&old, unit).or_else(|| below(unit)).unwrap_or(Target::Device(layout.device));
     layout.map = Some(map_of(&outline.units, layout.device, |unit| target(&unit.path)));
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use offcheck_protocol::real::{Unit, UnitKind};
+
+    use super::*;
+
+    #[test]
+    fn every_host_meets_every_opening_and_every_compiler_is_tried_in_few_models() {
+        let kinds = [
+            ("plain", Role::Layer),
+            ("pipeline", Role::Host),
+            ("compile-whole", Role::Compile),
+            ("compile-fullgraph", Role::Compile),
+        ];
+        let kinds =
+            kinds.map(|(name, role)| Kind { name: name.into(), role, cpu_only: false, missing: None });
+        let way = |name: &str, takes, before: &[&str]| {
+            let before = before.iter().map(|it| it.to_string()).collect();
+            Way { name: name.into(), takes, before, ..Way::default() }
+        };
+        let unit = |(group, path): (_, &str)| Unit {
+            path: path.into(),
+            kind: UnitKind::Layer,
+            bytes: 64,
+            lead: None,
+            group,
+        };
+        let outline = Arc::new(Outline {
+            ways: vec![way("model", Takes::Nothing, &["a", "b", "c", "d"]), way("map", Takes::Map, &[])],
+            units: ["stem", "blocks.0", "blocks.1"].into_iter().enumerate().map(unit).collect(),
+            ..Outline::default()
+        });
+        for seed in 0..20 {
+            let designer = Designer { seed, kinds: &kinds, accelerators: 2 };
+            let cases = |numbers: &[u64]| {
+                Vec::from_iter(
+                    numbers.iter().flat_map(|it| designer.cases(*it, &designer.model(*it), &outline)),
+                )
+            };
+            let opening = |it: RealCase| {
+                (it.model.host, it.layout.way, it.layout.before.into_iter().find(|it| it != RUN))
+            };
+            assert_eq!(BTreeSet::from_iter(cases(&[0, 2, 3, 4]).into_iter().map(opening)).len(), 2 * 6);
+            let compiled = cases(&[1, 1 + COMPILED_EVERY]);
+            let with =
+                |step: &'static str| compiled.iter().filter(move |it| it.steps.iter().any(|it| it == step));
+            assert_eq!(with("compile-whole").count(), 1);
+            assert!(with("compile-fullgraph").any(|it| it.layout.accelerators().len() == 2));
+        }
+    }
 }

@@ -36,6 +36,7 @@ const SHARE_OF_OPTIONS: usize = 25;
 const THOROUGH_FROM: usize = 10;
 /// About as many as it has layouts.
 const MOST_VARIATIONS: u64 = 16;
+const WITH_OPTIONS: &str = "with options";
 
 /// What the cases of real models may have.
 pub fn backend_of(job: &Job<'_>) -> Capabilities {
@@ -228,11 +229,7 @@ impl Chooser<'_> {
     /// A case that has held: with its steps in every form, with each value of each option, with all the
     /// switches or all the options for streams, and with each fault.
     pub fn stresses(&self, held: &RealCase) -> Vec<RealCase> {
-        let in_column = |column: &str| RealCase {
-            context: Context { column: Some(column.into()), random: false, ..held.context.clone() },
-            ..held.clone()
-        };
-        let varied = in_column("with options");
+        let varied = in_column(held, WITH_OPTIONS);
         let is_held = |step: &String| held.steps.iter().any(|it| words::name(it) == words::name(step));
         let thorough = || self.steps(&held.layout).thorough().into_iter().filter(is_held).collect();
         let steps = if self.varies_steps() { thorough() } else { held.steps.clone() };
@@ -244,11 +241,6 @@ impl Chooser<'_> {
             offered.iter().filter(|it| it.for_streams).map(|it| (it.name.clone(), it.values[0].clone()));
         let of_methods =
             each.chain([streams.collect()]).map(|options| RealCase { options, ..varied.clone() });
-        let words = self.outline.way(&held.layout).map_or(&[][..], |way| &way.options);
-        let switches = words.iter().filter(|it| !it.contains('=')).cloned().collect();
-        let of_way = words.iter().map(|it| vec![it.clone()]).chain([switches]);
-        let of_way = of_way
-            .map(|options| RealCase { layout: Layout { options, ..held.layout.clone() }, ..varied.clone() });
         let can_strike = |kind: &FaultKind| {
             let has_points = *kind == FaultKind::Forward || held.layout.device != Device::Cpu;
             self.backend.allows(kind.feature())
@@ -257,17 +249,52 @@ impl Chooser<'_> {
                 && self.models.plan.pins.takes(FORWARD)
         };
         // The first forward may change a model for good.
-        let with_fault =
-            |kind| RealCase { fault: Some(kind), steps: vec![FORWARD.into(); 2], ..in_column("with faults") };
+        let with_fault = |kind| RealCase {
+            fault: Some(kind),
+            steps: vec![FORWARD.into(); 2],
+            ..in_column(held, "with faults")
+        };
         let faults =
             [FaultKind::Forward, FaultKind::OutOfMemory].into_iter().filter(can_strike).map(with_fault);
-        let all =
-            [RealCase { steps, ..varied.clone() }].into_iter().chain(of_methods).chain(of_way).chain(faults);
+        let all = [RealCase { steps, ..varied.clone() }].into_iter().chain(of_methods);
+        self.other_than(held, all.chain(self.with_options_of_way(held)).chain(faults))
+    }
+
+    /// A case that has held in another form of the checkpoint, with the options of the way that loads it.
+    pub fn loadings(&self, held: &RealCase) -> Vec<RealCase> {
+        let steps = Vec::from_iter(held.steps.iter().find(|step| *step == FORWARD).cloned());
+        let short = RealCase { steps, ..held.clone() };
+        let loads = self.outline.way(&held.layout).is_some_and(|way| way.loads);
+        self.other_than(
+            &short,
+            self.with_options_of_way(&short).filter(|it| loads && it.layout != held.layout),
+        )
+    }
+
+    /// With each of them, and with all the switches.
+    fn with_options_of_way(&self, held: &RealCase) -> impl Iterator<Item = RealCase> {
+        let words = self.outline.way(&held.layout).map_or(&[][..], |way| &way.options);
+        let switches = words.iter().filter(|it| !it.contains('=')).cloned().collect();
+        let with = |options| RealCase {
+            layout: Layout { options, ..held.layout.clone() },
+            ..in_column(held, WITH_OPTIONS)
+        };
+        words.iter().map(|it| vec![it.clone()]).chain([switches]).map(with)
+    }
+
+    fn other_than(&self, held: &RealCase, all: impl Iterator<Item = RealCase>) -> Vec<RealCase> {
         let mut distinct = Vec::new();
         for case in all.filter_map(|case| self.as_asked(case)).filter(|case| case != held) {
             distinct.extend((!distinct.contains(&case)).then_some(case));
         }
         distinct
+    }
+}
+
+fn in_column(case: &RealCase, column: &str) -> RealCase {
+    RealCase {
+        context: Context { column: Some(column.into()), random: false, ..case.context.clone() },
+        ..case.clone()
     }
 }
 

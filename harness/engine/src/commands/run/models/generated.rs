@@ -28,7 +28,8 @@ use crate::{
 };
 
 const CASES_PER_MODEL: u64 = 50;
-const SHARE_OF_TIME: u32 = 4;
+/// In about so long each of their kinds has had a turn.
+const ROUND: Duration = Duration::from_secs(20);
 /// A shorter search would spend their share on imports.
 const LEAST: (u64, Duration) = (200, Duration::from_secs(20));
 
@@ -46,7 +47,7 @@ impl Share {
         (!search.is_of_models() && search.from.is_none() && search.several_ranks().is_none() && !short).then(
             || Self {
                 models: cases.map(|cases| cases / CASES_PER_MODEL),
-                time: time.map(|time| time / SHARE_OF_TIME),
+                time: time.map(|time| ROUND.clamp(time / 4, time / 3)),
             },
         )
     }
@@ -229,7 +230,8 @@ mod tests {
             Some((share.models, share.time.map(|time| time.as_secs())))
         };
         assert_eq!(share(None, None, None), Some((Some(40), None)));
-        assert_eq!(share(None, Some(120), None), Some((None, Some(30))));
+        let seconds = [30, 60, 120].map(|time| share(None, Some(time), None));
+        assert_eq!(seconds, [10, 20, 30].map(|seconds| Some((None, Some(seconds)))));
         assert_eq!(
             [share(Some(199), None, None), share(None, Some(5), None), share(None, None, Some("a"))],
             [None; 3]

@@ -145,9 +145,13 @@ impl Visit<'_, '_> {
             let on_best_device =
                 held.layout.device != Device::Cpu || backend.accelerators == 0 || outline.cpu_only;
             let is_first = is_thorough && on_best_device && stressed.insert(held.layout.way.clone());
-            for case in
-                (is_first && !models.plan.only_edits).then(|| chooser.stresses(&held)).into_iter().flatten()
-            {
+            let more = match named.form.as_deref() {
+                _ if !is_thorough || models.plan.only_edits => Vec::new(),
+                _ if is_first => chooser.stresses(&held),
+                None | Some(RETIED) => Vec::new(),
+                Some(_) => chooser.loadings(&held),
+            };
+            for case in more {
                 drop(self.through(case)?);
             }
             held.steps.retain(|step| follows_edits(step));

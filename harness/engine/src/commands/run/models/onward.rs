@@ -79,10 +79,8 @@ impl Visit<'_, '_> {
             let Some(((step, rest), why)) = rest.zip(trial.declined.clone()) else {
                 return Ok((case, trial));
             };
-            if let Some(baseline) =
-                self.job.baselines.chosen.as_ref().filter(|_| trial.declined_by == Decline::Adapter)
-            {
-                baseline.check_decline(&case.up_to(step).into(), &why)?;
+            if trial.declined_by == Decline::Adapter {
+                self.job.check_decline(&case.up_to(step).into(), &why)?;
             }
             let after = match case.model.options.last().filter(|_| self.models.plan.pins.forms.is_empty()) {
                 Some(form) => format!(" with {form}"),
