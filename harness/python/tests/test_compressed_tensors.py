@@ -151,3 +151,11 @@ def test_a_module_that_a_planned_map_leaves_out_runs_with_its_block(worker, tmp_
     worker.do("dispatch", map=places, main="cuda:0", force=False, layout=layout(tmp_path))
     assert worker.do("usable-device", module="inner")["answer"] == {"device": "cuda:1"}
     assert worker.do("usable-device", module="")["answer"] == {"device": "cuda:0"}
+
+
+def test_the_device_of_a_module_with_only_a_buffer_is_promised_once_it_is_offloaded(worker, tmp_path):
+    worker.start(model())
+    worker.do("add-tensor", tensor="inner.more", role="buffer", folded=True, new=tensor(value([3])))
+    assert worker.unpromised("usable-device", module="inner")["clauses"] == ["placement.answers"]
+    offload(worker, tmp_path, "cpu")
+    assert "unpromised" not in worker.act("usable-device", module="inner")

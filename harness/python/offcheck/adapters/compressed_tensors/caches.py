@@ -286,7 +286,12 @@ class CompressedTensors(Structure):
         )
 
     def usable_device(self, model: nn.Module, module: str) -> Any:
-        return ct.get_execution_device(uncompiled(model).get_submodule(module))
+        part = uncompiled(model).get_submodule(module)
+        has_only_buffers = list(part.buffers(recurse=False)) and not list(part.parameters(recurse=False))
+        if has_only_buffers and list(part.parameters()) and not is_cached(part):
+            why = "a module that is not offloaded is said to be where its first parameter is, even a child's"
+            self.unpromised(why, "placement.answers")
+        return ct.get_execution_device(part)
 
     @contextmanager
     def load_module(self, model: nn.Module, module: str) -> Iterator[None]:
