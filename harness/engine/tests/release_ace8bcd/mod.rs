@@ -65,7 +65,8 @@ fn the_site_of_a_named_model_still_excuses_its_bug_and_goes_stale_without_it() {
 
 #[test]
 fn the_site_of_a_generated_model_still_excuses_its_bug() {
-    let excused = report(&format!("{SEARCH} --cases 200 --known stored/known.toml"), true, 0);
+    // Enough for each kind of layer to have its turn.
+    let excused = report(&format!("{SEARCH} --cases 1300 --known stored/known.toml"), true, 0);
     let [found] = &excused["findings"].as_array().unwrap()[..] else { panic!("{}", excused["findings"]) };
     assert_eq!((&found["known"], &found["observed"]), (&json!(true), &finding("generated-1").0["observed"]));
 }
