@@ -121,10 +121,12 @@ impl Baseline {
     pub fn check_decline(&self, case: &Case, reason: &str) -> Result<()> {
         let taken = self.offers(&tags_of(case))
             && execute::run(&mut *self.worker()?, case).is_ok_and(|theirs| theirs.is_clean());
-        let lost = || {
-            format!("a regression: a case that the baseline {} passes is now declined: {reason}", self.name)
-        };
-        if taken { Err(Error::Backend(lost())) } else { Ok(()) }
+        if taken { Err(Error::Backend(self.lost(reason))) } else { Ok(()) }
+    }
+
+    /// The words of that error.
+    pub fn lost(&self, reason: &str) -> String {
+        format!("a regression: a case that the baseline {} passes is now declined: {reason}", self.name)
     }
 
     pub fn ask(&self, failure: &Failure) -> Result<Answer> {

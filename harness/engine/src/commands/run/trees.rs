@@ -160,8 +160,8 @@ impl Source for Trees<'_> {
         job.aimed_from = job.older.clone().filter(|_| self.numbered.is_aimed(number));
         let (case, tags) = self.numbered.case(number);
         let Some(trial) = job.examine(&case, Tally::Case(&tags))? else { return Ok(true) };
-        if number < CASES_FOR_FIXES {
-            job.look_for_fix(&case, &trial, None)?;
+        if number < CASES_FOR_FIXES && trial.is_clean() {
+            job.look_for_fix(&case, None)?;
         }
         self.go_on(job, number, tags, trial).map(|()| true)
     }

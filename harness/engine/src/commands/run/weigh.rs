@@ -49,8 +49,11 @@ impl Job<'_> {
 
     /// It is an error if the baseline takes a declined case to its end. The other cases are still judged.
     pub(super) fn check_decline(&mut self, case: &Case, reason: &str) -> Result<()> {
-        let is_listed = self.ledger().base.errors.iter().any(|error| error.contains(reason));
-        let Some(baseline) = self.baselines.chosen.clone().filter(|_| !is_listed) else { return Ok(()) };
+        let Some(baseline) = self.baselines.chosen.clone() else { return Ok(()) };
+        let lost = baseline.lost(reason);
+        if self.ledger().base.errors.iter().any(|error| error.starts_with(&format!("{lost}\n"))) {
+            return Ok(());
+        }
         self.outlive(baseline.check_decline(case, reason), Some(case)).map(drop)
     }
 
@@ -169,14 +172,14 @@ impl Job<'_> {
         let ending = self.run(&bare).and_then(|trial| self.weigh(&bare, &trial).map(|()| trial));
         (self.ran, self.contrasts) = (Ran::new(), contrasts);
         // The generated cases will meet a broken backend too, and count it.
-        unless_broken(ending)?.map_or(Ok(()), |trial| self.look_for_fix(case, &trial, Some(file)))
+        let passed = unless_broken(ending)?.is_some_and(|trial| trial.is_clean());
+        if passed { self.look_for_fix(case, Some(file)) } else { Ok(()) }
     }
 
-    /// Notes a case that has just passed, if it fails on the baseline every time.
-    pub(super) fn look_for_fix(&mut self, case: &Case, trial: &Trial, file: Option<&Path>) -> Result<()> {
-        let passed = trial.failure.is_none() && trial.declined.is_none();
+    /// Notes a case that has passed, if it fails on the baseline every time.
+    pub(super) fn look_for_fix(&mut self, case: &Case, file: Option<&Path>) -> Result<()> {
         let runs_it = |baseline: &Arc<Baseline>| baseline.offers(&tags_of(case));
-        let Some(baseline) = self.baselines.chosen.clone().filter(|it| passed && runs_it(it)) else {
+        let Some(baseline) = self.baselines.chosen.clone().filter(runs_it) else {
             return Ok(());
         };
         let theirs = unless_broken(execute::run(&mut *baseline.worker()?, case))?;

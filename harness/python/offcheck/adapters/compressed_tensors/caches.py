@@ -118,6 +118,7 @@ class CompressedTensors(Structure):
     seldom: Collection[str] = (
         *(
             "load-module forward-in-scope",
+            "load-module option:via=setattr",
             "tied-write disk-tie",
             "option:read_twice",
             "option:onload_tensors disk",

@@ -262,13 +262,12 @@ impl Chooser<'_> {
 
     /// A case that has held in another form of the checkpoint, with the options of the way that loads it.
     pub fn loadings(&self, held: &RealCase) -> Vec<RealCase> {
+        if !self.outline.way(&held.layout).is_some_and(|way| way.loads) {
+            return Vec::new();
+        }
         let steps = Vec::from_iter(held.steps.iter().find(|step| *step == FORWARD).cloned());
         let short = RealCase { steps, ..held.clone() };
-        let loads = self.outline.way(&held.layout).is_some_and(|way| way.loads);
-        self.other_than(
-            &short,
-            self.with_options_of_way(&short).filter(|it| loads && it.layout != held.layout),
-        )
+        self.other_than(&short, self.with_options_of_way(&short))
     }
 
     /// With each of them, and with all the switches.

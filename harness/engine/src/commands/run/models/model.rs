@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     case::{
-        Tag,
+        Case, Tag,
         real::{Purpose, RealCase},
     },
     commands::run::{campaign::Source, job::Job},
@@ -37,9 +37,10 @@ pub fn examine(
     part: Part,
 ) -> Result<Visited> {
     job.start_afresh()?;
-    let (result, left_out, judged) = Default::default();
-    let mut visit = Visit { models, job, source, named, part, result, left_out, judged, dtype: DType::F32 };
-    let ending = match visit.layouts() {
+    let (result, left_out, judged, passed) = Default::default();
+    let mut visit =
+        Visit { models, job, source, named, part, result, left_out, judged, passed, dtype: DType::F32 };
+    let ending = match visit.layouts().and_then(|stop| visit.look_for_fixes().map(|()| stop)) {
         Err(Error::Usage(problem)) if !named => visit.unbuilt(problem),
         ending => ending,
     };
@@ -67,6 +68,8 @@ pub struct Visit<'a, 'j> {
     pub left_out: BTreeSet<(String, Device, String)>,
     /// Whether any case has answered the user's question.
     pub judged: bool,
+    /// The cases that may fail on a baseline.
+    pub passed: Vec<Case>,
     /// The model's own, unless the user has set one.
     pub dtype: DType,
 }
@@ -175,6 +178,17 @@ impl Visit<'_, '_> {
             self.job.check_witnesses_of(self.source, chooser.model.program.as_ref())?;
         }
         Ok(stop)
+    }
+
+    /// What a change has broken matters more, so this gets the time that is left.
+    fn look_for_fixes(&mut self) -> Result<()> {
+        for case in std::mem::take(&mut self.passed) {
+            interrupt::check()?;
+            if !self.job.is_over() {
+                self.job.look_for_fix(&case, None)?;
+            }
+        }
+        Ok(())
     }
 
     /// Notes the steps of `--steps` that the model cannot take. It stops if that is all of them.

@@ -139,9 +139,7 @@ impl Visit<'_, '_> {
             return Ok(stops.then(|| why.clone()));
         }
         // With every architecture, running all that passes on the baseline too would double the time.
-        if self.named {
-            self.job.look_for_fix(&whole, trial, None)?;
-        }
+        self.passed.extend((self.named && trial.is_clean()).then_some(whole));
         self.result.untested.extend(trial.untested.clone().into_iter().filter(|_| !case.context.random));
         let taken = trial.failure.as_ref().map(|it| it.step).or(trial.cut_at).unwrap_or(usize::MAX);
         case.steps
