@@ -1,8 +1,7 @@
 //! From the lists of a case to a [`Net`], refusing whatever no worker could build.
 
-use std::collections::HashSet;
-
 use offcheck_protocol::{Container, DType, Join, Kind, Program, Role};
+use rustc_hash::FxHashSet;
 
 use super::{
     Invalid, Valid, ensure,
@@ -29,8 +28,12 @@ pub type Located<T> = Result<T, (Place, Invalid)>;
 pub fn build(case: &Case, number: usize) -> Located<Net> {
     let at = |key, index| move |invalid| (Place(key, index), invalid);
     check_compute_dtype(case.dtype).map_err(at("dtype", 0))?;
-    let mut builder =
-        Builder { net: Net::empty(case), dice: Dice::new(number as u64), listed: HashSet::new(), bytes: 0 };
+    let mut builder = Builder {
+        net: Net::empty(case),
+        dice: Dice::new(number as u64),
+        listed: FxHashSet::default(),
+        bytes: 0,
+    };
     for (index, spec) in case.modules.iter().enumerate() {
         builder.module(spec).map_err(at("modules", index))?;
     }
@@ -38,7 +41,7 @@ pub fn build(case: &Case, number: usize) -> Located<Net> {
     for (index, spec) in case.tensors.iter().enumerate() {
         builder.tensor(spec).map_err(at("tensors", index))?;
     }
-    let mut tied = HashSet::new();
+    let mut tied = FxHashSet::default();
     for (index, names) in case.ties.iter().enumerate() {
         builder.tie(names, &mut tied).map_err(at("ties", index))?;
     }
@@ -59,7 +62,7 @@ pub fn check_compute_dtype(dtype: DType) -> Valid<()> {
 struct Builder {
     net: Net,
     dice: Dice,
-    listed: HashSet<String>,
+    listed: FxHashSet<String>,
     bytes: u64,
 }
 
@@ -165,7 +168,7 @@ impl Builder {
         Ok(())
     }
 
-    fn tie(&mut self, names: &[String], tied: &mut HashSet<(NodeId, usize)>) -> Valid<()> {
+    fn tie(&mut self, names: &[String], tied: &mut FxHashSet<(NodeId, usize)>) -> Valid<()> {
         ensure!(names.len() > 1, "a tie needs at least two names");
         let (first_node, first_slot, kept) = self.net.tensor(&names[0])?;
         let role = self.net.nodes[first_node].slots[first_slot].role;

@@ -1,10 +1,11 @@
 //! Recognising the features of a tree, a map and a placement.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 
 use offcheck_protocol::{
     Container, DType, Device, DeviceMap, Feature, Kind, Operation, Role, Target, Tier, WIDTH,
 };
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
     Net, Node, NodeId, Rest, accelerators_of,
@@ -27,7 +28,8 @@ const COMPARED_SIBLINGS: usize = 64;
 pub fn tree_features(net: &Net) -> Tags {
     let mut tags = Tags::default();
     let modules = net.modules();
-    let (mut seen, mut depths, mut classes) = (HashSet::new(), HashMap::new(), HashSet::new());
+    let (mut seen, mut depths, mut classes) =
+        (FxHashSet::default(), FxHashMap::default(), FxHashSet::default());
     for (at, id) in &modules {
         let (node, depth) = (&net.nodes[*id], path::depth(at));
         tags.add_if(depth >= 4, Feature::Deep);
@@ -129,7 +131,7 @@ pub(super) fn program_features(net: &Net, id: NodeId, tags: &mut Tags) {
     let program = &net.nodes[id].program;
     if let Some(calls) = &program.calls {
         let order: Vec<_> = calls.iter().filter_map(|name| net.call_position(id, name)).collect();
-        let named: HashSet<_> = calls.iter().map(String::as_str).collect();
+        let named: FxHashSet<_> = calls.iter().map(String::as_str).collect();
         let mentions = |member: &String| path::ancestors(member).filter(|at| named.contains(at)).count();
         let mentions: Vec<_> = net.members(id).iter().map(mentions).collect();
         tags.add_if(!order.is_sorted(), Feature::ReorderedCalls);
@@ -184,11 +186,11 @@ fn tensor_features(node: &Node, slot: &Slot, cell: &Cell, tags: &mut Tags) {
 }
 
 fn tie_features(net: &Net, modules: &[(String, NodeId)], tags: &mut Tags) {
-    let paths: HashMap<NodeId, &str> = modules.iter().map(|(at, id)| (*id, at.as_str())).collect();
+    let paths: FxHashMap<NodeId, &str> = modules.iter().map(|(at, id)| (*id, at.as_str())).collect();
     let mut ties_of = BTreeMap::<NodeId, Vec<BTreeSet<NodeId>>>::new();
     for tie in net.ties() {
         let owners: BTreeSet<_> = tie.iter().map(|(id, _)| *id).collect();
-        let places: HashSet<_> = owners.iter().map(|id| paths[id]).collect();
+        let places: FxHashSet<_> = owners.iter().map(|id| paths[id]).collect();
         (1..tie.len()).for_each(|_| tags.add(Feature::Tie));
         (2..tie.len()).for_each(|_| tags.add(Feature::TieGroup));
         (owners.len()..tie.len()).for_each(|_| tags.add(Feature::SameModuleTie));
@@ -287,7 +289,7 @@ pub fn placement_features(net: &Net) -> Tags {
     for tie in net.ties() {
         let rests: BTreeSet<_> = tie.iter().map(|(_, slot)| slot.rest).collect();
         // A resident buffer of an offloaded module is still split from one of a resident module.
-        let tiers: HashSet<_> = tie.iter().map(|(id, _)| net.nodes[*id].tier()).collect();
+        let tiers: FxHashSet<_> = tie.iter().map(|(id, _)| net.nodes[*id].tier()).collect();
         tags.add_if(rests.len() > 1 || tiers.len() > 1, Feature::SplitTie);
         tags.add_if(
             rests.iter().any(|rest| matches!(rest, Rest::Resident(Device::Cuda(_)))),

@@ -1,9 +1,8 @@
 //! How many bytes a correct backend may hold.
 
-use std::collections::HashSet;
-
 use itertools::Itertools;
 use offcheck_protocol::{Device, Role, Tier};
+use rustc_hash::FxHashSet;
 
 use super::{Named, Net, Node, Rest, World};
 
@@ -32,7 +31,7 @@ impl World<'_> {
             ..Held::default()
         };
         for net in &self.nets {
-            let mut counted = HashSet::new();
+            let mut counted = FxHashSet::default();
             for Named { node: id, slot, cell, .. } in net.names() {
                 let stored = match slot.rest {
                     Rest::Resident(here) => here == device,
@@ -70,7 +69,7 @@ impl World<'_> {
     pub fn bytes_on_disk(&self) -> u64 {
         let of = |net: &Net| {
             let on_disk = net.slots().filter(|(_, slot, _)| slot.rest == Rest::Offloaded(Tier::Disk));
-            let cells: HashSet<_> = on_disk.map(|(_, _, cell)| cell).collect();
+            let cells: FxHashSet<_> = on_disk.map(|(_, _, cell)| cell).collect();
             cells.into_iter().map(|cell| net.cells[cell].bytes()).sum::<u64>()
         };
         self.nets.iter().map(of).sum()

@@ -2,9 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use indexmap::IndexMap;
 use offcheck_protocol::{self as wire, DType, Device, Kind, Program, Role, Tier, Value};
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxBuildHasher, FxHashSet};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use smart_default::SmartDefault;
@@ -12,6 +11,8 @@ use strum::Display;
 
 use super::{Invalid, Valid};
 use crate::support::{path, suggest::suggest};
+
+type IndexMap<K, V> = indexmap::IndexMap<K, V, FxBuildHasher>;
 
 pub type NodeId = usize;
 pub type CellId = usize;
@@ -379,7 +380,7 @@ impl Net {
     /// The subtree at `top` as a worker builds it. With `skeleton`, its parameters are meta.
     pub fn to_wire(&self, top: NodeId, skeleton: bool) -> wire::Tree {
         let ids: IndexMap<NodeId, ()> = self.ids_below(top).into_iter().map(|id| (id, ())).collect();
-        let mut tensors = IndexMap::<CellId, wire::Tensor>::new();
+        let mut tensors = IndexMap::<CellId, wire::Tensor>::default();
         let mut slot_to_wire = |slot: &Slot| {
             let meta = skeleton && slot.role == Role::Parameter;
             let tensor = slot

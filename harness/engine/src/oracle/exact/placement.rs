@@ -1,8 +1,9 @@
 //! What device maps and forced offloads mean.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::BTreeSet;
 
 use offcheck_protocol::{Device, DeviceMap, Feature, Kind, Role, Target, Tier};
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
     Invalid, StepPlan, Valid, ensure,
@@ -72,7 +73,7 @@ impl Net {
             return Ok(());
         }
         self.hooks = Hooks::Whole;
-        let mut placed = HashMap::new();
+        let mut placed = FxHashMap::default();
         for (at, id) in self.modules() {
             let targets = self.place_module(&at, id, map, main, how.buffers)?;
             let first = placed.entry(id).or_insert_with(|| targets.clone());
@@ -228,7 +229,7 @@ impl Net {
     }
 
     fn check_sealed(&self, at: &str, top: NodeId) -> Valid<()> {
-        let inside: HashSet<_> = self.ids_below(top).into_iter().collect();
+        let inside: FxHashSet<_> = self.ids_below(top).into_iter().collect();
         let sealed = self.modules().iter().all(|(other, id)| !inside.contains(id) || path::within(other, at));
         ensure!(sealed, "`{at}` shares a module with the rest of the model");
         Ok(())

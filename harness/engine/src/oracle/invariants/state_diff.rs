@@ -1,8 +1,9 @@
 //! The differences between the expected state and a snapshot, found once for all invariants.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use offcheck_protocol::{self as wire, Role, Seen, Snapshot, Tier};
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Observation;
 use crate::oracle::{
@@ -84,11 +85,11 @@ impl StateDiff {
     pub fn between(world: &World<'_>, observation: &Observation) -> Self {
         let mut diff = Self::default();
         // Across models too, since a copy must share nothing with its original.
-        let mut owners = HashMap::new();
+        let mut owners = FxHashMap::default();
         for (model, (net, snapshot)) in world.nets.iter().zip(observation.models.iter()).enumerate() {
             let names = net.names();
             diff.compare_names(model, &names, snapshot);
-            let mut storages = HashMap::new();
+            let mut storages = FxHashMap::default();
             for (named, seen) in
                 names.iter().filter_map(|named| Some((named, snapshot.tensors.get(&named.path)?)))
             {
@@ -156,7 +157,7 @@ impl StateDiff {
             self.names.expect(role == Some(named.slot.role), mismatch);
         }
         if snapshot.tensors.len() > names.len() {
-            let expected: std::collections::HashSet<_> = names.iter().map(|named| &named.path).collect();
+            let expected: FxHashSet<_> = names.iter().map(|named| &named.path).collect();
             for (extra, seen) in snapshot.tensors.iter().filter(|(name, _)| !expected.contains(name)) {
                 self.names.expect(false, || {
                     tensor(model, extra).mismatch(Fact::Role(None), Fact::Role(Some(seen.role)))
@@ -264,7 +265,7 @@ pub fn tie_or_tier_change(model: usize, earlier: &Observation, now: &Observation
 
 /// Unless it is `settled`, a model may load more at any time.
 fn layout(snapshot: &Snapshot, settled: bool) -> BTreeMap<&str, Layout> {
-    let mut first_names = HashMap::new();
+    let mut first_names = FxHashMap::default();
     let mut placed = BTreeMap::new();
     for (name, seen) in &snapshot.tensors {
         let resident = seen.rest == wire::Rest::Resident;
