@@ -7,7 +7,7 @@ import traceback
 from typing import TYPE_CHECKING
 
 from offcheck.wire import Broken, Json, Wire, printable
-from offcheck.worker import parent
+from offcheck.worker import locks, parent
 from offcheck.worker.exits import describe, exit_after
 from offcheck.worker.startup import start
 
@@ -22,6 +22,7 @@ HUNG_UP = 76
 
 def serve(arguments: list[str]) -> int:
     """Serves until the input ends, and returns the exit status."""
+    os.register_at_fork(after_in_child=locks.stop_sharing)
     wire = Wire()
     try:
         while (request := wire.receive()) and request[0] == "fork":

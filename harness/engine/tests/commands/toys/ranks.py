@@ -9,8 +9,11 @@ import torch
 import torch.distributed as dist
 from offcheck import Adapter, Options, Stored
 from torch import nn
+from tqdm.auto import tqdm
 
 LEAKED = []
+# Its first use makes the lock of all progress bars, which a rank then holds as it dies.
+tqdm.get_lock()
 
 
 def rank():
@@ -44,7 +47,7 @@ class Toy(Adapter):
         bug = self.placing.get("bug")
         with open(Path(__file__).with_name("pids"), "a") as pids:
             print(os.getpid(), file=pids)
-        for each in model.modules():
+        for each in tqdm(model.modules(), disable=True):
             for name, old in each.named_parameters(recurse=False):
                 value = shared(old * 0 if bug == "zeroes" else old)
                 LEAKED.extend([value] * (bug == "leaks"))
@@ -53,7 +56,8 @@ class Toy(Adapter):
         if rank() == 1 and bug == "waits":
             dist.barrier()
         elif rank() == 1 and bug == "dies":
-            os.kill(os.getpid(), signal.SIGKILL)
+            with tqdm.get_lock():
+                os.kill(os.getpid(), signal.SIGKILL)
         elif rank() == 1 and bug == "sleeps":
             time.sleep(600)
         elif rank() == 1 and bug == "raises":
