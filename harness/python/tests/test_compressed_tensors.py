@@ -159,3 +159,12 @@ def test_the_device_of_a_module_with_only_a_buffer_is_promised_once_it_is_offloa
     assert worker.unpromised("usable-device", module="inner")["clauses"] == ["placement.answers"]
     offload(worker, tmp_path, "cpu")
     assert "unpromised" not in worker.act("usable-device", module="inner")
+
+
+def test_a_module_that_dispatch_model_has_passed_over_promises_nothing_for_a_new_tensor(worker, tmp_path):
+    new = {"role": "buffer", "folded": True, "new": tensor(value([3]))}
+    worker.start(model())
+    worker.choose(via="dispatch_model")
+    worker.do("dispatch", map={"": "cuda:0"}, main="cuda:0", force=True, layout=layout(tmp_path))
+    assert "unpromised" not in worker.act("add-tensor", tensor="a.more", **new)
+    assert "gives no device" in worker.unpromised("add-tensor", tensor="more", **new)["reason"]

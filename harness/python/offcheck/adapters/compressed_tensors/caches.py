@@ -21,6 +21,7 @@ from offcheck.adapters.compressed_tensors.structure import Structure
 from offcheck.adapters.trees import (
     COSTS,
     decline_compiled,
+    own_tensors,
     shared_modules,
     takes,
     target_of,
@@ -191,6 +192,8 @@ class CompressedTensors(Structure):
             habits.mark(model)
         if not (spelling.get("omit_folder") and placing.without_folder(model, pairs, via, **self._progress)):
             placing.place(model, pairs, via, str(layout.folder), **self._progress)
+        if via == "dispatch_model":
+            self._passed_over.update(it for it in model.modules() if not (is_cached(it) or own_tensors(it)))
         if "marked" in self._probing:
             self.unpromised("every parameter is read", *COSTS)
             habits.check_marks(model)

@@ -27,6 +27,8 @@ class Stores(Adapter):
     _on_host: ClassVar[WeakSet[nn.Module]] = WeakSet()
     # The modules that have been through a conversion.
     _imported: ClassVar[WeakSet[nn.Module]] = WeakSet()
+    # The modules that `dispatch_model` has left plain, as they had no tensors.
+    _passed_over: ClassVar[WeakSet[nn.Module]] = WeakSet()
     # The names of the ties that offloading had to copy.
     _copied_ties: ClassVar[WeakKeyDictionary[nn.Module, set[str]]] = WeakKeyDictionary()
     # How many scopes that load one module are open.

@@ -81,6 +81,8 @@ class Structure(Stores):
             has_parameters = any(each is not None for each in module._parameters.values())
         if module in self._imported and not (is_cached(module) and has_parameters):
             self.unpromised("a conversion keeps no placement for a module without parameters")
+        elif module in self._passed_over and not is_cached(module):
+            self.unpromised("`dispatch_model` gives no device to a module without tensors")
         return module, name
 
     def delete_tensor(self, model: nn.Module, tensor: str) -> None:
