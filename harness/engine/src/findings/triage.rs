@@ -46,10 +46,14 @@ pub fn explain(
 ) -> Result<Explanation> {
     // Every round takes a tag out, but an edit may bring another in.
     for _ in 0..16 {
-        let fits = |cause: &Cause| cause.describes(&failure) && failure.tags.has_all(&cause.needs);
         let mut survivor = None;
-        for (index, cause) in causes.iter().enumerate().filter(|(_, cause)| fits(cause)) {
-            match if trusted(cause) { None } else { fails_without(worker, &failure, &cause.needs)? } {
+        for (index, cause) in causes.iter().enumerate().filter(|(_, cause)| cause.describes(&failure)) {
+            let needs =
+                cause.needs.iter().copied().filter(|need| !worker.leaves_to_luck(*need)).collect_vec();
+            if !failure.tags.has_all(&needs) {
+                continue;
+            }
+            match if trusted(cause) { None } else { fails_without(worker, &failure, &needs)? } {
                 None => return Ok(Explanation::Old(index)),
                 still => survivor = survivor.or(still),
             }

@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path};
 
-use offcheck_protocol::{Devices, Operation};
+use offcheck_protocol::{Devices, Feature, Operation};
 use parking_lot::Mutex;
 use rstest::rstest;
 
@@ -16,11 +16,11 @@ use super::{
 use crate::{
     case::Case,
     commands::{console::Console, ledger::Ledger},
-    findings::{Shows, baseline::Baseline, triage},
+    findings::{Cause, Shows, baseline::Baseline, triage},
     oracle::tags_of,
     report::{OutFolder, Report},
     support::error::Exit,
-    worker::{Worker, base},
+    worker::{Worker, base, execute},
 };
 
 const TOY: &str = include_str!("../../../tests/commands/toys/offloads.py");
@@ -94,6 +94,24 @@ fn a_regression_is_confirmed_reduced_and_laid_at_the_change() {
         assert!(finding.passes_on.is_some() && finding.reduced && !finding.known, "{report}");
         assert_eq!((finding.shows, finding.steps.len()), (Shows::Always, 1));
     });
+}
+
+#[test]
+fn on_real_devices_a_case_need_not_ask_for_reused_addresses_to_get_them() {
+    let folder = tempfile::tempdir().unwrap();
+    let (_, mut worker) = start(folder.path(), "toy.py", "raise RuntimeError");
+    let case: Case = format!("format = 1\n{}", CASES[0]).parse().unwrap();
+    let failure = execute::run(&mut worker, &case).unwrap().failure.unwrap();
+    for (devices, need, explains) in [
+        (Devices::Sim, Feature::AddressReuse, false),
+        (Devices::Cuda, Feature::AddressReuse, true),
+        (Devices::Cuda, Feature::Tie, false),
+    ] {
+        worker.devices = devices;
+        let causes = [Cause { needs: vec![need.into()], ..Cause::new(failure.clone()) }];
+        let explanation = triage::explain(&mut worker, failure.clone(), &causes, |_| false).unwrap();
+        assert_eq!(explanation.is_old(), explains, "{need} on {devices}");
+    }
 }
 
 #[test]

@@ -42,6 +42,9 @@ fn try_witness(
         None if trial.declined.is_some() || advised => {
             note(trial.declined.or(trial.unpromised).or(Some("it breaks only an advisory".into())))
         }
+        None if entry.needs.iter().any(|need| worker.leaves_to_luck(*need)) => {
+            note(Some("it needs a freed address to be reused, which is luck on real devices".into()))
+        }
         _ => note(None),
     }
     Ok(trial.failure.map(|failure| (shows(&failure), failure)))
