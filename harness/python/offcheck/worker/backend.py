@@ -169,6 +169,7 @@ class Backend:
             status = self._blame.status(error)
         finally:
             fired = machine.disarm() or TRACE.fired
+            machine.wait()
         # Before the answer is read, since that allocates too.
         points = {"allocations": machine.allocations() - allocations, "forwards": len(TRACE.calls)}
         during = machine.counters()

@@ -43,6 +43,9 @@ class Machine:
     def add_accelerators(self) -> None:
         """Makes room for the feature `many-devices`, where devices can be made."""
 
+    def wait(self) -> None:
+        """Returns when all queued work is done, as a caller must before reading a `non_blocking` result."""
+
     def counters(self) -> Counters:
         return []
 
@@ -111,12 +114,24 @@ class Cuda(Machine):
         torch.backends.cudnn.enabled = False
         torch.cuda.init()  # type: ignore[no-untyped-call]
 
+    def wait(self) -> None:
+        for index in range(self.accelerators):
+            torch.cuda.synchronize(index)
+
     def counters(self) -> Counters:
-        stats = map(torch.cuda.memory_stats, range(self.accelerators))
-        return [
-            (each.get("requested_bytes.all.current", 0), each.get("requested_bytes.all.peak", 0))
+        stats = self._statistics()
+        # After `record_stream`, freed bytes count as requested until the allocator next looks at its events.
+        if any(
+            each["active_bytes"]["all"]["current"] > each["allocated_bytes"]["all"]["current"]
             for each in stats
-        ]
+        ):
+            torch.cuda.empty_cache()
+            stats = self._statistics()
+        requested = (each["requested_bytes"]["all"] for each in stats)
+        return [(each["current"], each["peak"]) for each in requested]
+
+    def _statistics(self) -> list[Json]:
+        return [*map(torch.cuda.memory_stats_as_nested_dict, range(self.accelerators))]
 
     def reset_peaks(self) -> None:
         for index in range(self.accelerators):

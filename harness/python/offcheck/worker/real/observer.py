@@ -131,6 +131,7 @@ class Observer:
                 yield
             finally:
                 seen["fired"] = machine.disarm() or TRACE.fired
+                machine.wait()
                 seen["points"] = {
                     "allocations": machine.allocations() - allocations,
                     "forwards": len(TRACE.calls),
