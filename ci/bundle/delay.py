@@ -5,6 +5,7 @@ The other stream then gets far ahead, which turns a missing wait into a wrong va
 
 import runpy
 import sys
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -26,5 +27,9 @@ class Delay(TorchDispatchMode):
 
 
 if __name__ == "__main__":
+    # The first call of a kernel loads it, which takes longer than the delay and may wait for every stream.
+    with suppress(SystemExit):
+        runpy.run_path(sys.argv[2], run_name="__main__")
+    torch.cuda.synchronize()
     with Delay(side=sys.argv[1] == "side"):
         runpy.run_path(sys.argv[2], run_name="__main__")

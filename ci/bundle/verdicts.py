@@ -8,6 +8,8 @@ Json = dict[str, Any]
 _COUNTED = "bounded-memory."
 # A real allocator cannot be told when to hand out a freed address.
 _BY_LUCK = "address-reuse"
+# What these cells of a model's table try depends on the number of accelerators.
+_DRAWN = ("random", "with options")
 
 
 def common_declaration(declarations: list[Json]) -> Json:
@@ -32,7 +34,13 @@ def findings(report: Json) -> set[str]:
 
 def differences(real: Json, simulated: Json) -> list[str]:
     found = []
-    if real["cases_digest"] != simulated["cases_digest"]:
+    # A search steers by the known failures whose witnesses showed.
+    unlucky = any(
+        _BY_LUCK in each["needs"] and each["known"] and each["cause"] in name
+        for each in simulated["findings"]
+        for name in real["skipped_known"].keys() - simulated["skipped_known"].keys()
+    )
+    if real["cases_digest"] != simulated["cases_digest"] and not unlucky:
         found.append("the two sides did not run the same cases")
     lucky = {
         each["clause"] for side in (real, simulated) for each in side["findings"] if _BY_LUCK in each["needs"]
@@ -48,15 +56,20 @@ def differences(real: Json, simulated: Json) -> list[str]:
 
 
 def model_differences(real: Json, simulated: Json) -> list[str]:
-    """The cells in which the tables of real models differ."""
+    """The cells in which the tables of real models differ, of those that mean the same on both sides."""
+    alike = real["accelerators"] == simulated["accelerators"]
 
     def cells(report: Json) -> dict[str, str]:
-        models = report["models"].items()
-        return {f"{name}, {layout}": cell for name, it in models for layout, cell in it["layouts"].items()}
+        return {
+            f"{name}, {layout}": cell
+            for name, model in report["models"].items()
+            for layout, cell in model["layouts"].items()
+            if alike or layout not in _DRAWN
+        }
 
     ours, theirs, none = cells(real), cells(simulated), "not run"
     return [
         f"{cell}: {ours.get(cell, none)} on real devices, {theirs.get(cell, none)} on simulated ones"
-        for cell in sorted(ours | theirs)
+        for cell in sorted(ours.keys() | theirs if alike else ours.keys() & theirs)
         if ours.get(cell) != theirs.get(cell)
     ]

@@ -11,11 +11,16 @@ verdicts = runpy.run_path(str(BUNDLE / "verdicts.py"))
 differences = verdicts["differences"]
 
 
-def report(*findings, digest="1", host="held"):
+def report(*findings, digest="1", host="held", skipped=()):
     violated = {finding["clause"] for finding in findings}
     clauses = {"same-output.values": "violated" if violated else "held", "bounded-memory.host": host}
     statuses = {clause: {"status": status} for clause, status in clauses.items()}
-    return {"cases_digest": digest, "clauses": statuses, "findings": list(findings)}
+    return {
+        "cases_digest": digest,
+        "clauses": statuses,
+        "findings": list(findings),
+        "skipped_known": dict.fromkeys(skipped),
+    }
 
 
 def finding(cause, known=True, needs=()):
@@ -39,6 +44,8 @@ def test_a_finding_on_one_side_is_a_difference():
 def test_what_only_the_simulator_controls_is_no_difference():
     lucky = finding("x", needs=["address-reuse"])
     assert differences(report(host="not-exercised"), report(lucky)) == []
+    assert differences(report(digest="2", skipped=["x, also 2"]), report(lucky)) == []
+    assert differences(report(digest="2", skipped=["y"]), report(lucky)) != []
 
 
 def test_both_sides_get_what_both_can_do():
@@ -48,11 +55,23 @@ def test_both_sides_get_what_both_can_do():
 
 
 def test_a_cell_of_a_real_model_that_differs_or_is_missing_is_a_difference():
-    real = {"models": {"llama": {"layouts": {"disk": "held", "cuda": "wrong"}}}}
-    simulated = {"models": {"llama": {"layouts": {"disk": "held", "cuda": "held", "cpu": "held"}}}}
+    real = {"accelerators": 2, "models": {"llama": {"layouts": {"disk": "held", "cuda": "wrong"}}}}
+    simulated = {
+        "accelerators": 2,
+        "models": {"llama": {"layouts": {"disk": "held", "cuda": "held", "cpu": "held"}}},
+    }
     assert verdicts["model_differences"](real, simulated) == [
         "llama, cpu: not run on real devices, held on simulated ones",
         "llama, cuda: wrong on real devices, held on simulated ones",
+    ]
+
+
+def test_with_fewer_gpus_only_the_layouts_that_both_sides_have_are_compared():
+    real = {"accelerators": 1, "models": {"llama": {"layouts": {"cuda": "wrong", "random": "held"}}}}
+    layouts = {"cuda": "held", "random": "raises", "two": "held"}
+    simulated = {"accelerators": 2, "models": {"llama": {"layouts": layouts}}}
+    assert verdicts["model_differences"](real, simulated) == [
+        "llama, cuda: wrong on real devices, held on simulated ones"
     ]
 
 
