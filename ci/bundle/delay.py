@@ -7,6 +7,7 @@ import runpy
 import sys
 from contextlib import suppress
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -28,7 +29,8 @@ class Delay(TorchDispatchMode):
 
 if __name__ == "__main__":
     # The first call of a kernel loads it, which takes longer than the delay and may wait for every stream.
-    with suppress(SystemExit):
+    # Other values, so that the right ones are not left behind in freed memory.
+    with suppress(SystemExit), patch("torch.manual_seed", lambda seed: torch.random.manual_seed(seed + 1)):
         runpy.run_path(sys.argv[2], run_name="__main__")
     torch.cuda.synchronize()
     with Delay(side=sys.argv[1] == "side"):
