@@ -1,4 +1,4 @@
-"""Having both sides compute alike, though their weights lie otherwise in memory."""
+"""Having both sides compute alike, though their tensors lie otherwise in memory, or on other devices."""
 
 from functools import cache
 from itertools import product
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 UNEVEN = (
     "this machine's matrix products depend on where a weight lies in memory, so nothing can be compared "
@@ -54,3 +55,41 @@ class RowByRow(TorchDispatchMode):  # type: ignore[no-untyped-call]
         if func.overloadpacket.__name__ in self.SUMMING:
             args = [it.clone(memory_format=torch.contiguous_format) if _is_dense(it) else it for it in args]
         return func(*args, **(kwargs or {}))
+
+
+class OnAccelerator(TorchDispatchMode):
+    """Has a real GPU do the host's arithmetic too, since the two round differently.
+
+    With inputs or weights on the host, a model may compute there what its twin computes on the GPU.
+    """
+
+    ROUNDING = RowByRow.SUMMING | {
+        "cumsum",
+        "cumprod",
+        "_log_softmax",
+        "native_layer_norm",
+        "native_group_norm",
+    }
+
+    def __init__(self, device: str) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._device = device
+        self.used = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        tensors = [it for it in tree_leaves((args, kwargs)) if isinstance(it, Tensor)]
+        if (
+            not (self._rounds(func, tensors) and all(_is_dense(it) and it.is_cpu for it in tensors))
+            or "out" in kwargs
+        ):
+            return func(*args, **kwargs)
+        self.used = True
+        moved, named = tree_map_only(Tensor, lambda it: it.to(self._device), (args, kwargs))
+        result = tree_map_only(Tensor, Tensor.cpu, func(*moved, **named))
+        return args[0].copy_(result) if func._schema.is_mutable else result
+
+    def _rounds(self, func: Any, tensors: list[Tensor]) -> bool:
+        name = func.overloadpacket.__name__
+        computes = name in self.ROUNDING or (torch.Tag.pointwise in func.tags and name != "clone")
+        return computes and any(it.is_floating_point() or it.is_complex() for it in tensors)
