@@ -153,6 +153,13 @@ impl Known {
         Self { entry: Entry { scope, ..entry }, witness }
     }
 
+    /// If this is a race, the same bug as it shows on real GPUs.
+    pub fn as_wrong_values(&self) -> Option<Self> {
+        let clauses = Clause::with_signs_of_races(&self.entry.clauses);
+        let entry = Entry { clauses, ..self.entry.clone() };
+        (entry.clauses != self.entry.clauses).then(|| Self { entry, witness: self.witness.clone() })
+    }
+
     /// Whether a failure looks like this bug, and its case has what that needs.
     pub fn covers(&self, failure: &Failure) -> bool {
         self.entry.describes(failure) && failure.tags.has_all(&self.entry.needs)

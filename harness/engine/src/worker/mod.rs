@@ -23,8 +23,10 @@ use std::{
 };
 
 use offcheck_protocol::{
-    Declaration, Devices, Feature, Invariant, PROTOCOL, Reply, Request, Unpromised, adapter::Ask, real::Kind,
+    Clause, Declaration, Devices, Feature, Invariant, PROTOCOL, Reply, Request, Unpromised, adapter::Ask,
+    real::Kind,
 };
+use strum::VariantArray;
 
 pub use disk_fault::{DiskFaults, Tally};
 pub use launch::{Launch, find_python};
@@ -158,6 +160,15 @@ impl Worker {
     /// Whether the machine decides on this, whatever a case says: real allocators reuse addresses as they see fit.
     pub(crate) fn leaves_to_luck(&self, tag: Tag) -> bool {
         self.devices == Devices::Cuda && tag == Feature::AddressReuse.into()
+    }
+
+    /// What is not promised after a mark that names these clauses.
+    pub(crate) fn released_by(&self, named: &[Clause]) -> Vec<Clause> {
+        match self.devices {
+            _ if named.is_empty() => Clause::VARIANTS.to_vec(),
+            Devices::Cuda => Clause::with_signs_of_races(named),
+            Devices::Cpu | Devices::Sim => named.to_vec(),
+        }
     }
 
     /// A path for the files of one case. No two cases get the same, since libraries cache by path.

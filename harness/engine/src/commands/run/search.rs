@@ -8,7 +8,7 @@ use std::{
     time::Instant,
 };
 
-use offcheck_protocol::Operation;
+use offcheck_protocol::{Devices, Operation};
 use parking_lot::Mutex;
 
 pub use super::trees::Extras;
@@ -122,6 +122,9 @@ fn run_in(attempt: &mut Attempt, search: &Search, extras: &Extras<'_>, console: 
     untried.retain(|known| plan.as_ref().is_some_and(|plan| plan.concerns(known)));
     if !of_models {
         witnesses::check_all(&mut workers[0], &in_trees, &mut ledger)?;
+        if workers[0].devices == Devices::Cuda {
+            untried.extend(in_trees.iter().filter_map(Known::as_wrong_values));
+        }
     }
     let baselines = match chosen {
         Some(chosen) => Baselines::chosen(chosen),

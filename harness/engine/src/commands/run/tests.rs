@@ -114,6 +114,23 @@ fn on_real_devices_a_case_need_not_ask_for_reused_addresses_to_get_them() {
     }
 }
 
+#[rstest]
+#[case(Devices::Cuda, "no-race.host", false)]
+#[case(Devices::Cuda, "same-state.names", true)]
+#[case(Devices::Sim, "no-race.host", true)]
+fn on_real_devices_a_race_that_is_not_promised_against_may_give_wrong_values(
+    #[case] devices: Devices,
+    #[case] clause: &str,
+    #[case] fails: bool,
+) {
+    let folder = tempfile::tempdir().unwrap();
+    let line = format!("self.unpromised('why', {clause:?}); model.a.weight.data.add_(1)");
+    let (_, mut worker) = start(folder.path(), "toy.py", &line);
+    worker.devices = devices;
+    let case: Case = format!("format = 1\n{}", CASES[0]).parse().unwrap();
+    assert_eq!(execute::run(&mut worker, &case).unwrap().failure.is_some(), fails);
+}
+
 #[test]
 fn a_case_that_is_newly_declined_is_a_regression() {
     judge_each_kind("raise offcheck.Declined('no')", Some("pass"), |it| {

@@ -21,7 +21,6 @@ use offcheck_protocol::{
     real::{Layout, Look, Outline, Seen},
 };
 use open::{Fallible, Stop};
-use strum::VariantArray;
 
 use super::{Decline, Failure, Trial, scratch};
 use crate::{
@@ -235,8 +234,8 @@ impl Run<'_> {
         }
         for mark in &seen.unpromised {
             let named = Vec::from_iter(mark.clauses.iter().flat_map(|name| Clause::named(name)));
-            let clauses = if named.is_empty() { Clause::VARIANTS } else { &named };
-            self.trial.release(&self.worker.capabilities, step, &mark.reason, clauses);
+            let clauses = self.worker.released_by(&named);
+            self.trial.release(&self.worker.capabilities, step, &mark.reason, &clauses);
         }
     }
 

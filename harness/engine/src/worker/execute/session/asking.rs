@@ -2,10 +2,7 @@
 
 use std::rc::Rc;
 
-use offcheck_protocol::{
-    Answer, Clause, Operation, Outcome, Reply, Request, Status, Unpromised, Value, ranks::Ask,
-};
-use strum::VariantArray;
+use offcheck_protocol::{Answer, Operation, Outcome, Reply, Request, Status, Unpromised, Value, ranks::Ask};
 
 use super::{Flow, Session, Stop};
 use crate::{
@@ -102,8 +99,8 @@ impl<'a> Session<'a> {
                 self.note_unusual(step.op.operation(), reason, status);
             }
             for Unpromised { reason, clauses } in &outcome.unpromised {
-                let clauses = if clauses.is_empty() { Clause::VARIANTS } else { clauses };
-                self.trial.release(&self.worker.capabilities, self.index, reason, clauses);
+                let clauses = self.worker.released_by(clauses);
+                self.trial.release(&self.worker.capabilities, self.index, reason, &clauses);
             }
             outcome.fired = tally.fired || (outcome.fired && fault.is_some());
             if let Some(kind) = kind {
