@@ -14,12 +14,12 @@ def bench(meter: Meter) -> None:
     firsts: list[float] = []
     reductions: dict[tuple[int, str], float] = {}
     for seed in _SEEDS:
-        options = ("--no-known", f"--time={_SECONDS}", f"--seed={seed}")
-        cost = meter.offcheck("run", "accelerate", *options, statuses=(1,))
-        firsts += [seconds for seconds, line in cost.lines if line.startswith("FAILED")][:1]
+        search = ("run", "accelerate", "--no-known", f"--time={_SECONDS}", f"--seed={seed}")
+        firsts.append(meter.offcheck(*search, "--fail-fast", statuses=(1,)).seconds)
+        cost = meter.offcheck(*search, statuses=(1,))
         reduced = (finding for finding in cost.report["findings"] if finding["reduced"])
         reductions |= {(seed, finding["cause"]): finding["reduce_seconds"] for finding in reduced}
-    if len(firsts) < len(_SEEDS) or not reductions:
+    if not reductions:
         raise BenchError("a run of accelerate with --no-known printed no reduced finding")
     times = ", ".join(f"{seconds:.1f}" for seconds in firsts)
     print(f"accelerate --no-known on simulated devices, from the command to its first finding: {times} s")

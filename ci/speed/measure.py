@@ -23,8 +23,6 @@ class Cost:
     report: Json
     seconds: float
     cpu_seconds: float
-    lines: list[tuple[float, str]]
-    """What it printed, each line with the seconds since its start."""
     memory: list[tuple[float, float]]
     """Anonymous resident MiB, with the seconds since its start. Empty unless it was asked for."""
 
@@ -59,19 +57,19 @@ class Meter:
             command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
         ) as process:
             Thread(target=sample, args=(process.pid,), daemon=True).start()
-            lines = [(time.monotonic() - started, line) for line in process.stdout or ()]
+            lines = list(process.stdout or ())
             ended.set()
         seconds = time.monotonic() - started
         with suppress(ChildProcessError):
             while True:
                 os.wait()
         if process.returncode not in statuses:
-            said = "".join(line for _, line in lines[-30:])
+            said = "".join(lines[-30:])
             raise BenchError(
                 f"offcheck {arguments[0]} {arguments[1]} exited with {process.returncode}:\n{said}"
             )
         report = json.loads((out / "report.json").read_text())
-        return Cost(report, seconds, _cpu_of_children() - cpu_before, lines, memory)
+        return Cost(report, seconds, _cpu_of_children() - cpu_before, memory)
 
 
 def output_of(*command: object) -> str:

@@ -14,7 +14,7 @@ _HERE = Path(__file__).parent
 # Passes over the baseline's cases: enough that the noise of a start-up, which is subtracted, is small.
 _PASSES = {"reference": 12, "accelerate": 4}
 _GENERATED_CASES = 3000
-_JOB_SECONDS = 30
+_JOB_CASES = 2000
 
 
 def against_baseline(meter: Meter) -> None:
@@ -83,7 +83,7 @@ def _as_case(case: Json) -> str:
 
 def two_jobs(meter: Meter) -> None:
     def rate(jobs: int) -> float:
-        options = (f"--jobs={jobs}", f"--time={_JOB_SECONDS}", "--seed=1")
+        options = (f"--jobs={jobs}", f"--cases={_JOB_CASES}", "--seed=1")
         report = meter.offcheck("run", "accelerate", *options, statuses=(0, 1)).report
         return float(report["cases"] / report["seconds"])
 
