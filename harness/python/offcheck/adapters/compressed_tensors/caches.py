@@ -295,6 +295,9 @@ class CompressedTensors(Structure):
         if has_only_buffers and list(part.parameters()) and not is_cached(part):
             why = "a module that is not offloaded is said to be where its first parameter is, even a child's"
             self.unpromised(why, "placement.answers")
+        if self._module_scopes and not is_cached(part):
+            why = "a module that is not offloaded reads a child's tensor, and a scope keeps all that is read"
+            self.unpromised(why, "bounded-memory.leak")
         return ct.get_execution_device(part)
 
     @contextmanager
