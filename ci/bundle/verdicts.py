@@ -42,7 +42,12 @@ def differences(real: Json, simulated: Json) -> list[str]:
     )
     if real["cases_digest"] != simulated["cases_digest"] and not unlucky:
         found.append("the two sides did not run the same cases")
-    lucky = {
+    # Neither side tracks races, but on a GPU a known one may give wrong values.
+    untried = {name.partition(",")[0] for name in real["skipped_known"]}
+    shared = {each["cause"] for each in simulated["findings"]}
+    raced = [each for each in real["findings"] if each["known"] and each["cause"] in untried - shared]
+    real = real | {"findings": [each for each in real["findings"] if each not in raced]}
+    lucky = {each["clause"] for each in raced} | {
         each["clause"] for side in (real, simulated) for each in side["findings"] if _BY_LUCK in each["needs"]
     }
     for clause, tally in real["clauses"].items():

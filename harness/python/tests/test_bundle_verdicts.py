@@ -48,6 +48,10 @@ def test_what_only_the_simulator_controls_is_no_difference():
     assert differences(report(digest="2", skipped=["y"]), report(lucky)) != []
 
 
+def test_a_known_race_that_shows_on_the_gpu_is_no_difference():
+    assert differences(report(finding("race"), skipped=["race, also 1"]), report()) == []
+
+
 def test_both_sides_get_what_both_can_do():
     real = {"accelerators": 1, "accepts": ["kill"], "rejects": ["disk"]}
     simulated = {"accelerators": 2, "accepts": ["kill", "out-of-memory"], "rejects": []}
