@@ -1,6 +1,7 @@
 """The parts of a real model that a map may place apart."""
 
-from offcheck.worker.real.outline import names_of, units_of
+import transformers
+from offcheck.worker.real.outline import _can_have, names_of, units_of
 from torch import nn
 
 
@@ -10,3 +11,9 @@ def test_a_tie_that_is_declared_stays_together_though_its_tensors_are_apart():
     model.get_expanded_tied_weights_keys = lambda all_submodels: {"2.bias": "0.bias"}
     assert [unit["group"] for unit in units_of(model)] == [0, 1, 0]
     assert names_of(model)["tensors"]["2.bias"] == "0.bias"
+
+
+def test_a_base_is_loaded_alone_only_if_the_checkpoint_has_all_that_its_class_builds():
+    config = transformers.BertConfig(hidden_size=12, num_hidden_layers=1, intermediate_size=4, vocab_size=8)
+    assert _can_have(transformers.BertForSequenceClassification(config), "loaded_as=base")
+    assert not _can_have(transformers.BertForMaskedLM(config), "loaded_as=base")

@@ -2,9 +2,11 @@
 
 import inspect
 from collections.abc import Iterator
+from copy import deepcopy
 from importlib.util import find_spec
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from offcheck.models import running
@@ -99,7 +101,18 @@ def _can_have(model: Any, form: str) -> bool:
     own, inner = (
         {id(it) for it in each.state_dict(keep_vars=True).values()} for each in (model, model.base_model)
     )
-    return model.base_model is not model and (form == "loaded_as=base" or own == inner)
+    if model.base_model is model:
+        return False
+    return _stands_alone(model.base_model) if form == "loaded_as=base" else own == inner
+
+
+def _stands_alone(base: Any) -> bool:
+    """Whether its class builds no more than this, as BERT's adds a pooler that a head may do without."""
+    try:
+        with torch.device("meta"):
+            return bool(type(base)(deepcopy(base.config)).state_dict().keys() == base.state_dict().keys())
+    except Exception:
+        return False
 
 
 def _obstacle(opened: Specimen, repertoire: Repertoire, usable: list[Way], ways: list[Way]) -> str | None:
