@@ -161,12 +161,12 @@ def test_the_device_of_a_module_with_only_a_buffer_is_promised_once_it_is_offloa
     assert "unpromised" not in worker.act("usable-device", module="inner")
 
 
-def test_a_scope_may_keep_the_tensor_that_was_read_for_its_device(worker, tmp_path):
+def test_asking_for_a_device_in_a_scope_loads_nothing(worker, tmp_path):
     worker.start(model())
+    worker.do("add-tensor", tensor="inner.more", role="buffer", folded=True, new=tensor(value([3])))
     offload(worker, tmp_path, "cpu")
-    worker.do("load-module", module="a")
-    assert "unpromised" not in worker.act("usable-device", module="a")
-    assert worker.unpromised("usable-device", module="")["clauses"] == ["bounded-memory.leak"]
+    loaded = worker.do("load-module", module="a")["memory"]["devices"][0]["live"]
+    assert worker.do("usable-device", module="inner")["memory"]["devices"][0]["live"] == loaded
 
 
 def test_a_module_that_dispatch_model_has_passed_over_promises_nothing_for_a_new_tensor(worker, tmp_path):

@@ -291,13 +291,13 @@ class CompressedTensors(Structure):
 
     def usable_device(self, model: nn.Module, module: str) -> Any:
         part = uncompiled(model).get_submodule(module)
-        has_only_buffers = list(part.buffers(recurse=False)) and not list(part.parameters(recurse=False))
-        if has_only_buffers and list(part.parameters()) and not is_cached(part):
+        # Reading an offloaded tensor loads it, and a scope would keep that.
+        with ct.disable_onloading():
+            has_only_buffers = list(part.buffers(recurse=False)) and not list(part.parameters(recurse=False))
+            asks_child = has_only_buffers and list(part.parameters()) and not is_cached(part)
+        if asks_child:
             why = "a module that is not offloaded is said to be where its first parameter is, even a child's"
             self.unpromised(why, "placement.answers")
-        if self._module_scopes and not is_cached(part):
-            why = "a module that is not offloaded reads a child's tensor, and a scope keeps all that is read"
-            self.unpromised(why, "bounded-memory.leak")
         return ct.get_execution_device(part)
 
     @contextmanager
