@@ -13,12 +13,13 @@ _DRAWN = ("random", "with options")
 
 
 def common_declaration(declarations: list[Json]) -> Json:
-    """The fields that make each side offer and claim only what all can."""
+    """The fields that make each side offer and claim only what all can. Streams would race by luck."""
     accepts = set.intersection(*(set(each["accepts"]) for each in declarations))
     return {
         "accelerators": min(each["accelerators"] for each in declarations),
         "accepts": sorted(accepts),
         "rejects": sorted({feature for each in declarations for feature in each["rejects"]}),
+        "options": [each for each in declarations[0].get("options", ()) if not each.get("for_streams")],
     }
 
 
@@ -34,20 +35,9 @@ def findings(report: Json) -> set[str]:
 
 def differences(real: Json, simulated: Json) -> list[str]:
     found = []
-    # A search steers by the known failures whose witnesses showed.
-    unlucky = any(
-        _BY_LUCK in each["needs"] and each["known"] and each["cause"] in name
-        for each in simulated["findings"]
-        for name in real["skipped_known"].keys() - simulated["skipped_known"].keys()
-    )
-    if real["cases_digest"] != simulated["cases_digest"] and not unlucky:
+    if real["cases_digest"] != simulated["cases_digest"]:
         found.append("the two sides did not run the same cases")
-    # Neither side tracks races, but on a GPU a known one may give wrong values.
-    untried = {name.partition(",")[0] for name in real["skipped_known"]}
-    shared = {each["cause"] for each in simulated["findings"]}
-    raced = [each for each in real["findings"] if each["known"] and each["cause"] in untried - shared]
-    real = real | {"findings": [each for each in real["findings"] if each not in raced]}
-    lucky = {each["clause"] for each in raced} | {
+    lucky = {
         each["clause"] for side in (real, simulated) for each in side["findings"] if _BY_LUCK in each["needs"]
     }
     for clause, tally in real["clauses"].items():

@@ -9,7 +9,8 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Chosen, DType, Device, DeviceMap, Fault, FaultPoints, Line, Operation, Status, Tier, race::Order,
+    AddressReuse, Chosen, DType, Device, DeviceMap, Fault, FaultPoints, Line, Operation, Status, Tier,
+    race::Order,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -47,6 +48,7 @@ pub enum Ask {
         layout: Layout,
         options: Chosen,
         plain: bool,
+        reuse: AddressReuse,
         /// Whether its sums are kept from depending on strides.
         row_by_row: bool,
         cure: Option<Cure>,

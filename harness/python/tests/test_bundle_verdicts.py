@@ -11,7 +11,7 @@ verdicts = runpy.run_path(str(BUNDLE / "verdicts.py"))
 differences = verdicts["differences"]
 
 
-def report(*findings, digest="1", host="held", skipped=()):
+def report(*findings, digest="1", host="held"):
     violated = {finding["clause"] for finding in findings}
     clauses = {"same-output.values": "violated" if violated else "held", "bounded-memory.host": host}
     statuses = {clause: {"status": status} for clause, status in clauses.items()}
@@ -19,7 +19,6 @@ def report(*findings, digest="1", host="held", skipped=()):
         "cases_digest": digest,
         "clauses": statuses,
         "findings": list(findings),
-        "skipped_known": dict.fromkeys(skipped),
     }
 
 
@@ -44,18 +43,13 @@ def test_a_finding_on_one_side_is_a_difference():
 def test_what_only_the_simulator_controls_is_no_difference():
     lucky = finding("x", needs=["address-reuse"])
     assert differences(report(host="not-exercised"), report(lucky)) == []
-    assert differences(report(digest="2", skipped=["x, also 2"]), report(lucky)) == []
-    assert differences(report(digest="2", skipped=["y"]), report(lucky)) != []
-
-
-def test_a_known_race_that_shows_on_the_gpu_is_no_difference():
-    assert differences(report(finding("race"), skipped=["race, also 1"]), report()) == []
 
 
 def test_both_sides_get_what_both_can_do():
-    real = {"accelerators": 1, "accepts": ["kill"], "rejects": ["disk"]}
+    real = {"accelerators": 1, "accepts": ["kill"], "rejects": ["disk"], "options": [{"name": "a"}]}
+    with_streams = real | {"options": [{"name": "a"}, {"name": "b", "for_streams": True}]}
     simulated = {"accelerators": 2, "accepts": ["kill", "out-of-memory"], "rejects": []}
-    assert verdicts["common_declaration"]([real, simulated]) == real
+    assert verdicts["common_declaration"]([with_streams, simulated]) == real
 
 
 def test_a_cell_of_a_real_model_that_differs_or_is_missing_is_a_difference():

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use offcheck_protocol::{Clause, Declaration, Feature, Invariant, Offered, Operation};
+use offcheck_protocol::{AddressReuse, Clause, Declaration, Feature, Invariant, Offered, Operation};
 use strum::VariantArray;
 
 use super::tags::{Tag, Tags};
@@ -130,6 +130,11 @@ impl Capabilities {
         matches!(tag, Tag::Trait(_))
             || self.allowed.contains(&tag)
             || (self.any_option && matches!(tag, Tag::Option(_)))
+    }
+
+    /// For the cases of real models. Real allocators do hand a freed address out again.
+    pub(crate) fn reuse(&self) -> AddressReuse {
+        if self.allows(Feature::AddressReuse) { AddressReuse::Immediate } else { AddressReuse::Never }
     }
 
     /// The first of these tags that cases may not have.

@@ -7,7 +7,7 @@ pub mod words;
 use std::sync::Arc;
 
 use offcheck_protocol::{
-    Chosen, Device, DeviceMap, Feature, Target,
+    AddressReuse, Chosen, Device, DeviceMap, Feature, Target,
     real::{Cure, Layout, Model, Outline},
 };
 use serde::{Deserialize, Serialize};
@@ -30,9 +30,11 @@ pub const AGAIN: &str = "remove offload_again";
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct RealCase {
-    /// A file has it at the top, as it has for a tree.
+    /// A file has these two at the top, as it has for a tree.
     #[serde(default, skip_serializing_if = "is_default")]
     pub ranks: Option<usize>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reuse: AddressReuse,
     pub layout: Layout,
     /// The function that the step `surgery` calls.
     pub surgery: Option<String>,
@@ -129,6 +131,14 @@ impl RealCase {
         self.model.program.is_some()
     }
 
+    pub fn reuses(&self) -> bool {
+        self.reuse == AddressReuse::Immediate
+    }
+
+    pub fn without_reuse(&self) -> Self {
+        Self { reuse: AddressReuse::Never, ..self.clone() }
+    }
+
     /// Whether the model runs in a step.
     pub fn runs(&self, step: usize) -> bool {
         matches!(self.purpose(step), Purpose::Run | Purpose::Program)
@@ -166,6 +176,7 @@ impl RealCase {
     pub fn tags(&self) -> Tags {
         let mut tags = Tags::default();
         tags.add_if(self.ranks.is_some(), Feature::Ranks);
+        tags.add_if(self.reuses(), Feature::AddressReuse);
         self.fault.into_iter().for_each(|fault| tags.add(fault.feature()));
         self.options.iter().flat_map(|(name, value)| Tag::of_option(name, value)).for_each(|it| tags.add(it));
         // Those of a generated model's way are among its traits.
@@ -212,8 +223,8 @@ impl RealCase {
                 && (self.steps.is_empty() || self.steps[1..].iter().any(|it| it == PROGRAM)))
         {
             Some("a case with a `program`, and only that, has steps = [\"program\"] or the ids of its tests")
-        } else if self.ranks.is_some() && (self.is_program() || self.fault.is_some()) {
-            Some("a case with `ranks` has no `program` and no `fault`")
+        } else if self.ranks.is_some() && (self.is_program() || self.fault.is_some() || self.reuses()) {
+            Some("a case with `ranks` has no `program`, no `fault` and no `reuse`")
         } else if self.surgery.is_none() && self.steps.iter().any(|step| step == SURGERY) {
             Some("the step `surgery` needs its function: add surgery = \"FILE.py:FUNCTION\"")
         } else if !matches!(self.fault, None | Some(FaultKind::Forward | FaultKind::OutOfMemory)) {

@@ -21,7 +21,9 @@ impl fmt::Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Value::Table(mut fields) = value(self)? else { return Err(fmt::Error) };
         let (about, mut real) = (fields.remove("about"), fields.remove("real"));
-        fields.extend(real.as_mut().and_then(|real| real.as_table_mut()?.remove_entry("ranks")));
+        for key in ["ranks", "reuse"] {
+            fields.extend(real.as_mut().and_then(|real| real.as_table_mut()?.remove_entry(key)));
+        }
         writeln!(f, "format = {FORMAT}")?;
         for code in self.real.iter().flat_map(|real| real.named_code()) {
             writeln!(f, "# Replaying this case runs the code of {code:?}.")?;

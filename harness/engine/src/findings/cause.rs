@@ -272,8 +272,9 @@ impl Cause {
 pub fn possible_needs(failure: &Failure) -> [Vec<Tag>; 2] {
     let tags = &failure.tags;
     let distinctive = tags.iter().any(Tag::is_unusual_feature);
+    let is_telling = |tag: &Tag| matches!(tag, Tag::Trait(_)) || (!distinctive && tag.is_setting());
     [
-        tags.iter().filter(|tag| tag.is_unusual() || (!distinctive && tag.is_setting())).collect(),
+        tags.iter().filter(|tag| tag.is_unusual() || is_telling(tag)).collect(),
         tags.iter().filter(|tag| matches!(tag, Tag::Operation(_))).collect(),
     ]
 }

@@ -40,6 +40,10 @@ struct Search<'a> {
 /// The first change that cures a cause. Its cases may go on to fail for one of the `others`.
 pub fn find(worker: &mut Worker, cause: &Cause, others: &[Cause]) -> Result<Option<Cure>> {
     let failure = &cause.failure;
+    // Nearly any change moves an address, and so would seem to cure it.
+    if failure.needs_reuse() {
+        return Ok(None);
+    }
     let is_curable =
         |case: &RealCase| !case.is_generated() && case.fault.is_none() && !failure.is_breakdown();
     let Some(own) = failure.case.up_to(failure.step).real.filter(is_curable) else { return Ok(None) };

@@ -25,6 +25,10 @@ const TENTHS: [u64; 8] = [1, 2, 3, 4, 5, 7, 9, 10];
 
 /// The budgets under which the failure shows, as `--max-memory` takes them. None if there is no planner to ask.
 pub fn budgets_that_show(worker: &mut Worker, failure: &Failure) -> Result<Option<Vec<String>>> {
+    // Addresses go by sizes, which a shrunk model does not keep.
+    if failure.needs_reuse() {
+        return Ok(None);
+    }
     match try_budgets(worker, failure) {
         // The finding stands without this.
         Err(Error::Backend(_)) => Ok(None),

@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use offcheck_protocol::{Clause, Feature};
+use offcheck_protocol::{Clause, Feature, Invariant};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -118,6 +118,12 @@ impl Entry {
         [first.clone()].into_iter().chain((1..).zip(self.also.clone()).map(other)).collect()
     }
 
+    /// Whether it takes a reused address or a race, which only simulated devices bring about every time.
+    pub fn is_luck(&self) -> bool {
+        self.needs.contains(&Feature::AddressReuse.into())
+            || self.clauses.iter().any(|clause| clause.invariant() == Invariant::NoRace)
+    }
+
     /// Whether a failure looks like this bug. That alone never excuses it.
     pub fn describes(&self, failure: &Failure) -> bool {
         self.fits_step_of(failure) && self.scope.has_code_of(&failure.case)
@@ -151,13 +157,6 @@ impl Known {
         let (scope, traits) = Scope::of(&witness, entry.site.as_deref(), raises);
         entry.needs.extend(traits);
         Self { entry: Entry { scope, ..entry }, witness }
-    }
-
-    /// If this is a race, the same bug as it shows on real GPUs.
-    pub fn as_wrong_values(&self) -> Option<Self> {
-        let clauses = Clause::with_signs_of_races(&self.entry.clauses);
-        let entry = Entry { clauses, ..self.entry.clone() };
-        (entry.clauses != self.entry.clauses).then(|| Self { entry, witness: self.witness.clone() })
     }
 
     /// Whether a failure looks like this bug, and its case has what that needs.

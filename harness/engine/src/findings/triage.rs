@@ -48,12 +48,10 @@ pub fn explain(
     for _ in 0..16 {
         let mut survivor = None;
         for (index, cause) in causes.iter().enumerate().filter(|(_, cause)| cause.describes(&failure)) {
-            let needs =
-                cause.needs.iter().copied().filter(|need| !worker.leaves_to_luck(*need)).collect_vec();
-            if !failure.tags.has_all(&needs) {
+            if !failure.tags.has_all(&cause.needs) {
                 continue;
             }
-            match if trusted(cause) { None } else { fails_without(worker, &failure, &needs)? } {
+            match if trusted(cause) { None } else { fails_without(worker, &failure, &cause.needs)? } {
                 None => return Ok(Explanation::Old(index)),
                 still => survivor = survivor.or(still),
             }

@@ -70,10 +70,13 @@ impl FromStr for Case {
             return Err(text.error("ranks", None, format!("`ranks` is from 1 to {MOST_RANKS}")));
         }
         *case.real.as_mut().map_or(&mut case.ranks, |real| &mut real.ranks) = ranks;
+        if let Some(real) = case.real.as_mut().filter(|real| !real.reuses()) {
+            real.reuse = std::mem::take(&mut case.reuse);
+        }
         if let Some(real) = &case.real {
             let bare = Case { about: case.about.clone(), ..real.clone().into() };
-            let mixed =
-                (case != bare).then_some("a case with `real` has nothing else, but for `ranks` and `about`");
+            let mixed = (case != bare)
+                .then_some("a case with `real` has nothing else, but for `ranks`, `reuse` and `about`");
             mixed
                 .or(real.problem())
                 .map_or(Ok(()), |problem| Err(text.error("real", None, problem.into())))?;

@@ -36,7 +36,7 @@ pub use scratch::Scratch;
 pub use subject::Subject;
 
 use crate::{
-    case::{Capabilities, Tag},
+    case::Capabilities,
     oracle::evidence::Breakdown,
     support::error::{Error, Result},
 };
@@ -155,11 +155,6 @@ impl Worker {
     /// Only offcheck's own Python worker tracks order, and only on simulated devices.
     pub fn can_judge(&self, invariant: Invariant) -> bool {
         invariant != Invariant::NoRace || (self.launch.python.is_some() && self.devices == Devices::Sim)
-    }
-
-    /// Whether the machine decides on this, whatever a case says: real allocators reuse addresses as they see fit.
-    pub(crate) fn leaves_to_luck(&self, tag: Tag) -> bool {
-        self.devices == Devices::Cuda && tag == Feature::AddressReuse.into()
     }
 
     /// What is not promised after a mark that names these clauses.

@@ -171,15 +171,15 @@ def _import_architecture(model: Json) -> None:
 
 def _try_real_model(job: _Job, number: int, finding: Json, where: Where) -> None:
     breach, seconds = Breach.parse(finding["breach"]), job.seconds + _START_SECONDS / 2
-    wanted = _wanted(breach, finding["raised"])
+    wanted, reuse = _wanted(breach, finding["raised"]), finding["real"].get("reuse", "never")
     for traces in (True, False):
         write = partial(_write_real, job, finding, where, traces)
         crash = "the model crashed or hung while its calls were recorded"
         for text, control, line in job.write(write, f"script for {finding['site']['key']}", crash) or ():
-            ending = _run(text, "never", breach, where, seconds)
+            ending = _run(text, reuse, breach, where, seconds)
             if line not in ending.output:
                 job.report(number, text, ending, None)
-            elif ending.meets(wanted) and (plainly := _run(control, "never", breach, where, seconds)).status:
+            elif ending.meets(wanted) and (plainly := _run(control, reuse, breach, where, seconds)).status:
                 job.report(number, control, plainly, None)
             elif job.report(number, text, ending, wanted):
                 return
@@ -205,10 +205,12 @@ def _write_real(job: _Job, finding: Json, where: Where, traces: bool) -> list[tu
     notes += ["The fault may be the edit's, and not the library's."] * ("surgery" in case["steps"])
     notes += [f"This is not promised, as {why}" for why in [finding["unpromised"]] if why]
     library = script.builder.specimen.recipe.library
-    top = header(adapter, finding["title"], breach, notes, where if gpus else "cpu", gpus, library=library)
+    reuse = case.get("reuse", "never")
+    shown_on = where if gpus or reuse != "never" else "cpu"
+    top = header(adapter, finding["title"], breach, notes, shown_on, gpus, reuse, library)
     line = script.failing_line
     trial = Trial(
-        lambda text, most: _run(text, "never", breach, where, most), _wanted(breach, finding["raised"]), line
+        lambda text, most: _run(text, reuse, breach, where, most), _wanted(breach, finding["raised"]), line
     )
     site = finding["site"]["module"] if line else None
     drafts = choose(script.drafter(), _SHORT - top.count("\n"), site, trial)

@@ -19,6 +19,8 @@ class Machine:
     accelerators = 0
     forks = True
     fails_allocations = False
+    rounds_otherwise = False
+    """Whether its accelerators round otherwise than the host."""
     own_errors: tuple[type[BaseException], ...] = ()
     """Errors that show a limit of the machine, and say nothing about the library."""
 
@@ -102,6 +104,7 @@ class Cuda(Machine):
     """The machine's real GPUs."""
 
     forks = False
+    rounds_otherwise = True
 
     def __init__(self) -> None:
         if not torch.cuda.is_available():

@@ -224,7 +224,11 @@ impl Job<'_> {
     }
 
     /// The index of the cause that a failure has been counted with, or else what is left of the failure.
-    fn count(&mut self, failure: Failure, among: fn(&Cause) -> bool) -> Result<Result<usize, Box<Failure>>> {
+    pub(super) fn count(
+        &mut self,
+        failure: Failure,
+        among: fn(&Cause) -> bool,
+    ) -> Result<Result<usize, Box<Failure>>> {
         self.admit(&failure)?;
         let (indices, forms) = self.forms_like(&failure, among);
         let trusted = |cause: &Cause| {
@@ -238,10 +242,15 @@ impl Job<'_> {
         let emptiest = new.iter().copied().min_by_key(|index| self.ledger().causes[*index].alike.len());
         let index = match triage::explain(&mut self.worker, failure.clone(), &forms, trusted)? {
             Explanation::Old(nth) => indices[nth],
-            Explanation::New(rest) => match emptiest.filter(|_| new.len() >= CAUSES_PER_SYMPTOM).or(vague) {
-                Some(index) => index,
-                None => return Ok(Err(rest)),
-            },
+            Explanation::New(rest) => {
+                if let Some(index) = self.count_as_luck(&rest)? {
+                    return Ok(Ok(index));
+                }
+                match emptiest.filter(|_| new.len() >= CAUSES_PER_SYMPTOM).or(vague) {
+                    Some(index) => index,
+                    None => return Ok(Err(rest)),
+                }
+            }
         };
         self.ledger().causes[index].meet(&failure);
         Ok(Ok(index))

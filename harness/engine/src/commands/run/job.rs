@@ -32,7 +32,7 @@ pub struct Shared<'a> {
     pub baselines: Baselines,
     /// The code from before the change, if there is one.
     pub older: Option<Arc<Baseline>>,
-    /// The known failures whose witnesses are not run first, as each would need a model built.
+    /// The known failures whose witnesses are not run first, as each would need a model built, or luck.
     pub untried: Vec<Known>,
     /// The options that known failures need. A model is not failed for a bug of an option that nobody chose.
     pub avoided: Vec<Tag>,
@@ -76,6 +76,8 @@ pub struct Job<'a> {
     pub(super) deadline: Option<Instant>,
     /// Whether the last failure was a hang or a crash that did not come again.
     pub(super) was_fluke: bool,
+    /// Beside a worker on real GPUs, one on simulated devices, once it has been asked for and if it has started.
+    pub(super) simulated: Option<Option<Worker>>,
 }
 
 impl<'a> std::ops::Deref for Job<'a> {
@@ -100,6 +102,7 @@ impl<'a> Job<'a> {
             ran,
             deadline,
             was_fluke,
+            simulated: None,
         }
     }
 

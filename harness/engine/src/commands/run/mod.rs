@@ -5,6 +5,7 @@ mod baselines;
 mod campaign;
 mod investigate;
 mod job;
+mod luck;
 mod models;
 pub mod search;
 mod settings;

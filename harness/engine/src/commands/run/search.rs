@@ -8,7 +8,7 @@ use std::{
     time::Instant,
 };
 
-use offcheck_protocol::{Devices, Operation};
+use offcheck_protocol::Operation;
 use parking_lot::Mutex;
 
 pub use super::trees::Extras;
@@ -120,12 +120,9 @@ fn run_in(attempt: &mut Attempt, search: &Search, extras: &Extras<'_>, console: 
     let needs = in_trees.iter().flat_map(|known| &known.entry.needs);
     let avoided = needs.copied().filter(|need| matches!(need, Tag::Option(_))).collect();
     untried.retain(|known| plan.as_ref().is_some_and(|plan| plan.concerns(known)));
-    if !of_models {
-        witnesses::check_all(&mut workers[0], &in_trees, &mut ledger)?;
-        if workers[0].devices == Devices::Cuda {
-            untried.extend(in_trees.iter().filter_map(Known::as_wrong_values));
-        }
-    }
+    let in_trees = if of_models { Vec::new() } else { in_trees };
+    let steering = witnesses::check_all(&mut workers[0], &in_trees, &mut ledger)?;
+    untried.extend(in_trees.into_iter().filter(|known| witnesses::is_left_to_luck(&workers[0], known)));
     let baselines = match chosen {
         Some(chosen) => Baselines::chosen(chosen),
         None => {
@@ -151,7 +148,9 @@ fn run_in(attempt: &mut Attempt, search: &Search, extras: &Extras<'_>, console: 
         .iter()
         .any(|it| !matches!(it, Operation::Build | Operation::Forward));
     let mut trees = (!of_models && (acts || plan.is_none()))
-        .then(|| Trees::new(search, extras, (seed, tree), older.is_some(), &workers[0], &mut ledger))
+        .then(|| {
+            Trees::new(search, extras, (seed, tree, steering), older.is_some(), &workers[0], &mut ledger)
+        })
         .transpose()?;
     // Trees leave generated models their time. A search that ends when it has seen enough needs no reserve.
     if let Some((trees, generated)) =

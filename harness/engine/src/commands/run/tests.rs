@@ -1,8 +1,10 @@
 //! Each safeguard against a false accusation, on each kind of case.
 
+mod luck;
+
 use std::{fs, path::Path};
 
-use offcheck_protocol::{Devices, Feature, Operation};
+use offcheck_protocol::{Devices, Operation};
 use parking_lot::Mutex;
 use rstest::rstest;
 
@@ -16,7 +18,7 @@ use super::{
 use crate::{
     case::Case,
     commands::{console::Console, ledger::Ledger},
-    findings::{Cause, Shows, baseline::Baseline, triage},
+    findings::{Shows, baseline::Baseline, triage},
     oracle::tags_of,
     report::{OutFolder, Report},
     support::error::Exit,
@@ -96,24 +98,6 @@ fn a_regression_is_confirmed_reduced_and_laid_at_the_change() {
     });
 }
 
-#[test]
-fn on_real_devices_a_case_need_not_ask_for_reused_addresses_to_get_them() {
-    let folder = tempfile::tempdir().unwrap();
-    let (_, mut worker) = start(folder.path(), "toy.py", "raise RuntimeError");
-    let case: Case = format!("format = 1\n{}", CASES[0]).parse().unwrap();
-    let failure = execute::run(&mut worker, &case).unwrap().failure.unwrap();
-    for (devices, need, explains) in [
-        (Devices::Sim, Feature::AddressReuse, false),
-        (Devices::Cuda, Feature::AddressReuse, true),
-        (Devices::Cuda, Feature::Tie, false),
-    ] {
-        worker.devices = devices;
-        let causes = [Cause { needs: vec![need.into()], ..Cause::new(failure.clone()) }];
-        let explanation = triage::explain(&mut worker, failure.clone(), &causes, |_| false).unwrap();
-        assert_eq!(explanation.is_old(), explains, "{need} on {devices}");
-    }
-}
-
 #[rstest]
 #[case(Devices::Cuda, "no-race.host", false)]
 #[case(Devices::Cuda, "same-state.names", true)]
@@ -191,7 +175,9 @@ fn a_tree_goes_on_without_the_feature_that_its_failure_needs() {
     let (folder, console, extras) = (tempfile::tempdir().unwrap(), Console::default(), Extras::default());
     let (search, worker) = start(folder.path(), "now.py", "if list(model.buffers()): raise RuntimeError");
     let shared = shared(&search, &worker, OutFolder::open(folder.path()).unwrap(), &console);
-    let trees = Trees::new(&search, &extras, (1, None), false, &worker, &mut shared.ledger.lock()).unwrap();
+    let trees =
+        Trees::new(&search, &extras, (1, None, Vec::new()), false, &worker, &mut shared.ledger.lock())
+            .unwrap();
     let mut job = Job::new(worker, &shared);
     let counts = || {
         let ledger = shared.ledger.lock();

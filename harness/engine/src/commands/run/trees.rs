@@ -70,13 +70,11 @@ impl<'a> Trees<'a> {
     pub fn new(
         search: &Search,
         extras: &'a Extras<'a>,
-        (seed, tree): (u64, Option<Case>),
+        (seed, tree, steering): (u64, Option<Case>, Vec<Vec<Tag>>),
         aims: bool,
         worker: &Worker,
         ledger: &mut Ledger,
     ) -> Result<Self> {
-        let steering =
-            ledger.causes.iter().filter(|it| it.known.is_some()).map(|it| it.needs.clone()).collect();
         // What a built-in adapter leaves out, it leaves out on purpose.
         if !worker.launch.is_built_in() && worker.launch.name != "reference" {
             ledger.base.could_take_on = untaken(&worker.capabilities);

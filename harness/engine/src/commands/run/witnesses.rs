@@ -1,10 +1,10 @@
 //! Whether the witness of a known failure still shows it.
 
-use offcheck_protocol::real::Program;
+use offcheck_protocol::{Devices, real::Program};
 
 use super::job::Job;
 use crate::{
-    case::{Case, Stance},
+    case::{Case, Stance, Tag},
     commands::ledger::Ledger,
     findings::{Cause, known::Known},
     oracle::tags_of,
@@ -15,6 +15,19 @@ use crate::{
     },
 };
 
+const LUCK: &str = "real devices show it only by luck";
+
+/// Why a witness cannot be run, if it cannot.
+fn obstacle(worker: &Worker, Known { entry, witness }: &Known) -> Option<String> {
+    let claimed = entry.clauses.iter().any(|clause| worker.capabilities.stance(*clause) == Stance::Claimed);
+    let obstacle = worker.capabilities.obstacle(&tags_of(witness));
+    obstacle.or((!claimed).then(|| "the backend claims none of its clauses".into()))
+}
+
+pub fn is_left_to_luck(worker: &Worker, known: &Known) -> bool {
+    worker.devices == Devices::Cuda && known.entry.is_luck()
+}
+
 /// Runs a witness, and returns its failure, with whether that is as the entry says. If not, the entry is stale,
 /// unless the witness needs what this backend or machine lacks.
 fn try_witness(
@@ -23,9 +36,7 @@ fn try_witness(
     mut note: impl FnMut(Option<String>),
 ) -> Result<Option<(bool, Failure)>> {
     let Known { entry, witness } = known;
-    let claimed = entry.clauses.iter().any(|clause| worker.capabilities.stance(*clause) == Stance::Claimed);
-    let obstacle = worker.capabilities.obstacle(&tags_of(witness));
-    if let Some(why) = obstacle.or((!claimed).then(|| "the backend claims none of its clauses".into())) {
+    if let Some(why) = obstacle(worker, known).or(is_left_to_luck(worker, known).then(|| LUCK.into())) {
         note(Some(why));
         return Ok(None);
     }
@@ -42,9 +53,6 @@ fn try_witness(
         None if trial.declined.is_some() || advised => {
             note(trial.declined.or(trial.unpromised).or(Some("it breaks only an advisory".into())))
         }
-        None if entry.needs.iter().any(|need| worker.leaves_to_luck(*need)) => {
-            note(Some("it needs a freed address to be reused, which is luck on real devices".into()))
-        }
         _ => note(None),
     }
     Ok(trial.failure.map(|failure| (shows(&failure), failure)))
@@ -58,17 +66,28 @@ fn note(ledger: &mut Ledger, known: &Known, why: Option<String>) {
     }
 }
 
-/// Before a search: admits each entry whose witness still fails as it says.
-pub fn check_all(worker: &mut Worker, known: &[Known], ledger: &mut Ledger) -> Result<()> {
+/// Before a search: admits each entry whose witness still fails as it says. Returns what each bug needs that the
+/// search can meet.
+pub fn check_all(worker: &mut Worker, known: &[Known], ledger: &mut Ledger) -> Result<Vec<Vec<Tag>>> {
+    let mut live = Vec::new();
     for known in known {
-        match try_witness(worker, known, |why| note(ledger, known, why))? {
+        let tried = try_witness(worker, known, |why| note(ledger, known, why))?;
+        if matches!(tried, Some((true, _)))
+            || (is_left_to_luck(worker, known) && obstacle(worker, known).is_none())
+        {
+            live.push(known.entry.needs.clone());
+        }
+        match tried {
             Some((true, failure)) => ledger.admit(&known.entry, &failure)?,
             // A witness that fails in another way has found something new.
             Some((false, failure)) => ledger.keep(Cause::new(failure))?,
             None => {}
         }
     }
-    if worker.declaration.forks { worker.refresh() } else { Ok(()) }
+    if worker.declaration.forks && !known.is_empty() {
+        worker.refresh()?;
+    }
+    Ok(live)
 }
 
 impl Job<'_> {

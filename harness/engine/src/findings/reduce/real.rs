@@ -91,6 +91,7 @@ fn steps(case: &Case) -> Vec<Edit> {
 fn settings(case: &Case) -> Vec<Edit> {
     variants(case, |case, add| {
         add(&|it| it.ranks = None);
+        add(&|it| *it = it.without_reuse());
         add(&|it| (it.fault, it.at) = (None, None));
         case.options.keys().for_each(|name| add(&|it| drop(it.options.remove(name))));
         (0..case.layout.options.len()).for_each(|index| add(&|it| drop(it.layout.options.remove(index))));

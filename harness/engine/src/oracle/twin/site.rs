@@ -55,6 +55,22 @@ impl Site {
         }
     }
 
+    /// For a failure that needs a freed address to be used again. It shows wherever that address lands, so neither
+    /// its line nor its symptom says anything of its cause. The library or an edit may be what goes by addresses.
+    pub(crate) fn at_reused_address(self, case: &RealCase, step: usize, has_ties: bool) -> Self {
+        let ties = if has_ties && !case.is_generated() { " in a model that has ties" } else { "" };
+        let is_users = case.follows_surgery(step) || case.is_program();
+        let edit = case.surgery.iter().filter(|_| is_users).map(|function| format!("{function}: "));
+        Self {
+            key: format!("{}a freed address is used again{ties}", String::from_iter(edit)),
+            setting: self.setting.map(|setting| format!("{setting}, once a freed address is used again")),
+            at_fault: (!is_users).then_some(Party::Library),
+            line: None,
+            slip: None,
+            ..self
+        }
+    }
+
     /// `close` is the same case, looked at closely. Architectures copy each other's code, so a key holds the
     /// text of a line, and not its file.
     pub(crate) fn of(

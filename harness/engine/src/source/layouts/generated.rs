@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use offcheck_protocol::{
-    Device, Target, Tier,
+    AddressReuse, Device, Target, Tier,
     real::{Kind, Layout, Model, Outline, Role, Takes, Way},
 };
 
@@ -29,6 +29,7 @@ pub struct Designer<'a> {
     pub seed: u64,
     pub kinds: &'a [Kind],
     pub accelerators: u8,
+    pub reuse: AddressReuse,
 }
 
 impl Designer<'_> {
@@ -125,7 +126,9 @@ impl Designer<'_> {
                 column: Some(way.name.clone()),
                 ..Context::default()
             };
-            Some(RealCase { layout, steps, model: model.clone(), context, ..RealCase::default() })
+            // A failure would be compiled twice.
+            let reuse = if compiler.is_some() { AddressReuse::Never } else { self.reuse };
+            Some(RealCase { reuse, layout, steps, model: model.clone(), context, ..RealCase::default() })
         };
         (0..count).filter_map(case).collect()
     }
@@ -302,7 +305,7 @@ mod tests {
             ..Outline::default()
         });
         for seed in 0..20 {
-            let designer = Designer { seed, kinds: &kinds, accelerators: 2 };
+            let designer = Designer { seed, kinds: &kinds, accelerators: 2, reuse: AddressReuse::Never };
             let cases = |numbers: &[u64]| {
                 Vec::from_iter(
                     numbers.iter().flat_map(|it| designer.cases(*it, &designer.model(*it), &outline)),

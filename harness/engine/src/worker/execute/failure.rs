@@ -1,6 +1,6 @@
 //! What one step broke, and what tells that from other failures.
 
-use offcheck_protocol::{Clause, Invariant, Status};
+use offcheck_protocol::{Clause, Feature, Invariant, Status};
 use serde::{Deserialize, Serialize};
 
 use super::Rank;
@@ -77,6 +77,11 @@ impl Failure {
     pub fn each_advisory(&self) -> impl Iterator<Item = Self> + '_ {
         let telling = self.breaches.iter().take(if self.unpromised.is_some() { 1 } else { usize::MAX });
         telling.map(|breach| Self { breaches: vec![breach.clone()], ..self.clone() })
+    }
+
+    /// Of a real model: whether it goes away if no freed address is used again.
+    pub fn needs_reuse(&self) -> bool {
+        self.site.is_some() && self.tags.has(Feature::AddressReuse)
     }
 
     /// Whether the worker crashed or hung.

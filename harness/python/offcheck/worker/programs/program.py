@@ -83,8 +83,16 @@ class Program:
         return {"opened": outline}
 
     def start(
-        self, layout: Json, options: Json, plain: bool, cure: Json | None, steps: list[str], look: Json
+        self,
+        layout: Json,
+        options: Json,
+        plain: bool,
+        reuse: str,
+        cure: Json | None,
+        steps: list[str],
+        look: Json,
     ) -> Json:
+        self._machine.begin(reuse)
         self._begin(
             self._placer(layout, options, plain, cure, placing_of(layout)["device"]), steps, look["closely"]
         )

@@ -18,7 +18,7 @@ from offcheck.networks.trace import TRACE
 from offcheck.wire import Broken, Json, printable
 from offcheck.worker import choices
 from offcheck.worker.blame import Blame
-from offcheck.worker.machine import Cuda, Machine
+from offcheck.worker.machine import Machine
 from offcheck.worker.races import Tracker
 from offcheck.worker.real import arithmetic, conditions, digests
 from offcheck.worker.real.handling import Handling, called_at
@@ -40,13 +40,14 @@ class Observer:
         races: Tracker | None,
         outputs: digests.Outputs,
         options: Json,
+        reuse: str,
         row_by_row: bool,
     ) -> None:
         self._placed, self._adapter, self._machine, self._races = placed, adapter, machine, races
         self._outputs, self._options, self._row_by_row = outputs, options, row_by_row
         self._blame = Blame(adapter, machine.own_errors)
         adapter.reset()
-        machine.begin("never")
+        machine.begin(reuse)
         if races:
             races.begin(lambda: {0: root_of(placed.model)} if placed.model else {})
         gc.collect()
@@ -70,7 +71,7 @@ class Observer:
         seen: Json = {"status": {"is": "done"}}
         try:
             with (
-                self._measuring(seen, fault, name in RUNS),
+                self._measuring(seen, fault, name != "place"),
                 looking.watching() if (looking := watch or handling) else nullcontext(),
             ):
                 result = action()
@@ -111,7 +112,7 @@ class Observer:
         return seen
 
     @contextmanager
-    def _measuring(self, seen: Json, fault: Json | None, runs: bool) -> Iterator[None]:
+    def _measuring(self, seen: Json, fault: Json | None, computes: bool) -> Iterator[None]:
         """Around the library's work, which has the case's options and fault."""
         machine, (kind, at) = self._machine, (fault["kind"], fault["at"]) if fault else (None, 0)
         machine.reset_peaks()
@@ -121,9 +122,9 @@ class Observer:
             around.enter_context(choices.choosing(self._adapter, self._options))
             if self._races and not self._placed.plain:
                 around.enter_context(self._races.tracking())
-            alike = arithmetic.OnAccelerator(self._placed.placing["device"])
-            if runs and isinstance(machine, Cuda) and self._counts_memory():
-                around.enter_context(alike)
+            alike = None
+            if computes and machine.rounds_otherwise and self._counts_memory():
+                around.enter_context(alike := arithmetic.OnAccelerator(self._placed.placing["device"]))
             if self._row_by_row:
                 around.enter_context(arithmetic.RowByRow())  # type: ignore[no-untyped-call]
             if kind == "forward":
@@ -139,7 +140,7 @@ class Observer:
                     "allocations": machine.allocations() - allocations,
                     "forwards": len(TRACE.calls),
                 }
-                counts = self._counts_memory() and not alike.used
+                counts = self._counts_memory() and not (alike and alike.used)
                 seen["rise"] = max(self._bytes()[1] - before, 0) if counts else None
 
     def _counts_memory(self) -> bool:

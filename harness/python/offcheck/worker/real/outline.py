@@ -98,12 +98,14 @@ def _can_have(model: Any, form: str) -> bool:
     )
     if package or form == "shards":
         return not package or find_spec(package) is not None
+    if model.base_model is model:
+        return False
+    if form == "loaded_as=base":
+        return _stands_alone(model.base_model)
     own, inner = (
         {id(it) for it in each.state_dict(keep_vars=True).values()} for each in (model, model.base_model)
     )
-    if model.base_model is model:
-        return False
-    return _stands_alone(model.base_model) if form == "loaded_as=base" else own == inner
+    return own == inner
 
 
 def _stands_alone(base: Any) -> bool:
@@ -112,6 +114,7 @@ def _stands_alone(base: Any) -> bool:
         with torch.device("meta"):
             return bool(type(base)(deepcopy(base.config)).state_dict().keys() == base.state_dict().keys())
     except Exception:
+        # `from_pretrained` builds it just so, and would fail without any offloading.
         return False
 
 

@@ -168,6 +168,7 @@ class Session:
         layout: Json,
         options: Json,
         plain: bool,
+        reuse: str,
         row_by_row: bool,
         cure: Json | None,
         steps: list[str],
@@ -175,13 +176,13 @@ class Session:
     ) -> Json:
         self._drop_model()
         if self._program:
-            return self._program.start(layout, options, plain, cure, steps, look)
+            return self._program.start(layout, options, plain, reuse, cure, steps, look)
         generated = self._repertoire is self._for_generated
         self._placed = placed = Placed(
             self._adapter, self._repertoire, self._specimen, self._folder, layout, plain, generated, cure
         )
         self._observer = Observer(
-            placed, self._adapter, self._machine, self._races, self._outputs, options, row_by_row
+            placed, self._adapter, self._machine, self._races, self._outputs, options, reuse, row_by_row
         )
         with chdir(placed.private):
             seen = self._observer.observe(placed.place, look, "place", placed.way.unpromised)

@@ -3,7 +3,7 @@
 use std::{path::Path, sync::Arc};
 
 use offcheck_protocol::{
-    Chosen, Device, Feature, Offered,
+    AddressReuse, Chosen, Device, Feature, Offered,
     real::{Layout, Model, Outline, Way},
 };
 
@@ -195,9 +195,11 @@ impl Chooser<'_> {
 
     pub fn case_of(&self, named: &Named, steps: Vec<String>) -> Option<RealCase> {
         let (outline, column) = (Some(self.outline.clone()), Some(named.name.clone()));
+        let ranks = self.models.search.several_ranks();
         self.as_asked(RealCase {
             model: Model { recipe: self.outline.recipe.clone(), ..self.model.clone() },
-            ranks: self.models.search.several_ranks(),
+            ranks,
+            reuse: if ranks.is_some() { AddressReuse::Never } else { self.backend.reuse() },
             layout: named.layout.clone(),
             steps,
             context: Context {

@@ -91,8 +91,8 @@ impl Source for Generated {
             return Ok(false);
         }
         let kinds = open::warm(&mut job.worker)?;
-        let designer =
-            Designer { seed: self.seed, kinds: &kinds, accelerators: job.worker.capabilities.accelerators };
+        let (accelerators, reuse) = (job.worker.capabilities.accelerators, job.worker.capabilities.reuse());
+        let designer = Designer { seed: self.seed, kinds: &kinds, accelerators, reuse };
         let mut visit = Visit { job, tally: BTreeMap::new(), skipped: None };
         let ending = visit.model(&designer, number);
         visit.report();
@@ -102,12 +102,16 @@ impl Source for Generated {
     /// The same model in more layouts.
     fn vary(&self, job: &mut Job<'_>, number: u64) -> Result<Variations<'_>> {
         let (kinds, accelerators) = (open::warm(&mut job.worker)?, job.worker.capabilities.accelerators);
-        let model = Designer { seed: self.seed, kinds: &kinds, accelerators }.model(number);
+        let reuse = job.worker.capabilities.reuse();
+        let model = Designer { seed: self.seed, kinds: &kinds, accelerators, reuse }.model(number);
         let (outline, mut seed) = (open::open(&mut job.worker, &model)?.ok(), self.seed);
         Ok(Box::new(move |_| {
             seed = seed.wrapping_add(1 << 32);
-            let cases =
-                Designer { seed, kinds: &kinds, accelerators }.cases(number, &model, outline.as_ref()?);
+            let cases = Designer { seed, kinds: &kinds, accelerators, reuse }.cases(
+                number,
+                &model,
+                outline.as_ref()?,
+            );
             cases.into_iter().next().map(Into::into)
         }))
     }

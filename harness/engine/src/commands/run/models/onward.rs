@@ -13,7 +13,7 @@ use crate::{
     oracle::evidence::Fact,
     report::Outcome,
     support::error::Result,
-    worker::execute::{Decline, Trial},
+    worker::execute::{Decline, Failure, Trial},
 };
 
 impl Visit<'_, '_> {
@@ -27,8 +27,10 @@ impl Visit<'_, '_> {
             }
             let (ran, trial) = self.run(case)?;
             let prepares = self.models.plan.only_edits && ran.last_edit(ran.steps.len()).is_none();
+            let needs_reuse = trial.failure.as_ref().is_some_and(Failure::needs_reuse);
             let stop = match self.with_fewer_edits(&ran, &trial)? {
                 Some((fewer, its)) => self.note(&fewer, &its),
+                None if prepares && needs_reuse => Ok(None),
                 None if prepares => self.note_preparation(&ran, &trial),
                 None => self.note(&ran, &trial),
             }?;
@@ -40,6 +42,10 @@ impl Visit<'_, '_> {
                 None => return Ok(if needs_preload { Err(None) } else { Ok(ran) }),
                 Some(step) => step,
             };
+            if needs_reuse {
+                case = ran.without_reuse();
+                continue;
+            }
             if words::is_test(ran.written(step)) && trial.failure.is_some() {
                 // It would fail in most layouts, and those before it have just held.
                 self.left_out.insert(setting(ran.written(step), &ran.layout));

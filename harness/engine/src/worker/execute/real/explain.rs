@@ -1,7 +1,7 @@
 //! From what a step of a real model broke to a failure: where it lies, and whether it was promised.
 
 use offcheck_protocol::{
-    Clause, Status,
+    Clause, Feature, Status,
     real::{Ask, Look, Seen, Spot, Summary, Told},
 };
 
@@ -137,6 +137,8 @@ impl Run<'_> {
         raised: Option<Raised>,
     ) -> Failure {
         let mut tags = case.up_to(step).tags();
+        // Nearly every case has it, so a failure only has it once it is seen to need it.
+        tags.remove(Feature::AddressReuse);
         // An error's function says which code ran, whichever call led there.
         if raised.is_some() {
             tags.remove(Tag::of_trait(&case.layout.way));

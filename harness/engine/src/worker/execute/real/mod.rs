@@ -10,6 +10,7 @@ macro_rules! or_stop {
     };
 }
 
+mod addresses;
 mod explain;
 pub mod open;
 
@@ -41,7 +42,7 @@ const SWEPT_POINTS: u64 = 12;
 /// A model may need its blocks loaded whole. If it does not run without that, it is tried so too, and
 /// what breaks only without it is an advisory.
 pub fn run(worker: &mut Worker, case: &RealCase, about: &About) -> Result<Trial> {
-    let mut trial = run_as_it_is(worker, case, about)?;
+    let mut trial = addresses::run(worker, case, about)?;
     let way = worker.open.as_ref().and_then(|open| open.outline.way(&case.layout));
     // For a generated model that is one of the choices.
     let can_preload = !case.layout.preload
@@ -53,12 +54,13 @@ pub fn run(worker: &mut Worker, case: &RealCase, about: &About) -> Result<Trial>
         case.purpose(it.step) == Purpose::Run
             && case.last_edit(it.step).is_none()
             && !it.breaks(Clause::ValidNoHang)
+            && !it.needs_reuse()
     };
     let Some(failure) = trial.failure.take_if(|failure| can_preload && in_a_run(failure)) else {
         return Ok(trial);
     };
     let layout = Layout { preload: true, ..case.layout.clone() };
-    let whole = run_as_it_is(worker, &RealCase { layout, ..case.clone() }, about)?;
+    let whole = addresses::run(worker, &RealCase { layout, ..case.clone() }, about)?;
     // Preloading is no cure if it cannot be had.
     if whole.cut_at.or(whole.failure.as_ref().map(|it| it.step)) == Some(0) {
         return Ok(Trial { failure: Some(failure), ..trial });
