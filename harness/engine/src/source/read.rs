@@ -2,6 +2,7 @@
 
 use std::{fs, io::Read, path::Path, str::FromStr};
 
+use offcheck_protocol::Device;
 use serde::de::DeserializeOwned;
 use toml::{Table, Value, de::DeTable};
 
@@ -70,8 +71,13 @@ impl FromStr for Case {
             return Err(text.error("ranks", None, format!("`ranks` is from 1 to {MOST_RANKS}")));
         }
         *case.real.as_mut().map_or(&mut case.ranks, |real| &mut real.ranks) = ranks;
-        if let Some(real) = case.real.as_mut().filter(|real| !real.reuses()) {
-            real.reuse = std::mem::take(&mut case.reuse);
+        if let Some(real) = &mut case.real {
+            if !real.reuses() {
+                real.reuse = std::mem::take(&mut case.reuse);
+            }
+            if real.layout.device == Device::Cpu {
+                real.layout.device = real.layout.accelerators().pop_first().unwrap_or(Device::Cpu);
+            }
         }
         if let Some(real) = &case.real {
             let bare = Case { about: case.about.clone(), ..real.clone().into() };
@@ -119,9 +125,15 @@ impl Text<'_> {
         key: &str,
         index: Option<usize>,
     ) -> Result<T, CaseError> {
-        value
-            .try_into()
-            .map_err(|error: toml::de::Error| self.error(key, index, with_suggestion(error.message())))
+        value.try_into().map_err(|error: toml::de::Error| {
+            let message = match error.message() {
+                "invalid type: unit variant, expected string only" => {
+                    format!("`{key}` needs a word in quotes")
+                }
+                message => with_suggestion(message),
+            };
+            self.error(key, index, message)
+        })
     }
 
     /// Spans cost a second parse, which only a wrong file pays for.
@@ -180,6 +192,9 @@ fn with_suggestion(message: &str) -> String {
     let message = message.trim();
     let mut quoted = message.split('`').skip(1).step_by(2);
     match (message.split_once(", expected"), quoted.next()) {
+        (Some((problem, _)), Some("reuse" | "ranks")) => {
+            format!("{problem}: it belongs at the top, below `format`")
+        }
         (Some((problem, _)), Some(word)) if problem.starts_with("unknown") => match suggest(word, quoted) {
             hint if hint.is_empty() => message.to_owned(),
             hint => format!("{problem}{hint}"),

@@ -202,3 +202,25 @@ fn a_sample_of_the_real_models_witnesses_fail_at_their_sites() {
     assert!(sites.len() > 4);
     assert_eq!(Vec::from_iter(std::collections::BTreeSet::from_iter(found)), sites, "{report}");
 }
+
+#[test]
+fn a_right_edit_is_not_blamed_for_what_accelerate_makes_of_a_freed_address() {
+    let folder = tempdir().unwrap();
+    let edit = "from accelerate.utils import align_module_device
+def double(model):
+    for name, layer in model.named_modules():
+        if name.endswith('mlp.c_proj'):
+            with align_module_device(layer):
+                value = layer.weight.mul_(2).cpu()
+            hook = getattr(layer, '_hf_hook', None)
+            if getattr(hook, 'offload', False):
+                hook.weights_map.dataset.state_dict[f'{name}.weight'] = value
+";
+    fs::write(folder.path().join("edit.py"), edit).unwrap();
+    let surgery = format!("{}/edit.py:double", folder.path().display());
+    let map = "{'lm_head': 0, 'transformer.wte': 0, 'transformer.wpe': 0, 'transformer.ln_f': 0, \
+               'transformer.h.0': 0, 'transformer.h.1': 0, 'transformer.h.2': 'cpu'}";
+    let arguments = ["accelerate", "--model", "type:gpt2", "--map", map, "--surgery", &surgery];
+    let (exit, report) = finish(&folder, &mut run(&folder, &arguments));
+    assert_eq!(exit, Some(0), "{report}");
+}

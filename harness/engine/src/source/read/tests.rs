@@ -132,3 +132,18 @@ proptest! {
         }
     }
 }
+
+#[rstest]
+#[case("", "", Ok("device = \"cuda:1\""))]
+#[case("reuse = 'Immediate'", "", Ok("format = 1\nreuse = \"immediate\"\n"))]
+#[case("", "reuse = 'immediate'", Err("unknown field `reuse`: it belongs at the top"))]
+#[case("reuse = true", "", Err("line 2: `reuse` needs a word in quotes"))]
+fn a_real_case_as_it_is_typed(#[case] top: &str, #[case] end: &str, #[case] read: Result<&str, &str>) {
+    let layout = "layout = { way = 'map', map = { a = 2, b = 1, c = 'disk' } }";
+    let text = format!("format = 1\n{top}\n[real]\n{layout}\n[real.model]\nsource = 'type:a'\n{end}");
+    match (text.parse::<Case>(), read) {
+        (Ok(case), Ok(part)) => assert!(case.to_string().contains(part), "{case}"),
+        (Err(error), Err(part)) => assert!(error.to_string().contains(part), "{error}"),
+        (other, _) => panic!("{other:?}"),
+    }
+}

@@ -196,10 +196,12 @@ impl Chooser<'_> {
     pub fn case_of(&self, named: &Named, steps: Vec<String>) -> Option<RealCase> {
         let (outline, column) = (Some(self.outline.clone()), Some(named.name.clone()));
         let ranks = self.models.search.several_ranks();
+        // Any edit moves addresses, and would be blamed for what the library beneath it makes of them.
+        let reuses = ranks.is_none() && !self.models.plan.only_edits;
         self.as_asked(RealCase {
             model: Model { recipe: self.outline.recipe.clone(), ..self.model.clone() },
             ranks,
-            reuse: if ranks.is_some() { AddressReuse::Never } else { self.backend.reuse() },
+            reuse: if reuses { self.backend.reuse() } else { AddressReuse::Never },
             layout: named.layout.clone(),
             steps,
             context: Context {

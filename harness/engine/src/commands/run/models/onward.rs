@@ -27,10 +27,8 @@ impl Visit<'_, '_> {
             }
             let (ran, trial) = self.run(case)?;
             let prepares = self.models.plan.only_edits && ran.last_edit(ran.steps.len()).is_none();
-            let needs_reuse = trial.failure.as_ref().is_some_and(Failure::needs_reuse);
             let stop = match self.with_fewer_edits(&ran, &trial)? {
                 Some((fewer, its)) => self.note(&fewer, &its),
-                None if prepares && needs_reuse => Ok(None),
                 None if prepares => self.note_preparation(&ran, &trial),
                 None => self.note(&ran, &trial),
             }?;
@@ -42,7 +40,7 @@ impl Visit<'_, '_> {
                 None => return Ok(if needs_preload { Err(None) } else { Ok(ran) }),
                 Some(step) => step,
             };
-            if needs_reuse {
+            if trial.failure.as_ref().is_some_and(Failure::needs_reuse) {
                 case = ran.without_reuse();
                 continue;
             }

@@ -3,7 +3,7 @@
 use offcheck_protocol::AddressReuse;
 
 use super::*;
-use crate::{case::Capabilities, commands::run::witnesses, findings::known::KnownFile};
+use crate::{case::Capabilities, commands::run::witnesses, findings::known::KnownFile, oracle::twin::Site};
 
 const SPOIL: &str = "[it.data.add_(1) for it in model.parameters()]";
 const REUSED: &str = "torch.empty(77).data_ptr() == torch.empty(77).data_ptr()";
@@ -82,4 +82,19 @@ fn on_a_gpu_only_what_simulated_devices_show_to_be_known_is_excused(
         let exit = if excused { Exit::Clean } else { Exit::Violated };
         assert_eq!((met, report.exit(), report.stale.len()), (excused, exit, 0), "{text}\n{report}");
     }
+}
+
+#[rstest]
+#[case::named(Some("offcheck.models.sample:model"), 2)]
+#[case::generated(None, 200)]
+fn a_search_reuses_addresses_for_real_models_unasked(#[case] model: Option<&str>, #[case] cases: u64) {
+    let folder = tempfile::tempdir().unwrap();
+    let line = format!("if type(model).__name__ in ('Sample', 'Net') and {REUSED}: {SPOIL}");
+    let (mut search, _) = start(folder.path(), "toy.py", &line);
+    (search.subject.devices, search.out) = (Devices::Sim, Some(folder.path().join("out")));
+    (search.seed, search.cases, search.no_scripts) = (Some(1), Some(cases), true);
+    search.model.extend(model.map(str::to_owned));
+    let report = crate::run(&search).unwrap();
+    let needs_it = |site: &Site| site.key.starts_with("a freed address");
+    assert!(report.findings.iter().flat_map(|it| &it.site).any(needs_it), "{report}");
 }
