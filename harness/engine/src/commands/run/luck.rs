@@ -18,11 +18,13 @@ impl Job<'_> {
         if !has_any || !self.excuses || self.pursuit.is_advisory() {
             return Ok(None);
         }
-        let mut launch = self.worker.launch.clone();
-        launch.coverage = None;
         let mut other = match self.simulated.take() {
             Some(started) => started,
-            None => unless_broken(Worker::start(&launch, Devices::Sim, self.worker.limits))?,
+            None => {
+                let mut launch = self.worker.launch.clone();
+                launch.coverage = None;
+                unless_broken(Worker::start(&launch, Devices::Sim, self.worker.limits))?
+            }
         };
         let counted = other.as_mut().map_or(Ok(None), |other| {
             std::mem::swap(&mut self.worker, other);

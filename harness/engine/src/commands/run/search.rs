@@ -120,9 +120,11 @@ fn run_in(attempt: &mut Attempt, search: &Search, extras: &Extras<'_>, console: 
     let needs = in_trees.iter().flat_map(|known| &known.entry.needs);
     let avoided = needs.copied().filter(|need| matches!(need, Tag::Option(_))).collect();
     untried.retain(|known| plan.as_ref().is_some_and(|plan| plan.concerns(known)));
-    let in_trees = if of_models { Vec::new() } else { in_trees };
-    let steering = witnesses::check_all(&mut workers[0], &in_trees, &mut ledger)?;
-    untried.extend(in_trees.into_iter().filter(|known| witnesses::is_left_to_luck(&workers[0], known)));
+    let mut steering = Vec::new();
+    if !of_models {
+        steering = witnesses::check_all(&mut workers[0], &in_trees, &mut ledger)?;
+        untried.extend(in_trees.into_iter().filter(|known| witnesses::is_left_to_luck(&workers[0], known)));
+    }
     let baselines = match chosen {
         Some(chosen) => Baselines::chosen(chosen),
         None => {

@@ -84,7 +84,7 @@ pub fn check_all(worker: &mut Worker, known: &[Known], ledger: &mut Ledger) -> R
             None => {}
         }
     }
-    if worker.declaration.forks && !known.is_empty() {
+    if worker.declaration.forks {
         worker.refresh()?;
     }
     Ok(live)
