@@ -261,13 +261,6 @@ impl Clause {
         })
     }
 
-    /// These clauses, and those that a race among them may break. On real GPUs it shows in no other way.
-    #[doc(hidden)]
-    pub fn with_signs_of_races(clauses: &[Self]) -> Vec<Self> {
-        let races = clauses.iter().any(|clause| clause.invariant() == Invariant::NoRace);
-        [clauses, if races { &[Self::OutputValues, Self::StateValues] } else { &[] }].concat()
-    }
-
     /// Whether a backend takes it on only by its own name, and not by that of its invariant.
     pub fn is_opt_in(self) -> bool {
         self.has(Mark::OptIn)

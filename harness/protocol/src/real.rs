@@ -48,7 +48,8 @@ pub enum Ask {
         layout: Layout,
         options: Chosen,
         plain: bool,
-        reuse: AddressReuse,
+        /// The rule, and whether it leaves out what placing frees.
+        reuse: (AddressReuse, bool),
         /// Whether its sums are kept from depending on strides.
         row_by_row: bool,
         cure: Option<Cure>,

@@ -103,6 +103,8 @@ EXPORT void offcheck_simcuda_set_address_reuse(bool immediate) {
   simcuda::memory().set_address_reuse(immediate ? AddressReuse::Immediate : AddressReuse::Never);
 }
 
+EXPORT void offcheck_simcuda_hold_freed(bool on) { simcuda::memory().hold_freed(on); }
+
 EXPORT bool offcheck_simcuda_register_host(const void* start, uint64_t size) {
   return simcuda::memory().register_range(start, size);
 }

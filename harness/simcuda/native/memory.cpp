@@ -196,6 +196,13 @@ void Memory::set_address_reuse(AddressReuse reuse) {
   pinned_.begin_epoch(reuse);
 }
 
+void Memory::hold_freed(bool on) {
+  std::lock_guard lock(memory_mutex);
+  for (Device& device : devices_) device.pool.hold_freed(on);
+  pageable_.hold_freed(on);
+  pinned_.hold_freed(on);
+}
+
 void create_memory(int device_count, uint64_t capacity) {
   the_memory = new Memory(device_count, capacity);
   // Otherwise a child could inherit the lock from a thread that it does not have.

@@ -65,6 +65,7 @@ class Memory {
   bool disarm();
 
   void set_address_reuse(AddressReuse reuse);
+  void hold_freed(bool on);
 
  private:
   struct Device {

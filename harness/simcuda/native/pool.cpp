@@ -29,7 +29,7 @@ std::optional<size_t> Pool::release(char* start) {
 
   if (reuse_ == AddressReuse::BestFit) {
     range_.give_back(start, padded(size));
-  } else if (reuse_ == AddressReuse::Immediate && epoch == epoch_) {
+  } else if (reuse_ == AddressReuse::Immediate && epoch == epoch_ && !holds_freed_) {
     reusable_by_size_[size].push_back(start);
   } else {
     // This includes what an earlier epoch left behind. A garbage collector may free that at any

@@ -27,6 +27,8 @@ class Pool {
   // The size that was requested, or nothing if `start` is not a live block of this pool.
   std::optional<size_t> release(char* start);
   void begin_epoch(AddressReuse reuse);
+  // While this is on, what is freed does not come back in this epoch, even under `Immediate`.
+  void hold_freed(bool on) { holds_freed_ = on; }
 
   AddressReuse reuse() const { return reuse_; }
   bool contains(const void* address) const { return range_.contains(address); }
@@ -42,6 +44,7 @@ class Pool {
   size_t alignment_;
   AddressReuse reuse_ = AddressReuse::BestFit;
   uint64_t epoch_ = 0;
+  bool holds_freed_ = false;
   std::unordered_map<char*, Block> live_;
   // Freed blocks stay out of `range_`, in one of these two, until the epoch ends.
   std::unordered_map<size_t, std::vector<char*>> reusable_by_size_;

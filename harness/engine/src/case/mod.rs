@@ -66,11 +66,6 @@ pub struct Case {
 }
 
 impl Case {
-    pub(crate) fn reusing(mut self, reuse: AddressReuse) -> Self {
-        *self.real.as_mut().map_or(&mut self.reuse, |real| &mut real.reuse) = reuse;
-        self
-    }
-
     /// Those of its listed modules, and then of its listed tensors.
     pub(crate) fn paths(&self) -> impl Iterator<Item = &String> {
         self.modules.iter().map(|spec| &spec.path).chain(self.tensors.iter().map(|spec| &spec.path))

@@ -35,6 +35,9 @@ pub struct RealCase {
     pub ranks: Option<usize>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub reuse: AddressReuse,
+    /// Whether the addresses that placing frees are left out of `reuse`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reuse_after_placing: bool,
     pub layout: Layout,
     /// The function that the step `surgery` calls.
     pub surgery: Option<String>,
@@ -136,7 +139,7 @@ impl RealCase {
     }
 
     pub fn without_reuse(&self) -> Self {
-        Self { reuse: AddressReuse::Never, ..self.clone() }
+        Self { reuse: AddressReuse::Never, reuse_after_placing: false, ..self.clone() }
     }
 
     /// Whether the model runs in a step.
@@ -225,6 +228,8 @@ impl RealCase {
             Some("a case with a `program`, and only that, has steps = [\"program\"] or the ids of its tests")
         } else if self.ranks.is_some() && (self.is_program() || self.fault.is_some() || self.reuses()) {
             Some("a case with `ranks` has no `program`, no `fault` and no `reuse`")
+        } else if self.reuse_after_placing && !self.reuses() {
+            Some("`reuse_after_placing` needs reuse = \"immediate\" at the top of the file")
         } else if self.surgery.is_none() && self.steps.iter().any(|step| step == SURGERY) {
             Some("the step `surgery` needs its function: add surgery = \"FILE.py:FUNCTION\"")
         } else if !matches!(self.fault, None | Some(FaultKind::Forward | FaultKind::OutOfMemory)) {

@@ -161,8 +161,11 @@ impl Worker {
     pub(crate) fn released_by(&self, named: &[Clause]) -> Vec<Clause> {
         match self.devices {
             _ if named.is_empty() => Clause::VARIANTS.to_vec(),
-            Devices::Cuda => Clause::with_signs_of_races(named),
-            Devices::Cpu | Devices::Sim => named.to_vec(),
+            // On real GPUs a race shows in no other way.
+            Devices::Cuda if named.iter().any(|clause| clause.invariant() == Invariant::NoRace) => {
+                [named, &[Clause::OutputValues, Clause::StateValues]].concat()
+            }
+            _ => named.to_vec(),
         }
     }
 

@@ -203,24 +203,38 @@ fn a_sample_of_the_real_models_witnesses_fail_at_their_sites() {
     assert_eq!(Vec::from_iter(std::collections::BTreeSet::from_iter(found)), sites, "{report}");
 }
 
-#[test]
-fn a_right_edit_is_not_blamed_for_what_accelerate_makes_of_a_freed_address() {
+#[rstest]
+#[case::a_right_edit("name", "0, 'transformer.h.2': 'cpu'", 0)]
+#[case::one_that_goes_by_addresses("layer.weight.data_ptr()", "'cpu', 'transformer.h.2': 'cpu'", 1)]
+fn an_edit_is_blamed_for_its_own_use_of_addresses_and_not_for_accelerates(
+    #[case] identity: &str,
+    #[case] last_blocks: &str,
+    #[case] wanted: i32,
+) {
     let folder = tempdir().unwrap();
     let edit = "from accelerate.utils import align_module_device
 def double(model):
+    done = set()
     for name, layer in model.named_modules():
         if name.endswith('mlp.c_proj'):
             with align_module_device(layer):
+                if IDENTITY in done:
+                    continue
+                done.add(IDENTITY)
                 value = layer.weight.mul_(2).cpu()
             hook = getattr(layer, '_hf_hook', None)
             if getattr(hook, 'offload', False):
                 hook.weights_map.dataset.state_dict[f'{name}.weight'] = value
 ";
-    fs::write(folder.path().join("edit.py"), edit).unwrap();
+    fs::write(folder.path().join("edit.py"), edit.replace("IDENTITY", identity)).unwrap();
     let surgery = format!("{}/edit.py:double", folder.path().display());
-    let map = "{'lm_head': 0, 'transformer.wte': 0, 'transformer.wpe': 0, 'transformer.ln_f': 0, \
-               'transformer.h.0': 0, 'transformer.h.1': 0, 'transformer.h.2': 'cpu'}";
-    let arguments = ["accelerate", "--model", "type:gpt2", "--map", map, "--surgery", &surgery];
+    let map = format!(
+        "{{'lm_head': 0, 'transformer.wte': 0, 'transformer.wpe': 0, 'transformer.ln_f': 0, \
+               'transformer.h.0': 0, 'transformer.h.1': {last_blocks}}}"
+    );
+    let arguments = ["accelerate", "--model", "type:gpt2", "--map", &map, "--surgery", &surgery];
     let (exit, report) = finish(&folder, &mut run(&folder, &arguments));
-    assert_eq!(exit, Some(0), "{report}");
+    assert_eq!(exit, Some(wanted), "{report}");
+    let key = format!("{surgery}: an address that is freed after placing is used again");
+    assert!(report.findings.iter().all(|it| it.site.as_ref().unwrap().key == key), "{report}");
 }

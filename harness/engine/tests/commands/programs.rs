@@ -102,6 +102,27 @@ def test_reads(model): assert model[1].weight.sum().item() != 0
 }
 
 #[test]
+fn a_program_that_knows_weights_by_their_addresses_fails_and_gets_no_cure() {
+    let desk = desk();
+    let program = "
+import accelerate, torch
+model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(3)))
+model, sums = accelerate.dispatch_model(model, {'': 0}), {}
+for layer in model:
+    with accelerate.utils.align_module_device(layer):
+        sums.setdefault(layer.weight.data_ptr(), layer.weight.sum().item())
+assert len(sums) == 3
+model(torch.ones(1, 4, device='cuda'))
+";
+    desk.write("sums.py", program);
+    desk.write("map.json", r#"{"0": 0, "1": "cpu", "2": "cpu"}"#);
+    let said = desk.offcheck("run accelerate --seed 1 --map map.json --out out --program sums.py", 1);
+    let finding = &desk.json("out/report.json")["findings"][0];
+    assert_eq!(finding["site"]["key"], "an address that is freed after placing is used again", "{said}");
+    assert!(finding["cure"].is_null() && finding["reason"].is_null(), "{said}");
+}
+
+#[test]
 fn the_edit_that_the_docs_call_right_is_right() {
     let (desk, example) = (desk(), include_str!("../../../../examples/edit_offloaded.py"));
     let shown = example.split("\n\n\n").filter(|part| part.starts_with("def "));

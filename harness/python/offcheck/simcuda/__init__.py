@@ -161,6 +161,11 @@ def set_address_reuse(reuse: Literal["immediate", "never"]) -> None:
     _installed().library.offcheck_simcuda_set_address_reuse(reuse == "immediate")
 
 
+def _hold_freed(on: bool) -> None:
+    """What is freed while this is on does not come back before the next `set_address_reuse`."""
+    _installed().library.offcheck_simcuda_hold_freed(on)
+
+
 def track_races(on: bool = True) -> None:
     """Start or stop looking for races between streams. It is off after `install`.
 

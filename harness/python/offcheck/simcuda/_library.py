@@ -36,6 +36,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "offcheck_simcuda_fail_allocation": (None, [ctypes.c_uint64]),
     "offcheck_simcuda_disarm": (ctypes.c_bool, []),
     "offcheck_simcuda_set_address_reuse": (None, [ctypes.c_bool]),
+    "offcheck_simcuda_hold_freed": (None, [ctypes.c_bool]),
     "offcheck_simcuda_register_host": (ctypes.c_bool, [ctypes.c_void_p, ctypes.c_uint64]),
     "offcheck_simcuda_unregister_host": (ctypes.c_bool, [ctypes.c_void_p]),
     "offcheck_simcuda_track_races": (None, [ctypes.c_bool]),

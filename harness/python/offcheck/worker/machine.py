@@ -1,5 +1,8 @@
 """The devices that a run uses: their memory counters, and their faults."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TypeAlias
 
 import torch
@@ -26,10 +29,15 @@ class Machine:
 
     _baseline: tuple[int, ...] = ()
 
-    def begin(self, reuse: str) -> None:
+    def begin(self, reuse: str, after_placing: bool = False) -> None:
         """Starts a case: bytes that are live now do not count towards it."""
         self.reset_peaks()
         self._baseline = tuple(live for live, _ in self.counters())
+
+    @contextmanager
+    def placing(self) -> Iterator[None]:
+        """Around the placing of a real model. What it frees does not come back, if the case began so."""
+        yield
 
     def memory(self, during: Counters, after: Counters) -> Json | None:
         """The protocol's `Memory`, from the peaks of one reading and the live bytes of a later one."""
@@ -81,6 +89,7 @@ class Simulated(Machine):
     traffic = staticmethod(simcuda._traffic)
     fail_allocation = staticmethod(simcuda.fail_allocation)
     disarm = staticmethod(simcuda.disarm)
+    _after_placing = False
 
     def __init__(self) -> None:
         try:
@@ -92,9 +101,20 @@ class Simulated(Machine):
         self.accelerators = MANY_DEVICES
         simcuda._grow_to(self.accelerators)
 
-    def begin(self, reuse: str) -> None:
+    def begin(self, reuse: str, after_placing: bool = False) -> None:
         simcuda.set_address_reuse("immediate" if reuse == "immediate" else "never")
+        self._after_placing = after_placing
         super().begin(reuse)
+
+    @contextmanager
+    def placing(self) -> Iterator[None]:
+        simcuda._hold_freed(self._after_placing)
+        try:
+            yield
+        finally:
+            if self._after_placing:
+                gc.collect()
+            simcuda._hold_freed(False)
 
     def counters(self) -> Counters:
         return [*map(simcuda.device_usage, range(self.accelerators)), simcuda.host_usage()]

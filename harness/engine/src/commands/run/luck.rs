@@ -6,6 +6,7 @@ use offcheck_protocol::{AddressReuse, Devices};
 
 use super::{job::Job, witnesses::is_left_to_luck};
 use crate::{
+    case::{Case, real::RealCase},
     findings::triage,
     support::error::{Result, unless_broken},
     worker::{Worker, execute::Failure},
@@ -38,14 +39,22 @@ impl Job<'_> {
 
     fn count_simulated(&mut self, failure: &Failure) -> Result<Option<usize>> {
         let case = failure.case.up_to(failure.step);
-        let shown = match triage::attempt(&mut self.worker, &case.clone().reusing(AddressReuse::Never))? {
+        let shown = match triage::attempt(&mut self.worker, &reusing(&case, AddressReuse::Never))? {
             // It takes no luck.
             Some(shown) if shown.symptom().race.is_none() => None,
             None if case.processes() == 1 => {
-                triage::attempt(&mut self.worker, &case.reusing(AddressReuse::Immediate))?
+                triage::attempt(&mut self.worker, &reusing(&case, AddressReuse::Immediate))?
             }
             shown => shown,
         };
         shown.map_or(Ok(None), |shown| Ok(self.count(shown, |cause| cause.known.is_some())?.ok()))
+    }
+}
+
+/// With this rule for all addresses, as a GPU holds none back for a case that asks it to.
+fn reusing(case: &Case, reuse: AddressReuse) -> Case {
+    match &case.real {
+        Some(real) => Case { real: Some(RealCase { reuse, ..real.without_reuse() }), ..case.clone() },
+        None => Case { reuse, ..case.clone() },
     }
 }

@@ -59,10 +59,19 @@ impl Site {
     /// its line nor its symptom says anything of its cause. The library or an edit may be what goes by addresses.
     pub(crate) fn at_reused_address(self, case: &RealCase, step: usize, has_ties: bool) -> Self {
         let ties = if has_ties && !case.is_generated() { " in a model that has ties" } else { "" };
-        let is_users = case.follows_surgery(step) || case.is_program();
-        let edit = case.surgery.iter().filter(|_| is_users).map(|function| format!("{function}: "));
+        let is_users = case.reuse_after_placing && (case.follows_surgery(step) || case.is_program());
+        let edit = case.last_edit(step).map(|edit| match case.name(edit) {
+            SURGERY => format!("{}: ", case.surgery.as_deref().unwrap_or(SURGERY)),
+            name => format!("{name}: "),
+        });
         Self {
-            key: format!("{}a freed address is used again{ties}", String::from_iter(edit)),
+            key: match case.reuse_after_placing {
+                true => format!(
+                    "{}an address that is freed after placing is used again",
+                    edit.unwrap_or_default()
+                ),
+                false => format!("an address that placing has freed is used again{ties}"),
+            },
             setting: self.setting.map(|setting| format!("{setting}, once a freed address is used again")),
             at_fault: (!is_users).then_some(Party::Library),
             line: None,

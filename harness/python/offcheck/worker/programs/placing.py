@@ -20,6 +20,7 @@ from offcheck.models.steps import on_device, root_of
 from offcheck.ways import Way
 from offcheck.wire import Json
 from offcheck.worker import choices
+from offcheck.worker.machine import Machine
 from offcheck.worker.programs.fitting import fitted
 from offcheck.worker.programs.interception import Call
 from offcheck.worker.programs.moves import is_kept_in_place, keep_in_place
@@ -34,6 +35,7 @@ AS_WRITTEN = Way("own", lambda: None)
 @dataclass
 class Placer:
     adapter: Adapter
+    machine: Machine
     ways: dict[str, Way]
     layout: Json | None
     """None for the first run, in which a model goes to `device` if the program places it at all."""
@@ -58,7 +60,7 @@ class Placer:
         if any(Path(it).resolve() in self.results for it in paths):
             return call.as_written()
         try:
-            with _drawing_nothing():
+            with _drawing_nothing(), self.machine.placing():
                 return self._load(call) if call.placement is not None else self._offload(call)
         except Declined as declined:
             self.declined = declined

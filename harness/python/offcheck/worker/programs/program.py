@@ -87,12 +87,12 @@ class Program:
         layout: Json,
         options: Json,
         plain: bool,
-        reuse: str,
+        reuse: tuple[str, bool],
         cure: Json | None,
         steps: list[str],
         look: Json,
     ) -> Json:
-        self._machine.begin(reuse)
+        self._machine.begin(*reuse)
         self._begin(
             self._placer(layout, options, plain, cure, placing_of(layout)["device"]), steps, look["closely"]
         )
@@ -113,7 +113,9 @@ class Program:
     def _placer(
         self, layout: Json | None, options: Json, plain: bool, cure: Json | None, device: str
     ) -> Placer:
-        return Placer(self._adapter, self._ways, layout, self._units, plain, options, cure, device)
+        return Placer(
+            self._adapter, self._machine, self._ways, layout, self._units, plain, options, cure, device
+        )
 
     def _begin(self, placer: Placer, steps: list[str] | None, closely: bool) -> Run:
         self._stop()

@@ -40,14 +40,14 @@ class Observer:
         races: Tracker | None,
         outputs: digests.Outputs,
         options: Json,
-        reuse: str,
+        reuse: tuple[str, bool],
         row_by_row: bool,
     ) -> None:
         self._placed, self._adapter, self._machine, self._races = placed, adapter, machine, races
         self._outputs, self._options, self._row_by_row = outputs, options, row_by_row
         self._blame = Blame(adapter, machine.own_errors)
         adapter.reset()
-        machine.begin(reuse)
+        machine.begin(*reuse)
         if races:
             races.begin(lambda: {0: root_of(placed.model)} if placed.model else {})
         gc.collect()

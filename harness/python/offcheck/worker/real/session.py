@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Collection
-from contextlib import chdir
+from contextlib import chdir, nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from offcheck.importing import BadInput, maps
 from offcheck.models import cures, functions, specimen
 from offcheck.models.generated.kinds import SOURCE, design_of
 from offcheck.models.recipe import Recipe, Unbuildable
-from offcheck.models.repertoire import GeneratedRepertoire, Repertoire, for_generated, split, takes
+from offcheck.models.repertoire import AGAIN, GeneratedRepertoire, Repertoire, for_generated, split, takes
 from offcheck.options import chosen_in
 from offcheck.wire import Json, printable
 from offcheck.worker import folders
@@ -168,7 +168,7 @@ class Session:
         layout: Json,
         options: Json,
         plain: bool,
-        reuse: str,
+        reuse: tuple[str, bool],
         row_by_row: bool,
         cure: Json | None,
         steps: list[str],
@@ -184,7 +184,7 @@ class Session:
         self._observer = Observer(
             placed, self._adapter, self._machine, self._races, self._outputs, options, reuse, row_by_row
         )
-        with chdir(placed.private):
+        with chdir(placed.private), self._machine.placing():
             seen = self._observer.observe(placed.place, look, "place", placed.way.unpromised)
         return {"seen": seen | {"map": placed.planned_map()}}
 
@@ -194,7 +194,10 @@ class Session:
         placed, (name, options) = self._placed, split(step)
         found = placed.next_step(name, options, surgery)
         take, unpromised = partial(placed.take, name, options, found), found.unpromised if found else None
-        with chdir(placed.current_folder(name)):
+        with (
+            chdir(placed.current_folder(name)),
+            self._machine.placing() if AGAIN in options else nullcontext(),
+        ):
             return {"seen": self._observer.observe(take, look, name, unpromised, fault)}
 
     def _gap(self, twin: str, offloaded: str) -> Json:

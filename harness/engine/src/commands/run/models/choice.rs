@@ -196,12 +196,13 @@ impl Chooser<'_> {
     pub fn case_of(&self, named: &Named, steps: Vec<String>) -> Option<RealCase> {
         let (outline, column) = (Some(self.outline.clone()), Some(named.name.clone()));
         let ranks = self.models.search.several_ranks();
-        // Any edit moves addresses, and would be blamed for what the library beneath it makes of them.
-        let reuses = ranks.is_none() && !self.models.plan.only_edits;
+        let reuse = if ranks.is_none() { self.backend.reuse() } else { AddressReuse::Never };
         self.as_asked(RealCase {
             model: Model { recipe: self.outline.recipe.clone(), ..self.model.clone() },
             ranks,
-            reuse: if reuses { self.backend.reuse() } else { AddressReuse::Never },
+            reuse,
+            // Any edit moves addresses, and would be blamed for one that the library has kept since placing.
+            reuse_after_placing: reuse == AddressReuse::Immediate && self.models.plan.only_edits,
             layout: named.layout.clone(),
             steps,
             context: Context {

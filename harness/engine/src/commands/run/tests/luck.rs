@@ -1,7 +1,5 @@
 //! Bugs that need a reused address or a race, on each kind of case. The CPU stands in for a GPU.
 
-use offcheck_protocol::AddressReuse;
-
 use super::*;
 use crate::{case::Capabilities, commands::run::witnesses, findings::known::KnownFile, oracle::twin::Site};
 
@@ -16,19 +14,31 @@ fn case(text: &str) -> Case {
 }
 
 #[rstest]
-#[case::needs_it(REUSED, true)]
-#[case::fails_anyway("True", false)]
-fn a_real_model_keeps_reuse_only_if_its_failure_needs_it(#[case] condition: &str, #[case] needs: bool) {
-    let folder = tempfile::tempdir().unwrap();
-    let (_, on_cpu) = start(folder.path(), "toy.py", &format!("if {condition}: {SPOIL}"));
+#[case::in_placing(format!("if {REUSED}: {SPOIL}"), Some("an address that placing has freed"))]
+#[case::later(
+    format!("model.register_forward_hook(lambda *it: tree_map_only(torch.Tensor, torch.neg, it[2]) if {REUSED} else None)"),
+    Some("an address that is freed after placing")
+)]
+#[case::fails_anyway(SPOIL.into(), None)]
+fn a_real_model_keeps_only_the_reuse_that_its_failure_needs(
+    #[case] line: String,
+    #[case] site: Option<&str>,
+) {
+    let (folder, needs) = (tempfile::tempdir().unwrap(), site.is_some());
+    let (_, on_cpu) = start(folder.path(), "toy.py", &line);
     let mut worker = Worker::start(&on_cpu.launch, Devices::Sim, on_cpu.limits).unwrap();
     for text in &CASES[1..] {
         assert_eq!(execute::run(&mut worker, &case(text)).unwrap().failure.is_none(), needs);
         let reusing = case(&format!("reuse = 'immediate'\n{text}"));
         let failure = execute::run(&mut worker, &reusing).unwrap().failure.unwrap();
         assert_eq!(failure.needs_reuse(), needs);
-        assert_eq!(failure.place().unwrap().starts_with("a freed address"), needs);
-        assert_eq!(failure.case.to_string().contains("\nreuse = \"immediate\"\n\n[real]"), needs);
+        let (place, written) = (failure.place().unwrap(), failure.case.to_string());
+        assert!(place.starts_with(site.unwrap_or("same-")), "{place}");
+        assert_eq!(written.contains("\nreuse = \"immediate\"\n\n[real]"), needs);
+        assert_eq!(
+            written.parse::<Case>().unwrap().real.unwrap().reuse_after_placing,
+            place.contains("after")
+        );
     }
 }
 
@@ -51,14 +61,17 @@ fn on_a_gpu_only_what_simulated_devices_show_to_be_known_is_excused(
     worker.capabilities = Capabilities::declared(&worker.declaration).unwrap();
     let (file, mut simulated) = (folder.path().join("known.toml"), None);
     for (index, text) in CASES.iter().enumerate() {
-        let witness = if races { case(text).up_to(0) } else { case(text).reusing(AddressReuse::Immediate) };
+        let witness = if races { case(text).up_to(0) } else { case(&format!("reuse = 'immediate'\n{text}")) };
         fs::write(folder.path().join("witness.toml"), witness.to_string()).unwrap();
         let (clauses, need, site) = match races {
             true => ("'no-race.streams'", "offload", ["no-race.streams, under offload", "no-race.streams"]),
             false => (
                 VALUES,
                 "address-reuse",
-                ["a freed address is used again in a model that has ties", "a freed address is used again"],
+                [
+                    "an address that placing has freed is used again in a model that has ties",
+                    "an address that placing has freed is used again",
+                ],
             ),
         };
         let site = index.checked_sub(1).map_or(String::new(), |it| format!("site = '{}'\n", site[it]));
@@ -95,6 +108,6 @@ fn a_search_reuses_addresses_for_real_models_unasked(#[case] model: Option<&str>
     (search.seed, search.cases, search.no_scripts) = (Some(1), Some(cases), true);
     search.model.extend(model.map(str::to_owned));
     let report = crate::run(&search).unwrap();
-    let needs_it = |site: &Site| site.key.starts_with("a freed address");
+    let needs_it = |site: &Site| site.key.starts_with("an address that placing");
     assert!(report.findings.iter().flat_map(|it| &it.site).any(needs_it), "{report}");
 }

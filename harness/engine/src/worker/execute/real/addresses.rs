@@ -10,23 +10,29 @@ use crate::{
 };
 
 /// A case that fails with addresses reused is run without that too. If it still fails, that simpler case stands for it.
+/// So does one that fails without the addresses that placing has freed.
 pub fn run(worker: &mut Worker, case: &RealCase, about: &About) -> Result<Trial> {
-    let mut trial = run_as_it_is(worker, case, about)?;
+    let trial = run_as_it_is(worker, case, about)?;
     let reused = case.reuses() && worker.devices == Devices::Sim;
-    let Some(failure) = trial.failure.as_mut().filter(|it| reused && !it.is_breakdown()) else {
+    let Some(failure) = trial.failure.as_ref().filter(|it| reused && !it.is_breakdown()) else {
         return Ok(trial);
     };
     let without = run_as_it_is(worker, &case.without_reuse(), about)?;
     if without.failure.as_ref().map(|it| it.step).or(without.cut_at).is_some_and(|it| it <= failure.step) {
         return Ok(if without.failure.is_some() { without } else { trial });
     }
+    let step = failure.step;
+    let fails_alike = |trial: &Trial| trial.failure.as_ref().is_some_and(|it| it.step == step);
+    let later = RealCase { reuse_after_placing: true, ..case.clone() };
+    let of_later = (later != *case).then(|| run_as_it_is(worker, &later, about)).transpose()?;
+    let (case, mut trial) = of_later.filter(fails_alike).map_or((case, trial), |its| (&later, its));
     // It may have failed by chance.
-    let again = run_as_it_is(worker, case, about)?.failure;
-    if again.is_some_and(|again| again.step == failure.step) {
+    let fails_again = fails_alike(&run_as_it_is(worker, case, about)?);
+    if let Some(failure) = trial.failure.as_mut().filter(|_| fails_again) {
         let has_ties =
             worker.open.iter().flat_map(|open| &open.outline.tensors).any(|(name, first)| name != first);
         failure.tags.add(Feature::AddressReuse);
-        failure.site = failure.site.take().map(|site| site.at_reused_address(case, failure.step, has_ties));
+        failure.site = failure.site.take().map(|site| site.at_reused_address(case, step, has_ties));
     }
     Ok(trial)
 }

@@ -177,7 +177,8 @@ pub fn take(
         let (layout, options) = (case.layout.clone(), case.options.clone());
         let cure = case.context.cure.clone().filter(|_| !plain);
         let (row_by_row, steps) = (case.context.row_by_row, case.steps.clone());
-        Ask::Place { layout, options, plain, reuse: case.reuse, row_by_row, cure, steps, look }
+        let reuse = (case.reuse, case.reuse_after_placing);
+        Ask::Place { layout, options, plain, reuse, row_by_row, cure, steps, look }
     } else {
         Ask::Step { step: case.written(step).to_owned(), surgery: case.surgery.clone(), fault, look }
     };
