@@ -1,6 +1,6 @@
 //! `offcheck replay`: running stored cases as they stand.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::Args;
 use itertools::Itertools;
@@ -12,11 +12,9 @@ use super::{
     start::{start_baseline, start_worker},
 };
 use crate::{
-    case::Case,
     findings::{Cause, baseline::Baseline, changed, triage},
-    oracle::tags_of,
     report::{self, Attempt, Report},
-    source::stored,
+    source::stored::{self, Stored},
     support::{
         error::{Error, Exit, Result},
         interrupt,
@@ -73,11 +71,11 @@ fn replay_watched(options: &Replay, console: &Console) -> Result<Report> {
 fn replay_all(options: &Replay, console: &Console, attempt: &mut Attempt) -> Result<Report> {
     let Replay { subject, paths, baseline, same_process, no_scripts, .. } = options;
     let cases = stored::read_all(paths)?;
-    let named = cases.iter().flat_map(|(_, case)| &case.real).flat_map(|real| real.named_code()).unique();
+    let named = cases.iter().flat_map(|it| &it.case.real).flat_map(|real| real.named_code()).unique();
     console.note_code(&Vec::from_iter(named));
     let mut launch = subject.launch()?;
     baseline.iter().try_for_each(|name| base::check(name, &launch))?;
-    let models: Vec<_> = cases.iter().filter_map(|(_, case)| Some(case.origin()?.0.clone())).collect();
+    let models: Vec<_> = cases.iter().filter_map(|it| Some(it.case.origin()?.0.clone())).collect();
     if !models.is_empty() && launch.python.is_some() {
         launch = launch.for_real_models(&models)?;
     }
@@ -88,13 +86,15 @@ fn replay_all(options: &Replay, console: &Console, attempt: &mut Attempt) -> Res
     let mut ledger = Ledger::new(subject, &worker, out);
     ledger.base.baseline = baseline.as_deref().map(report::Baseline::of);
     console.started(&ledger.save()?);
-    let ending = cases.iter().try_for_each(|(file, case)| {
+    let ending = cases.iter().try_for_each(|stored| {
         interrupt::check()?;
         if !same_process {
             worker.refresh()?;
         }
-        match replay_one(&mut worker, baseline.as_deref(), case, file, !same_process, &mut ledger, console) {
-            Err(Error::Backend(message)) => ledger.base.errors.push(format!("{}: {message}", file.display())),
+        match replay_one(&mut worker, baseline.as_deref(), stored, !same_process, &mut ledger, console) {
+            Err(Error::Backend(message)) => {
+                ledger.base.errors.push(format!("{}: {message}", stored.file.display()))
+            }
             other => other?,
         }
         Ok(())
@@ -106,14 +106,12 @@ fn replay_all(options: &Replay, console: &Console, attempt: &mut Attempt) -> Res
 fn replay_one(
     worker: &mut Worker,
     baseline: Option<&Baseline>,
-    case: &Case,
-    file: &Path,
+    Stored { file, case, tags }: &Stored,
     fresh: bool,
     ledger: &mut Ledger,
     console: &Console,
 ) -> Result<()> {
-    let tags = tags_of(case);
-    if let Some(reason) = worker.capabilities.obstacle(&tags) {
+    if let Some(reason) = worker.capabilities.obstacle(tags) {
         ledger.note_skipped(file, reason);
         return Ok(());
     }
@@ -125,7 +123,7 @@ fn replay_one(
         worker.refresh()?;
         trial = triage::patiently(worker, |worker| execute::run(worker, case))?;
     }
-    ledger.count(case, &tags, &trial);
+    ledger.count(case, tags, &trial);
     if let Some(old) = baseline.map(|baseline| baseline.sift(&mut trial)).transpose()?.flatten() {
         ledger.note_old(&old)?;
     }

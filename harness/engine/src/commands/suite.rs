@@ -18,7 +18,6 @@ use super::{
 };
 use crate::{
     case::Stance,
-    oracle::tags_of,
     report::{Report, is_telling},
     source::stored,
     support::error::{Error, Exit},
@@ -150,8 +149,8 @@ impl Test {
     fn applies(&self) -> Result<bool, Error> {
         let subject = self.adjusted()?.subject;
         let mut worker = start_worker(&subject, &subject.launch()?)?;
-        for (_, case) in stored::corpus()? {
-            if worker.capabilities.obstacle(&tags_of(&case)).is_none() {
+        for stored::Stored { case, tags, .. } in stored::corpus()? {
+            if worker.capabilities.obstacle(&tags).is_none() {
                 let trial = execute::run(&mut worker, &case)?;
                 let counts = |clause: &_| {
                     is_telling(*clause) && worker.capabilities.stance(*clause) == Stance::Claimed

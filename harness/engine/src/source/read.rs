@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use toml::{Table, Value, de::DeTable};
 
 use crate::{
-    case::{Case, CaseError, FORMAT, MOST_RANKS},
+    case::{Case, CaseError, FORMAT, MOST_RANKS, Tags, real::RealCase},
     oracle::{exact, exact::Place},
     support::suggest::suggest,
 };
@@ -35,6 +35,11 @@ const WORDS: [&str; 14] = [
 impl Case {
     /// Reads a case from a file, and checks that every name and step in it makes sense.
     pub fn read(path: &Path) -> Result<Self, CaseError> {
+        Ok(Self::read_with_tags(path)?.0)
+    }
+
+    /// Checking a case shows what it contains.
+    pub(crate) fn read_with_tags(path: &Path) -> Result<(Self, Tags), CaseError> {
         let unreadable = |message| CaseError { file: Some(path.to_owned()), line: None, message };
         let mut bytes = Vec::new();
         fs::File::open(path)
@@ -45,14 +50,10 @@ impl Case {
         }
         let text =
             String::from_utf8(bytes).map_err(|_| unreadable("not UTF-8 text: save it as UTF-8".into()))?;
-        text.parse().map_err(|error| CaseError { file: Some(path.to_owned()), ..error })
+        Self::parse_with_tags(&text).map_err(|error| CaseError { file: Some(path.to_owned()), ..error })
     }
-}
 
-impl FromStr for Case {
-    type Err = CaseError;
-
-    fn from_str(text: &str) -> Result<Self, CaseError> {
+    fn parse_with_tags(text: &str) -> Result<(Self, Tags), CaseError> {
         let text = Text(text.strip_prefix('\u{feff}').unwrap_or(text));
         let mut table: Table = text.0.parse().map_err(|error: toml::de::Error| {
             text.error_at(error.span().map(|span| span.start), error.message().trim().to_owned())
@@ -87,9 +88,18 @@ impl FromStr for Case {
                 .or(real.problem())
                 .map_or(Ok(()), |problem| Err(text.error("real", None, problem.into())))?;
         }
-        exact::survey(&case)
+        let of_tree = exact::survey(&case)
             .map_err(|(Place(key, index), invalid)| text.error(key, Some(index), invalid.0))?;
-        Ok(case)
+        let tags = case.real.as_ref().map_or(of_tree, RealCase::tags);
+        Ok((case, tags))
+    }
+}
+
+impl FromStr for Case {
+    type Err = CaseError;
+
+    fn from_str(text: &str) -> Result<Self, CaseError> {
+        Ok(Self::parse_with_tags(text)?.0)
     }
 }
 

@@ -8,20 +8,29 @@ use std::{
 use walkdir::{DirEntry, WalkDir};
 
 use crate::{
-    case::Case,
+    case::{Case, Tags},
     support::{
         assets,
         error::{Error, Result},
     },
 };
 
+pub struct Stored {
+    pub file: PathBuf,
+    pub case: Case,
+    pub tags: Tags,
+}
+
 /// Reads the given files, and the `.toml` files below the given folders in order of their names.
-pub fn read_all(paths: &[PathBuf]) -> Result<Vec<(PathBuf, Case)>> {
+pub fn read_all(paths: &[PathBuf]) -> Result<Vec<Stored>> {
     let mut files = Vec::new();
     for path in paths {
         files.extend(if path.is_dir() { cases_below(path)? } else { vec![path.clone()] });
     }
-    files.into_iter().map(|file| Ok(Case::read(&file).map(|case| (file, case))?)).collect()
+    files
+        .into_iter()
+        .map(|file| Ok(Case::read_with_tags(&file).map(|(case, tags)| Stored { file, case, tags })?))
+        .collect()
 }
 
 fn cases_below(folder: &Path) -> Result<Vec<PathBuf>> {
@@ -39,10 +48,10 @@ fn cases_below(folder: &Path) -> Result<Vec<PathBuf>> {
 }
 
 /// The cases that come with offcheck, but for those of real models, which most backends cannot run.
-pub fn corpus() -> Result<Vec<(PathBuf, Case)>> {
+pub fn corpus() -> Result<Vec<Stored>> {
     let folder = assets::path("corpora")?;
     if fs::read_dir(&folder).ok().and_then(|mut entries| entries.next()).is_none() {
         return Ok(Vec::new());
     }
-    Ok(read_all(&[folder])?.into_iter().filter(|(_, case)| case.real.is_none()).collect())
+    Ok(read_all(&[folder])?.into_iter().filter(|it| it.case.real.is_none()).collect())
 }

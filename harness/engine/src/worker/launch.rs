@@ -135,6 +135,8 @@ impl Launch {
         let mut command = self.bare_command();
         command.args(&self.arguments).env_remove(BRIEF);
         command.envs((self.python.is_some() || self.name == "reference").then_some((BRIEF, "1")));
+        // It forks anew after each injected kill, and libtorch's heap is far quicker to fork in huge pages.
+        command.envs((self.name == "reference").then_some(("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")));
         command
     }
 

@@ -1,6 +1,6 @@
 //! The sources of trees: the corpus, and the numbered cases of a seed.
 
-use std::{path::PathBuf, time::Duration};
+use std::time::Duration;
 
 use offcheck_protocol::Operation;
 use parking_lot::Mutex;
@@ -13,9 +13,12 @@ use super::{
 use crate::{
     case::{Case, Tag, Tags},
     commands::ledger::Ledger,
-    oracle::tags_of,
     report::{self, Report},
-    source::{self, Combinations, Small, stored, untaken},
+    source::{
+        self, Combinations, Small,
+        stored::{self, Stored},
+        untaken,
+    },
     support::error::Result,
     worker::{
         Worker,
@@ -34,18 +37,18 @@ const VARIATION_DRAWS: usize = 20;
 #[derive(Default)]
 pub struct Extras<'a> {
     /// Stored cases to run first, and to treat like generated ones.
-    pub corpus: Vec<(PathBuf, Case)>,
+    pub corpus: Vec<Stored>,
     /// Ends the search early once it says that the tallies are enough.
     pub enough: Option<&'a (dyn Fn(&Report) -> bool + Sync)>,
 }
 
 impl Source for Extras<'_> {
     fn take(&self, job: &mut Job<'_>, number: u64) -> Result<bool> {
-        let Some((file, case)) = self.corpus.get(number as usize) else { return Ok(false) };
+        let Some(Stored { file, case, tags }) = self.corpus.get(number as usize) else { return Ok(false) };
         let bare = Case { about: Default::default(), ..case.clone() };
-        if let Some(reason) = job.worker.capabilities.obstacle(&tags_of(case)) {
+        if let Some(reason) = job.worker.capabilities.obstacle(tags) {
             job.ledger().note_skipped(file, reason);
-        } else if let Some(trial) = job.examine(&bare, Tally::Case(&tags_of(case)))? {
+        } else if let Some(trial) = job.examine(&bare, Tally::Case(tags))? {
             job.ledger().note_replayed(file, &trial);
         }
         Ok(true)
@@ -62,7 +65,7 @@ pub struct Trees<'a> {
     pub time: Option<Duration>,
     extras: &'a Extras<'a>,
     /// The stored cases that have yet to run on both the baseline and the code under test.
-    surveyed: Mutex<Vec<(PathBuf, Case)>>,
+    surveyed: Mutex<Vec<Stored>>,
     ran: Mutex<Combinations>,
 }
 
@@ -133,9 +136,7 @@ impl<'a> Trees<'a> {
     /// Returns whether there was a stored case left to run, and time for it.
     fn survey_one(&self, job: &mut Job<'_>) -> Result<bool> {
         let stored = self.surveyed.lock().pop();
-        stored
-            .filter(|_| !job.is_over())
-            .map_or(Ok(false), |(file, case)| job.survey(&case, &file).map(|()| true))
+        stored.filter(|_| !job.is_over()).map_or(Ok(false), |stored| job.survey(&stored).map(|()| true))
     }
 }
 

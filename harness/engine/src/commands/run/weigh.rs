@@ -13,6 +13,7 @@ use crate::{
     },
     oracle::tags_of,
     report::Fixed,
+    source::stored::Stored,
     support::error::{Result, unless_broken},
     worker::execute::{self, Failure, Lens, Ran, Trial},
 };
@@ -163,8 +164,8 @@ impl Job<'_> {
     }
 
     /// Runs a stored case, which the search does not count, to see whether the change broke or fixed it.
-    pub(super) fn survey(&mut self, case: &Case, file: &Path) -> Result<()> {
-        if self.worker.capabilities.objection(&tags_of(case)).is_some() {
+    pub(super) fn survey(&mut self, Stored { file, case, tags }: &Stored) -> Result<()> {
+        if self.worker.capabilities.objection(tags).is_some() {
             return Ok(());
         }
         let bare = Case { about: Default::default(), ..case.clone() };

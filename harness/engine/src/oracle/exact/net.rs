@@ -14,6 +14,9 @@ use crate::support::{path, suggest::suggest};
 
 type IndexMap<K, V> = indexmap::IndexMap<K, V, FxBuildHasher>;
 
+/// Room for so many spares most walks from growing their collections.
+const USUAL_MODULES: usize = 48;
+
 pub type NodeId = usize;
 pub type CellId = usize;
 
@@ -232,7 +235,9 @@ impl Net {
 
     /// Each module at or below `top` once, parents first.
     pub fn ids_below(&self, top: NodeId) -> Vec<NodeId> {
-        let (mut found, mut seen, mut pending) = (Vec::new(), FxHashSet::default(), vec![top]);
+        let room = self.nodes.len().min(USUAL_MODULES);
+        let (mut found, mut pending) = (Vec::with_capacity(room), vec![top]);
+        let mut seen = FxHashSet::with_capacity_and_hasher(room, FxBuildHasher);
         while let Some(id) = pending.pop() {
             if seen.insert(id) {
                 found.push(id);

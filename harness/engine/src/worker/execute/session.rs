@@ -53,6 +53,7 @@ pub fn run(worker: &mut Worker, case: &Case) -> Result<Trial, Error> {
         files,
         tags: world.initial_tags(),
         world,
+        ahead: None,
         observations: Vec::new(),
         rank: None,
         trial: Trial::default(),
@@ -77,6 +78,8 @@ struct Session<'a> {
     case: &'a Case,
     files: Files,
     world: World<'a>,
+    /// What the next step should do, if that has been worked out already.
+    ahead: Option<(World<'a>, StepPlan)>,
     tags: Tags,
     /// The last look at each process.
     observations: Vec<Observation>,
@@ -135,10 +138,7 @@ impl<'a> Session<'a> {
     fn step(&mut self, step: &Step) -> Flow<()> {
         // A valid case can still lose a step here: the backend may have refused a check-out, or
         // planned a map under which the step means nothing.
-        let planned = self
-            .world
-            .after(step)
-            .ok()
+        let planned = (self.ahead.take().or_else(|| self.world.after(step).ok()))
             .filter(|(_, plan)| self.worker.capabilities.objection(&plan.tags).is_none());
         let Some((next, mut plan)) = planned else {
             self.trial.note_caveat(
@@ -170,6 +170,7 @@ impl<'a> Session<'a> {
         self.world = if ending.0 == Ending::Taken { next } else { self.world.unmoved() };
         if let (Ending::Taken, Some(Answer::Map(map))) = ending {
             self.world.adopt_map(plan.model, map);
+            self.ahead = None;
         }
         Ok(())
     }
@@ -224,7 +225,10 @@ impl<'a> Session<'a> {
         let seen = match ending {
             // The state is undefined after these, and looking at it could only fail in new ways.
             Ending::Raised | Ending::Unrefused => vec![Observation::default()],
-            Ending::Taken => self.look(each, self.wants_values(step, next), next.nets.len())?,
+            Ending::Taken => {
+                self.ahead = self.case.steps.get(self.index + 1).and_then(|it| next.after(it).ok());
+                self.look(each, self.wants_values(step), next.nets.len())?
+            }
             Ending::Refused | Ending::Faulted => self.look(each, true, self.world.nets.len())?,
         };
         for ((rank, outcome), mut now) in outcomes.iter_mut().zip(seen) {
@@ -303,11 +307,11 @@ impl<'a> Session<'a> {
     }
 
     /// Values are always read last, and before a step that must be shown to change none.
-    fn wants_values(&self, step: &Step, next: &World<'_>) -> bool {
+    fn wants_values(&self, step: &Step) -> bool {
         let must_change_nothing = |step: &Step| {
             step.fault.is_some()
                 || step.late.is_some()
-                || next.after(step).is_ok_and(|(_, plan)| plan.expectation != Expectation::Accept)
+                || self.ahead.as_ref().is_some_and(|(_, plan)| plan.expectation != Expectation::Accept)
         };
         step.probe || self.case.steps.get(self.index + 1).is_none_or(must_change_nothing)
     }
