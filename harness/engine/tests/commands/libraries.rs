@@ -236,5 +236,7 @@ def double(model):
     let (exit, report) = finish(&folder, &mut run(&folder, &arguments));
     assert_eq!(exit, Some(wanted), "{report}");
     let key = format!("{surgery}: an address that is freed after placing is used again");
-    assert!(report.findings.iter().all(|it| it.site.as_ref().unwrap().key == key), "{report}");
+    for site in report.findings.iter().map(|it| it.site.as_ref().unwrap()) {
+        assert_eq!((&site.key, format!("{:?}", site.at_fault)), (&key, "Some(Edit)".into()), "{report}");
+    }
 }

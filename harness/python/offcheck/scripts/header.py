@@ -41,7 +41,7 @@ def header(
             f"To see the race on every run: python -m offcheck.simcuda{options} --races THIS_FILE",
         ]
     elif where != "cpu":
-        seen = f"It uses {gpus}, and was seen on {where} devices."
+        seen = f"It uses {gpus}, and was seen on {where} devices." if accelerators else "It needs no GPU."
         lines.append(f"{seen} To simulate: python -m offcheck.simcuda{options} THIS_FILE")
         if reused == "immediate":
             lines.append(

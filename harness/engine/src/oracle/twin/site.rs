@@ -59,21 +59,28 @@ impl Site {
     /// its line nor its symptom says anything of its cause. The library or an edit may be what goes by addresses.
     pub(crate) fn at_reused_address(self, case: &RealCase, step: usize, has_ties: bool) -> Self {
         let ties = if has_ties && !case.is_generated() { " in a model that has ties" } else { "" };
-        let is_users = case.reuse_after_placing && (case.follows_surgery(step) || case.is_program());
-        let edit = case.last_edit(step).map(|edit| match case.name(edit) {
+        let edit = case.last_edit(step).map_or(String::new(), |edit| match case.name(edit) {
             SURGERY => format!("{}: ", case.surgery.as_deref().unwrap_or(SURGERY)),
             name => format!("{name}: "),
         });
+        let (key, when, at_fault) = match case.reuse_after_placing {
+            true => (
+                format!("{edit}an address that is freed after placing is used again"),
+                "two tensors have had the same `data_ptr()`",
+                // Nothing tells a program's own code from the library's.
+                (!case.is_program())
+                    .then(|| if case.follows_surgery(step) { Party::Edit } else { Party::Library }),
+            ),
+            false => (
+                format!("an address that placing has freed is used again{ties}"),
+                "a freed address is used again",
+                Some(Party::Library),
+            ),
+        };
         Self {
-            key: match case.reuse_after_placing {
-                true => format!(
-                    "{}an address that is freed after placing is used again",
-                    edit.unwrap_or_default()
-                ),
-                false => format!("an address that placing has freed is used again{ties}"),
-            },
-            setting: self.setting.map(|setting| format!("{setting}, once a freed address is used again")),
-            at_fault: (!is_users).then_some(Party::Library),
+            key,
+            setting: self.setting.map(|setting| format!("{setting}, once {when}")),
+            at_fault,
             line: None,
             slip: None,
             ..self
