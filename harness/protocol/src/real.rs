@@ -48,7 +48,7 @@ pub enum Ask {
         layout: Layout,
         options: Chosen,
         plain: bool,
-        /// The rule, and whether it leaves out what placing frees.
+        /// The rule, and whether it is only for what an edit or a program frees.
         reuse: (AddressReuse, bool),
         /// Whether its sums are kept from depending on strides.
         row_by_row: bool,
@@ -61,6 +61,8 @@ pub enum Ask {
         /// As a case has it.
         step: String,
         surgery: Option<String>,
+        /// Whether it edits the model.
+        edits: bool,
         fault: Option<Fault>,
         look: Look,
     },

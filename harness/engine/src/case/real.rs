@@ -35,9 +35,9 @@ pub struct RealCase {
     pub ranks: Option<usize>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub reuse: AddressReuse,
-    /// Whether the addresses that placing frees are left out of `reuse`.
+    /// Whether `reuse` is only for what an edit or a program frees.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub reuse_after_placing: bool,
+    pub reuse_only_in_edits: bool,
     pub layout: Layout,
     /// The function that the step `surgery` calls.
     pub surgery: Option<String>,
@@ -139,7 +139,7 @@ impl RealCase {
     }
 
     pub fn without_reuse(&self) -> Self {
-        Self { reuse: AddressReuse::Never, reuse_after_placing: false, ..self.clone() }
+        Self { reuse: AddressReuse::Never, reuse_only_in_edits: false, ..self.clone() }
     }
 
     /// Whether the model runs in a step.
@@ -228,8 +228,8 @@ impl RealCase {
             Some("a case with a `program`, and only that, has steps = [\"program\"] or the ids of its tests")
         } else if self.ranks.is_some() && (self.is_program() || self.fault.is_some() || self.reuses()) {
             Some("a case with `ranks` has no `program`, no `fault` and no `reuse`")
-        } else if self.reuse_after_placing && !self.reuses() {
-            Some("`reuse_after_placing` needs reuse = \"immediate\" at the top of the file")
+        } else if self.reuse_only_in_edits && !self.reuses() {
+            Some("`reuse_only_in_edits` needs reuse = \"immediate\" at the top of the file")
         } else if self.surgery.is_none() && self.steps.iter().any(|step| step == SURGERY) {
             Some("the step `surgery` needs its function: add surgery = \"FILE.py:FUNCTION\"")
         } else if !matches!(self.fault, None | Some(FaultKind::Forward | FaultKind::OutOfMemory)) {

@@ -235,7 +235,7 @@ def double(model):
     let arguments = ["accelerate", "--model", "type:gpt2", "--map", &map, "--surgery", &surgery];
     let (exit, report) = finish(&folder, &mut run(&folder, &arguments));
     assert_eq!(exit, Some(wanted), "{report}");
-    let key = format!("{surgery}: an address that is freed after placing is used again");
+    let key = format!("{surgery}: an address that it has freed is used again");
     for site in report.findings.iter().map(|it| it.site.as_ref().unwrap()) {
         assert_eq!((&site.key, format!("{:?}", site.at_fault)), (&key, "Some(Edit)".into()), "{report}");
     }

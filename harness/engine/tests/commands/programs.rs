@@ -118,7 +118,7 @@ model(torch.ones(1, 4, device='cuda'))
     desk.write("map.json", r#"{"0": 0, "1": "cpu", "2": "cpu"}"#);
     let said = desk.offcheck("run accelerate --seed 1 --map map.json --out out --program sums.py", 1);
     let finding = &desk.json("out/report.json")["findings"][0];
-    assert_eq!(finding["site"]["key"], "an address that is freed after placing is used again", "{said}");
+    assert_eq!(finding["site"]["key"], "sums.py: an address that it has freed is used again", "{said}");
     assert!(finding["cure"].is_null() && finding["reason"].is_null(), "{said}");
 }
 

@@ -29,14 +29,14 @@ class Machine:
 
     _baseline: tuple[int, ...] = ()
 
-    def begin(self, reuse: str, after_placing: bool = False) -> None:
+    def begin(self, reuse: str, only_in_edits: bool = False) -> None:
         """Starts a case: bytes that are live now do not count towards it."""
         self.reset_peaks()
         self._baseline = tuple(live for live, _ in self.counters())
 
     @contextmanager
-    def placing(self) -> Iterator[None]:
-        """Around the placing of a real model. What it frees does not come back, if the case began so."""
+    def outside_edits(self) -> Iterator[None]:
+        """What is freed inside does not come back, if the case began with reuse only in edits."""
         yield
 
     def memory(self, during: Counters, after: Counters) -> Json | None:
@@ -89,7 +89,7 @@ class Simulated(Machine):
     traffic = staticmethod(simcuda._traffic)
     fail_allocation = staticmethod(simcuda.fail_allocation)
     disarm = staticmethod(simcuda.disarm)
-    _after_placing = False
+    _only_in_edits = False
 
     def __init__(self) -> None:
         try:
@@ -101,18 +101,18 @@ class Simulated(Machine):
         self.accelerators = MANY_DEVICES
         simcuda._grow_to(self.accelerators)
 
-    def begin(self, reuse: str, after_placing: bool = False) -> None:
+    def begin(self, reuse: str, only_in_edits: bool = False) -> None:
         simcuda.set_address_reuse("immediate" if reuse == "immediate" else "never")
-        self._after_placing = after_placing
+        self._only_in_edits = only_in_edits
         super().begin(reuse)
 
     @contextmanager
-    def placing(self) -> Iterator[None]:
-        simcuda._hold_freed(self._after_placing)
+    def outside_edits(self) -> Iterator[None]:
+        simcuda._hold_freed(self._only_in_edits)
         try:
             yield
         finally:
-            if self._after_placing:
+            if self._only_in_edits:
                 gc.collect()
             simcuda._hold_freed(False)
 

@@ -59,20 +59,17 @@ impl Site {
     /// its line nor its symptom says anything of its cause. The library or an edit may be what goes by addresses.
     pub(crate) fn at_reused_address(self, case: &RealCase, step: usize, has_ties: bool) -> Self {
         let ties = if has_ties && !case.is_generated() { " in a model that has ties" } else { "" };
-        let edit = case.last_edit(step).map_or(String::new(), |edit| match case.name(edit) {
-            SURGERY => format!("{}: ", case.surgery.as_deref().unwrap_or(SURGERY)),
-            name => format!("{name}: "),
-        });
-        let (key, when, at_fault) = match case.reuse_after_placing {
+        let users = case.surgery.as_deref().filter(|_| case.follows_surgery(step));
+        let editor = users.or(case.own_code().filter(|_| case.is_program())).unwrap_or(case.blamed(step));
+        let (key, when, at_fault) = match case.reuse_only_in_edits {
             true => (
-                format!("{edit}an address that is freed after placing is used again"),
+                format!("{editor}: an address that it has freed is used again"),
                 "two tensors have had the same `data_ptr()`",
                 // Nothing tells a program's own code from the library's.
-                (!case.is_program())
-                    .then(|| if case.follows_surgery(step) { Party::Edit } else { Party::Library }),
+                (!case.is_program()).then(|| if users.is_some() { Party::Edit } else { Party::Library }),
             ),
             false => (
-                format!("an address that placing has freed is used again{ties}"),
+                format!("a freed address is used again{ties}"),
                 "a freed address is used again",
                 Some(Party::Library),
             ),

@@ -60,7 +60,7 @@ class Placer:
         if any(Path(it).resolve() in self.results for it in paths):
             return call.as_written()
         try:
-            with _drawing_nothing(), self.machine.placing():
+            with _drawing_nothing(), self.machine.outside_edits():
                 return self._load(call) if call.placement is not None else self._offload(call)
         except Declined as declined:
             self.declined = declined

@@ -14,7 +14,7 @@ from offcheck.importing import BadInput, maps
 from offcheck.models import cures, functions, specimen
 from offcheck.models.generated.kinds import SOURCE, design_of
 from offcheck.models.recipe import Recipe, Unbuildable
-from offcheck.models.repertoire import AGAIN, GeneratedRepertoire, Repertoire, for_generated, split, takes
+from offcheck.models.repertoire import GeneratedRepertoire, Repertoire, for_generated, split, takes
 from offcheck.options import chosen_in
 from offcheck.wire import Json, printable
 from offcheck.worker import folders
@@ -184,11 +184,11 @@ class Session:
         self._observer = Observer(
             placed, self._adapter, self._machine, self._races, self._outputs, options, reuse, row_by_row
         )
-        with chdir(placed.private), self._machine.placing():
+        with chdir(placed.private), self._machine.outside_edits():
             seen = self._observer.observe(placed.place, look, "place", placed.way.unpromised)
         return {"seen": seen | {"map": placed.planned_map()}}
 
-    def _step(self, step: str, surgery: str | None, fault: Json | None, look: Json) -> Json:
+    def _step(self, step: str, surgery: str | None, edits: bool, fault: Json | None, look: Json) -> Json:
         if self._program:
             return self._program.step()
         placed, (name, options) = self._placed, split(step)
@@ -196,7 +196,7 @@ class Session:
         take, unpromised = partial(placed.take, name, options, found), found.unpromised if found else None
         with (
             chdir(placed.current_folder(name)),
-            self._machine.placing() if AGAIN in options else nullcontext(),
+            nullcontext() if edits else self._machine.outside_edits(),
         ):
             return {"seen": self._observer.observe(take, look, name, unpromised, fault)}
 

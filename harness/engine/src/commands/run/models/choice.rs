@@ -201,8 +201,8 @@ impl Chooser<'_> {
             model: Model { recipe: self.outline.recipe.clone(), ..self.model.clone() },
             ranks,
             reuse,
-            // Any edit moves addresses, and would be blamed for one that the library has kept since placing.
-            reuse_after_placing: reuse == AddressReuse::Immediate && self.models.plan.only_edits,
+            // Any edit moves addresses, and would be blamed for what the library beneath it makes of them.
+            reuse_only_in_edits: reuse == AddressReuse::Immediate && self.models.plan.only_edits,
             layout: named.layout.clone(),
             steps,
             context: Context {

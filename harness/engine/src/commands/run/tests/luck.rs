@@ -14,17 +14,14 @@ fn case(text: &str) -> Case {
 }
 
 #[rstest]
-#[case::in_placing(format!("if {REUSED}: {SPOIL}"), Some("an address that placing has freed"))]
-#[case::later(
+#[case::in_placing(format!("if {REUSED}: {SPOIL}"), true)]
+#[case::in_a_forward(
     format!("model.register_forward_hook(lambda *it: tree_map_only(torch.Tensor, torch.neg, it[2]) if {REUSED} else None)"),
-    Some("an address that is freed after placing")
+    true
 )]
-#[case::fails_anyway(SPOIL.into(), None)]
-fn a_real_model_keeps_only_the_reuse_that_its_failure_needs(
-    #[case] line: String,
-    #[case] site: Option<&str>,
-) {
-    let (folder, needs) = (tempfile::tempdir().unwrap(), site.is_some());
+#[case::fails_anyway(SPOIL.into(), false)]
+fn a_real_model_keeps_reuse_only_if_its_failure_needs_it(#[case] line: String, #[case] needs: bool) {
+    let folder = tempfile::tempdir().unwrap();
     let (_, on_cpu) = start(folder.path(), "toy.py", &line);
     let mut worker = Worker::start(&on_cpu.launch, Devices::Sim, on_cpu.limits).unwrap();
     for text in &CASES[1..] {
@@ -32,13 +29,10 @@ fn a_real_model_keeps_only_the_reuse_that_its_failure_needs(
         let reusing = case(&format!("reuse = 'immediate'\n{text}"));
         let failure = execute::run(&mut worker, &reusing).unwrap().failure.unwrap();
         assert_eq!(failure.needs_reuse(), needs);
-        let (place, written) = (failure.place().unwrap(), failure.case.to_string());
-        assert!(place.starts_with(site.unwrap_or("same-")), "{place}");
-        assert_eq!(written.contains("\nreuse = \"immediate\"\n\n[real]"), needs);
-        assert_eq!(
-            written.parse::<Case>().unwrap().real.unwrap().reuse_after_placing,
-            place.contains("after")
-        );
+        assert_eq!(failure.place().unwrap().starts_with("a freed address"), needs);
+        assert_eq!(failure.case.to_string().contains("\nreuse = \"immediate\"\n\n[real]"), needs);
+        let in_edits = text.replace("[real]", "reuse = 'immediate'\n[real]\nreuse_only_in_edits = true");
+        assert_eq!(execute::run(&mut worker, &case(&in_edits)).unwrap().failure.is_none(), needs);
     }
 }
 
@@ -68,10 +62,7 @@ fn on_a_gpu_only_what_simulated_devices_show_to_be_known_is_excused(
             false => (
                 VALUES,
                 "address-reuse",
-                [
-                    "an address that placing has freed is used again in a model that has ties",
-                    "an address that placing has freed is used again",
-                ],
+                ["a freed address is used again in a model that has ties", "a freed address is used again"],
             ),
         };
         let site = index.checked_sub(1).map_or(String::new(), |it| format!("site = '{}'\n", site[it]));
@@ -108,6 +99,6 @@ fn a_search_reuses_addresses_for_real_models_unasked(#[case] model: Option<&str>
     (search.seed, search.cases, search.no_scripts) = (Some(1), Some(cases), true);
     search.model.extend(model.map(str::to_owned));
     let report = crate::run(&search).unwrap();
-    let needs_it = |site: &Site| site.key.starts_with("an address that placing");
+    let needs_it = |site: &Site| site.key.starts_with("a freed address");
     assert!(report.findings.iter().flat_map(|it| &it.site).any(needs_it), "{report}");
 }

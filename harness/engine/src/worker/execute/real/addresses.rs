@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// A case that fails with addresses reused is run without that too. If it still fails, that simpler case stands for it.
-/// So does one that fails without the addresses that placing has freed.
+/// So does one that fails with only the addresses that an edit or a program frees.
 pub fn run(worker: &mut Worker, case: &RealCase, about: &About) -> Result<Trial> {
     let trial = run_as_it_is(worker, case, about)?;
     let reused = case.reuses() && worker.devices == Devices::Sim;
@@ -23,9 +23,10 @@ pub fn run(worker: &mut Worker, case: &RealCase, about: &About) -> Result<Trial>
     }
     let step = failure.step;
     let fails_alike = |trial: &Trial| trial.failure.as_ref().is_some_and(|it| it.step == step);
-    let later = RealCase { reuse_after_placing: true, ..case.clone() };
-    let of_later = (later != *case).then(|| run_as_it_is(worker, &later, about)).transpose()?;
-    let (case, mut trial) = of_later.filter(fails_alike).map_or((case, trial), |its| (&later, its));
+    let narrower = RealCase { reuse_only_in_edits: true, ..case.clone() };
+    let differs = !case.reuse_only_in_edits && (case.is_program() || case.last_edit(step).is_some());
+    let its = differs.then(|| run_as_it_is(worker, &narrower, about)).transpose()?;
+    let (case, mut trial) = its.filter(fails_alike).map_or((case, trial), |its| (&narrower, its));
     // It may have failed by chance.
     let fails_again = fails_alike(&run_as_it_is(worker, case, about)?);
     if let Some(failure) = trial.failure.as_mut().filter(|_| fails_again) {

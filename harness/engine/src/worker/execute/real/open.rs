@@ -177,10 +177,11 @@ pub fn take(
         let (layout, options) = (case.layout.clone(), case.options.clone());
         let cure = case.context.cure.clone().filter(|_| !plain);
         let (row_by_row, steps) = (case.context.row_by_row, case.steps.clone());
-        let reuse = (case.reuse, case.reuse_after_placing);
+        let reuse = (case.reuse, case.reuse_only_in_edits);
         Ask::Place { layout, options, plain, reuse, row_by_row, cure, steps, look }
     } else {
-        Ask::Step { step: case.written(step).to_owned(), surgery: case.surgery.clone(), fault, look }
+        let (surgery, edits) = (case.surgery.clone(), case.last_edit(step) == Some(step));
+        Ask::Step { step: case.written(step).to_owned(), surgery, edits, fault, look }
     };
     let mut each = Vec::new();
     for (rank, told) in or_stop!(ask_all(worker, case.ranks.unwrap_or(1), request)) {
